@@ -1,0 +1,1 @@
+"""The learned latency model: its inputs, its network, training and inference."""

@@ -1,0 +1,35 @@
+"""CDMPP's compact AST: one vector for each leaf of a program's loop tree, and the leaf's place in that tree."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+COLUMNS = 164
+# Raise this when a reference program or its features change. It retires cached ASTs and trained predictors.
+PROGRAM_VERSION = 1
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class CompactAst:
+    leaves: Floats  # leaves by COLUMNS
+    positions: tuple[int, ...]  # of each leaf in the pre-order listing, where every node writes its id and an end mark
+
+    def to_bytes(self) -> bytes:
+        return np.column_stack([self.positions, self.leaves]).astype("<f4").tobytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "CompactAst":
+        table = np.frombuffer(data, "<f4").reshape(-1, 1 + COLUMNS)
+        if not table.size or not np.isfinite(table).all():
+            raise ValueError("not a compact AST")
+        return cls(table[:, 1:], tuple(int(position) for position in table[:, 0]))
+
+
+def positional_encoding(positions: Floats) -> Floats:
+    """The textbook sinusoids, along a new last axis of COLUMNS."""
+    angles = positions[..., None] / 10000 ** (np.arange(0, COLUMNS, 2) / COLUMNS)
+    code = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
+    return code.reshape(*positions.shape, COLUMNS).astype(np.float32)

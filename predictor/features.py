@@ -1,0 +1,108 @@
+"""The network's inputs beside the compact AST: the task against the device, and the device alone.
+
+Task features are ratios, and none names a dtype. So a case with no measurements lands among cases that have some:
+int8 on an A100 looks like fp16 on a part with twice the arithmetic for each byte, which is what it is.
+"""
+
+from math import gcd, log, prod
+
+from cdmpp.predictor.roofline import Roofline, peak_per_us
+from cdmpp.predictor.workload import (
+    KINDS,
+    MATRIX_KINDS,
+    WIDTH,
+    Attention,
+    Conv,
+    Rows,
+    Tiling,
+    Window,
+    Workload,
+    ceil_div,
+)
+from cdmpp.zoo.catalogue import Device
+
+RUNTIMES = ("vendor", "tvm", "onnxruntime")
+
+_LIBRARY_TILES = [Tiling(m, n) for m in (16, 32, 64, 128, 256) for n in (16, 32, 64, 128, 256) if m * n <= 2**15]
+_L2_BYTES_PER_CYCLE = 48  # into one SM
+_STEP_BYTES = 64  # of one operand row, for each turn of the main loop
+
+
+def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roofline, runtime: str) -> list[float]:
+    shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
+    base, matrix = roof.base, shape.kind in MATRIX_KINDS
+    blocks = tiling.blocks(nest)
+    waves = blocks / device.sm_count
+    tiled = _best_tiled_time(workload, device) if matrix else 0.0
+    steps = nest.k * width / _STEP_BYTES if matrix else nest.k
+    window = shape if isinstance(shape, Window) else None
+    return [
+        *(float(runtime == name) for name in RUNTIMES),
+        *(float(shape.kind == kind) for kind in KINDS),
+        roof.launch / base,
+        roof.compute / base,
+        roof.memory / base,
+        log(base / roof.launch),
+        log(0.02 + roof.compute / base),
+        log(0.02 + roof.memory / base),
+        log(0.1 + tiled / base),
+        log(1 + steps),
+        log(0.1 + steps * 100 / device.boost_mhz / base),  # the main loop run end to end by one block
+        _bounded_log(waves, 1 / 64, 32),
+        log(blocks * tiling.m * tiling.n / (nest.batch * nest.m * nest.n)),
+        _bounded_log(nest.m, 1, 512) if matrix else 0.0,
+        _bounded_log(nest.n, 1, 512) if matrix else 0.0,
+        _bounded_log(workload.bytes / (device.l2_mb * 2**20), 1 / 8, 8),
+        log(peak_per_us(workload, device) / (device.peak_tflops["fp32"] * 1e6)),
+        *(log(gcd(length * width, 32)) for length in _contiguous(workload)),
+        log(prod(window.kernel)) if window else 0.0,
+        log(prod(window.stride)) if window else 0.0,
+        _bounded_log(shape.cols * width, 64, 2**16) if isinstance(shape, Rows) else 0.0,
+        float(isinstance(shape, Attention) and shape.causal and shape.q_len > 1),
+    ]
+
+
+def device_features(device: Device) -> list[float]:
+    """Spec-sheet figures, mostly for one SM and cycle, so that a Jetson resembles a slice of a larger GPU."""
+    sm_ghz = device.sm_count * device.boost_mhz / 1e3
+    return [
+        float(device.vendor == "amd"),
+        log(device.tdp_w / sm_ghz),
+        log(device.base_mhz / device.boost_mhz),
+        log(device.bandwidth_gbs / sm_ghz),
+        log(device.peak_tflops["fp32"] / sm_ghz),
+        log(device.peak_tflops.get("fp16", device.peak_tflops["fp32"]) / sm_ghz),
+        log(device.shared_kb_per_sm),
+        log(device.l2_mb / device.sm_count),
+    ]
+
+
+def _best_tiled_time(workload: Workload, device: Device) -> float:
+    """The main loop under the best of a library's tile sizes, with padding, idle SMs and the feed from L2."""
+    shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
+    sm_ops, sm_bytes = peak_per_us(workload, device) / device.sm_count, _L2_BYTES_PER_CYCLE * device.boost_mhz
+    depth = ceil_div(nest.k * width, _STEP_BYTES) * _STEP_BYTES / width
+    tiles = _LIBRARY_TILES
+    if isinstance(shape, Attention):
+        depth *= shape.flops / (2 * prod(nest))
+        tiles = [Tiling(m, nest.n) for m in (16, 64, 128)]
+    return min(
+        ceil_div(tile.blocks(nest), device.sm_count)
+        * depth
+        * max(2 * tile.m * tile.n / sm_ops, (tile.m + tile.n) * width / sm_bytes)
+        for tile in tiles
+    )
+
+
+def _contiguous(workload: Workload) -> tuple[int, int]:
+    """The lengths of the runs that are read and written. Their alignment sets the width of a load."""
+    shape, nest = workload.shape, workload.shape.nest
+    if isinstance(shape, Conv) and shape.kind in MATRIX_KINDS:
+        return shape.channels // shape.groups, nest.n
+    if shape.kind == "pointwise":
+        return 32, 32
+    return (nest.k if shape.kind == "matmul" else nest.n), nest.n
+
+
+def _bounded_log(value: float, low: float, high: float) -> float:
+    return log(min(max(value, low), high))

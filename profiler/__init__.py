@@ -1,0 +1,1 @@
+"""Measurements: their store, importers, and the way from records to a trained predictor."""

@@ -1,0 +1,66 @@
+"""Read CSV as spreadsheets save it: any common encoding or separator, titles above the header, empty rows."""
+
+import csv
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from cdmpp.errors import DataError
+from cdmpp.zoo.text import decode
+
+_HEADER_WITHIN = 20  # lines
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]  # lower case, with underscores for spaces
+    separator: str
+    header_line: int
+    text: str
+
+    def rows(self) -> Iterator[tuple[int, dict[str, str] | None]]:
+        """Each line's number and cells. A line with the wrong number of cells gives None."""
+        reader = csv.reader(io.StringIO(self.text), delimiter=self.separator, skipinitialspace=True)
+        used = max(i for i, column in enumerate(self.columns, 1) if column)
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            if reader.line_num <= self.header_line or not any(cells) or cells[0].startswith("#"):
+                continue
+            if cells[0].lower() == self.columns[0] and tuple(map(_column, cells)) == self.columns:
+                continue
+            whole = len(cells) >= used and not any(cells[len(self.columns) :])
+            yield reader.line_num, dict(zip(self.columns, cells, strict=False)) if whole else None
+
+    def decimal(self, cell: str) -> float:
+        """Where commas do not separate cells, a lone comma in a number is its decimal mark."""
+        if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d*", cell):
+            return float(cell.replace(",", ""))
+        if re.fullmatch(r"\d{1,3}(\.\d{3})+,\d*", cell):
+            return float(cell.replace(".", "").replace(",", "."))
+        if self.separator != ";" and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+            raise ValueError("the comma could mark decimals or thousands")
+        return float(cell.replace(",", ".").replace(" ", ""))
+
+
+def read_table(path: Path, key_column: str) -> Table | None:
+    """The table whose header has `key_column`, or None if the file has no such header."""
+    try:
+        data = path.read_bytes()
+        text = decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    for number, line in enumerate(itertools.islice(io.StringIO(text), _HEADER_WITHIN), 1):
+        for separator in ",;\t|" if key_column in _column(line) else "":
+            columns = tuple(map(_column, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))
+            if key_column in columns:
+                return Table(columns, separator, number, text)
+    return None
+
+
+def _column(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())

@@ -1,0 +1,81 @@
+"""Turn measurements into training arrays, featurising each shape once."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+from cdmpp.e2e.ast_cache import Program, compact_asts, read_cached
+from cdmpp.e2e.schedule import reference_tiling
+from cdmpp.predictor.compact_ast import CompactAst
+from cdmpp.predictor.inputs import Query, to_inputs
+from cdmpp.predictor.roofline import LAUNCH_CYCLES
+from cdmpp.predictor.samples import Samples
+from cdmpp.profiler.selection import grouped, workload_of
+from cdmpp.profiler.sources import source_named
+from cdmpp.profiler.store import Measurement
+
+Progress = Callable[[str, int, int], None]  # stage, done, total
+
+_CHUNK = 250
+
+
+def to_samples(rows: Sequence[Measurement], progress: Progress) -> Samples:
+    programs = [(row.shape, reference_tiling(row.shape)) for row in rows]
+    asts = _featurise(list(dict.fromkeys(programs)), progress)
+    queries = [
+        Query(workload_of(row), program[1], asts[program], row.device, row.runtime)
+        for row, program in zip(rows, programs, strict=True)
+    ]
+    harnesses = grouped(rows, _harness)
+    numbers = {key: number for number, key in enumerate(harnesses)}
+    limits = {key: _overhead_limit(members) for key, members in harnesses.items()}
+    sizes = Counter((_harness(row), row.shape.kind, row.dtype) for row in rows)
+    return Samples(
+        to_inputs(queries),
+        latency_us=np.array([row.latency_us for row in rows]),
+        # A case with a hundredth of the rows gets a tenth of the attention.
+        weight=np.array([sizes[_harness(row), row.shape.kind, row.dtype] ** -0.5 for row in rows]),
+        harness=np.array([numbers[_harness(row)] for row in rows]),
+        overhead_limit_us=np.array([limits[_harness(row)] for row in rows]),
+    )
+
+
+def _harness(row: Measurement) -> tuple[str, str, str]:
+    return row.source, row.device.name, type(row.shape).__name__
+
+
+def _overhead_limit(rows: Sequence[Measurement]) -> float:
+    """A harness can have added no more than its quickest rows took, less the shortest possible kernel."""
+    if not source_named(rows[0].source).includes_launch:
+        return 0.0
+    quickest = float(np.quantile([row.latency_us for row in rows], 0.005))
+    return max(0.0, quickest - LAUNCH_CYCLES / rows[0].device.boost_mhz)
+
+
+def _featurise(programs: list[Program], progress: Progress) -> dict[Program, CompactAst]:
+    """Each finished chunk is in the cache, so an interrupted run loses little."""
+    asts = read_cached(programs)
+    missing = [program for program in programs if program not in asts]
+    if len(missing) <= 2 * _CHUNK:
+        return asts | compact_asts(missing)
+    chunks = [missing[i : i + _CHUNK] for i in range(0, len(missing), _CHUNK)]
+    progress("Featurising", len(asts), len(programs))
+    pool = ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        for done in pool.map(compact_asts, chunks):
+            asts |= done
+            progress("Featurising", len(asts), len(programs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return asts
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # TVM would import it

@@ -1,0 +1,205 @@
+"""Import tables of measured library kernels. docs/training.md gives their columns."""
+
+import csv
+import functools
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cdmpp.errors import DataError, DeviceError
+from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape
+from cdmpp.profiler.csv_reader import Table, read_table
+from cdmpp.profiler.store import Measurement, Store
+from cdmpp.zoo.catalogue import Device, find_device
+
+_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_ROW_PASSES = {"softmax": 2, "layernorm": 2, "rmsnorm": 1}
+
+
+@dataclass
+class Imported:
+    """What became of one table's rows."""
+
+    path: Path
+    added: int = 0
+    valid: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    first_line: dict[str, int] = field(default_factory=dict)  # for each reason in `skipped`
+
+
+class _SkipError(Exception):
+    """A row that cannot be used, and why."""
+
+
+class _Row(dict[str, str]):
+    def size(self, column: str, default: int | None = None, least: int = 1) -> int:
+        cell = self.get(column, "")
+        if not cell and default is not None:
+            return default
+        try:
+            # "1.024" and "1.000" are thousands to some spreadsheets, so only a short zero fraction is dropped.
+            value = int(cell.removesuffix(".0").removesuffix(".00"))
+        except ValueError:
+            raise _SkipError(f"{column} is not a whole number in plain digits") from None
+        if not least <= value < 2**48:
+            raise _SkipError(f"{column} is out of range")
+        return value
+
+    def pair(self, prefix: str, default: int, least: int = 1) -> Pair:
+        return self.size(f"{prefix}_h", default, least), self.size(f"{prefix}_w", default, least)
+
+    def word(self, column: str, choices: Iterable[str], default: str = "") -> str:
+        value = self.get(column, "").lower() or default
+        if value not in choices:
+            raise _SkipError(f"{column} is not one of {', '.join(choices)}")
+        return value
+
+    @property
+    def residuals(self) -> int:
+        return int(self.word("epilogue", ("none", "add", "bias", "bias+relu"), "none") == "add")
+
+
+def _window(row: _Row) -> tuple[int, int, Pair, Pair, Pair, Pair]:
+    size, kernel = (row.size("h"), row.size("w")), (row.size("kh"), row.size("kw"))
+    stride, pad, dilation = row.pair("stride", 1), row.pair("pad", 0, least=0), row.pair("dil", 1)
+    height, width = ((size[i] + 2 * pad[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1 for i in (0, 1))
+    if min(height, width) < 1:
+        raise _SkipError("the kernel is larger than the padded input")
+    return row.size("n"), row.size("c_in"), size, (height, width), kernel, stride
+
+
+def _conv(row: _Row) -> Shape:
+    if row.get("pass", "").lower() not in ("", "forward"):
+        raise _SkipError("not a forward pass")
+    shape = Conv(*_window(row), row.size("c_out"), row.size("groups", 1), row.pair("dil", 1), row.residuals)
+    if shape.channels % shape.groups or shape.filters % shape.groups:
+        raise _SkipError("groups does not divide the channels")
+    return shape
+
+
+def _matmul(row: _Row) -> Shape:
+    return MatMul(row.size("batch", 1), row.size("m"), row.size("n"), row.size("k"), row.residuals)
+
+
+def _attention(row: _Row) -> Shape:
+    heads, dim = row.size("heads"), row.size("head_dim")
+    kv_heads = row.size("kv_heads", heads)
+    if heads % kv_heads:
+        raise _SkipError("kv_heads does not divide heads")
+    causal = row.word("causal", ("0", "1", "false", "true"), "0") in ("1", "true")
+    return Attention(row.size("batch"), heads, kv_heads, row.size("q_len"), row.size("kv_len"), dim, dim, causal)
+
+
+def _rowwise(row: _Row) -> Shape:
+    return Rows(row.size("rows"), row.size("cols"), _ROW_PASSES[row.word("op", _ROW_PASSES)])
+
+
+def _elementwise(row: _Row) -> Shape:
+    return Pointwise(row.size("elements"), row.size("elements") * row.size("inputs"))
+
+
+# The columns that a table needs. The first family that it satisfies is its own.
+_FAMILIES: dict[str, tuple[str, Callable[[_Row], Shape]]] = {
+    "conv2d": ("n c_in h w c_out kh kw", _conv),
+    "pool": ("op n c_in h w kh kw", lambda row: Pool(*_window(row))),
+    "matmul": ("m n k", _matmul),
+    "attention": ("batch q_len kv_len heads head_dim", _attention),
+    "rowwise": ("op rows cols", _rowwise),
+    "elementwise": ("elements inputs", _elementwise),
+}
+
+
+def find_tables(paths: Iterable[Path]) -> list[Path]:
+    """The files named, and the tables of latencies at any depth of the folders named."""
+    tables = []
+    for path in paths:
+        if not path.exists():
+            raise DataError(f"There is no file or folder {path}.")
+        if not path.is_dir():
+            tables.append(path)
+            continue
+        files = (file for file in sorted(path.rglob("*")) if file.name.lower().endswith(_SUFFIXES) and file.is_file())
+        found = [file for file in files if not file.name.startswith(".") and read_table(file, "latency_us")]
+        if not found:
+            raise DataError(f"The folder {path} holds no CSV table with a latency_us column.")
+        tables += found
+    return tables
+
+
+def import_table(path: Path, store: Store, device: Device | None = None) -> Imported:
+    """The table's source is the name of its folder. `device` stands in for a missing or empty device column."""
+    table = read_table(path, "latency_us")
+    if table is None:
+        raise DataError(f"{path} is not a table of kernel latencies: no header has a latency_us column.")
+    result = Imported(path)
+    try:
+        result.added = store.add(_measurements(table, _family(path, table, device), device, result))
+    except csv.Error as error:
+        raise DataError(f"{path} is not valid CSV: {error}.") from None
+    return result
+
+
+def _family(path: Path, table: Table, device: Device | None) -> Callable[[_Row], Shape]:
+    if repeated := [column for column, count in Counter(table.columns).items() if column and count > 1]:
+        raise DataError(f"{path} has two columns named {repeated[0]}.")
+    if "device" not in table.columns and device is None:
+        raise DataError(f"{path} has no device column. Name the device with --device.")
+    lacking = {
+        name: [column for column in ["dtype", *needed.split()] if column not in table.columns]
+        for name, (needed, _) in _FAMILIES.items()
+    }
+    name = min(lacking, key=lambda name: len(lacking[name]) / (1 + len(_FAMILIES[name][0].split())))
+    if lacking[name]:
+        raise DataError(f"{path} looks like a {name} table, but lacks the columns {', '.join(lacking[name])}.")
+    return _FAMILIES[name][1]
+
+
+def _measurements(
+    table: Table, parse: Callable[[_Row], Shape], default: Device | None, result: Imported
+) -> Iterator[Measurement]:
+    source = result.path.resolve().parent.name
+    repeats: Counter[str] = Counter()
+    device_named = functools.cache(functools.partial(_device, default=default))
+    for line, cells in table.rows():
+        try:
+            if cells is None:
+                raise _SkipError("the number of cells differs from the header's")
+            row = _Row(cells)
+            shape, device, dtype = parse(row), device_named(row.get("device", "")), row.word("dtype", WIDTH)
+            latency = _latency(table, row["latency_us"])
+        except _SkipError as reason:
+            result.skipped[str(reason)] += 1
+            result.first_line.setdefault(str(reason), line)
+            continue
+        library, layout = row.get("runtime", "").lower(), row.get("layout", "").upper()
+        operation = (row.get("op") or row.get("epilogue") or "none").lower()
+        identity = repr((source, device.name, library, shape, dtype, operation, layout, latency))
+        repeats[identity] += 1
+        digest = hashlib.blake2b(f"{identity}{repeats[identity]}".encode(), digest_size=8).digest()
+        runtime = "tvm" if library.startswith("tvm") else "vendor"
+        result.valid += 1
+        yield Measurement(
+            int.from_bytes(digest, signed=True), source, device, runtime, library, shape, dtype, operation, layout, latency
+        )
+
+
+def _device(name: str, default: Device | None) -> Device:
+    if not name and default:
+        return default
+    try:
+        return default if default and name.lower() == default.name.lower() else find_device(name)
+    except DeviceError:
+        raise _SkipError(f"unknown device '{name}' (pass its spec with --device)") from None
+
+
+def _latency(table: Table, cell: str) -> float:
+    try:
+        value = table.decimal(cell)
+    except ValueError:
+        raise _SkipError("latency_us is not a plain number such as 1234.5") from None
+    if not (math.isfinite(value) and value > 0):
+        raise _SkipError("latency_us is not a time above zero")
+    return value

@@ -1,0 +1,51 @@
+"""What is known about the public sources of kernel timings: whom to credit, and which rows to trust."""
+
+from dataclasses import dataclass
+
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Conv
+from cdmpp.profiler.store import Measurement
+
+
+@dataclass(frozen=True)
+class Source:
+    project: str
+    version: str
+    licence: str
+    includes_launch: bool  # its times include the host's cost of launching
+
+
+SOURCES = {
+    "aichipbenchmark": Source("DeepLink-org/AIChipBenchmark", "c4bf9e6e", "BSD-3-Clause", True),
+    "aiconfigurator": Source("ai-dynamo/aiconfigurator", "0.12.0", "Apache-2.0", False),
+    "amos": Source("pku-liang/AMOS", "0f397424", "Apache-2.0", True),
+    "deepbench": Source("baidu-research/DeepBench", "da81ba78", "Apache-2.0", True),
+    "dlperf": Source("rai-project/dlperf", "88ce3475", "NCSA", True),
+    "miopen": Source("ROCm/MIOpen", "2d1fd997", "MIT", False),
+    "neusight": Source("sitar-lab/NeuSight", "6945927d", "MIT", True),
+    "tinynas": Source("alibaba/lightweight-neural-architecture-search", "8ccaf889", "Apache-2.0", True),
+    "triosim": Source("sarchlab/triosim", "3fb3c060", "MIT", False),
+    "vidur": Source("microsoft/vidur", "7d475133", "MIT", False),
+}
+_UNKNOWN = Source("not stated", "not stated", "not stated", False)
+
+
+def source_named(name: str) -> Source:
+    """Users' own tables are taken at face value, as device time."""
+    return SOURCES.get(name, _UNKNOWN)
+
+
+def unfit(row: Measurement) -> str | None:
+    """Why a row does not show what a compiled engine would do, if it does not."""
+    shape, device, half = row.shape, row.device, WIDTH[row.dtype] == 2
+    if row.dtype not in device.dtypes:
+        return "the device emulates the dtype"
+    if row.source == "dlperf" and half and shape.kind not in MATRIX_KINDS:
+        return "cuDNN's unvectorised fp16 pointwise and pooling kernels"
+    if not isinstance(shape, Conv):
+        return None
+    tensor_cores = device.vendor == "nvidia" and device.matrix_tflops(row.dtype) > 4 * device.peak_tflops["fp32"]
+    if half and tensor_cores and row.layout == "NCHW":
+        return "tensor-core convolution in NCHW, timed with its transposes"
+    if row.source == "tinynas" and shape.batch == 1 and (shape.residuals or (half and shape.groups > 1)):
+        return "batch-1 residual or fp16 depthwise convolution, erratically slower than its plain or fp32 twin"
+    return None

@@ -1,0 +1,1 @@
+"""What ships ready-made: device specs, reference networks and the trained predictor."""

@@ -1,0 +1,16 @@
+"""Text files as editors and spreadsheets save them."""
+
+import codecs
+import re
+
+
+def decode(data: bytes) -> str:
+    """Decode UTF-8, UTF-16 or Windows-1252, without byte order marks and with Unix line ends."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return re.sub("\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
