@@ -26,10 +26,3 @@ class CompactAst:
         if not table.size or not np.isfinite(table).all():
             raise ValueError("not a compact AST")
         return cls(table[:, 1:], tuple(int(position) for position in table[:, 0]))
-
-
-def positional_encoding(positions: Floats) -> Floats:
-    """The textbook sinusoids, along a new last axis of COLUMNS."""
-    angles = positions[..., None] / 10000 ** (np.arange(0, COLUMNS, 2) / COLUMNS)
-    code = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
-    return code.reshape(*positions.shape, COLUMNS).astype(np.float32)

@@ -81,9 +81,10 @@ class Store:
         return int(self._database.execute("SELECT count(*) FROM measurements").fetchone()[0])
 
     def _add_device(self, device: Device) -> None:
-        self._database.execute("INSERT OR IGNORE INTO devices VALUES (?, ?)", (device.name, json.dumps(device.figures())))
-        (spec,) = self._database.execute("SELECT spec FROM devices WHERE name = ?", (device.name,)).fetchone()
-        if json.loads(spec) != device.figures():
+        spec = json.dumps(device.figures() | {"target": device.target})
+        self._database.execute("INSERT OR IGNORE INTO devices VALUES (?, ?)", (device.name, spec))
+        (stored,) = self._database.execute("SELECT spec FROM devices WHERE name = ?", (device.name,)).fetchone()
+        if parse_device(json.loads(stored), device.name) != device:
             raise DataError(f"The store already has a device '{device.name}' with other figures. Rename the new one.")
 
 

@@ -1,0 +1,44 @@
+"""The command line, and its exit codes. Commands import what they need when they run, so that --help is instant."""
+
+import traceback
+from typing import Any
+
+import click
+
+from cdmpp import __version__
+from cdmpp.commands.devices import devices
+from cdmpp.commands.estimate import estimate
+from cdmpp.commands.import_ import import_
+from cdmpp.commands.train import train
+from cdmpp.errors import Error
+from cdmpp.render import plain
+
+BAD_INPUT, OUR_FAULT, INTERRUPTED = 2, 3, 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (Error, click.UsageError) as error:
+            message = error.format_message() if isinstance(error, click.UsageError) else str(error)
+            click.echo(f"Error: {plain(message)}", err=True)
+            ctx.exit(BAD_INPUT)
+        except (click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+        except Exception:
+            click.echo(f"{traceback.format_exc()}\nThis is a fault in cdmpp {__version__}. Please report it.", err=True)
+            ctx.exit(OUR_FAULT)
+
+
+@click.group(cls=_Commands, commands=[estimate, devices, import_, train], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="cdmpp")
+def main() -> None:
+    """Estimate how long a neural network takes on a device you don't have.
+
+    \b
+    Try: cdmpp estimate zoo:resnet50 --device a100
+    """

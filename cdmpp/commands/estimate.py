@@ -1,0 +1,104 @@
+"""`cdmpp estimate`."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import click
+
+import cdmpp
+from cdmpp.commands.common import format_option, parse_dims, parse_shapes, warn, without_torch
+from cdmpp.render import Column, Report, show
+from cdmpp.result import Estimate, Kernel
+from cdmpp.units import format_bytes, format_count, format_number
+from cdmpp.zoo.catalogue import DTYPES
+
+_EVIDENCE = {
+    "kernels": "kernels (some were measured on this part)",
+    "spec-sheet": "spec-sheet (nothing was measured on this part)",
+}
+_CSV_FIELDS = ("model", "device", "runtime", "dtype", "batch", "latency_ms")
+_CSV_TOTALS = ("throughput_per_s", "macs", "peak_memory_bytes", "fits", "evidence", "estimator_id", "fallback_share")
+_NODES_SHOWN = 2
+
+
+@click.command(short_help="Estimate one model on one device.")
+@click.argument("model")
+@click.option("--device", required=True, metavar="D", help="A name from `cdmpp devices`, or a TOML spec file.")
+@click.option("--batch", type=int, metavar="N", help="The batch size.  [default: the model's, or 1]")
+@click.option("--dim", "dims", multiple=True, callback=parse_dims, metavar="NAME=N", help="Fix an open dimension.")
+@click.option("--shape", "shapes", multiple=True, callback=parse_shapes, metavar="INPUT:1x3x224x224", help="Fix an input.")
+@click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it.")
+@click.option("--runtime", metavar="R", help="What runs the model.  [default: vendor]")
+@click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price.")
+@click.option("--predictor", metavar="DIR", help="A folder from `cdmpp train`.  [default: the shipped one]")
+@click.option("--top", type=click.IntRange(0), default=10, metavar="N", help="Kernels to list.  [default: 10]")
+@format_option
+def estimate(model: str, device: str, top: int, format_name: str, **options: Any) -> None:
+    """Estimate how long MODEL takes on a device.
+
+    MODEL is an ONNX file, or zoo:NAME with one of resnet18, resnet50, mobilenet_v2, bert_base, vit_b_16 and gpt2.
+    """
+    with without_torch():
+        result = cdmpp.estimate(model, device, **options)
+    show(_report(result, top), format_name)
+    for notice in result.warnings:
+        warn(notice.message)
+
+
+def _report(result: Estimate, top: int) -> Report:
+    low, high = map(format_number, result.interval_ms)
+    inputs = ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items())
+    memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.device_memory_bytes)}"
+    bounds = Counter[str]()
+    for kernel in result.kernels:
+        bounds[kernel.bound] += kernel.latency_us  # type: ignore[assignment]
+    shares = ", ".join(f"{time / bounds.total():.0%} {bound}" for bound, time in bounds.most_common())
+    facts = [
+        ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
+        ("Throughput", f"{format_number(result.throughput_per_s)} per second at batch {result.batch}"),
+        ("Memory", memory if result.fits else f"{memory}: does not fit"),
+        ("Work", f"{format_count(result.macs)} multiply-accumulates in {len(result.kernels)} kernels"),
+        ("Bound by", shares),
+        ("Runtime", f"{result.runtime} (a compiled engine; device time, no host copies)"),
+        ("Dtype", result.dtype),
+        ("Inputs", inputs),
+        ("Evidence", _EVIDENCE[result.evidence]),
+    ]
+    if result.fallback_share:
+        facts.append(("Fallback", f"{result.fallback_share:.1%} of the latency has only a roofline price"))
+    costliest = sorted(result.kernels, key=lambda kernel: -kernel.latency_us)[:top]
+    return Report(
+        data=result.to_dict(),
+        records=[_record(result, kernel) for kernel in result.kernels],
+        title=f"{result.model} on {result.device_title} ({result.device})",
+        facts=facts,
+        caption="Costliest kernels",
+        columns=[Column("Kernel"), Column("us", True), Column("Share", True), Column("Bound"), Column("Nodes", wraps=True)],
+        rows=[_row(result, kernel) for kernel in costliest],
+        notes=result.assumptions,
+    )
+
+
+def _row(result: Estimate, kernel: Kernel) -> list[str]:
+    more = len(kernel.nodes) - _NODES_SHOWN
+    return [
+        kernel.name + " (fallback)" * (kernel.source == "fallback"),
+        format_number(kernel.latency_us),
+        f"{kernel.latency_us / result.latency_ms / 1e3:.1%}",
+        kernel.bound,
+        ", ".join(kernel.nodes[:_NODES_SHOWN]) + (f" and {more} more" if more > 0 else ""),
+    ]
+
+
+def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
+    """A row for each kernel, each with the whole model's figures, so that files can be joined end to end."""
+    return {
+        **{name: getattr(result, name) for name in _CSV_FIELDS},
+        **dict(zip(("interval_low_ms", "interval_high_ms"), result.interval_ms, strict=True)),
+        **{name: getattr(result, name) for name in _CSV_TOTALS},
+        "inputs": json.dumps(result.inputs),
+        "kernel": kernel.name,
+        **{name: getattr(kernel, name) for name in ("start_us", "latency_us", "bound", "source")},
+        "nodes": " ".join(kernel.nodes),
+    }

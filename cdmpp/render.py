@@ -1,0 +1,103 @@
+"""Print one report in any of the four formats. Whatever a model or a spec names stays plain text in each."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import click
+
+FORMATS = ("table", "json", "csv", "markdown")
+
+
+class Column(NamedTuple):
+    title: str
+    numeric: bool = False
+    wraps: bool = False  # gives way in a narrow terminal
+
+
+@dataclass(frozen=True)
+class Report:
+    data: Mapping[str, Any]  # for JSON
+    records: Sequence[Mapping[str, object]]  # for CSV
+    title: str  # this and the rest are for people
+    facts: Sequence[tuple[str, str]] = ()
+    caption: str = ""
+    columns: Sequence[Column] = ()
+    rows: Sequence[Sequence[str]] = ()
+    notes: Sequence[str] = ()
+
+
+def show(report: Report, format_name: str) -> None:
+    if format_name == "table":
+        _print_table(report)
+    elif format_name == "json":
+        click.echo(json.dumps(report.data, indent=2))
+    else:
+        click.echo(_csv(report.records) if format_name == "csv" else _markdown(report), nl=False)
+
+
+def plain(text: str) -> str:
+    """One line, with nothing in it that a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _csv(records: Sequence[Mapping[str, object]]) -> str:
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return str(value).lower() if isinstance(value, bool) else value
+        # A spreadsheet would run these as formulas.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + plain(value)
+
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerows([*records[:1], *(map(cell, record.values()) for record in records)])
+    return out.getvalue()
+
+
+def _markdown(report: Report) -> str:
+    def text(value: str) -> str:
+        # An underscore within a word is no emphasis. Dots and colons are broken up where they would make a link.
+        special = r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+        escaped = re.sub(special, r"\\\g<0>", plain(value))
+        return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+    def row(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(text, cells))} |"
+
+    blocks = [f"### {text(report.title)}", "\n".join(f"- **{name}:** {text(value)}" for name, value in report.facts)]
+    if report.rows:
+        rule = f"|{'|'.join('--:' if column.numeric else '---' for column in report.columns)}|"
+        header = row([column.title for column in report.columns])
+        blocks += [text(report.caption), "\n".join([header, rule, *map(row, report.rows)])]
+    return "\n\n".join(filter(None, [*blocks, *map(text, report.notes)])) + "\n"
+
+
+def _print_table(report: Report) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(highlight=False)
+    console.print(Text(plain(report.title), style="bold"))
+    if report.facts:
+        facts = Table.grid(padding=(0, 2))
+        facts.add_column(style="dim", no_wrap=True)
+        facts.add_column(overflow="fold")
+        for name, value in report.facts:
+            facts.add_row(name, Text(plain(value)))
+        console.print("", facts)
+    if report.rows:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for column in report.columns:
+            justify = "right" if column.numeric else "left"
+            table.add_column(column.title, justify=justify, no_wrap=not column.wraps, overflow="fold")  # type: ignore[arg-type]
+        for cells in report.rows:
+            table.add_row(*(Text(plain(cell)) for cell in cells))
+        console.print(Text(f"\n{plain(report.caption)}" if report.caption else ""), table)
+    if report.notes:
+        console.print(Text("\n" + "\n".join(map(plain, report.notes)), style="dim"))

@@ -1,0 +1,19 @@
+"""Numbers as people read them."""
+
+import math
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
+def format_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{format_number(count / 1024**power)} {'KMGT'[power - 1]}iB" if power else f"{count} B"
+
+
+def format_count(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{format_number(count / 1000**power)} {'kMGTP'[power - 1]}" if power else str(count)

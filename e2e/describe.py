@@ -1,0 +1,132 @@
+"""Say what work a task is, in the terms that measured kernels share."""
+
+from collections.abc import Sequence
+from math import prod
+
+from cdmpp.e2e import ops
+from cdmpp.e2e.graph import FLOAT_DTYPES, Node
+from cdmpp.e2e.task import Task
+from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape, ceil_div
+
+_ROWWISE = ops.REDUCTIONS | ops.NORMALISATIONS
+_CONTRACTIONS = ops.CONVOLUTIONS | ops.PRODUCTS
+
+
+def macs(task: Task) -> int:
+    """The multiply-accumulates of convolutions and matrix products, without bias adds."""
+    shapes = [_conv(task, node, 0) for node in task.having(ops.CONVOLUTIONS)]
+    return sum(shape.flops for shape in [*shapes, *(_product(task, x) for x in task.having(ops.PRODUCTS))]) // 2
+
+
+def own_dtype(task: Task) -> str | None:
+    """The dtype that the model gives the task's arithmetic. None: a convolution or product in no supported type."""
+    if anchors := task.having(_CONTRACTIONS):
+        return FLOAT_DTYPES.get(task.tensors[anchors[0].inputs[0]].dtype)
+    floats = (FLOAT_DTYPES.get(task.tensors[name].dtype) for name in (*task.outputs, *task.inputs))
+    return next(filter(None, floats), "fp32")
+
+
+def epilogue_ops(task: Task) -> int:
+    """Batch norm is folded into the weights, and libraries' timings already hold a bias and a residual's add."""
+    if task.kind not in ("conv", "matmul"):
+        return 0
+    costs = (ops.vector_cost(node.op) for node in task.nodes if node.op not in ("Add", "BatchNormalization"))
+    return sum(costs) // len(task.having(_CONTRACTIONS))
+
+
+def shape_of(task: Task) -> Shape:
+    match task.kind:
+        case "conv":
+            (node,) = task.having(ops.CONVOLUTIONS)
+            return _conv(task, node, _residuals(task, node))
+        case "matmul":
+            anchors = task.having(ops.PRODUCTS)
+            parts = [_product(task, node) for node in anchors]
+            return MatMul(parts[0].batch, parts[0].m, sum(p.n for p in parts), parts[0].k, _residuals(task, anchors[0]))
+        case "attention":
+            return _attention(task)
+        case "pool":
+            (node,) = task.having(ops.POOLS)
+            return Pool(*_window(task, node))
+        case "rows":
+            return _rows(task)
+    return traffic_only(task)
+
+
+def traffic_only(task: Task) -> Pointwise:
+    """A pass over the task's inputs and outputs. Tensors of other widths count as that many bytes of its own dtype."""
+    width = WIDTH[own_dtype(task) or "fp32"]
+    written = sum(task.tensors[name].bytes for name in task.outputs)
+    return Pointwise(max(1, ceil_div(written, width)), ceil_div(_bytes_read(task), width))
+
+
+def _pair(sizes: Sequence[int]) -> Pair:
+    return prod(sizes[:-1]), sizes[-1]
+
+
+def _window(task: Task, node: Node) -> tuple[int, int, Pair, Pair, Pair, Pair]:
+    (batch, channels, *size), out = task.tensors[node.inputs[0]].shape, task.tensors[node.output].shape[2:]
+    return batch, channels, _pair(size), _pair(out), _pair(node.attrs["kernel"]), _pair(node.attrs["strides"])
+
+
+def _conv(task: Task, node: Node, residuals: int) -> Conv:
+    batch, channels, size, out, kernel, stride = _window(task, node)
+    filters, groups = task.tensors[node.output].shape[1], node.attrs["groups"]
+    if node.op == "Conv":
+        return Conv(batch, channels, size, out, kernel, stride, filters, groups, _pair(node.attrs["dilations"]), residuals)
+    # A transposed convolution multiplies each input pixel by every tap of every filter, and scatters the products.
+    return Conv(batch, channels, size, size, (1, 1), (1, 1), filters * prod(kernel), groups)
+
+
+def _product(task: Task, node: Node) -> MatMul:
+    left, right, out = (task.tensors[name] for name in (*node.inputs[:2], node.output))
+    k = left.shape[0 if node.attrs.get("transA") else -1]
+    n = out.shape[-1] if len(right.shape) > 1 else 1
+    # One right matrix serves all of the left's, so those are further rows of a single product.
+    batch = 1 if prod(right.shape[:-2]) == 1 else out.size // (n * (left.shape[-2] if len(left.shape) > 1 else 1))
+    return MatMul(batch, out.size // (batch * n), n, max(k, 1))
+
+
+def _residuals(task: Task, anchor: Node) -> int:
+    """The activations as large as the output that the epilogue reads."""
+    operands = {name for node in task.nodes if node.op in ops.POINTWISE for name in node.inputs} | {*anchor.inputs[2:]}
+    tensors = [task.tensors[name] for name in task.inputs if name in operands]
+    return sum(not tensor.constant and tensor.size == task.tensors[anchor.output].size for tensor in tensors)
+
+
+def _attention(task: Task) -> Attention:
+    first, second = task.having(ops.PRODUCTS)
+    *leading, q_len, kv_len = task.tensors[first.output].shape
+    key, out = task.tensors[first.inputs[1]], task.tensors[second.output]
+    problems, head_dim = prod(leading), key.shape[-2]
+    # Grouped-query attention shows as keys that are broadcast, or expanded on their way in.
+    producer = {node.output: node for node in task.nodes}
+    name, sharing = first.inputs[1], problems // prod(key.shape[:-2])
+    while name in producer:
+        node = producer[name]
+        name = max(node.inputs, key=lambda source: task.tensors[source].size)
+        sharing *= task.tensors[node.output].size // task.tensors[name].size if node.op == "Expand" else 1
+    sharing = sharing if problems % sharing == 0 else 1
+    return Attention(problems // sharing, sharing, 1, q_len, kv_len, head_dim, out.size // (problems * q_len))
+
+
+def _rows(task: Task) -> Rows:
+    anchors = task.having(_ROWWISE)
+    source = task.tensors[anchors[0].inputs[0]]
+    size, cols = max(source.size, 1), max(prod(source.shape[axis] for axis in anchors[0].attrs["axes"]), 1)
+    passes = sum(1 if node.op in ops.REDUCTIONS or node.op == "RMSNormalization" else 2 for node in anchors)
+    inputs = max(1, round(traffic_only(task).reads / size - 0.01))
+    reduced = task.tensors[task.outputs[0]].size < size
+    return Rows(max(size // cols, 1), cols, min(passes, 2), inputs, reduced)
+
+
+def _bytes_read(task: Task) -> int:
+    """Slices and gathers read only what they keep. The weights of a normalisation are small enough to stay in cache."""
+    wanted = {name: task.tensors[name].size for name in task.outputs}
+    for node in reversed(task.nodes):
+        for i, name in enumerate(node.inputs):
+            size = task.tensors[name].size
+            selects = i == 0 and node.op in ("Slice", "Gather", "GatherElements", "Reshape", "Transpose")
+            small = i > 0 and node.op in ops.NORMALISATIONS
+            wanted[name] = min(size, wanted.get(name, 0) + (wanted[node.output] if selects else 0 if small else size))
+    return sum(task.tensors[name].bytes * wanted[name] // max(task.tensors[name].size, 1) for name in task.inputs)

@@ -1,0 +1,166 @@
+"""Cut a graph into the kernels that a runtime would launch. Rules run in order, each on the nodes still free."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from math import prod
+
+import networkx as nx
+
+from cdmpp.e2e import ops
+from cdmpp.e2e.graph import Graph, Node
+from cdmpp.e2e.partition import Accept, Group, Partition
+from cdmpp.e2e.task import Task
+
+_ROWWISE = ops.REDUCTIONS | ops.NORMALISATIONS
+_LIGHT = ops.POINTWISE | ops.MOVES
+# Fused attention keeps a query's output in registers, and no library does so for wider heads.
+_MAX_HEAD_DIM = 512
+
+
+def is_view(node: Node) -> bool:
+    """The output is the input under other strides, so a reader needs no copy."""
+    if node.op == "Slice":
+        return all(step == 1 for step in node.attrs["steps"])
+    return node.op in ("Reshape", "Expand") or (node.op == "Transpose" and node.attrs["in_order"])
+
+
+def _attention(part: Partition) -> None:
+    """A product of two activations, softmax over its rows amid any masking and scaling, and a product with that."""
+    tensors = part.graph.tensors
+
+    def splits_heads(node: Node) -> bool:
+        scales = node.op in ("Mul", "Div") and any(tensors[name].size == 1 for name in node.inputs)
+        return scales or is_view(node) or node.op in ("Transpose", "Cast")
+
+    for first in part.free(["MatMul"]):
+        if any(tensors[name].constant or len(tensors[name].shape) < 2 for name in first.inputs):
+            continue
+        middle = part.grow(first, _within_rows(part, part.size(first), tensors[first.output].shape[-1], ("Reshape",)))
+        second = part.only_reader(middle[-1])
+        if second is None or second.op != "MatMul" or second.inputs[1] == middle[-1].output:
+            continue
+        query, value = tensors[first.inputs[0]].shape, tensors[second.inputs[1]].shape
+        if len(value) < 2 or value[-2] != tensors[first.output].shape[-1] or max(query[-1], value[-1]) > _MAX_HEAD_DIM:
+            continue
+        if any(node.op in ("Softmax", "Exp") for node in middle):
+            after = part.grow(second, lambda node: node.op in ("Transpose", "Reshape", "Cast"))
+            part.claim("attention", part.absorb(middle + after, splits_heads))
+
+
+def _convolutions_and_products(part: Partition) -> None:
+    """Each takes the pointwise work after it. Of two that meet in a sum, the one that ends last takes it."""
+    for anchor in part.free(ops.CONVOLUTIONS | ops.PRODUCTS, deepest_first=True):
+        convolution = anchor.op in ops.CONVOLUTIONS
+        nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
+        operands = part.absorb([anchor], _padding_or_layout if convolution else _strided_operand)
+        part.claim("conv" if convolution else "matmul", list({*nodes, *operands}))
+
+
+def _epilogue(part: Partition, size: int, convolution: bool) -> Accept:
+    def accept(node: Node) -> bool:
+        fusable = node.op in ops.POINTWISE or is_view(node) or (convolution and _changes_layout(node))
+        return fusable and part.size(node) == size
+
+    return accept
+
+
+def _changes_layout(node: Node) -> bool:
+    """Between channels first and last, which is the runtime's own choice around a convolution."""
+    perm = node.attrs.get("perm", ())
+    return perm in ((0, *range(2, len(perm)), 1), (0, len(perm) - 1, *range(1, len(perm) - 1)))
+
+
+def _padding_or_layout(node: Node) -> bool:
+    return _changes_layout(node) or (node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"])
+
+
+def _strided_operand(node: Node) -> bool:
+    """A matrix library reads any strides, as long as either rows or columns are contiguous."""
+    return node.op == "Transpose" and len(node.attrs["perm"]) - 1 in node.attrs["perm"][-2:]
+
+
+def _parallel_products(part: Partition) -> None:
+    """Products of one activation with different weights, such as Q, K and V, become one wider product."""
+    tensors = part.graph.tensors
+    siblings: dict[tuple[str, object], list[Group]] = defaultdict(list)
+    for group in part.groups():
+        anchor = group.nodes[0]
+        activations = [name for name in part.inputs(group) if not tensors[name].constant]
+        if anchor.op in ops.PRODUCTS and activations == [anchor.inputs[0]] != [anchor.inputs[1]]:
+            if len(tensors[anchor.inputs[1]].shape) == 2:
+                siblings[anchor.inputs[0], anchor.attrs.get("transA", 0)].append(group)
+    for groups in siblings.values():
+        part.claim("matmul", [node for group in groups for node in group.nodes])
+
+
+def _row_reductions(part: Partition) -> None:
+    """Reductions over the same rows and the pointwise work around them: any spelling of a normalisation."""
+    for anchor in part.free(_ROWWISE):
+        source = part.graph.tensors[anchor.inputs[0]]
+        cols = prod(source.shape[axis] for axis in anchor.attrs["axes"])
+        nodes = part.grow(anchor, _within_rows(part, source.size, cols, ("Reshape", "Transpose")))
+        part.claim("rows", part.absorb(nodes, lambda node: node.op in _LIGHT))
+
+
+def _within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) -> Accept:
+    def accept(node: Node) -> bool:
+        if node.op in _ROWWISE:
+            source = part.graph.tensors[node.inputs[0]]
+            return source.size == size and prod(source.shape[axis] for axis in node.attrs["axes"]) == cols
+        return (node.op in ops.POINTWISE or node.op in moves) and size in (part.size(node), part.size(node) * cols)
+
+    return accept
+
+
+def _pools(part: Partition) -> None:
+    for anchor in part.free(ops.POOLS):
+        nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution=True))
+        part.claim("pool", list({*nodes, *part.absorb([anchor], _padding_or_layout)}))
+
+
+def _concatenations_in_place(part: Partition) -> None:
+    """Kernels write straight into their part of a concatenation, if it is the only one that wants their output."""
+    graph = part.graph
+
+    def placeable(name: str) -> bool:
+        source = graph.producer.get(name)
+        if source is None or name in graph.outputs:
+            return False
+        written = source in part.owner if source.op == "Concat" or is_view(source) else True
+        return written and sum(reader.inputs.count(name) for reader in graph.consumers[name] if reader.op == "Concat") == 1
+
+    for node in part.free(["Concat"]):
+        if all(map(placeable, node.inputs)):
+            part.claim("view", [node])
+
+
+def _pointwise(part: Partition) -> None:
+    for root in part.free(_LIGHT, deepest_first=True):
+        nodes = part.absorb([root], lambda node: node.op in _LIGHT)
+        part.claim("view" if all(map(is_view, nodes)) else "pointwise", nodes)
+
+
+def _opaque(part: Partition) -> None:
+    for node in part.free([ops.OPAQUE]):
+        part.claim("opaque", [node])
+
+
+RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
+    "vendor": (
+        _attention,
+        _convolutions_and_products,
+        _parallel_products,
+        _row_reductions,
+        _pools,
+        _concatenations_in_place,
+        _pointwise,
+        _opaque,
+    ),
+}
+
+
+def fuse(graph: Graph, runtime: str = "vendor") -> "nx.DiGraph[Task]":
+    part = Partition(graph)
+    for rule in RULES[runtime]:
+        rule(part)
+    return part.task_graph()

@@ -1,0 +1,76 @@
+"""The graph that every loader produces: static shapes, no weights, and only the nodes that run."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+FLOAT_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_WIDTH = {"float64": 8, "int64": 8, "uint64": 8, "float32": 4, "int32": 4, "uint32": 4}
+_WIDTH |= {"float16": 2, "bfloat16": 2, "int16": 2, "uint16": 2, "complex64": 8, "complex128": 16}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name for it
+    constant: bool = False  # a weight, or computed from weights and shapes alone
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * _WIDTH.get(self.dtype, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An operator of `ops.py`. Operands that only fix a shape have become attributes, or the output's shape."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    source_op: str = ""  # the operator as the model spells it
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]  # in topological order
+    tensors: Mapping[str, Tensor]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    @functools.cached_property
+    def producer(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @functools.cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        consumers = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs):
+                consumers[name].append(node)
+        return consumers
+
+    def pruned(self) -> "Graph":
+        """The graph without the nodes that no output needs."""
+        needed, live = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                live.append(node)
+                needed.update(node.inputs)
+        return Graph(tuple(reversed(live)), self.tensors, self.inputs, self.outputs)
+
+
+def format_shape(shape: tuple[int | str, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -1,0 +1,90 @@
+"""The whole way from a graph to a timeline on one device."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+
+from cdmpp.e2e import describe
+from cdmpp.e2e.fuse import RULES, fuse
+from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.memory import peak_memory
+from cdmpp.e2e.precision import Precision
+from cdmpp.e2e.price import Price, price
+from cdmpp.e2e.replay import replay
+from cdmpp.e2e.task import Task
+from cdmpp.errors import DeviceError, Error, ModelError
+from cdmpp.predictor.features import RUNTIMES
+from cdmpp.predictor.trained import Predictor, spec_digest
+from cdmpp.predictor.workload import WIDTH
+from cdmpp.zoo.catalogue import Device
+
+# Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
+RULES_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    task: Task
+    price: Price
+    start_us: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    steps: tuple[Step, ...]  # the kernels, in the order that they start
+    latency_us: float
+    interval_us: tuple[float, float]
+    macs: int
+    peak_memory_bytes: int
+    dtype: str  # of most of the work
+    fallback_share: float
+    unmeasured_share: float  # of the latency, in kinds of kernel and dtypes that were never timed on this device
+
+
+def choose_runtime(runtime: str | None, device: Device) -> str:
+    if runtime is not None and runtime not in RUNTIMES:
+        raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(RUNTIMES)}.")
+    if runtime is not None and runtime not in RULES:
+        raise DeviceError(f"The predictor has no basis for the {runtime} runtime on {device.name}. Use --runtime vendor.")
+    return runtime or "vendor"
+
+
+def estimator_id(predictor: Predictor, runtime: str, device: Device) -> str:
+    parts = f"{predictor.fingerprint} {runtime} {RULES_VERSION} {spec_digest(device)}"
+    return hashlib.sha256(parts.encode()).hexdigest()[:16]
+
+
+def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predictor) -> Timeline:
+    device, graph = precision.device, precision.convert(graph)
+    tasks = fuse(graph, runtime)
+    prices = price(tasks, precision, predictor, runtime)
+    if not prices:
+        raise ModelError("The model launches no kernel at these sizes: its outputs are constants, empty, or its inputs.")
+    spans = replay(tasks, {task: cost.latency_us for task, cost in prices.items()}, device.launch_gap_us)
+    latency = max(span.end for span in spans.values())
+
+    macs = {task: describe.macs(task) for task in prices}
+    work, measured = Counter[str](), predictor.measured(device)
+    fallback = unmeasured = 0.0
+    for task, cost in prices.items():
+        work[cost.workload.dtype] += macs[task] + 1
+        fallback += cost.latency_us * (cost.source == "fallback")
+        timed = {_sibling(dtype) for dtype in measured.get(cost.workload.shape.kind, ())}
+        unmeasured += cost.latency_us * (_sibling(cost.workload.dtype) not in timed)
+    eight_bit = {task for task, cost in prices.items() if WIDTH[cost.workload.dtype] == 1}
+    low, high = predictor.card["interval"]
+    return Timeline(
+        steps=tuple(Step(task, prices[task], span.start) for task, span in spans.items() if task in prices),
+        latency_us=latency,
+        interval_us=(latency * low, latency * high),
+        macs=sum(macs.values()),
+        peak_memory_bytes=peak_memory(graph, list(spans), eight_bit),
+        dtype=precision.products or work.most_common(1)[0][0],
+        fallback_share=fallback / latency,
+        unmeasured_share=unmeasured / latency,
+    )
+
+
+def _sibling(dtype: str) -> str:
+    """bf16 and fp16 run on the same units, so a measurement of either stands for both."""
+    return "fp16" if dtype == "bf16" else dtype

@@ -1,0 +1,63 @@
+"""Which dtype each kernel runs in, given the model, `--dtype` and the device."""
+
+from dataclasses import dataclass, replace
+
+from cdmpp.e2e.graph import FLOAT_DTYPES, Graph
+from cdmpp.e2e.task import Kind
+from cdmpp.errors import DeviceError, Error
+from cdmpp.predictor.workload import WIDTH
+from cdmpp.zoo.catalogue import DTYPES, Device
+
+_NUMPY_NAMES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Precision:
+    device: Device
+    storage: str | None  # of every float tensor; None keeps the model's own
+    products: str | None  # of convolutions and matrix products; None follows the storage
+    assumptions: tuple[str, ...] = ()
+
+    def convert(self, graph: Graph) -> Graph:
+        """The graph as if it had been converted. Casts between float types then do nothing."""
+        if self.storage is None:
+            return graph
+        tensors = {
+            name: replace(tensor, dtype=_NUMPY_NAMES[self.storage]) if "float" in tensor.dtype else tensor
+            for name, tensor in graph.tensors.items()
+        }
+        nodes = tuple(
+            replace(node, op="Reshape")
+            if node.op == "Cast" and tensors[node.inputs[0]].dtype == tensors[node.output].dtype
+            else node
+            for node in graph.nodes
+        )
+        return Graph(nodes, tensors, graph.inputs, graph.outputs)
+
+    def dtype_of(self, kind: Kind, own: str) -> str:
+        if own not in self.device.dtypes:
+            raise DeviceError(
+                f"The model is in {own}, which {self.device.name} lacks."
+                f" Ask for a converted model with --dtype: it has {', '.join(self.device.dtypes)}."
+            )
+        if kind not in ("conv", "matmul", "attention"):
+            return own
+        if self.products is None:
+            return "tf32" if own == "fp32" and "tf32" in self.device.dtypes else own
+        return own if kind == "attention" and WIDTH[self.products] == 1 else self.products
+
+
+def choose_precision(dtype: str | None, device: Device) -> Precision:
+    if dtype is None:
+        return Precision(device, None, None)
+    if dtype not in DTYPES:
+        raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
+    if dtype not in device.dtypes:
+        raise DeviceError(f"{device.name} ({device.title}) has no {dtype}. It has {', '.join(device.dtypes)}.")
+    if WIDTH[dtype] > 1:
+        return Precision(device, "fp32" if dtype == "tf32" else dtype, dtype)
+    rest = "fp16" if "fp16" in device.dtypes else "fp32"
+    if device.matrix_tflops(dtype) < device.matrix_tflops(rest):
+        note = f"{dtype} is slower than {rest} on this device, so the engine, which picks the fastest, runs {rest}."
+        return Precision(device, rest, rest, (note,))
+    return Precision(device, rest, dtype, (f"Convolutions and matrix products run in {dtype}, the rest in {rest}.",))

@@ -1,0 +1,43 @@
+"""A task: the nodes that run as one kernel."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from cdmpp.e2e.graph import Node, Tensor
+
+Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "view", "opaque"]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    kind: Kind  # a view launches no kernel, and an opaque task cannot be lowered
+    nodes: tuple[Node, ...]  # in topological order
+    inputs: tuple[str, ...]  # weights included
+    outputs: tuple[str, ...]
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(node.source_op for node in self.nodes)
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node.name for node in self.nodes))
+
+    def having(self, operators: frozenset[str]) -> list[Node]:
+        return [node for node in self.nodes if node.op in operators]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for tasks with the same operators, wiring, shapes, dtypes and attributes, whatever their names."""
+        names = [*self.inputs, *(name for node in self.nodes for name in node.outputs)]
+        number = {name: i for i, name in enumerate(names)}
+        program = (
+            [self.tensors[name] for name in names],
+            [(node.op, [number[name] for name in node.inputs], sorted(node.attrs.items())) for node in self.nodes],
+            [number[name] for name in self.outputs],
+        )
+        return hashlib.sha256(repr(program).encode()).hexdigest()[:24]

@@ -1,0 +1,36 @@
+"""Write trained networks as one ONNX file, so that estimating needs no torch."""
+
+import logging
+import warnings
+
+import onnx
+import torch
+
+from cdmpp.predictor.inputs import INPUT_NAMES, Inputs
+from cdmpp.predictor.network import Ensemble, Network
+
+
+def to_onnx(members: list[Network], example: Inputs) -> bytes:
+    # The exporter takes a size of 0 or 1 for fixed.
+    shapes = [(7, 5, example.leaves.shape[2]), (7, 5), (7, example.task.shape[1]), (7, example.device.shape[1])]
+    rows, leaves = {0: "queries"}, {0: "queries", 1: "leaves"}
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            Ensemble(members).eval(),
+            tuple(torch.ones(shape) for shape in shapes),
+            input_names=INPUT_NAMES,
+            output_names=["log_ratio"],
+            dynamic_shapes=(leaves, leaves, rows, rows),
+            opset_version=18,
+            verbose=False,
+        )
+    assert program is not None
+    model: onnx.ModelProto = program.model_proto
+    # The exporter notes stack traces, with the paths of the machine that trained.
+    graph = model.graph
+    for item in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        item.ClearField("metadata_props")
+        item.ClearField("doc_string")
+    return bytes(model.SerializeToString())

@@ -1,0 +1,71 @@
+"""A trained predictor: a folder with the network as ONNX and a card. ONNX Runtime runs it."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from cdmpp import zoo
+from cdmpp.errors import DataError
+from cdmpp.predictor.compact_ast import PROGRAM_VERSION
+from cdmpp.predictor.inputs import INPUT_NAMES, Query, to_inputs
+from cdmpp.zoo.catalogue import Device
+
+FORMAT_VERSION = 1
+NETWORK_FILE = "network.onnx"
+CARD_FILE = "card.json"
+SHIPPED = Path(zoo.__file__).parent / "predictor"
+
+
+class Predictor:
+    def __init__(self, folder: Path) -> None:
+        try:
+            card = (folder / CARD_FILE).read_bytes()
+            self._network = (folder / NETWORK_FILE).read_bytes()
+            self.card: dict[str, Any] = json.loads(card)
+            versions = self.card["format_version"], self.card["program_version"]
+        except OSError as error:
+            raise DataError(f"{folder} is not a predictor: {error.filename}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError):
+            raise DataError(f"{folder / CARD_FILE} is not a predictor's card.") from None
+        if versions != (FORMAT_VERSION, PROGRAM_VERSION):
+            raise DataError(f"The predictor in {folder} is from another version of cdmpp. Train it again.")
+        self.fingerprint = hashlib.sha256(self._network).hexdigest()
+        if self.fingerprint != self.card.get("network_sha256"):
+            raise DataError(f"{folder / NETWORK_FILE} is damaged, or is not the network that its card describes.")
+
+    def predict_us(self, queries: Sequence[Query]) -> list[float]:
+        if not queries:
+            return []
+        inputs = to_inputs(queries)
+        (log_ratio,) = self._session.run(None, {name: getattr(inputs, name) for name in INPUT_NAMES})
+        return [float(latency) for latency in inputs.latency_us(log_ratio.astype(np.float64))]
+
+    def measured(self, device: Device) -> dict[str, dict[str, int]]:
+        """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""
+        entry = self.card["devices"].get(device.name)
+        return dict(entry["rows"]) if entry and entry["spec"] == spec_digest(device) else {}
+
+    def evidence(self, device: Device) -> str:
+        return "kernels" if self.measured(device) else "spec-sheet"
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 3
+        return onnxruntime.InferenceSession(self._network, options, providers=["CPUExecutionProvider"])
+
+
+@functools.cache
+def shipped_predictor() -> Predictor:
+    return Predictor(SHIPPED)
+
+
+def spec_digest(device: Device) -> str:
+    return hashlib.sha256(json.dumps(device.figures(), sort_keys=True).encode()).hexdigest()[:12]
