@@ -7,7 +7,7 @@ from tvm import te, tirx, topi
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Node, Tensor
-from cdmpp.e2e.lower_pointwise import lower_pointwise
+from cdmpp.e2e.lower_pointwise import broadcast_read, lower_pointwise
 from cdmpp.e2e.task import Task
 
 Expr = Any
@@ -61,7 +61,17 @@ def _conv_transpose(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tens
 
 
 def _matmul(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
-    return topi.matmul(*inputs)
+    """TOPI's own takes two matrices, where ONNX broadcasts stacks of them and takes vectors too."""
+    left, right = inputs
+    k = te.reduce_axis((0, left.shape[-1]))
+
+    def point(*index: Expr) -> Expr:
+        stack = list(index)
+        col = [stack.pop()] if right.ndim > 1 else []
+        row = [stack.pop()] if left.ndim > 1 else []
+        return te.sum(broadcast_read(left, [*stack, *row, k]) * broadcast_read(right, [*stack, k, *col]), k)
+
+    return te.compute(out.shape, point, "matmul")
 
 
 def _gemm(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
@@ -156,9 +166,10 @@ def _pad(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
 
 def _gather(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     (x, given), axis = inputs, node.attrs["axis"]
+    if node.op == "Gather":
+        return topi.take(x, given, axis, mode="wrap")  # negative indices count from the end
     size = tirx.const(_shape(x)[axis], given.dtype)
-    indices = te.compute(given.shape, lambda *i: te.floormod(given(*i), size), "index")  # negatives count from the end
-    return topi.take(x, indices, axis) if node.op == "Gather" else topi.gather(x, axis, indices)
+    return topi.gather(x, axis, te.compute(given.shape, lambda *i: te.floormod(given(*i), size), "index"))
 
 
 def _resize(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:

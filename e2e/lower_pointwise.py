@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import te, tirx
@@ -17,13 +17,13 @@ def lower_pointwise(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tens
     per_channel = node.op == "BatchNormalization"
 
     def point(*index: Expr) -> Expr:
-        values = [x[index[1]] if per_channel and i else _broadcast(x, index) for i, x in enumerate(inputs)]
+        values = [x[index[1]] if per_channel and i else broadcast_read(x, index) for i, x in enumerate(inputs)]
         return _SCALAR[node.op](*values, **node.attrs).astype(out.dtype)
 
     return te.compute(out.shape, point, node.op.lower())
 
 
-def _broadcast(tensor: te.Tensor, index: tuple[Expr, ...]) -> Expr:
+def broadcast_read(tensor: te.Tensor, index: Sequence[Expr]) -> Expr:
     trailing = index[len(index) - len(tensor.shape) :]
     return tensor(*(0 if int(size) == 1 else i for size, i in zip(tensor.shape, trailing, strict=True)))
 
@@ -73,7 +73,9 @@ def _power(x: Expr, exponent: Expr) -> Expr:
 
 
 def _mod(x: Expr, y: Expr, fmod: int) -> Expr:
-    return te.fmod(x, y) if "float" in _dtype(x) else te.truncmod(x, y) if fmod else te.floormod(x, y)
+    if "float" in _dtype(x):
+        return x - te.trunc(x / y) * y
+    return te.truncmod(x, y) if fmod else te.floormod(x, y)
 
 
 def _batch_norm(x: Expr, *statistics: Expr, epsilon: float) -> Expr:
@@ -135,5 +137,5 @@ _SCALAR: dict[str, Callable[..., Expr]] = {
     "Sum": _folded(operator.add),
     "Tanh": te.tanh,
     "Where": tirx.Select,
-    "Xor": tirx.NE,
+    "Xor": lambda x, y: tirx.NE(x.astype("int8"), y.astype("int8")),
 }

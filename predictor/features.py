@@ -53,7 +53,8 @@ def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roof
         _bounded_log(nest.m, 1, 512) if matrix else 0.0,
         _bounded_log(nest.n, 1, 512) if matrix else 0.0,
         _bounded_log(workload.bytes / (device.l2_mb * 2**20), 1 / 8, 8),
-        log(peak_per_us(workload, device) / (device.peak_tflops["fp32"] * 1e6)),
+        # Operand bytes that an SM multiplies each cycle: the same for a tensor core in int8, fp16 and tf32.
+        log(peak_per_us(workload, device) * width / (device.sm_count * device.boost_mhz)),
         *(log(gcd(length * width, 32)) for length in _contiguous(workload)),
         log(prod(window.kernel)) if window else 0.0,
         log(prod(window.stride)) if window else 0.0,
@@ -63,17 +64,17 @@ def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roof
 
 
 def device_features(device: Device) -> list[float]:
-    """Spec-sheet figures, mostly for one SM and cycle, so that a Jetson resembles a slice of a larger GPU."""
+    """Spec-sheet figures, mostly for one SM and cycle, so that a Jetson resembles a slice of a larger GPU.
+
+    Cache sizes and the fp32 rate are left out: with them, validation on unseen chips was no better.
+    """
     sm_ghz = device.sm_count * device.boost_mhz / 1e3
     return [
         float(device.vendor == "amd"),
         log(device.tdp_w / sm_ghz),
         log(device.base_mhz / device.boost_mhz),
         log(device.bandwidth_gbs / sm_ghz),
-        log(device.peak_tflops["fp32"] / sm_ghz),
         log(device.peak_tflops.get("fp16", device.peak_tflops["fp32"]) / sm_ghz),
-        log(device.shared_kb_per_sm),
-        log(device.l2_mb / device.sm_count),
     ]
 
 

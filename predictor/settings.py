@@ -10,11 +10,11 @@ class Settings:
     members: int = 3  # networks that are averaged
     epochs: int = 30
     batch: int = 512
-    learning_rate: float = 3e-3
+    learning_rate: float = 6e-3
     weight_decay: float = 0.05
     width: int = 48  # of the transformer
     heads: int = 4
     layers: int = 2
-    hidden: int = 128  # of the codes and the decoder
+    hidden: int = 192  # of the codes and the decoder
     device_noise: float = 0.2
     program_dropout: float = 0.3

@@ -1,0 +1,49 @@
+import json
+
+import jsonschema
+import pytest
+from click.testing import CliRunner
+
+from cdmpp.cli import main
+from helpers import ROOT
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDMPP_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("COLUMNS", "80")
+        yield
+
+
+@pytest.fixture
+def cli():
+    return lambda *args: CliRunner().invoke(main, [str(arg) for arg in args])
+
+
+@pytest.fixture
+def cli_json(cli):
+    """Run a command, hold its JSON to the published schema, and return it."""
+
+    def run(command, *args):
+        result = cli(command, *args, "--format", "json")
+        assert result.exit_code == 0, result.stderr
+        data = json.loads(result.stdout)
+        jsonschema.validate(data, json.loads((ROOT / "cdmpp/schemas" / f"{command}.json").read_text()))
+        return data
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli):
+    """Run a command that must fail as bad input, and return its one line."""
+
+    def run(*args):
+        result = cli(*args)
+        assert (result.exit_code, result.stdout) == (2, ""), result.stderr
+        (line,) = (line for line in result.stderr.splitlines() if not line.startswith(("Importing", "Choosing")))
+        assert line.startswith("Error: ")
+        return line
+
+    return run

@@ -1,0 +1,147 @@
+import onnx
+import pytest
+
+import cdmpp
+from cdmpp.e2e.load import load
+from cdmpp.e2e.sizes import Sizes
+from cdmpp.errors import ModelError
+from cdmpp.zoo import cnns, transformers
+from helpers import graph_of, model, with_random_weights
+
+
+def relu(*inputs):
+    declared = ", ".join(f"float[{shape}] x{i}" for i, shape in enumerate(inputs))
+    return model(f"g ({declared}) => (float[] y) {{ y = Relu(x0) }}")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "sizes", "shapes", "batch"),
+    [
+        (["batch,3"], {}, [(1, 3)], 1),
+        (["N,3"], {"batch": 4}, [(4, 3)], 4),
+        (["?,3", "unk__7,2"], {"batch": 4}, [(4, 3), (4, 2)], 4),
+        (["seq,batch_size,3"], {"batch": 4, "dims": {"seq": 9}}, [(9, 4, 3)], 4),
+        (["batch,seq"], {"dims": {"batch": 2, "seq": 9}}, [(2, 9)], 2),
+        (["batch,seq", "batch,seq"], {"shapes": {"x0": [2, 9]}}, [(2, 9), (2, 9)], 2),
+        (["8,3"], {}, [(8, 3)], 8),
+        (["1,3", "1,2"], {"batch": 8}, [(8, 3), (8, 2)], 8),
+        (["1,3"], {"shapes": {"x0": [8, 5]}}, [(8, 5)], 8),
+    ],
+)
+def test_sizes(inputs, sizes, shapes, batch):
+    loaded = load(relu(*inputs), Sizes(**sizes))
+    assert ([loaded.graph.tensors[name].shape for name in loaded.graph.inputs], loaded.batch) == (shapes, batch)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "sizes", "message"),
+    [
+        (["batch,seq"], {}, "Add --dim seq=N."),
+        (["seq,8"], {}, "Add --dim seq=N."),
+        (["batch,3,?,?"], {}, "Add --shape x0:1x3xNxN."),
+        (["batch,3"], {"dims": {"sq": 1}}, "--dim sq matches no dimension"),
+        (["batch,3"], {"shapes": {"x": [1, 3]}}, "--shape x matches no input of the model. Did you mean x0?"),
+        (["batch,3"], {"shapes": {"x0": [1]}}, "has 1 dimensions, but the input has 2"),
+        (["batch,3"], {"batch": 2, "dims": {"batch": 3}}, "--batch makes it 2, but --dim batch makes it 3"),
+        (["batch,seq"], {"dims": {"seq": 3}, "shapes": {"x0": [1, 4]}}, "also given as 3"),
+        (["batch,3"], {"batch": 0}, "--batch must be a whole number from 1"),
+        (["batch,3"], {"batch": 2.5}, "--batch must be a whole number"),
+        (["batch,3"], {"dims": {"batch": 0}}, "makes the batch empty"),
+        (["3"], {"batch": 2}, "--batch cannot apply"),
+    ],
+)
+def test_bad_sizes(inputs, sizes, message):
+    with pytest.raises(ModelError) as error:
+        graph_of(relu(*inputs), **sizes)
+    assert message in str(error.value)
+
+
+def test_shape_arithmetic_weight_arithmetic_and_dead_branches_leave_no_node():
+    proto = model(
+        """g (float[batch,4,6] x) => (float[] y) {
+        s = Shape<end = 1>(x)  rest = Constant<value = int64[1] {-1}>()  t = Concat<axis = 0>(s, rest)
+        flat = Reshape(x, t)  wt = Transpose(w)  y = MatMul(flat, wt)  dead = Relu(y) }""",
+        w=(500, 24),
+    )
+    graph = graph_of(proto, batch=3)
+    assert [node.op for node in graph.nodes] == ["Reshape", "MatMul"]
+    assert graph.tensors["y"].shape == (3, 500)
+
+
+def test_nodes_may_come_in_any_order():
+    proto = model("g (float[4] x) => (float[] y) { y = Exp(a)  a = Relu(x) }")
+    assert [node.op for node in graph_of(proto).nodes] == ["Relu", "Exp"]
+
+
+def test_weights_inside_beside_or_missing_give_one_answer(tmp_path):
+    proto = with_random_weights(cnns.resnet((1, 1), bottleneck=False, width=16, size=32))
+    onnx.save(proto, tmp_path / "inside.onnx")
+    onnx.save(proto, tmp_path / "beside.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    inside, beside = (cdmpp.estimate(tmp_path / name, "t4") for name in ("inside.onnx", "beside.onnx"))
+    (tmp_path / "weights.bin").unlink()
+    missing = cdmpp.estimate(tmp_path / "beside.onnx", "t4")
+    assert inside.kernels == beside.kernels == missing.kernels
+    assert inside.peak_memory_bytes == missing.peak_memory_bytes
+
+
+def test_a_shape_among_the_external_weights_is_named():
+    proto = model("g (float[2,6] x) => (float[] y) <int64[2] target = {3, 4}> { y = Reshape(x, target) }")
+    proto.graph.initializer[0].ClearField("int64_data")
+    proto.graph.initializer[0].data_location = onnx.TensorProto.EXTERNAL
+    with pytest.raises(ModelError, match="values of 'target', which are not in the model file"):
+        graph_of(proto)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Relu(nothing)", "nothing produces its tensor 'nothing'"),
+        ("y = Relu(a)  a = Relu(y)", "form a cycle"),
+        ("y = NonZero(x)", "depends on the data"),
+        ("y = custom.Magic(x)", "not a standard ONNX operator"),
+        ("[first] y = Conv(x, w)", r"'first' \(Conv\) cannot take inputs of 1x3x4x4, 8x2x1x1: it takes 2 channels"),
+        ("y = MaxPool<kernel_shape = [5, 5]>(x)", "smaller than the window"),
+        ("y = Add(x, w)", r"\(Add\) cannot take inputs"),
+        ("s = Constant<value = int64[2] {1, 50}>()  y = Reshape(x, s)", "cannot take inputs"),
+    ],
+)
+def test_broken_graphs(body, message):
+    with pytest.raises(ModelError, match=message):
+        graph_of(model(f"g (float[1,3,4,4] x) => (float[] y) {{ {body} }}", w=(8, 2, 1, 1)))
+
+
+def frozen(proto, batch):
+    """The model as a static export writes it: a fixed batch, and literal shapes."""
+    graph = graph_of(proto, batch=batch, defaults={"seq": 6})
+    for info in proto.graph.input:
+        for dim, size in zip(info.type.tensor_type.shape.dim, graph.tensors[info.name].shape, strict=True):
+            dim.dim_value = size
+    for node in proto.graph.node:
+        if node.op_type == "Reshape":
+            shape = graph.tensors[node.output[0]].shape
+            node.input[1] = f"{node.name}.literal"
+            proto.graph.initializer.append(onnx.helper.make_tensor(node.input[1], 7, [len(shape)], shape))
+    return proto
+
+
+@pytest.mark.parametrize("exported", [1, 2])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: cnns.resnet((1, 1), bottleneck=True),
+        lambda: transformers.vit(transformers.Size(1)),
+        lambda: transformers.bert(transformers.Size(1)),
+    ],
+)
+def test_a_re_batched_static_export_equals_the_open_one(build, exported):
+    dims = {"seq": 6} if build().graph.name == "bert" else {}
+    static = cdmpp.estimate(frozen(build(), exported), "a100", batch=8)
+    dynamic = cdmpp.estimate(build(), "a100", batch=8, dims=dims)
+    assert (static.macs, static.kernels) == (dynamic.macs, dynamic.kernels)
+    assert any("re-batched" in line for line in static.assumptions)
+
+
+@pytest.mark.parametrize("body", ["y = Softmax<axis = 0>(x)", "y = Gemm<transA = 1>(x, x)", "y = Concat<axis = 0>(x, x)"])
+def test_a_model_that_mixes_its_batch_is_not_re_batched(body):
+    with pytest.raises(ModelError, match="cannot be re-batched"):
+        graph_of(model(f"g (float[2,4] x) => (float[] y) {{ {body} }}"), batch=8)

@@ -1,0 +1,115 @@
+"""Tasks are real programs: compiled and run in order, they give ONNX Runtime's outputs."""
+
+import pytest
+
+from cdmpp.e2e import ops
+from cdmpp.e2e.lower import LOWERINGS
+from cdmpp.e2e.onnx_file import read_onnx
+from cdmpp.zoo import cnns, transformers
+from helpers import SHARED, assert_tasks_match_onnxruntime, graph_of, model, needs_shared, with_random_weights
+
+SMALL = transformers.Size(layers=2, width=32, heads=4)
+
+
+def test_small_cnn():
+    proto = cnns.resnet((2, 1), bottleneck=True, width=4, size=32)
+    assert_tasks_match_onnxruntime(with_random_weights(proto), batch=2)
+
+
+@pytest.mark.parametrize("build", [transformers.bert, transformers.gpt2])
+def test_small_text_transformer(build):
+    assert_tasks_match_onnxruntime(with_random_weights(build(SMALL)), batch=2, dims={"seq": 7})
+
+
+def test_small_vision_transformer():
+    assert_tasks_match_onnxruntime(with_random_weights(transformers.vit(SMALL, image=16, patch=8)), batch=2)
+
+
+@needs_shared
+@pytest.mark.parametrize(("name", "dims"), [("minilm_l6_h384", {"seq": 8}), ("shufflenet_v2_x0_5", {})])
+def test_exported_models(name, dims):
+    proto = with_random_weights(read_onnx(SHARED / f"data/models/graphs/{name}.onnx"))
+    assert_tasks_match_onnxruntime(proto, tolerance=1e-3, dims=dims)
+
+
+def ints(*values):
+    return f"Constant<value = int64[{len(values)}] {{{','.join(map(str, values))}}}>()"
+
+
+UNARY = "Abs Ceil Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Tanh"
+REDUCE = "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+# Each takes x, of 2x4x6x6. w is 6x2x3x3, t is 4x3x2x2, c is 4 long, r is 6 long and m is 6x5.
+CASES = [
+    *(f"y = {op}(x)" for op in UNARY.split()),
+    *(f"y = {op}(x, r)" for op in ["Add", "Sub", "Mul", "Div", "PRelu", "Mod<fmod = 1>"]),
+    *(f"y = {op}(x, r, x)" for op in ["Max", "Min", "Sum", "Mean"]),
+    *(f"b = {op}(x, r) y = Where(b, x, r)" for op in ["Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"]),
+    *(f"a = Less(x, r) n = IsNaN(x) o = Not(n) b = {op}(a, o) y = Cast<to = 1>(b)" for op in ["And", "Or", "Xor"]),
+    *(f"a = {ints(1, -1)} y = {op}<keepdims = 0>(x, a)" for op in REDUCE.split()),
+    *(f"i = {op}<axis = 1, keepdims = 0>(x) y = Cast<to = 1>(i)" for op in ["ArgMax", "ArgMin"]),
+    *(f'p = {ints(0, 0, 1, 2, 0, 0, 2, 1)} y = Pad<mode = "{m}">(x, p)' for m in ["constant", "reflect", "edge", "wrap"]),
+    *(f's = {ints(2, 4, 12, 9)} y = Resize<mode = "{m}">(x, , , s)' for m in ["nearest", "linear", "cubic"]),
+    f's = {ints(2, 8, 12, 6)} y = Resize<mode = "nearest", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , , s)',
+    'y = Gelu<approximate = "tanh">(x)',
+    "a = Abs(x) s = Sqrt(a) l = Log(s) y = Pow(a, l)",
+    "k = Constant<value = float {0.5}>() y = Clip(x, , k)",
+    "i = Cast<to = 7>(x) k = Constant<value = int64 {-2}>() d = Div(i, k) o = Mod(d, k) y = Cast<to = 1>(o)",
+    "v = Abs(c) y = BatchNormalization(x, c, c, c, v)",
+    "y = InstanceNormalization(x, c, c)",
+    "y = LayerNormalization<axis = 2>(x, r)",
+    "y = RMSNormalization(x, r)",
+    "y = Softmax<axis = 1>(x)",
+    "y = LogSoftmax(x)",
+    "y = GlobalMaxPool(x)",
+    "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(x)",
+    "y = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x)",
+    'y = AveragePool<kernel_shape = [3, 2], strides = [2, 1], auto_pad = "SAME_UPPER", count_include_pad = 1>(x)',
+    "y = Conv<group = 2, dilations = [2, 1], strides = [1, 2], pads = [0, 1, 2, 0]>(x, w, r)",
+    'y = Conv<group = 2, strides = [2, 2], auto_pad = "SAME_LOWER">(x, w)',
+    f"s = {ints(2, 4, 36)} a = Reshape(x, s) k = {ints(6, 2, 9)} b = Reshape(w, k) y = Conv<group = 2, pads = [1, 3]>(a, b)",
+    f"s = {ints(2, 4, 4, 3, 3)} a = Reshape(x, s) k = {ints(2, 4, 2, 3, 1)} b = Reshape(t, k) y = Conv<pads = [0, 1, 0, 1, 1, 0]>(a, b)",
+    "y = ConvTranspose<group = 2, strides = [2, 3], pads = [1, 0, 0, 1], output_padding = [1, 0]>(x, t, r)",
+    "y = MatMul(x, m)",
+    "y = MatMul(x, r)",
+    "y = MatMul(r, x)",
+    "f = Flatten<axis = 3>(x) y = Gemm<transA = 1, alpha = 0.5, beta = 2.0>(f, f, r)",
+    f"a = {ints(-1, 1)} b = {ints(-100, 100)} d = {ints(3, 1)} s = {ints(-2, 2)} y = Slice(x, a, b, d, s)",
+    f"s = {ints(1, 3)} a, b = Split<axis = 1>(x, s) y = Concat<axis = -3>(b, a, b)",
+    f"i = {ints(-1, 0, 2)} y = Gather<axis = 2>(x, i)",
+    "i = ArgMax<axis = 2>(x) y = GatherElements<axis = 2>(x, i)",
+    f"s = {ints(3, 1, 1, 1, 1)} y = Expand(x, s)",
+    f"s = {ints(1, 2, 1, 3)} y = Tile(x, s)",
+    'y = DepthToSpace<blocksize = 2, mode = "CRD">(x)',
+    "y = SpaceToDepth<blocksize = 2>(x)",
+    "y = Transpose(x)",
+]
+
+
+def case_model(body, opset=23):
+    weights = {"w": (6, 2, 3, 3), "t": (4, 3, 2, 2), "c": (4,), "r": (6,), "m": (6, 5)}
+    return model(f"g (float[2,4,6,6] x) => (float[] y) {{ {body} }}", opset, **weights)
+
+
+@pytest.mark.parametrize("body", CASES)
+def test_operator(body):
+    assert_tasks_match_onnxruntime(case_model(body))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Softmax<axis = 2>(x)",
+        "y = Clip<min = -0.5, max = 0.25>(x)",
+        "y = Pad<pads = [0, 0, 1, 0, 0, 0, 0, 2], value = 1.5>(x)",
+        "y = Slice<starts = [1], ends = [3], axes = [2]>(x)",
+        "y = ReduceMean<axes = [2]>(x)",
+        "s = Constant<value = float[4] {1, 1, 2, 2}>() y = Upsample(x, s)",
+    ],
+)
+def test_operator_with_attributes_of_opset_9(body):
+    assert_tasks_match_onnxruntime(case_model(body, opset=9))
+
+
+def test_every_operator_said_to_lower_is_run_above():
+    covered = {node.op for body in CASES for node in graph_of(case_model(body)).nodes}
+    assert covered == set(LOWERINGS) == ops.LOWERED

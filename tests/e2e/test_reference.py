@@ -1,0 +1,85 @@
+import hashlib
+
+import numpy as np
+import pytest
+import tvm
+from tvm.s_tir.analysis import estimate_tir_flops
+
+from cdmpp.e2e import describe
+from cdmpp.e2e.ast_cache import cache_folder, compact_asts, featurise, read_cached
+from cdmpp.e2e.lower import lower
+from cdmpp.e2e.reference import reference_program
+from cdmpp.e2e.schedule import reference_tiling
+from cdmpp.predictor.compact_ast import PROGRAM_VERSION
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows
+from helpers import kernels_of, model
+
+SHAPES = [
+    MatMul(2, 200, 96, 64, 1),
+    Conv(4, 32, (14, 14), (7, 7), (3, 3), (2, 2), 64, 4),
+    Pool(1, 64, (112, 112), (56, 56), (3, 3), (2, 2)),
+    Attention(2, 8, 2, 50, 70, 64, 64),
+    Rows(100, 768, 2),
+    Pointwise(5000, 10000),
+]
+PROGRAMS = [(shape, reference_tiling(shape)) for shape in SHAPES]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "padding"),
+    [
+        ("float[256,64] x, float[64,384] w", "y = MatMul(x, w)", 1),
+        ("float[3,200,64] x, float[3,64,96] w", "y = MatMul(x, w)", 256 / 200),
+        ("float[2,32,18,18] x, float[128,32,3,3] w", "y = Conv(x, w)", 1),
+        ("float[1,16,56,56] x, float[64,4,1,1] w", "y = Conv<group = 4>(x, w)", 64 / 56),
+        ("float[1,64,33,33] x, float[64,1,3,3] w", "y = Conv<group = 64, strides = [2, 2]>(x, w)", 1),
+        (
+            "float[4,128,64] q, float[4,64,96] k, float[4,96,64] v",
+            "s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)",
+            1,
+        ),
+    ],
+)
+def test_flops_equal_the_runnable_task_up_to_tile_padding(inputs, body, padding):
+    (task,) = kernels_of(model(f"g ({inputs}) => (float[] y) {{ {body} }}"))
+    shape = describe.shape_of(task)
+    runnable = estimate_tir_flops(tvm.IRModule({"main": lower(task)}))
+    assert estimate_tir_flops(reference_program(shape, reference_tiling(shape)).mod) == pytest.approx(runnable * padding, rel=0.01)
+    assert shape.flops == pytest.approx(runnable, rel=0.02)
+
+
+def test_a_convolution_touches_all_of_its_image_and_weights():
+    shape = Conv(8, 64, (16, 16), (16, 16), (3, 3), (1, 1), 128)
+    unique_bytes = 2.0 ** featurise((shape, reference_tiling(shape))).leaves[0, [61, 79]] - 1
+    assert sorted(unique_bytes) == pytest.approx([2 * 128 * 64 * 9, 2 * 8 * 18 * 18 * 64], rel=1e-4)
+
+
+def test_leaves_and_thread_bindings():
+    asts = [featurise(program) for program in PROGRAMS]
+    assert [len(ast.positions) for ast in asts] == [2, 2, 2, 6, 3, 1]
+    assert np.round(2.0 ** asts[0].leaves[0, 50:55] - 1).tolist() == [1, 2, 2, 16, 16]
+
+
+def test_tensors_past_32_bit_sizes_have_features():
+    shape = Pointwise(2**33, 2**33)
+    assert featurise((shape, reference_tiling(shape))).leaves[0, 161] == pytest.approx(33)
+
+
+def test_a_change_to_the_programs_raises_their_version():
+    text = "".join(f"{ast.positions}{np.round(ast.leaves.sum(axis=1)).tolist()}" for ast in map(featurise, PROGRAMS))
+    assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (1, "GOLDEN")
+
+
+def test_the_cache_returns_what_was_computed_and_recovers_from_damage(tmp_path, monkeypatch):
+    monkeypatch.setenv("CDMPP_HOME", str(tmp_path))
+    fresh = {program: ast.to_bytes() for program, ast in compact_asts(PROGRAMS).items()}
+    (path,) = cache_folder().iterdir()
+    path.write_bytes(b"not a database" * 100)
+    assert len(compact_asts(PROGRAMS)) == len(PROGRAMS)
+    assert {program: ast.to_bytes() for program, ast in read_cached(PROGRAMS).items()} == fresh
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CDMPP_HOME", str(tmp_path / "file"))
+    assert len(compact_asts(PROGRAMS[:1])) == 1

@@ -1,0 +1,107 @@
+"""The shipped predictor."""
+
+import random
+import shutil
+
+import onnx
+import pytest
+
+from cdmpp.e2e.ast_cache import compact_asts
+from cdmpp.e2e.schedule import reference_tiling
+from cdmpp.errors import DataError
+from cdmpp.predictor.inputs import Query
+from cdmpp.predictor.roofline import roofline
+from cdmpp.predictor.trained import SHIPPED, Predictor, shipped_predictor
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Tiling, Workload
+from cdmpp.profiler.card import card_text
+from cdmpp.zoo.catalogue import catalogue, find_device
+
+PRODUCT = MatMul(1, 2048, 1024, 1024)
+
+
+def query(shape, device="a100", dtype="fp16", tiling=None):
+    program = shape, tiling or reference_tiling(shape)
+    return Query(Workload(shape, dtype), program[1], compact_asts([program])[program], find_device(device))
+
+
+def predict(query):
+    return shipped_predictor().predict_us([query])[0]
+
+
+@pytest.mark.parametrize("change", [{"device": "t4"}, {"dtype": "fp32"}, {"dtype": "int8"}, {"tiling": Tiling(16, 16)}])
+def test_device_dtype_and_schedule_each_change_the_prediction(change):
+    assert predict(query(PRODUCT, **change)) != pytest.approx(predict(query(PRODUCT)), rel=0.01)
+
+
+def test_the_ast_alone_changes_the_prediction():
+    plain = query(PRODUCT)
+    assert predict(plain._replace(ast=query(PRODUCT, tiling=Tiling(16, 16)).ast)) != pytest.approx(predict(plain), rel=1e-3)
+
+
+def test_the_device_reaches_the_network_and_not_only_the_base():
+    ratios = [predict(q) / roofline(q.workload, q.device).base for q in (query(PRODUCT, "t4"), query(PRODUCT, "v100"))]
+    assert ratios[0] != pytest.approx(ratios[1], rel=0.01)
+
+
+def test_a_prediction_does_not_depend_on_its_companions():
+    together = shipped_predictor().predict_us([query(PRODUCT), query(Attention(1, 8, 8, 64, 64, 64, 64))])
+    assert together[0] == pytest.approx(predict(query(PRODUCT)), rel=1e-5)
+
+
+def random_shapes(count):
+    draw = random.Random(0)
+
+    def size(bits):
+        return round(2 ** draw.uniform(0, bits))
+
+    for _ in range(count):
+        side, kernel, channels = size(9), draw.choice([1, 3, 7]), size(11)
+        window = (size(8), channels, (side, side), (side, side), (kernel, kernel), (1, 1))
+        yield from (Conv(*window, size(11)), Conv(*window, channels, channels), Pool(*window))
+        yield MatMul(size(8), size(16), size(16), size(16))
+        yield Attention(size(8), 8, draw.choice([1, 8]), size(13), size(13), 64, 64)
+        yield from (Rows(size(20), size(14), 2, 1, draw.random() < 0.5), Pointwise(n := size(33), n))
+
+
+def test_no_kernel_goes_under_the_hard_floor():
+    bases = [query(shape) for shape in random_shapes(12)]
+    for device in catalogue():
+        queries = [q._replace(workload=Workload(q.workload.shape, t), device=device) for q in bases for t in device.dtypes]
+        for q, predicted in zip(queries, shipped_predictor().predict_us(queries), strict=True):
+            roof = roofline(q.workload, device)
+            assert 0 < roof.floor <= predicted < 50 * roof.base, q.workload
+
+
+def test_the_floor_of_a_large_product_is_the_peak():
+    # 2 * 8192**3 operations at 312 TFLOPS.
+    roof = roofline(Workload(MatMul(1, 8192, 8192, 8192), "fp16"), find_device("a100"))
+    assert (roof.floor, roof.bound) == (pytest.approx(3524.1, rel=1e-4), "compute")
+
+
+def test_the_floor_of_a_large_copy_is_the_bandwidth_less_one_l2():
+    roof = roofline(Workload(Pointwise(2**30, 2**30), "fp16"), find_device("a100"))
+    assert (roof.floor, roof.bound) == (pytest.approx((2**32 - 40 * 2**20) / 2039e3), "memory")
+
+
+def test_the_card_credits_its_sources_and_matches_the_catalogue():
+    predictor = shipped_predictor()
+    assert (SHIPPED / "CARD.md").read_text() == card_text(predictor.card)
+    assert all(source["licence"] != "not stated" for source in predictor.card["sources"].values())
+    assert all(predictor.evidence(find_device(name)) == "kernels" for name in predictor.card["devices"])
+    assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 10e6
+    assert not any(node.metadata_props or node.doc_string for node in onnx.load(SHIPPED / "network.onnx").graph.node)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("network.onnx", b"", "damaged"),
+        ("card.json", b"[", "not a predictor's card"),
+        ("card.json", b'{"format_version": 2, "program_version": 1}', "another version"),
+    ],
+)
+def test_a_damaged_predictor_is_refused(tmp_path, name, content, message):
+    shutil.copytree(SHIPPED, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        Predictor(tmp_path)

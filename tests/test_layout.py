@@ -1,0 +1,68 @@
+"""The folders import each other in one direction, and the package is whole when installed."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import cdmpp
+from helpers import ROOT
+
+MAY_IMPORT = {
+    "zoo": set(),
+    "predictor": {"zoo"},
+    "e2e": {"predictor", "zoo"},
+    "profiler": {"e2e", "predictor", "zoo"},
+}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_folder_imports_only_those_below_it(folder):
+    names = set()
+    for path in (ROOT / folder).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0, path
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+    ours = {f"{name}.".split(".")[1] for name in names if name.split(".")[0] == "cdmpp"}
+    assert ours and ours <= MAY_IMPORT[folder] | {folder, "errors"}
+
+
+def test_public_names():
+    assert cdmpp.__all__ == ["Error", "Estimate", "estimate"]
+
+
+def heavy_modules_after(*args):
+    script = (
+        "import sys; from cdmpp.cli import main; main(sys.argv[1:], standalone_mode=False);"
+        "print(sorted({'tvm', 'onnx', 'torch', 'onnxruntime'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, *args], capture_output=True, text=True, check=True)
+    return ast.literal_eval(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("command", [[], ["estimate"], ["train"], ["import"], ["devices"]])
+def test_help_imports_nothing_heavy(command):
+    assert heavy_modules_after(*command, "--help") == []
+
+
+def test_estimating_never_imports_torch_and_needs_tvm_only_for_new_shapes(tmp_path, monkeypatch):
+    monkeypatch.setenv("CDMPP_HOME", str(tmp_path))
+    assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "a100") == ["onnx", "onnxruntime", "tvm"]
+    assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "t4", "--dtype", "int8") == ["onnx", "onnxruntime"]
+
+
+def test_wheel_holds_one_package_with_its_data(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.db"))
+    build = "import setuptools.build_meta as meta; meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    names = zipfile.ZipFile(next((source / "dist").iterdir())).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"cdmpp"}
+    wanted = ["zoo/predictor/network.onnx", "zoo/predictor/card.json", "zoo/devices/t4.toml", "schemas/estimate.json"]
+    assert {f"cdmpp/{name}" for name in [*wanted, "e2e/fuse.py", "commands/train.py"]} <= set(names)

@@ -1,0 +1,86 @@
+import onnx
+import pytest
+
+import cdmpp
+from cdmpp.errors import DeviceError
+from cdmpp.zoo.catalogue import catalogue, find_device
+from cdmpp.zoo.networks import NETWORKS, find_network
+from helpers import ROOT, needs_shared, shared_rows
+
+T4 = (ROOT / "zoo/devices/t4.toml").read_text()
+
+
+def test_names_are_unique_and_every_device_cites_sources():
+    names = [name for device in catalogue() for name in (device.name, *device.aliases)]
+    assert len(names) == len(set(names))
+    assert all(device.sources for device in catalogue())
+
+
+@pytest.mark.parametrize("name", ["a100", "A100", " a100_80GB", "A100 SXM4 80GB"])
+def test_a100_is_the_80_gb_sxm4_part(name):
+    assert find_device(name).name == "a100-sxm4-80gb"
+
+
+@needs_shared
+def test_every_slug_of_the_data_has_its_figures():
+    for row in shared_rows("data/kernels/devices.csv"):
+        device = find_device(row["device"])
+        ours = device.figures() | {f"{dtype}_tflops": device.peak_tflops.get(dtype) for dtype in ("fp32", "tf32", "fp16")}
+        ours |= {"int8_tops": device.peak_tflops.get("int8"), "fp32_matrix_tflops": device.matrix_tflops("fp32")}
+        theirs = {key: float(row[key]) for key in ours if row.get(key)}
+        assert len(theirs) >= 9 and {key: ours[key] for key in theirs} == theirs, row["device"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_spec_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "mine.toml").write_bytes(f"# caf\xe9\n{T4}".replace("\n", "\r\n").encode(encoding))
+    assert find_device(tmp_path / "mine.toml") == find_device("t4")
+
+
+def test_changed_figures_lose_the_evidence_of_the_name(tmp_path):
+    (tmp_path / "t4.toml").write_text(T4.replace("bandwidth_gbs = 320", "bandwidth_gbs = 160"))
+    mine, real = (cdmpp.estimate("zoo:resnet18", device) for device in (tmp_path / "t4.toml", "t4"))
+    assert (mine.evidence, real.evidence) == ("spec-sheet", "kernels")
+    assert mine.estimator_id != real.estimator_id
+    assert mine.latency_ms > real.latency_ms
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("sm_count = 40", "", "lacks sm_count"),
+        ("sm_count = 40", "sm_cont = 40", "unknown key 'sm_cont'. Did you mean sm_count"),
+        ("sm_count = 40", 'sm_count = "40"', "sm_count must be a number"),
+        ("sm_count = 40", "sm_count = 0", "above zero"),
+        ("sm_count = 40", "sm_count = nan", "must be a number"),
+        ("sm_count = 40", "sm_count = ", "not valid TOML"),
+        ("fp32 = 8.1", "fp32 = 8.1\nl2_mb = 4", "Move it above"),
+        ("format_version = 1", "format_version = 2", "Upgrade cdmpp"),
+        ('"nvidia"', '"intel"', "only nvidia and amd"),
+    ],
+)
+def test_a_bad_spec_names_its_fault(tmp_path, old, new, message):
+    (tmp_path / "mine.toml").write_text(T4.replace(old, new))
+    with pytest.raises(DeviceError, match=message):
+        find_device(tmp_path / "mine.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "macs"),
+    [
+        ("resnet18", 1_814_073_344),
+        ("resnet50", 4_089_184_256),
+        ("mobilenet_v2", 300_774_272),
+        ("bert_base", 12 * 128 * (12 * 768**2 + 2 * 128 * 768)),
+        ("gpt2", 12 * 128 * (12 * 768**2 + 2 * 128 * 768)),
+        ("vit_b_16", 12 * 197 * (12 * 768**2 + 2 * 197 * 768) + 196 * 768**2 + 768 * 1000),
+    ],
+)
+def test_reference_networks(name, macs):
+    result = cdmpp.estimate(f"zoo:{name}", "a100", strict=True)
+    assert (result.macs, result.fallback_share) == (macs, 0)
+    onnx.shape_inference.infer_shapes(NETWORKS[name].build(), check_type=True, strict_mode=True)
+
+
+def test_network_names_ignore_case_and_punctuation():
+    assert find_network("ViT-B/16") is NETWORKS["vit_b_16"]
