@@ -94,10 +94,9 @@ def _open(model: object) -> tuple[str, onnx.ModelProto, Mapping[str, int]]:
 
 def _kernel(index: int, step: Step) -> Kernel:
     cost = step.price
-    kind = "opaque" if step.task.kind == "opaque" else cost.workload.shape.kind
     return Kernel(
-        name=f"{kind}_{index}",
-        kind=kind,
+        name=f"{step.task.kind}_{index}",
+        kind=step.task.kind,
         dtype=cost.workload.dtype,
         nodes=step.task.node_names,
         ops=step.task.ops,
@@ -125,7 +124,8 @@ def _warnings(run: Timeline, device: Device) -> tuple[Notice, ...]:
 def _fallbacks(run: Timeline) -> str:
     tasks = [step.task for step in run.steps if step.price.source == "fallback"]
     counts = Counter(
-        task.ops[0] if task.kind == "opaque" else f"{task.kind} in {task.tensors[task.inputs[0]].dtype}" for task in tasks
+        task.ops[0] if task.kind == "opaque" else f"{task.kind} in {task.tensors[task.inputs[0]].dtype}"
+        for task in tasks
     )
     listed = ", ".join(f"{count} {what}" for what, count in counts.most_common())
     return f"The predictor cannot price some kernels: {listed} (the first is at the node '{tasks[0].node_names[0]}')."

@@ -34,7 +34,11 @@ class _Commands(click.Group):
             ctx.exit(OUR_FAULT)
 
 
-@click.group(cls=_Commands, commands=[estimate, devices, import_, train], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[estimate, devices, import_, train],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="cdmpp")
 def main() -> None:
     """Estimate how long a neural network takes on a device you don't have.

@@ -6,7 +6,19 @@ from math import prod
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import FLOAT_DTYPES, Node
 from cdmpp.e2e.task import Task
-from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape, ceil_div
+from cdmpp.predictor.workload import (
+    WIDTH,
+    Attention,
+    Conv,
+    MatMul,
+    Pair,
+    Pointwise,
+    Pool,
+    Rows,
+    Shape,
+    canonical,
+    ceil_div,
+)
 
 _ROWWISE = ops.REDUCTIONS | ops.NORMALISATIONS
 _CONTRACTIONS = ops.CONVOLUTIONS | ops.PRODUCTS
@@ -14,8 +26,8 @@ _CONTRACTIONS = ops.CONVOLUTIONS | ops.PRODUCTS
 
 def macs(task: Task) -> int:
     """The multiply-accumulates of convolutions and matrix products, without bias adds."""
-    shapes = [_conv(task, node, 0) for node in task.having(ops.CONVOLUTIONS)]
-    return sum(shape.flops for shape in [*shapes, *(_product(task, x) for x in task.having(ops.PRODUCTS))]) // 2
+    convolutions = sum(prod(_conv(task, node, 0).nest) for node in task.having(ops.CONVOLUTIONS))
+    return convolutions + sum(prod(_product(task, node).nest) for node in task.having(ops.PRODUCTS))
 
 
 def own_dtype(task: Task) -> str | None:
@@ -38,7 +50,7 @@ def shape_of(task: Task) -> Shape:
     match task.kind:
         case "conv":
             (node,) = task.having(ops.CONVOLUTIONS)
-            return _conv(task, node, _residuals(task, node))
+            return canonical(_conv(task, node, _residuals(task, node)))
         case "matmul":
             anchors = task.having(ops.PRODUCTS)
             parts = [_product(task, node) for node in anchors]
@@ -73,7 +85,9 @@ def _conv(task: Task, node: Node, residuals: int) -> Conv:
     batch, channels, size, out, kernel, stride = _window(task, node)
     filters, groups = task.tensors[node.output].shape[1], node.attrs["groups"]
     if node.op == "Conv":
-        return Conv(batch, channels, size, out, kernel, stride, filters, groups, _pair(node.attrs["dilations"]), residuals)
+        return Conv(
+            batch, channels, size, out, kernel, stride, filters, groups, _pair(node.attrs["dilations"]), residuals
+        )
     # A transposed convolution multiplies each input pixel by every tap of every filter, and scatters the products.
     return Conv(batch, channels, size, size, (1, 1), (1, 1), filters * prod(kernel), groups)
 

@@ -85,10 +85,12 @@ def _parallel_products(part: Partition) -> None:
     siblings: dict[tuple[str, object], list[Group]] = defaultdict(list)
     for group in part.groups():
         anchor = group.nodes[0]
+        if anchor.op not in ops.PRODUCTS:
+            continue
+        left, right = anchor.inputs[:2]
         activations = [name for name in part.inputs(group) if not tensors[name].constant]
-        if anchor.op in ops.PRODUCTS and activations == [anchor.inputs[0]] != [anchor.inputs[1]]:
-            if len(tensors[anchor.inputs[1]].shape) == 2:
-                siblings[anchor.inputs[0], anchor.attrs.get("transA", 0)].append(group)
+        if activations == [left] and tensors[right].constant and len(tensors[right].shape) == 2:
+            siblings[left, anchor.attrs.get("transA", 0)].append(group)
     for groups in siblings.values():
         part.claim("matmul", [node for group in groups for node in group.nodes])
 
@@ -127,7 +129,9 @@ def _concatenations_in_place(part: Partition) -> None:
         if source is None or name in graph.outputs:
             return False
         written = source in part.owner if source.op == "Concat" or is_view(source) else True
-        return written and sum(reader.inputs.count(name) for reader in graph.consumers[name] if reader.op == "Concat") == 1
+        return (
+            written and sum(reader.inputs.count(name) for reader in graph.consumers[name] if reader.op == "Concat") == 1
+        )
 
     for node in part.free(["Concat"]):
         if all(map(placeable, node.inputs)):

@@ -112,7 +112,9 @@ def _reduce(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     if node.op in _REDUCE:
         return topi.reshape(_REDUCE[node.op](inputs[0], node.attrs["axes"]), out.shape)
     find = topi.argmax if node.op == "ArgMax" else topi.argmin
-    return topi.reshape(topi.cast(find(inputs[0], node.attrs["axes"], True, bool(node.attrs["last"])), out.dtype), out.shape)
+    return topi.reshape(
+        topi.cast(find(inputs[0], node.attrs["axes"], True, bool(node.attrs["last"])), out.dtype), out.shape
+    )
 
 
 def _softmax(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
@@ -130,7 +132,10 @@ def _normalise(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     if node.op == "InstanceNormalization":
         weights = [topi.expand_dims(weight, 1, len(axes)) for weight in weights]
     x = x if node.op == "RMSNormalization" else x - _mean(x, axes)
-    y = topi.cast(x / topi.sqrt(_mean(x * x, axes) + tirx.const(node.attrs["epsilon"], x.dtype)), out.dtype) * weights[0]
+    y = (
+        topi.cast(x / topi.sqrt(_mean(x * x, axes) + tirx.const(node.attrs["epsilon"], x.dtype)), out.dtype)
+        * weights[0]
+    )
     return y + weights[1] if len(weights) > 1 else y
 
 
@@ -158,7 +163,9 @@ def _pad(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
         return nearest
 
     def point(*index: Expr) -> Expr:
-        inside = te.all(*(te.all(i >= start, i < start + size) for i, start, size in zip(index, before, sizes, strict=True)))
+        inside = te.all(
+            *(te.all(i >= start, i < start + size) for i, start, size in zip(index, before, sizes, strict=True))
+        )
         return te.if_then_else(inside, nearest(*index), tirx.const(node.attrs["value"]).astype(out.dtype))
 
     return te.compute(out.shape, point, "fill")

@@ -19,6 +19,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "DepthToSpace": {"blocksize": 1, "mode": "DCR"},
     "Elu": {"alpha": 1.0},
     "Gelu": {"approximate": "none"},
+    "Gemm": {"transA": 0, "transB": 0, "alpha": 1.0, "beta": 1.0},
     "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
     "LeakyRelu": {"alpha": 0.01},
     "Mod": {"fmod": 0},
@@ -53,6 +54,9 @@ class _Reader:
     def attr(self, name: str, default: Any = None) -> Any:
         value = self.attrs.get(name, default)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def with_defaults(self) -> dict[str, Any]:
+        return {name: self.attr(name, default) for name, default in _DEFAULTS.get(self.op, {}).items()}
 
     def axis(self, default: int) -> int:
         return int(self.attr("axis", default)) % max(self.rank, 1)
@@ -90,7 +94,7 @@ def _plain(r: _Reader) -> list[Node]:
         raise _OpaqueError
     if r.op in _IDLE_IF_SAME_SHAPE:
         return r.view() if r.out == r.shape else r.node(r.op, r.inputs[:1])
-    return r.node(**{name: r.attr(name, default) for name, default in _DEFAULTS.get(r.op, {}).items()})
+    return r.node(**r.with_defaults())
 
 
 def _reshape(r: _Reader) -> list[Node]:
@@ -229,7 +233,7 @@ def _pool(r: _Reader) -> list[Node]:
 
 
 def _gemm(r: _Reader) -> list[Node]:
-    attrs = {name: r.attr(name, default) for name, default in dict(transA=0, transB=0, alpha=1.0, beta=1.0).items()}
+    attrs = r.with_defaults()
     if r.shape[0 if attrs["transA"] else 1] != r.shape_of(1)[1 if attrs["transB"] else 0]:
         raise r.scope.mismatch(r.proto, "the inner dimensions differ")
     return r.node(**attrs)

@@ -121,10 +121,10 @@ class Scope:
 
     def _static(self, name: str, inferred: onnx.TypeProto | None) -> tuple[tuple[int, ...], int] | None:
         """The inferred shape and element type, or else those that the file states."""
+        if inferred is not None and any(dim.dim_value < 0 for dim in inferred.tensor_type.shape.dim):
+            raise ModelError(f"The input is too small for the model: '{name}' would have a negative size.")
         for info in (inferred, self._stated.get(name)):
             if info is not None and info.tensor_type.elem_type and (shape := declared_shape(info)) is not None:
-                if info is inferred and any(dim.dim_value < 0 for dim in info.tensor_type.shape.dim):
-                    raise ModelError(f"The input is too small for the model: '{name}' would have a negative size.")
                 sizes = [self._dims.get(dim) if isinstance(dim, str) else dim for dim in shape]
                 if None not in sizes:
                     return tuple(size or 0 for size in sizes), info.tensor_type.elem_type
@@ -151,7 +151,9 @@ class Scope:
                 results = ReferenceEvaluator(graph, opsets=self.opsets).run(None, feeds)
         except Exception:  # It raises many kinds. The tensor stays a constant of unknown value.
             return None
-        return [np.asarray(x) for x in results] if all(isinstance(x, np.ndarray | np.generic) for x in results) else None
+        return (
+            [np.asarray(x) for x in results] if all(isinstance(x, np.ndarray | np.generic) for x in results) else None
+        )
 
     def _unknown_shape(self, node: onnx.NodeProto, inputs: list[str], known_op: bool) -> ModelError:
         who = f"The output shape of the node '{node_name(node)}' ({node.op_type})"

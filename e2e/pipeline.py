@@ -45,7 +45,9 @@ def choose_runtime(runtime: str | None, device: Device) -> str:
     if runtime is not None and runtime not in RUNTIMES:
         raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(RUNTIMES)}.")
     if runtime is not None and runtime not in RULES:
-        raise DeviceError(f"The predictor has no basis for the {runtime} runtime on {device.name}. Use --runtime vendor.")
+        raise DeviceError(
+            f"The predictor has no basis for the {runtime} runtime on {device.name}. Use --runtime vendor."
+        )
     return runtime or "vendor"
 
 
@@ -59,7 +61,9 @@ def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predic
     tasks = fuse(graph, runtime)
     prices = price(tasks, precision, predictor, runtime)
     if not prices:
-        raise ModelError("The model launches no kernel at these sizes: its outputs are constants, empty, or its inputs.")
+        raise ModelError(
+            "The model launches no kernel at these sizes: its outputs are constants, empty, or its inputs."
+        )
     spans = replay(tasks, {task: cost.latency_us for task, cost in prices.items()}, device.launch_gap_us)
     latency = max(span.end for span in spans.values())
 
@@ -72,7 +76,7 @@ def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predic
         timed = {_sibling(dtype) for dtype in measured.get(cost.workload.shape.kind, ())}
         unmeasured += cost.latency_us * (_sibling(cost.workload.dtype) not in timed)
     eight_bit = {task for task, cost in prices.items() if WIDTH[cost.workload.dtype] == 1}
-    low, high = predictor.card["interval"]
+    low, high = predictor.interval(device)
     return Timeline(
         steps=tuple(Step(task, prices[task], span.start) for task, span in spans.items() if task in prices),
         latency_us=latency,

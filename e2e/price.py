@@ -45,8 +45,6 @@ def price(tasks: Iterable[Task], precision: Precision, predictor: Predictor, run
     prices = {}
     for task, workload in workloads.items():
         roof = roofline(workload, device)
-        if task in lowered:
-            prices[task] = Price(workload, predicted[workload], roof.bound, "predictor")
-        else:
-            prices[task] = Price(workload, roof.base, roof.bound, "fallback")
+        latency = predicted[workload] if task in lowered else roof.base
+        prices[task] = Price(workload, latency, roof.bound(latency), "predictor" if task in lowered else "fallback")
     return prices

@@ -149,7 +149,8 @@ def _rows(shape: Rows, tiling: Tiling) -> s_tir.Schedule:
     inputs = [_input(f"in{i}", rows.padded, cols.padded) for i in range(min(shape.inputs, _MAX_INPUTS - 1))]
     thread = [rows.blocks, rows.threads, cols.threads]
 
-    def element(b: Expr, r: Expr, t: Expr, i: Expr) -> Expr:
+    def element(*index: Expr) -> Expr:
+        b, r, t, i = index
         first, *others = (tensor[b * rows.threads + r, i * cols.threads + t] for tensor in inputs)
         return sum(others, first)
 

@@ -149,7 +149,8 @@ def _batch(
 
 
 def _refuse_open(shapes: Mapping[str, list[int | str]]) -> None:
-    flags, inputs = {}, []
+    flags: dict[str, None] = {}
+    inputs = []
     for name, shape in shapes.items():
         open_dims = [dim for dim in shape if isinstance(dim, str)]
         inputs += [f"'{name}' is {format_shape(tuple('?' if d == '' else d for d in shape))}"] * bool(open_dims)

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from typing import Any
 
 import onnx
 import torch
@@ -30,7 +31,8 @@ def to_onnx(members: list[Network], example: Inputs) -> bytes:
     model: onnx.ModelProto = program.model_proto
     # The exporter notes stack traces, with the paths of the machine that trained.
     graph = model.graph
-    for item in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+    items: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for item in items:
         item.ClearField("metadata_props")
         item.ClearField("doc_string")
     return bytes(model.SerializeToString())

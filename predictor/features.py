@@ -6,7 +6,7 @@ int8 on an A100 looks like fp16 on a part with twice the arithmetic for each byt
 
 from math import gcd, log, prod
 
-from cdmpp.predictor.roofline import Roofline, peak_per_us
+from cdmpp.predictor.roofline import STEP_BYTES, Roofline, peak_per_us
 from cdmpp.predictor.workload import (
     KINDS,
     MATRIX_KINDS,
@@ -17,15 +17,15 @@ from cdmpp.predictor.workload import (
     Tiling,
     Window,
     Workload,
-    ceil_div,
 )
 from cdmpp.zoo.catalogue import Device
 
 RUNTIMES = ("vendor", "tvm", "onnxruntime")
 
-_LIBRARY_TILES = [Tiling(m, n) for m in (16, 32, 64, 128, 256) for n in (16, 32, 64, 128, 256) if m * n <= 2**15]
-_L2_BYTES_PER_CYCLE = 48  # into one SM
-_STEP_BYTES = 64  # of one operand row, for each turn of the main loop
+# For each SM and GHz: the power of a V100, which holds its boost clock, and the most that vector units reach in fp16.
+_AMPLE_WATTS = 2.5
+_VECTOR_TFLOPS = 0.6
+_AMPLE_BASE_CLOCK = 0.85  # of the boost clock
 
 
 def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roofline, runtime: str) -> list[float]:
@@ -33,8 +33,7 @@ def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roof
     base, matrix = roof.base, shape.kind in MATRIX_KINDS
     blocks = tiling.blocks(nest)
     waves = blocks / device.sm_count
-    tiled = _best_tiled_time(workload, device) if matrix else 0.0
-    steps = nest.k * width / _STEP_BYTES if matrix else nest.k
+    steps = nest.k * width / STEP_BYTES if matrix else nest.k
     window = shape if isinstance(shape, Window) else None
     return [
         *(float(runtime == name) for name in RUNTIMES),
@@ -45,7 +44,7 @@ def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roof
         log(base / roof.launch),
         log(0.02 + roof.compute / base),
         log(0.02 + roof.memory / base),
-        log(0.1 + tiled / base),
+        log(0.02 + roof.tiled / base),
         log(1 + steps),
         log(0.1 + steps * 100 / device.boost_mhz / base),  # the main loop run end to end by one block
         _bounded_log(waves, 1 / 64, 32),
@@ -64,35 +63,19 @@ def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roof
 
 
 def device_features(device: Device) -> list[float]:
-    """Spec-sheet figures, mostly for one SM and cycle, so that a Jetson resembles a slice of a larger GPU.
+    """What the roofline does not say: whose libraries run, whether power limits the clock, and the matrix units' age.
 
-    Cache sizes and the fp32 rate are left out: with them, validation on unseen chips was no better.
+    Each figure stops where it stops meaning that. Beyond, it would only fingerprint a training device, and a Jetson
+    would inherit the slow libraries of a Kepler card. Further figures did not help on chips left out of training.
     """
     sm_ghz = device.sm_count * device.boost_mhz / 1e3
+    half_tflops = device.peak_tflops.get("fp16", device.peak_tflops["fp32"])
     return [
         float(device.vendor == "amd"),
-        log(device.tdp_w / sm_ghz),
-        log(device.base_mhz / device.boost_mhz),
-        log(device.bandwidth_gbs / sm_ghz),
-        log(device.peak_tflops.get("fp16", device.peak_tflops["fp32"]) / sm_ghz),
+        log(min(device.tdp_w / sm_ghz, _AMPLE_WATTS)),
+        log(min(device.base_mhz / device.boost_mhz, _AMPLE_BASE_CLOCK)),
+        log(max(half_tflops / sm_ghz, _VECTOR_TFLOPS)),
     ]
-
-
-def _best_tiled_time(workload: Workload, device: Device) -> float:
-    """The main loop under the best of a library's tile sizes, with padding, idle SMs and the feed from L2."""
-    shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
-    sm_ops, sm_bytes = peak_per_us(workload, device) / device.sm_count, _L2_BYTES_PER_CYCLE * device.boost_mhz
-    depth = ceil_div(nest.k * width, _STEP_BYTES) * _STEP_BYTES / width
-    tiles = _LIBRARY_TILES
-    if isinstance(shape, Attention):
-        depth *= shape.flops / (2 * prod(nest))
-        tiles = [Tiling(m, nest.n) for m in (16, 64, 128)]
-    return min(
-        ceil_div(tile.blocks(nest), device.sm_count)
-        * depth
-        * max(2 * tile.m * tile.n / sm_ops, (tile.m + tile.n) * width / sm_bytes)
-        for tile in tiles
-    )
 
 
 def _contiguous(workload: Workload) -> tuple[int, int]:

@@ -38,7 +38,6 @@ def as_measured(members: list[Fitted], samples: Samples) -> NDArray[np.float64]:
 
 def fit(
     samples: Samples,
-    harnesses: int,
     settings: Settings,
     seed: int,
     checkpoint: Path | None = None,
@@ -46,7 +45,7 @@ def fit(
 ) -> Fitted:
     torch.manual_seed(seed)
     network = Network(samples.inputs, settings)
-    overhead = nn.Parameter(torch.zeros(harnesses))
+    overhead = nn.Parameter(torch.zeros(samples.harnesses))
     parameters = [*network.parameters(), overhead]
     optimiser = torch.optim.AdamW(
         [
@@ -77,15 +76,30 @@ def fit(
 
 
 def _loss(network: Network, overhead: Tensor, batch: Samples) -> Tensor:
-    """Nearly the absolute error of the logarithm: relative, like MAPE, and deaf to a library's odd bad kernel."""
-    base, limit, measured = (
-        torch.from_numpy(array).float() for array in (batch.inputs.base_us, batch.overhead_limit_us, batch.latency_us)
+    def both(name: str) -> Tensor:
+        return _tensor(np.stack([getattr(batch.inputs, name), getattr(batch.twins, name)]))
+
+    log_us, twin_log_us = both("base_us").log() + network.decode(
+        _encode(network, batch.inputs), both("task"), both("device")
     )
-    predicted = base * _forward(network, batch.inputs).exp() + limit * overhead.sigmoid()[batch.harness]
-    return nn.functional.smooth_l1_loss(predicted.log(), measured.log(), beta=0.1)
+    predicted = log_us.exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
+    # Nearly the absolute error of the logarithm: relative, like MAPE, and deaf to a library's odd bad kernel.
+    error = nn.functional.smooth_l1_loss(predicted.log(), _tensor(batch.latency_us).log(), beta=0.1)
+    # A device that is twice as fast in one respect is between one and two times as fast.
+    gain, most = log_us - twin_log_us, _tensor(batch.speedup).log()
+    impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
+    return error + network.settings.physics_weight * impossible.mean()
+
+
+def _tensor(array: NDArray[np.floating]) -> Tensor:
+    return torch.from_numpy(array).float()
 
 
 def _forward(network: Network, inputs: Inputs) -> Tensor:
+    return network.decode(_encode(network, inputs), _tensor(inputs.task), _tensor(inputs.device))
+
+
+def _encode(network: Network, inputs: Inputs) -> Tensor:
     """Encode programs in groups of equal leaf count: padding would triple the work."""
     counts = (inputs.positions > 0).sum(axis=1)
     groups = [(np.flatnonzero(counts == count), count) for count in np.unique(counts)]
@@ -93,8 +107,7 @@ def _forward(network: Network, inputs: Inputs) -> Tensor:
         network.encode(torch.from_numpy(inputs.leaves[rows, :count]), torch.from_numpy(inputs.positions[rows, :count]))
         for rows, count in groups
     ]
-    program = torch.cat(codes)[np.argsort(np.concatenate([rows for rows, _ in groups]))]
-    return network.decode(program, torch.from_numpy(inputs.task), torch.from_numpy(inputs.device))
+    return torch.cat(codes)[np.argsort(np.concatenate([rows for rows, _ in groups]))]
 
 
 def _save(path: Path, epoch: int, parameters: list[nn.Parameter], optimiser: torch.optim.Optimizer) -> None:

@@ -3,6 +3,8 @@
 It gives the logarithm of a kernel's latency over its physical base.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -77,11 +79,12 @@ class Network(nn.Module):
         return self.program_encoder(mean)  # type: ignore[no-any-return]
 
     def decode(self, program: Tensor, task: Tensor, device: Tensor) -> Tensor:
+        """`task` and `device` may have a further leading axis, of variants of the same programs."""
         device = self.scale_device(device)
         if self.training:
             # There are only a few dozen devices, each with its sources' own shapes. Blurring the one and sometimes
             # hiding the other stops the network from recognising them in place of learning from their figures.
-            device = device + self.settings.device_noise * torch.randn_like(device)
+            device = device + self.settings.device_noise * torch.randn(device.shape[-2:])
             program = program * (torch.rand(len(program), 1) >= self.settings.program_dropout)
         code = program + self.task_encoder(self.scale_task(task)) + self.device_encoder(device)
         return self.decoder(code).squeeze(-1)  # type: ignore[no-any-return]
@@ -98,6 +101,6 @@ class Ensemble(nn.Module):
 
 def _mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+    for inputs, outputs in pairwise(sizes):
         layers += [nn.Linear(inputs, outputs), nn.SiLU()]
     return nn.Sequential(*layers[:-1])

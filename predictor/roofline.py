@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import hypot, prod
 
-from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, Workload
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv, Tiling, Workload, ceil_div
 from cdmpp.zoo.catalogue import Device
 
 # The shortest measured kernels take about 2 us at 1.5 GHz, however little they do.
@@ -14,23 +14,32 @@ SOFTMAX_OPS = 4
 # and L2 is faster than DRAM.
 WINOGRAD_GAIN = 3.0
 L2_GAIN = 4.0
+STEP_BYTES = 64  # of one operand's row, for each turn of a product's main loop
+
+_LAUNCH_BOUND = 4  # a launch-bound kernel takes less than this many launches
+_L2_BYTES_PER_CYCLE = 48  # into one SM
+_SIDES = (16, 32, 64, 128, 256)
+_LIBRARY_TILES = [Tiling(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15]
 
 
 @dataclass(frozen=True)
 class Roofline:
     launch: float
-    compute: float
+    compute: float  # at the peak rate
+    tiled: float  # the same in whole tiles on whole SMs
     memory: float
     floor: float  # the hard floor: no prediction goes under it
 
     @property
     def base(self) -> float:
         """The time that the network scales. Compute and memory overlap, but least well where they are equal."""
-        return self.launch + hypot(self.compute, self.memory)
+        return self.launch + hypot(self.tiled, self.memory)
 
-    @property
-    def bound(self) -> str:
-        return max((self.compute, "compute"), (self.memory, "memory"), (self.launch, "launch"))[1]
+    def bound(self, latency: float) -> str:
+        """A kernel that is too small to fill the device, and still slow, is bound by the SMs that it does use."""
+        if latency < _LAUNCH_BOUND * self.launch and max(self.tiled, self.memory) < self.launch:
+            return "launch"
+        return "compute" if self.tiled > self.memory else "memory"
 
 
 def peak_per_us(workload: Workload, device: Device) -> float:
@@ -57,4 +66,23 @@ def roofline(workload: Workload, device: Device) -> Roofline:
         memory / L2_GAIN,
         memory - device.l2_mb * 2**20 / bytes_per_us,
     )
-    return Roofline(launch, main_loop + vector_ops / (device.peak_tflops["fp32"] * 1e6), memory, floor)
+    vector = vector_ops / (device.peak_tflops["fp32"] * 1e6)
+    tiled = _best_tiled_time(workload, device) if shape.kind in MATRIX_KINDS else main_loop
+    return Roofline(launch, main_loop + vector, tiled + vector, memory, floor)
+
+
+def _best_tiled_time(workload: Workload, device: Device) -> float:
+    """The main loop under the best of a library's tile sizes, with padding, idle SMs and the feed from L2."""
+    shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
+    sm_ops, sm_bytes = peak_per_us(workload, device) / device.sm_count, _L2_BYTES_PER_CYCLE * device.boost_mhz
+    depth = ceil_div(nest.k * width, STEP_BYTES) * STEP_BYTES / width
+    tiles = _LIBRARY_TILES
+    if isinstance(shape, Attention):
+        depth *= shape.flops / (2 * prod(nest))
+        tiles = [Tiling(m, nest.n) for m in (16, 64, 128)]
+    return min(
+        ceil_div(tile.blocks(nest), device.sm_count)
+        * depth
+        * max(2 * tile.m * tile.n / sm_ops, (tile.m + tile.n) * width / sm_bytes)
+        for tile in tiles
+    )

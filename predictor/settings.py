@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Settings:
     seed: int = 0
     rows: int = 130_000  # measurements chosen from the store
-    members: int = 3  # networks that are averaged
+    members: int = 4  # networks that are averaged
     epochs: int = 30
     batch: int = 512
     learning_rate: float = 6e-3
@@ -18,3 +18,4 @@ class Settings:
     hidden: int = 192  # of the codes and the decoder
     device_noise: float = 0.2
     program_dropout: float = 0.3
+    physics_weight: float = 1.0  # of the penalty on answers that no hardware could give

@@ -51,6 +51,12 @@ class Predictor:
         entry = self.card["devices"].get(device.name)
         return dict(entry["rows"]) if entry and entry["spec"] == spec_digest(device) else {}
 
+    def interval(self, device: Device) -> tuple[float, float]:
+        """The factors that span 80% of the error. A vendor with no measurements gets the widest on record."""
+        ranges = self.card["interval"]
+        lows, highs = zip(*([ranges[device.vendor]] if device.vendor in ranges else ranges.values()), strict=True)
+        return min(lows), max(highs)
+
     def evidence(self, device: Device) -> str:
         return "kernels" if self.measured(device) else "spec-sheet"
 

@@ -214,6 +214,13 @@ class Workload:
         return self.shape.traffic * WIDTH[self.dtype]
 
 
+def canonical(shape: Shape) -> Shape:
+    """With channels last, a 1x1 convolution is a matrix product, so measurements of either teach both."""
+    if isinstance(shape, Conv) and shape.kernel == (1, 1) and shape.groups == 1:
+        return MatMul(*shape.nest, shape.residuals)
+    return shape
+
+
 def shape_key(shape: Shape) -> str:
     """The text that names a shape in the store and in caches."""
     return json.dumps([type(shape).__name__, *vars(shape).values()], separators=(",", ":"))

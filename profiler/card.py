@@ -12,6 +12,7 @@ from typing import Any
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.trained import FORMAT_VERSION, spec_digest
+from cdmpp.predictor.workload import canonical
 from cdmpp.profiler.selection import grouped
 from cdmpp.profiler.sources import source_named
 from cdmpp.profiler.store import Measurement
@@ -27,7 +28,7 @@ def make_card(
     dropped: Counter[str],
     weights: int,
     errors: Mapping[str, Mapping[str, float]],
-    interval: tuple[float, float],
+    interval: Mapping[str, tuple[float, float]],
 ) -> dict[str, Any]:
     # Cards are shared, so they keep no absolute path.
     paths = [path.name if path.is_absolute() else path.as_posix() for path in (store, out)]
@@ -54,18 +55,22 @@ def make_card(
 
 
 def _coverage(rows: Sequence[Measurement]) -> dict[str, dict[str, int]]:
-    kinds = sorted(grouped(rows, lambda row: row.shape.kind).items())
+    kinds = sorted(grouped(rows, lambda row: canonical(row.shape).kind).items())
     return {kind: dict(sorted(Counter(row.dtype for row in members).items())) for kind, members in kinds}
 
 
 def card_text(card: Mapping[str, Any]) -> str:
-    sources = [[name, s["project"], s["version"], s["licence"], f"{s['rows']:,}"] for name, s in card["sources"].items()]
-    errors = [[name, f"{e['records']:,}", f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for name, e in card["errors"].items()]
+    sources = [
+        [name, s["project"], s["version"], s["licence"], f"{s['rows']:,}"] for name, s in card["sources"].items()
+    ]
+    errors = [
+        [name, f"{e['records']:,}", f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for name, e in card["errors"].items()
+    ]
     devices = [
         [name, "; ".join(f"{kind} ({', '.join(dtypes)})" for kind, dtypes in device["rows"].items())]
         for name, device in card["devices"].items()
     ]
-    low, high = card["interval"]
+    ranges = [[vendor, str(low), str(high)] for vendor, (low, high) in card["interval"].items()]
     return f"""\
 # Predictor card
 
@@ -94,12 +99,15 @@ without any part that has its compiler target, and rows dominated by launch over
 
 {_table(["Kernels", "Records", "MAPE", "Median error"], errors)}
 
-`interval_ms` is {low} to {high} times the estimate: the 10th and 90th percentiles of measured over predicted time on
+`interval_ms` is the estimate times these factors: the 10th and 90th percentiles of measured over predicted time on
 validation kernels, with their chip left out if the store has more than one.
+
+{_table(["Vendor", "Low", "High"], ranges)}
 
 ## What was measured on each device
 
-Every other pair of kind and dtype, and every other device, follows from the roofline and from these.
+Every other pair of kind and dtype, and every other device, follows from the roofline and from these. A 1x1
+convolution counts as a matmul.
 
 {_table(["Device", "Kinds of kernel"], devices)}
 """

@@ -15,9 +15,9 @@ from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.predictor.compact_ast import CompactAst
 from cdmpp.predictor.inputs import Query, to_inputs
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
-from cdmpp.predictor.samples import Samples
+from cdmpp.predictor.samples import Samples, make_twins
 from cdmpp.profiler.selection import grouped, workload_of
-from cdmpp.profiler.sources import source_named
+from cdmpp.profiler.sources import has_overhead
 from cdmpp.profiler.store import Measurement
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
@@ -26,33 +26,38 @@ _CHUNK = 250
 
 
 def to_samples(rows: Sequence[Measurement], progress: Progress) -> Samples:
-    programs = [(row.shape, reference_tiling(row.shape)) for row in rows]
+    workloads = [workload_of(row) for row in rows]
+    programs = [(workload.shape, reference_tiling(workload.shape)) for workload in workloads]
     asts = _featurise(list(dict.fromkeys(programs)), progress)
     queries = [
-        Query(workload_of(row), program[1], asts[program], row.device, row.runtime)
-        for row, program in zip(rows, programs, strict=True)
+        Query(workload, program[1], asts[program], row.device, row.runtime)
+        for row, workload, program in zip(rows, workloads, programs, strict=True)
     ]
     harnesses = grouped(rows, _harness)
     numbers = {key: number for number, key in enumerate(harnesses)}
     limits = {key: _overhead_limit(members) for key, members in harnesses.items()}
-    sizes = Counter((_harness(row), row.shape.kind, row.dtype) for row in rows)
+    sizes = Counter((_harness(row), row.dtype) for row in rows)
+    twins, speedup = make_twins(queries)
     return Samples(
         to_inputs(queries),
         latency_us=np.array([row.latency_us for row in rows]),
         # A case with a hundredth of the rows gets a tenth of the attention.
-        weight=np.array([sizes[_harness(row), row.shape.kind, row.dtype] ** -0.5 for row in rows]),
+        weight=np.array([sizes[_harness(row), row.dtype] ** -0.5 for row in rows]),
         harness=np.array([numbers[_harness(row)] for row in rows]),
         overhead_limit_us=np.array([limits[_harness(row)] for row in rows]),
+        twins=twins,
+        speedup=speedup,
+        harnesses=len(harnesses),
     )
 
 
-def _harness(row: Measurement) -> tuple[str, str, str]:
-    return row.source, row.device.name, type(row.shape).__name__
+def _harness(row: Measurement) -> tuple[str, str, str, bool]:
+    return row.source, row.device.name, row.shape.kind, has_overhead(row)
 
 
 def _overhead_limit(rows: Sequence[Measurement]) -> float:
     """A harness can have added no more than its quickest rows took, less the shortest possible kernel."""
-    if not source_named(rows[0].source).includes_launch:
+    if not has_overhead(rows[0]):
         return 0.0
     quickest = float(np.quantile([row.latency_us for row in rows], 0.005))
     return max(0.0, quickest - LAUNCH_CYCLES / rows[0].device.boost_mhz)

@@ -182,7 +182,16 @@ def _measurements(
         runtime = "tvm" if library.startswith("tvm") else "vendor"
         result.valid += 1
         yield Measurement(
-            int.from_bytes(digest, signed=True), source, device, runtime, library, shape, dtype, operation, layout, latency
+            int.from_bytes(digest, signed=True),
+            source,
+            device,
+            runtime,
+            library,
+            shape,
+            dtype,
+            operation,
+            layout,
+            latency,
         )
 
 

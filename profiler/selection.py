@@ -4,10 +4,11 @@ import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from cdmpp.predictor.roofline import roofline
-from cdmpp.predictor.workload import Shape, Workload, shape_key
+from cdmpp.predictor.workload import Conv, MatMul, Shape, Workload, canonical, shape_key
 from cdmpp.profiler.sources import source_named, unfit
 from cdmpp.profiler.store import Measurement
 
@@ -19,7 +20,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def workload_of(row: Measurement) -> Workload:
-    return Workload(row.shape, row.dtype)
+    return Workload(canonical(row.shape), row.dtype)
 
 
 def usable(rows: Iterable[Measurement]) -> tuple[list[Measurement], Counter[str]]:
@@ -44,7 +45,9 @@ def select(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurem
     chosen: list[Measurement] = []
     for family, quota in _shares(families, budget, lambda count: count**0.4):
         for part, part_quota in _shares(grouped(family, lambda row: (row.device.name, row.dtype)), quota):
-            for size, size_quota in _shares(grouped(part, lambda row: int(math.log(row.latency_us))), part_quota, math.sqrt):
+            for size, size_quota in _shares(
+                grouped(part, lambda row: int(math.log(row.latency_us))), part_quota, math.sqrt
+            ):
                 # Every device prefers the same shapes, which leaves fewer to featurise.
                 chosen += sorted(size, key=lambda row: _draw(row.shape, f"select {seed}"))[:size_quota]
     return chosen
@@ -52,7 +55,8 @@ def select(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurem
 
 def split_of(shape: Shape) -> str:
     """A shape falls on one side on every device, in every dtype, with any residual and under every seed."""
-    draw = _draw(shape if not getattr(shape, "residuals", 0) else type(shape)(**vars(shape) | {"residuals": 0}), "split")
+    shape = canonical(shape)
+    draw = _draw(replace(shape, residuals=0) if isinstance(shape, Conv | MatMul) else shape, "split")
     return "train" if draw < 0.8 else "validation" if draw < 0.9 else "test"
 
 

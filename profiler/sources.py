@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Conv
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv
 from cdmpp.profiler.store import Measurement
 
 
@@ -32,6 +32,12 @@ _UNKNOWN = Source("not stated", "not stated", "not stated", False)
 def source_named(name: str) -> Source:
     """Users' own tables are taken at face value, as device time."""
     return SOURCES.get(name, _UNKNOWN)
+
+
+def has_overhead(row: Measurement) -> bool:
+    """Whether the time holds more than the kernel: the launch, or vLLM's write to its KV cache."""
+    writes_cache = row.source == "aiconfigurator" and isinstance(row.shape, Attention) and row.shape.causal
+    return writes_cache or source_named(row.source).includes_launch
 
 
 def unfit(row: Measurement) -> str | None:

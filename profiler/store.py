@@ -106,7 +106,9 @@ def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
             elif application != _APPLICATION_ID:
                 raise DataError(f"{path} is not a cdmpp store.")
             elif version > FORMAT_VERSION:
-                raise DataError(f"The store {path} has format {version}; this cdmpp reads {FORMAT_VERSION}. Upgrade it.")
+                raise DataError(
+                    f"The store {path} has format {version}; this cdmpp reads {FORMAT_VERSION}. Upgrade it."
+                )
             database.execute("PRAGMA cache_size = -200000")
             yield Store(database)
     except sqlite3.DatabaseError as error:

@@ -40,30 +40,37 @@ def train_predictor(store: Path, out: Path, settings: Settings, progress: Progre
     split = np.array([split_of(row.shape) for row in rows])
     train, validation, test = (split == name for name in ("train", "validation", "test"))
     if min(train.sum(), validation.sum(), test.sum()) < _LEAST_PER_SPLIT:
-        raise DataError(f"{len(rows)} usable measurements from {store} are too few to train on. Use at least 100 shapes.")
+        raise DataError(
+            f"{len(rows)} usable measurements from {store} are too few to train on. Use at least 100 shapes."
+        )
     checkpoints = _checkpoint_folder(out, rows, settings)
     progress("Choosing measurements", 1, 1)
     samples = to_samples(rows, progress)
 
     folds = _device_folds(rows, train, validation)
     jobs = [train] * settings.members + [train & ~fold for fold in folds]
-    harnesses, fitted = int(samples.harness.max()) + 1, []
+    fitted = []
     for job, mask in enumerate(jobs):
 
         def on_epoch(done: int, job: int = job) -> None:
             progress("Training", job * settings.epochs + done, len(jobs) * settings.epochs)
 
         seed = settings.seed * len(jobs) + job
-        fitted.append(fit(samples.take(mask), harnesses, settings, seed, checkpoints / f"{job}.npz", on_epoch))
+        fitted.append(fit(samples.take(mask), settings, seed, checkpoints / f"{job}.npz", on_epoch))
     members, probes = fitted[: settings.members], fitted[settings.members :]
 
     errors = {name: _score(members, samples.take(split == name)) for name in ("validation", "test")}
     # The interval comes from the harder case where it can be had: shapes and chips that training never saw.
-    trials = [([probe], fold) for probe, fold in zip(probes, folds, strict=True)] or [(members, validation)]
-    ratio, weight = _residuals(trials, samples, validation)
+    predicted = np.full(len(samples), np.nan)
+    for models, mask in [([probe], fold) for probe, fold in zip(probes, folds, strict=True)] or [(members, validation)]:
+        predicted[mask & validation] = as_measured(models, samples.take(mask & validation))
+    scored = _clear_of_overhead(samples, ~np.isnan(predicted))
     if folds:
-        errors["validation, chip left out"] = error_summary(1 / ratio, np.ones_like(ratio))
-    low, high = np.quantile(ratio, [0.1, 0.9], weights=weight, method="inverted_cdf")
+        errors["validation, chip left out"] = error_summary(predicted[scored], samples.latency_us[scored])
+    vendors = np.array([row.device.vendor for row in rows])
+    interval = {
+        str(name): _interval(samples, predicted, scored & (vendors == name)) for name in np.unique(vendors[scored])
+    }
 
     network = to_onnx([member.network for member in members], samples.inputs)
     card = make_card(
@@ -75,9 +82,13 @@ def train_predictor(store: Path, out: Path, settings: Settings, progress: Progre
         dropped=dropped,
         weights=sum(p.numel() for member in members for p in member.network.parameters()),
         errors=errors,
-        interval=(round(min(float(low), 1), 3), round(max(float(high), 1), 3)),
+        interval=interval,
     )
-    files = {NETWORK_FILE: network, CARD_FILE: f"{json.dumps(card, indent=1)}\n".encode(), "CARD.md": card_text(card).encode()}
+    files = {
+        NETWORK_FILE: network,
+        CARD_FILE: f"{json.dumps(card, indent=1)}\n".encode(),
+        "CARD.md": card_text(card).encode(),
+    }
     for name, content in files.items():
         (checkpoints / name).write_bytes(content)
     for name in files:
@@ -114,12 +125,13 @@ def _score(members: list[Fitted], samples: Samples) -> dict[str, float]:
     return error_summary(as_measured(members, samples), samples.latency_us)
 
 
-def _residuals(
-    trials: list[tuple[list[Fitted], Mask]], samples: Samples, validation: Mask
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Measured over predicted time, and each row's weight. An unseen harness's overhead is unknown, hence the filter."""
-    clear = validation & (samples.overhead_limit_us <= _MOST_OVERHEAD * samples.latency_us)
-    clear = clear if clear.sum() >= _LEAST_PER_SPLIT else validation
-    parts = [(members, samples.take(mask & clear)) for members, mask in trials if (mask & clear).any()]
-    ratios = [part.latency_us / as_measured(members, part) for members, part in parts]
-    return np.concatenate(ratios), np.concatenate([part.weight for _, part in parts])
+def _clear_of_overhead(samples: Samples, rows: Mask) -> Mask:
+    """The overhead of a harness that was left out with its chip is unknown, so rows that it may dominate are too."""
+    clear = rows & (samples.overhead_limit_us <= _MOST_OVERHEAD * samples.latency_us)
+    return clear if clear.sum() >= _LEAST_PER_SPLIT else rows
+
+
+def _interval(samples: Samples, predicted: NDArray[np.float64], rows: Mask) -> tuple[float, float]:
+    ratio = samples.latency_us[rows] / predicted[rows]
+    low, high = np.quantile(ratio, [0.1, 0.9], weights=samples.weight[rows], method="inverted_cdf")
+    return round(min(float(low), 1), 3), round(max(float(high), 1), 3)

@@ -54,7 +54,10 @@ def test_help_imports_nothing_heavy(command):
 def test_estimating_never_imports_torch_and_needs_tvm_only_for_new_shapes(tmp_path, monkeypatch):
     monkeypatch.setenv("CDMPP_HOME", str(tmp_path))
     assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "a100") == ["onnx", "onnxruntime", "tvm"]
-    assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "t4", "--dtype", "int8") == ["onnx", "onnxruntime"]
+    assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "t4", "--dtype", "int8") == [
+        "onnx",
+        "onnxruntime",
+    ]
 
 
 def test_wheel_holds_one_package_with_its_data(tmp_path):

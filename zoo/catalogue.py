@@ -126,7 +126,7 @@ def parse_device(spec: Mapping[str, Any], default_name: str) -> Device:
         peak_tflops={key: _number(f"peak_tflops.{key}", value) for key, value in peaks.items()},
         aliases=tuple(map(str, _typed(spec, "aliases", list))),
         sources={source: str(figures) for source, figures in _typed(spec, "sources", dict).items()},
-        **{**numbers, **labels},  # type: ignore[arg-type]
+        **{**numbers, **labels},
     )
 
 
@@ -142,7 +142,7 @@ def _check_keys(table: Mapping[str, Any], known: tuple[str, ...], required: tupl
 def _typed(spec: Mapping[str, Any], key: str, kind: type) -> Any:
     value = spec.get(key, kind())
     if not isinstance(value, kind):
-        wanted = {str: "text in quotes", list: "a list", dict: "a table"}[kind]
+        wanted = {"str": "text in quotes", "list": "a list", "dict": "a table"}[kind.__name__]
         raise DeviceError(f"{key} must be {wanted}, not {value!r}.")
     return value
 

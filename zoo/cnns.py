@@ -7,7 +7,15 @@ import onnx
 from cdmpp.zoo.builder import Builder
 
 # Expansion, channels, repeats, stride.
-_MOBILENET_STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
+_MOBILENET_STAGES = (
+    (1, 16, 1, 1),
+    (6, 24, 2, 2),
+    (6, 32, 3, 2),
+    (6, 64, 4, 2),
+    (6, 96, 3, 1),
+    (6, 160, 3, 2),
+    (6, 320, 1, 1),
+)
 
 
 def resnet(blocks: Sequence[int], bottleneck: bool, width: int = 64, size: int = 224) -> onnx.ModelProto:
@@ -20,7 +28,9 @@ def resnet(blocks: Sequence[int], bottleneck: bool, width: int = 64, size: int =
         out = 4 * inner if bottleneck else inner
         for block in range(count):
             name, stride = f"layer{stage + 1}.{block}", 2 if stage and not block else 1
-            layers = [(inner, 1, 1), (inner, 3, stride), (out, 1, 1)] if bottleneck else [(inner, 3, stride), (out, 3, 1)]
+            layers = (
+                [(inner, 1, 1), (inner, 3, stride), (out, 1, 1)] if bottleneck else [(inner, 3, stride), (out, 3, 1)]
+            )
             y, previous = x, channels
             for i, (filters, kernel, step) in enumerate(layers, 1):
                 y, previous = _conv(b, f"{name}.conv{i}", y, previous, filters, kernel, step), filters

@@ -26,7 +26,9 @@ def bert(size: Size = _BASE) -> onnx.ModelProto:
     x, _ = _embed(b, 30522, 512, size.width)
     x = b.op("embeddings.segment", "Add", x, b.weight("embeddings.segment.weight", size.width))
     x = b.layer_norm("embeddings.norm", x, size.width)
-    keep = b.op("mask.cast", "Cast", b.input("attention_mask", ["batch", "seq"], TensorProto.INT64), to=TensorProto.BOOL)
+    keep = b.op(
+        "mask.cast", "Cast", b.input("attention_mask", ["batch", "seq"], TensorProto.INT64), to=TensorProto.BOOL
+    )
     keep = b.reshape("mask.reshape", keep, [0, 1, 1, -1])
     mask = b.op("mask", "Where", keep, b.constant("mask.kept", 0.0), b.constant("mask.masked", _MASKED))
     for layer in range(size.layers):

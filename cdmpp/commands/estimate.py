@@ -27,7 +27,9 @@ _NODES_SHOWN = 2
 @click.option("--device", required=True, metavar="D", help="A name from `cdmpp devices`, or a TOML spec file.")
 @click.option("--batch", type=int, metavar="N", help="The batch size.  [default: the model's, or 1]")
 @click.option("--dim", "dims", multiple=True, callback=parse_dims, metavar="NAME=N", help="Fix an open dimension.")
-@click.option("--shape", "shapes", multiple=True, callback=parse_shapes, metavar="INPUT:1x3x224x224", help="Fix an input.")
+@click.option(
+    "--shape", "shapes", multiple=True, callback=parse_shapes, metavar="INPUT:1x3x224x224", help="Fix an input."
+)
 @click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it.")
 @click.option("--runtime", metavar="R", help="What runs the model.  [default: vendor]")
 @click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price.")
@@ -74,7 +76,13 @@ def _report(result: Estimate, top: int) -> Report:
         title=f"{result.model} on {result.device_title} ({result.device})",
         facts=facts,
         caption="Costliest kernels",
-        columns=[Column("Kernel"), Column("us", True), Column("Share", True), Column("Bound"), Column("Nodes", wraps=True)],
+        columns=[
+            Column("Kernel"),
+            Column("us", True),
+            Column("Share", True),
+            Column("Bound"),
+            Column("Nodes", wraps=True),
+        ],
         rows=[_row(result, kernel) for kernel in costliest],
         notes=result.assumptions,
     )

@@ -49,7 +49,10 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
         data={"format_version": FORMAT_VERSION, "store": str(store), "records": total, "tables": detailed},
         records=records,
         title=f"Added {sum(result.added for result in results):,} measurements. {store} holds {total:,}.",
-        columns=[Column("Table", wraps=True), *(Column(title, True) for title in ("Added", "Already stored", "Skipped"))],
+        columns=[
+            Column("Table", wraps=True),
+            *(Column(title, True) for title in ("Added", "Already stored", "Skipped")),
+        ],
         rows=[[str(record["path"]), *(f"{record[key]:,}" for key in _COUNTS)] for record in records],
     )
     show(report, format_name)

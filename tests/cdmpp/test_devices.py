@@ -8,7 +8,9 @@ def test_the_listing_has_every_device_and_its_evidence(cli, cli_json):
     evidence = {entry["name"]: entry["evidence"] for entry in cli_json("devices")["devices"]}
     assert list(evidence) == [device.name for device in catalogue()]
     assert (evidence["t4"], evidence["rtx-4090"]) == ("kernels", "spec-sheet")
-    assert [row["name"] for row in csv.DictReader(io.StringIO(cli("devices", "--format", "csv").stdout))] == list(evidence)
+    assert [row["name"] for row in csv.DictReader(io.StringIO(cli("devices", "--format", "csv").stdout))] == list(
+        evidence
+    )
     table = cli("devices").stdout
     assert all(name in table for name in evidence) and max(map(len, table.splitlines())) <= 80
 

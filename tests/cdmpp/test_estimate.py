@@ -52,7 +52,10 @@ def test_the_table_says_what_was_assumed(cli):
 
 
 def test_csv_has_a_row_for_each_kernel(cli):
-    rows, result = list(csv.DictReader(io.StringIO(cli(*RESNET, "--format", "csv").stdout))), cdmpp.estimate(*RESNET[1::2])
+    rows, result = (
+        list(csv.DictReader(io.StringIO(cli(*RESNET, "--format", "csv").stdout))),
+        cdmpp.estimate(*RESNET[1::2]),
+    )
     assert [float(row["latency_us"]) for row in rows] == [kernel.latency_us for kernel in result.kernels]
     assert {float(row["latency_ms"]) for row in rows} == {result.latency_ms}
 
@@ -61,7 +64,8 @@ def test_names_stay_text_in_every_format(cli, saved):
     proto = model("g (float[1,8] x) => (float[] y) { y = Relu(x) }")
     proto.graph.node[0].name = "=[red]<b>|*a*\x1b[2J\n"
     table, markdown, sheet, data = (
-        cli("estimate", saved(proto), "--device", "t4", "--format", name).stdout for name in ("table", "markdown", "csv", "json")
+        cli("estimate", saved(proto), "--device", "t4", "--format", name).stdout
+        for name in ("table", "markdown", "csv", "json")
     )
     assert r"=[red]<b>|*a*\x1b[2J\n" in table
     assert r"| =\[red\]&lt;b&gt;\|\*a\*\\x1b\[2J\\n |" in markdown
@@ -73,12 +77,16 @@ def test_faster_hardware_and_narrower_types_are_faster():
     def latency(device, dtype):
         return cdmpp.estimate("zoo:bert_base", device, batch=32, dtype=dtype).latency_ms
 
-    by_device = [latency(device, "fp16") for device in ("h100", "a100", "v100", "t4", "jetson-agx-xavier", "jetson-nano")]
+    by_device = [
+        latency(device, "fp16") for device in ("h100", "a100", "v100", "t4", "jetson-agx-xavier", "jetson-nano")
+    ]
     by_dtype = [latency("a100", dtype) for dtype in ("int8", "fp16", "tf32", "fp32")]
     assert (by_device, by_dtype) == (sorted(set(by_device)), sorted(set(by_dtype)))
 
 
-@pytest.mark.parametrize(("device", "products", "rest"), [("a100", "int8", "fp16"), ("p4", "int8", "fp32"), ("v100", "fp16", "fp16")])
+@pytest.mark.parametrize(
+    ("device", "products", "rest"), [("a100", "int8", "fp16"), ("p4", "int8", "fp32"), ("v100", "fp16", "fp16")]
+)
 def test_int8_applies_to_products_where_it_is_the_fastest_type(device, products, rest):
     result = cdmpp.estimate("zoo:bert_base", device, dtype="int8")
     assert {k.dtype for k in result.kernels if k.kind == "matmul"} == {products}
@@ -87,7 +95,9 @@ def test_int8_applies_to_products_where_it_is_the_fastest_type(device, products,
 
 
 def test_a_model_keeps_its_own_types_unless_converted():
-    proto = model("g (float[8,64] x, float16[64,64] w) => (float[] y) { h = Cast<to = 10>(x)  m = MatMul(h, w)  y = Cast<to = 1>(m) }")
+    proto = model(
+        "g (float[8,64] x, float16[64,64] w) => (float[] y) { h = Cast<to = 10>(x)  m = MatMul(h, w)  y = Cast<to = 1>(m) }"
+    )
     own, converted = cdmpp.estimate(proto, "a100"), cdmpp.estimate(proto, "a100", dtype="fp32")
     assert (own.dtype, len(own.kernels), converted.dtype, len(converted.kernels)) == ("fp16", 2, "fp32", 1)
     with pytest.raises(cdmpp.Error, match="in fp16, which k80 lacks"):
@@ -95,7 +105,9 @@ def test_a_model_keeps_its_own_types_unless_converted():
 
 
 def test_memory_follows_the_dtype():
-    fp32, fp16, int8 = (cdmpp.estimate("zoo:resnet50", "a100", dtype=t).peak_memory_bytes for t in ("fp32", "fp16", "int8"))
+    fp32, fp16, int8 = (
+        cdmpp.estimate("zoo:resnet50", "a100", dtype=t).peak_memory_bytes for t in ("fp32", "fp16", "int8")
+    )
     assert 25.5e6 * 4 < fp32 < 25.5e6 * 4 + 12e6
     assert (fp16, int8) == (fp32 // 2, pytest.approx(fp32 / 4, rel=0.03))
 
@@ -132,7 +144,9 @@ def test_a_model_proto_is_left_unchanged():
 def test_a_shape_flag_is_split_at_its_last_colon(cli_json, saved):
     proto = model("g (float[?,?] x) => (float[] y) { y = Relu(x) }")
     proto.graph.input[0].name = proto.graph.node[0].input[0] = "input:0"
-    assert cli_json("estimate", saved(proto), "--device", "t4", "--shape", "input:0:2x5")["inputs"] == {"input:0": [2, 5]}
+    assert cli_json("estimate", saved(proto), "--device", "t4", "--shape", "input:0:2x5")["inputs"] == {
+        "input:0": [2, 5]
+    }
 
 
 WHOLE = NETWORKS["resnet18"].build().SerializeToString()

@@ -117,7 +117,9 @@ def test_shared_key_heads_are_read_once():
 
 
 def test_products_of_one_input_merge():
-    proto = model("g (float[2,5,8] x) => (float[] q, float[] k) { q = MatMul(x, a)  k = MatMul(x, b) }", a=(8, 6), b=(8, 2))
+    proto = model(
+        "g (float[2,5,8] x) => (float[] q, float[] k) { q = MatMul(x, a)  k = MatMul(x, b) }", a=(8, 6), b=(8, 2)
+    )
     assert [describe.shape_of(task) for task in kernels_of(proto)] == [MatMul(1, 10, 8, 8)]
 
 

@@ -141,7 +141,9 @@ def test_a_re_batched_static_export_equals_the_open_one(build, exported):
     assert any("re-batched" in line for line in static.assumptions)
 
 
-@pytest.mark.parametrize("body", ["y = Softmax<axis = 0>(x)", "y = Gemm<transA = 1>(x, x)", "y = Concat<axis = 0>(x, x)"])
+@pytest.mark.parametrize(
+    "body", ["y = Softmax<axis = 0>(x)", "y = Gemm<transA = 1>(x, x)", "y = Concat<axis = 0>(x, x)"]
+)
 def test_a_model_that_mixes_its_batch_is_not_re_batched(body):
     with pytest.raises(ModelError, match="cannot be re-batched"):
         graph_of(model(f"g (float[2,4] x) => (float[] y) {{ {body} }}"), batch=8)

@@ -47,7 +47,10 @@ CASES = [
     *(f"a = Less(x, r) n = IsNaN(x) o = Not(n) b = {op}(a, o) y = Cast<to = 1>(b)" for op in ["And", "Or", "Xor"]),
     *(f"a = {ints(1, -1)} y = {op}<keepdims = 0>(x, a)" for op in REDUCE.split()),
     *(f"i = {op}<axis = 1, keepdims = 0>(x) y = Cast<to = 1>(i)" for op in ["ArgMax", "ArgMin"]),
-    *(f'p = {ints(0, 0, 1, 2, 0, 0, 2, 1)} y = Pad<mode = "{m}">(x, p)' for m in ["constant", "reflect", "edge", "wrap"]),
+    *(
+        f'p = {ints(0, 0, 1, 2, 0, 0, 2, 1)} y = Pad<mode = "{m}">(x, p)'
+        for m in ["constant", "reflect", "edge", "wrap"]
+    ),
     *(f's = {ints(2, 4, 12, 9)} y = Resize<mode = "{m}">(x, , , s)' for m in ["nearest", "linear", "cubic"]),
     f's = {ints(2, 8, 12, 6)} y = Resize<mode = "nearest", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , , s)',
     'y = Gelu<approximate = "tanh">(x)',

@@ -44,7 +44,9 @@ def test_flops_equal_the_runnable_task_up_to_tile_padding(inputs, body, padding)
     (task,) = kernels_of(model(f"g ({inputs}) => (float[] y) {{ {body} }}"))
     shape = describe.shape_of(task)
     runnable = estimate_tir_flops(tvm.IRModule({"main": lower(task)}))
-    assert estimate_tir_flops(reference_program(shape, reference_tiling(shape)).mod) == pytest.approx(runnable * padding, rel=0.01)
+    assert estimate_tir_flops(reference_program(shape, reference_tiling(shape)).mod) == pytest.approx(
+        runnable * padding, rel=0.01
+    )
     assert shape.flops == pytest.approx(runnable, rel=0.02)
 
 
@@ -67,7 +69,7 @@ def test_tensors_past_32_bit_sizes_have_features():
 
 def test_a_change_to_the_programs_raises_their_version():
     text = "".join(f"{ast.positions}{np.round(ast.leaves.sum(axis=1)).tolist()}" for ast in map(featurise, PROGRAMS))
-    assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (1, "GOLDEN")
+    assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (1, "e1e08b2ac49b")
 
 
 def test_the_cache_returns_what_was_computed_and_recovers_from_damage(tmp_path, monkeypatch):

@@ -35,7 +35,9 @@ def test_device_dtype_and_schedule_each_change_the_prediction(change):
 
 def test_the_ast_alone_changes_the_prediction():
     plain = query(PRODUCT)
-    assert predict(plain._replace(ast=query(PRODUCT, tiling=Tiling(16, 16)).ast)) != pytest.approx(predict(plain), rel=1e-3)
+    assert predict(plain._replace(ast=query(PRODUCT, tiling=Tiling(16, 16)).ast)) != pytest.approx(
+        predict(plain), rel=1e-3
+    )
 
 
 def test_the_device_reaches_the_network_and_not_only_the_base():
@@ -66,7 +68,9 @@ def random_shapes(count):
 def test_no_kernel_goes_under_the_hard_floor():
     bases = [query(shape) for shape in random_shapes(12)]
     for device in catalogue():
-        queries = [q._replace(workload=Workload(q.workload.shape, t), device=device) for q in bases for t in device.dtypes]
+        queries = [
+            q._replace(workload=Workload(q.workload.shape, t), device=device) for q in bases for t in device.dtypes
+        ]
         for q, predicted in zip(queries, shipped_predictor().predict_us(queries), strict=True):
             roof = roofline(q.workload, device)
             assert 0 < roof.floor <= predicted < 50 * roof.base, q.workload
@@ -75,12 +79,12 @@ def test_no_kernel_goes_under_the_hard_floor():
 def test_the_floor_of_a_large_product_is_the_peak():
     # 2 * 8192**3 operations at 312 TFLOPS.
     roof = roofline(Workload(MatMul(1, 8192, 8192, 8192), "fp16"), find_device("a100"))
-    assert (roof.floor, roof.bound) == (pytest.approx(3524.1, rel=1e-4), "compute")
+    assert (roof.floor, roof.bound(roof.base)) == (pytest.approx(3524.1, rel=1e-4), "compute")
 
 
 def test_the_floor_of_a_large_copy_is_the_bandwidth_less_one_l2():
     roof = roofline(Workload(Pointwise(2**30, 2**30), "fp16"), find_device("a100"))
-    assert (roof.floor, roof.bound) == (pytest.approx((2**32 - 40 * 2**20) / 2039e3), "memory")
+    assert (roof.floor, roof.bound(roof.base)) == (pytest.approx((2**32 - 40 * 2**20) / 2039e3), "memory")
 
 
 def test_the_card_credits_its_sources_and_matches_the_catalogue():

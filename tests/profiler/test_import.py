@@ -10,7 +10,10 @@ from cdmpp.profiler.store import open_store
 from helpers import ROOT
 
 TABLE = "device,dtype,latency_us,m,n,k\na100,fp16,12.5,64,128,256\nt4,fp32,1200.25,1024,1024,1024\n"
-STORED = {("a100-sxm4-80gb", "fp16", 12.5, MatMul(1, 64, 128, 256)), ("t4", "fp32", 1200.25, MatMul(1, 1024, 1024, 1024))}
+STORED = {
+    ("a100-sxm4-80gb", "fp16", 12.5, MatMul(1, 64, 128, 256)),
+    ("t4", "fp32", 1200.25, MatMul(1, 1024, 1024, 1024)),
+}
 
 
 @pytest.fixture
@@ -81,7 +84,9 @@ def test_a_device_of_the_user_is_stored_with_its_figures(imported, tmp_path, ref
     _, rows = imported(TABLE.replace("t4", "mine"), "--device", tmp_path / "mine.toml")
     assert {row[0] for row in rows} == {"mine", "a100-sxm4-80gb"}
     (tmp_path / "mine.toml").write_text(spec.replace("sm_count = 40", "sm_count = 20"))
-    assert "other figures" in refusal("import", tmp_path, "--store", tmp_path / "store.db", "--device", tmp_path / "mine.toml")
+    assert "other figures" in refusal(
+        "import", tmp_path, "--store", tmp_path / "store.db", "--device", tmp_path / "mine.toml"
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,7 +105,8 @@ def test_unusable_files(tmp_path, refusal, content, message):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [("PRAGMA user_version = 2", "has format 2"), ("PRAGMA application_id = 1", "not a cdmpp store")]
+    ("change", "message"),
+    [("PRAGMA user_version = 2", "has format 2"), ("PRAGMA application_id = 1", "not a cdmpp store")],
 )
 def test_a_newer_or_foreign_store_is_refused_untouched(imported, tmp_path, refusal, change, message):
     imported(TABLE)

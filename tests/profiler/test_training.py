@@ -70,8 +70,8 @@ def test_an_interrupted_run_resumes_to_the_same_predictor(store, tmp_path):
 
 
 def test_a_harness_overhead_is_learned_and_kept_out_of_the_prediction():
-    samples = to_samples(rows_of("aiconfigurator", "a100") + rows_of("neusight", "a100-pcie-80gb", overhead=30), quiet)
-    fitted = fit(samples, 2, Settings(epochs=120, batch=64, width=16, hidden=32, layers=1, learning_rate=0.02), seed=0)
+    samples = to_samples(rows_of("aiconfigurator", "a100") + rows_of("neusight", "a100", overhead=30), quiet)
+    fitted = fit(samples, Settings(epochs=120, batch=64, width=16, hidden=32, layers=1, learning_rate=0.02), seed=0)
     assert np.median(abs(as_measured([fitted], samples) / samples.latency_us - 1)) < 0.05
     assert np.median(np.exp(fitted.log_ratio(samples.inputs))[len(SHAPES) :]) == pytest.approx(2, rel=0.1)
 
@@ -80,7 +80,7 @@ def test_the_exported_network_equals_the_trained_one_and_the_seed_matters():
     import onnxruntime
 
     samples = to_samples(rows_of("mine", "t4", shapes=[*SHAPES[:20], Attention(1, 2, 2, 8, 8, 64, 64)]), quiet)
-    members = [fit(samples, 1, SMALL, seed) for seed in (0, 1)]
+    members = [fit(samples, SMALL, seed) for seed in (0, 1)]
     first, second = (member.log_ratio(samples.inputs) for member in members)
     session = onnxruntime.InferenceSession(to_onnx([member.network for member in members], samples.inputs))
     (exported,) = session.run(None, {name: getattr(samples.inputs, name) for name in INPUT_NAMES})

@@ -64,7 +64,9 @@ def run_onnxruntime(proto, feeds, names):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return dict(zip(names, onnxruntime.InferenceSession(probe.SerializeToString(), options).run(names, feeds), strict=True))
+    return dict(
+        zip(names, onnxruntime.InferenceSession(probe.SerializeToString(), options).run(names, feeds), strict=True)
+    )
 
 
 def run_tasks(graph, values):

@@ -25,7 +25,9 @@ def test_a100_is_the_80_gb_sxm4_part(name):
 def test_every_slug_of_the_data_has_its_figures():
     for row in shared_rows("data/kernels/devices.csv"):
         device = find_device(row["device"])
-        ours = device.figures() | {f"{dtype}_tflops": device.peak_tflops.get(dtype) for dtype in ("fp32", "tf32", "fp16")}
+        ours = device.figures() | {
+            f"{dtype}_tflops": device.peak_tflops.get(dtype) for dtype in ("fp32", "tf32", "fp16")
+        }
         ours |= {"int8_tops": device.peak_tflops.get("int8"), "fp32_matrix_tflops": device.matrix_tflops("fp32")}
         theirs = {key: float(row[key]) for key in ours if row.get(key)}
         assert len(theirs) >= 9 and {key: ours[key] for key in theirs} == theirs, row["device"]
