@@ -112,7 +112,7 @@ def _warnings(run: Timeline, device: Device) -> tuple[Notice, ...]:
     if run.fallback_share:
         advice = (
             f"Their roofline price is {run.fallback_share:.1%} of the latency. It may be far too low:"
-            " for an unknown operator it counts memory traffic and no arithmetic."
+            " for an unknown operator it counts memory traffic, and neither it nor `macs` counts arithmetic."
         )
         notices.append(Notice("fallback", f"{_fallbacks(run)} {advice}"))
     if run.peak_memory_bytes > device.memory_bytes:

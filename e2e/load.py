@@ -23,8 +23,7 @@ class Loaded:
 
 
 def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
-    if not model.graph.output or not model.opset_import:
-        raise ModelError("The model has no outputs or names no opset, so it is empty or damaged.")
+    _check_whole(model)
     if model.functions:
         try:
             model = onnx.inliner.inline_local_functions(model)
@@ -55,6 +54,20 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
         graph = rebatch(graph, binding.exported_batch, binding.batch)
         assumptions.append(f"The model was exported for a batch of {binding.exported_batch}, and was re-batched.")
     return Loaded(graph, binding.batch, tuple(assumptions))
+
+
+def _check_whole(model: onnx.ModelProto) -> None:
+    graph = model.graph
+    if not graph.output or not model.opset_import:
+        raise ModelError("The model has no outputs or names no opset, so it is empty or damaged.")
+    names = [graph.name, *(opset.domain for opset in model.opset_import)]
+    for info in (*graph.input, *graph.output):
+        names += [info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim)]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+    # protobuf hands over bytes where a string is not valid UTF-8.
+    if bad := next((name for name in names if not isinstance(name, str)), None):
+        raise ModelError(f"The model is damaged: the name {bad!r} is not UTF-8 text.")
 
 
 def _convert(proto: onnx.NodeProto, scope: Scope, needed: set[str]) -> list[Node]:

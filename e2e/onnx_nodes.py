@@ -234,6 +234,8 @@ def _pool(r: _Reader) -> list[Node]:
 
 def _gemm(r: _Reader) -> list[Node]:
     attrs = r.with_defaults()
+    if (r.rank, len(r.shape_of(1))) != (2, 2):
+        raise _OpaqueError
     if r.shape[0 if attrs["transA"] else 1] != r.shape_of(1)[1 if attrs["transB"] else 0]:
         raise r.scope.mismatch(r.proto, "the inner dimensions differ")
     return r.node(**attrs)

@@ -1,10 +1,12 @@
 """Read CSV as spreadsheets save it: any common encoding or separator, titles above the header, empty rows."""
 
 import csv
+import functools
 import gzip
 import io
 import itertools
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,22 +31,30 @@ class Table:
         used = max(i for i, column in enumerate(self.columns, 1) if column)
         for raw in reader:
             cells = [cell.strip() for cell in raw]
-            if reader.line_num <= self.header_line or not any(cells) or cells[0].startswith("#"):
+            if reader.line_num <= self.header_line or not any(cells) or cells[0].startswith(("#", "```")):
                 continue
             if cells[0].lower() == self.columns[0] and tuple(map(_column, cells)) == self.columns:
                 continue
             whole = len(cells) >= used and not any(cells[len(self.columns) :])
             yield reader.line_num, dict(zip(self.columns, cells, strict=False)) if whole else None
 
-    def decimal(self, cell: str) -> float:
-        """Where commas do not separate cells, a lone comma in a number is its decimal mark."""
-        if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d*", cell):
-            return float(cell.replace(",", ""))
-        if re.fullmatch(r"\d{1,3}(\.\d{3})+,\d*", cell):
-            return float(cell.replace(".", "").replace(",", "."))
-        if self.separator != ";" and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-            raise ValueError("the comma could mark decimals or thousands")
-        return float(cell.replace(",", ".").replace(" ", ""))
+    def number(self, cell: str, *, whole: bool = False) -> float:
+        """Read a number with either decimal mark and any thousands separators. An ambiguous one is a ValueError."""
+        if cell.isdecimal():
+            return int(cell)
+        cell = cell.replace(" ", "")
+        mark, grouping = (",", ".") if self._decimal_comma else (".", ",")
+        if re.fullmatch(rf"[1-9]\d{{0,2}}([{grouping}]\d{{3}})+([{mark}]\d*)?", cell):
+            if not whole and mark not in cell and cell.count(grouping) == 1:
+                raise ValueError("the separator could mark decimals or thousands")
+            cell = cell.replace(grouping, "")
+        return float(cell.replace(",", "."))
+
+    @functools.cached_property
+    def _decimal_comma(self) -> bool:
+        """Semicolons imply it if any number has a comma. Elsewhere it takes a comma that cannot be for thousands."""
+        pattern = {";": r"\d,\d", ",": r'"[\d. ]+,(\d\d?|\d{4,})"'}.get(self.separator, r"\d,(\d\d?|\d{4,})\b")
+        return bool(re.search(pattern, self.text))
 
 
 def read_table(path: Path, key_column: str) -> Table | None:
@@ -54,6 +64,7 @@ def read_table(path: Path, key_column: str) -> Table | None:
         text = decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    text = unicodedata.normalize("NFKC", text)
     for number, line in enumerate(itertools.islice(io.StringIO(text), _HEADER_WITHIN), 1):
         for separator in ",;\t|" if key_column in _column(line) else "":
             columns = tuple(map(_column, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))

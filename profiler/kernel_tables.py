@@ -35,18 +35,30 @@ class _SkipError(Exception):
 
 
 class _Row(dict[str, str]):
+    def __init__(self, table: Table, cells: dict[str, str]) -> None:
+        super().__init__(cells)
+        self._table = table
+
     def size(self, column: str, default: int | None = None, least: int = 1) -> int:
-        cell = self.get(column, "")
-        if not cell and default is not None:
+        if not self.get(column) and default is not None:
             return default
+        value = self._number(column, whole=True)
+        if not least <= value < 2**48 or value != int(value):
+            raise _SkipError(f"{column} is not a whole number of {least} or more")
+        return int(value)
+
+    @property
+    def latency(self) -> float:
+        value = self._number("latency_us", whole=False)
+        if not 0 < value < math.inf:
+            raise _SkipError("latency_us is not a time above zero")
+        return float(value)
+
+    def _number(self, column: str, whole: bool) -> float:
         try:
-            # "1.024" and "1.000" are thousands to some spreadsheets, so only a short zero fraction is dropped.
-            value = int(cell.removesuffix(".0").removesuffix(".00"))
+            return self._table.number(self.get(column, ""), whole=whole)
         except ValueError:
-            raise _SkipError(f"{column} is not a whole number in plain digits") from None
-        if not least <= value < 2**48:
-            raise _SkipError(f"{column} is out of range")
-        return value
+            raise _SkipError(f"{column} is not a plain number such as {1024 if whole else 1234.5}") from None
 
     def pair(self, prefix: str, default: int, least: int = 1) -> Pair:
         return self.size(f"{prefix}_h", default, least), self.size(f"{prefix}_w", default, least)
@@ -167,9 +179,9 @@ def _measurements(
         try:
             if cells is None:
                 raise _SkipError("the number of cells differs from the header's")
-            row = _Row(cells)
+            row = _Row(table, cells)
             shape, device, dtype = parse(row), device_named(row.get("device", "")), row.word("dtype", WIDTH)
-            latency = _latency(table, row["latency_us"])
+            latency = row.latency
         except _SkipError as reason:
             result.skipped[str(reason)] += 1
             result.first_line.setdefault(str(reason), line)
@@ -202,13 +214,3 @@ def _device(name: str, default: Device | None) -> Device:
         return default if default and name.lower() == default.name.lower() else find_device(name)
     except DeviceError:
         raise _SkipError(f"unknown device '{name}' (pass its spec with --device)") from None
-
-
-def _latency(table: Table, cell: str) -> float:
-    try:
-        value = table.decimal(cell)
-    except ValueError:
-        raise _SkipError("latency_us is not a plain number such as 1234.5") from None
-    if not (math.isfinite(value) and value > 0):
-        raise _SkipError("latency_us is not a time above zero")
-    return value

@@ -103,9 +103,9 @@ def _read(path: Path) -> Device:
 
 
 def parse_device(spec: Mapping[str, Any], default_name: str) -> Device:
-    version = spec.get("format_version", FORMAT_VERSION)
+    version = _number("format_version", spec.get("format_version", FORMAT_VERSION))
     if version != FORMAT_VERSION:
-        raise DeviceError(f"format_version is {version!r}, and this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp.")
+        raise DeviceError(f"format_version is {version:g}, and this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp.")
     _check_keys(spec, _KEYS, (*_REQUIRED, "vendor", "peak_tflops"), "")
     peaks = _typed(spec, "peak_tflops", dict)
     _check_keys(peaks, (*DTYPES, "fp32_matrix"), ("fp32",), "peak_tflops.")

@@ -147,3 +147,10 @@ def test_a_re_batched_static_export_equals_the_open_one(build, exported):
 def test_a_model_that_mixes_its_batch_is_not_re_batched(body):
     with pytest.raises(ModelError, match="cannot be re-batched"):
         graph_of(model(f"g (float[2,4] x) => (float[] y) {{ {body} }}"), batch=8)
+
+
+@pytest.mark.parametrize("word", [b"Relu", b"batch"])
+def test_a_name_that_is_not_text_is_damage(word):
+    data = relu("batch,3").SerializeToString().replace(word, b"\xff" + word[1:])
+    with pytest.raises(ModelError, match="not UTF-8"):
+        graph_of(onnx.ModelProto.FromString(data))

@@ -37,6 +37,8 @@ def imported(tmp_path, cli_json):
         TABLE.replace(",", ";").replace(".", ","),
         TABLE.replace(",", " , ").upper(),
         TABLE.replace("1200.25", '"1,200.25"').replace("64", "64.0"),
+        TABLE.replace("1024", '"1,024"').replace("64", "\uff16\uff14"),
+        TABLE.replace(",", ";").replace(".", ",").replace("1024", "1.024").replace("1200", "1\u202f200"),
         "My timings,,,\n\n" + TABLE.replace("\n", ",,\n,,,,,,,\n"),
     ],
 )
