@@ -43,7 +43,7 @@ def estimate(
     runtime, precision = choose_runtime(runtime, spec), choose_precision(dtype, spec)
     trained = shipped_predictor() if predictor is None else Predictor(Path(predictor))
     label, proto, default_dims = _open(model)
-    loaded = load(proto, Sizes(batch, dims or {}, shapes or {}, default_dims))
+    loaded = load(proto, Sizes(batch, {} if dims is None else dims, {} if shapes is None else shapes, default_dims))
     run = timeline(loaded.graph, precision, runtime, trained)
     if strict and run.fallback_share:
         raise ModelError(f"{_fallbacks(run)} --strict allows no fallback price.")

@@ -1,5 +1,7 @@
 """The command line, and its exit codes. Commands import what they need when they run, so that --help is instant."""
 
+import os
+import sys
 import traceback
 from typing import Any
 
@@ -13,7 +15,7 @@ from cdmpp.commands.train import train
 from cdmpp.errors import Error
 from cdmpp.render import plain
 
-BAD_INPUT, OUR_FAULT, INTERRUPTED = 2, 3, 130
+BAD_INPUT, OUR_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
 
 class _Commands(click.Group):
@@ -24,8 +26,13 @@ class _Commands(click.Group):
             message = error.format_message() if isinstance(error, click.UsageError) else str(error)
             click.echo(f"Error: {plain(message)}", err=True)
             ctx.exit(BAD_INPUT)
-        except (click.exceptions.Exit, BrokenPipeError):
+        except click.exceptions.Exit:
             raise
+        except BrokenPipeError:
+            # Whoever was reading has left. Python would complain again when it flushes the streams at exit.
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            ctx.exit(CLOSED_PIPE)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(INTERRUPTED)

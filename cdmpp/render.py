@@ -83,6 +83,7 @@ def _print_table(report: Report) -> None:
     from rich.text import Text
 
     console = Console(highlight=False)
+    console.begin_capture()
     console.print(Text(plain(report.title), style="bold"))
     if report.facts:
         facts = Table.grid(padding=(0, 2))
@@ -101,3 +102,4 @@ def _print_table(report: Report) -> None:
         console.print(Text(f"\n{plain(report.caption)}" if report.caption else ""), table)
     if report.notes:
         console.print(Text("\n" + "\n".join(map(plain, report.notes)), style="dim"))
+    click.echo("\n".join(line.rstrip() for line in console.end_capture().splitlines()), color=console.is_terminal)

@@ -16,6 +16,7 @@ from cdmpp.predictor.workload import (
     Pool,
     Rows,
     Shape,
+    Workload,
     canonical,
     ceil_div,
 )
@@ -26,8 +27,21 @@ _CONTRACTIONS = ops.CONVOLUTIONS | ops.PRODUCTS
 
 def macs(task: Task) -> int:
     """The multiply-accumulates of convolutions and matrix products, without bias adds."""
-    convolutions = sum(prod(_conv(task, node, 0).nest) for node in task.having(ops.CONVOLUTIONS))
-    return convolutions + sum(prod(_product(task, node).nest) for node in task.having(ops.PRODUCTS))
+    total = sum(prod(_product(task, node).nest) for node in task.having(ops.PRODUCTS))
+    for node in task.having(ops.CONVOLUTIONS):
+        # Every weight meets each pixel of the output, or of the input if the convolution is transposed.
+        batch, _, *pixels = task.tensors[node.output if node.op == "Conv" else node.inputs[0]].shape
+        total += batch * prod(pixels) * task.tensors[node.inputs[1]].size
+    return total
+
+
+def workload(task: Task, dtype: str) -> Workload:
+    shape, extra = shape_of(task), 0
+    if isinstance(shape, Attention):
+        extra = max(0, _traffic_only(task).traffic - shape.traffic)
+    elif isinstance(shape, Rows):
+        extra = _traffic_only(task).traffic - shape.traffic
+    return Workload(shape, dtype, _epilogue_ops(task), extra)
 
 
 def own_dtype(task: Task) -> str | None:
@@ -38,7 +52,7 @@ def own_dtype(task: Task) -> str | None:
     return next(filter(None, floats), "fp32")
 
 
-def epilogue_ops(task: Task) -> int:
+def _epilogue_ops(task: Task) -> int:
     """Batch norm is folded into the weights, and libraries' timings already hold a bias and a residual's add."""
     if task.kind not in ("conv", "matmul"):
         return 0
@@ -62,10 +76,10 @@ def shape_of(task: Task) -> Shape:
             return Pool(*_window(task, node))
         case "rows":
             return _rows(task)
-    return traffic_only(task)
+    return _traffic_only(task)
 
 
-def traffic_only(task: Task) -> Pointwise:
+def _traffic_only(task: Task) -> Pointwise:
     """A pass over the task's inputs and outputs. Tensors of other widths count as that many bytes of its own dtype."""
     width = WIDTH[own_dtype(task) or "fp32"]
     written = sum(task.tensors[name].bytes for name in task.outputs)
@@ -88,8 +102,9 @@ def _conv(task: Task, node: Node, residuals: int) -> Conv:
         return Conv(
             batch, channels, size, out, kernel, stride, filters, groups, _pair(node.attrs["dilations"]), residuals
         )
-    # A transposed convolution multiplies each input pixel by every tap of every filter, and scatters the products.
-    return Conv(batch, channels, size, size, (1, 1), (1, 1), filters * prod(kernel), groups)
+    # A transposed convolution is an ordinary one for each phase of its stride, with that phase's share of the taps.
+    taps = ceil_div(kernel[0], stride[0]), ceil_div(kernel[1], stride[1])
+    return Conv(batch, channels, size, size, taps, (1, 1), filters * prod(stride), groups, (1, 1), residuals)
 
 
 def _product(task: Task, node: Node) -> MatMul:
@@ -129,7 +144,7 @@ def _rows(task: Task) -> Rows:
     source = task.tensors[anchors[0].inputs[0]]
     size, cols = max(source.size, 1), max(prod(source.shape[axis] for axis in anchors[0].attrs["axes"]), 1)
     passes = sum(1 if node.op in ops.REDUCTIONS or node.op == "RMSNormalization" else 2 for node in anchors)
-    inputs = max(1, round(traffic_only(task).reads / size - 0.01))
+    inputs = max(1, round(_traffic_only(task).reads / size - 0.01))
     reduced = task.tensors[task.outputs[0]].size < size
     return Rows(max(size // cols, 1), cols, min(passes, 2), inputs, reduced)
 

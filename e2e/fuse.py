@@ -15,13 +15,8 @@ _ROWWISE = ops.REDUCTIONS | ops.NORMALISATIONS
 _LIGHT = ops.POINTWISE | ops.MOVES
 # Fused attention keeps a query's output in registers, and no library does so for wider heads.
 _MAX_HEAD_DIM = 512
-
-
-def is_view(node: Node) -> bool:
-    """The output is the input under other strides, so a reader needs no copy."""
-    if node.op == "Slice":
-        return all(step == 1 for step in node.attrs["steps"])
-    return node.op in ("Reshape", "Expand") or (node.op == "Transpose" and node.attrs["in_order"])
+# More parallel products than this, as in a mixture of experts, would all have to be in memory at once.
+_MAX_MERGED = 4
 
 
 def _attention(part: Partition) -> None:
@@ -30,7 +25,7 @@ def _attention(part: Partition) -> None:
 
     def splits_heads(node: Node) -> bool:
         scales = node.op in ("Mul", "Div") and any(tensors[name].size == 1 for name in node.inputs)
-        return scales or is_view(node) or node.op in ("Transpose", "Cast")
+        return scales or part.is_view(node) or node.op in ("Transpose", "Cast")
 
     for first in part.free(["MatMul"]):
         if any(tensors[name].constant or len(tensors[name].shape) < 2 for name in first.inputs):
@@ -42,7 +37,9 @@ def _attention(part: Partition) -> None:
         query, value = tensors[first.inputs[0]].shape, tensors[second.inputs[1]].shape
         if len(value) < 2 or value[-2] != tensors[first.output].shape[-1] or max(query[-1], value[-1]) > _MAX_HEAD_DIM:
             continue
-        if any(node.op in ("Softmax", "Exp") for node in middle):
+        rowwise = (node for node in middle if node.op in _ROWWISE)
+        along_keys = all(node.attrs["axes"] == (len(tensors[node.inputs[0]].shape) - 1,) for node in rowwise)
+        if along_keys and any(node.op in ("Softmax", "Exp") for node in middle):
             after = part.grow(second, lambda node: node.op in ("Transpose", "Reshape", "Cast"))
             part.claim("attention", part.absorb(middle + after, splits_heads))
 
@@ -58,7 +55,7 @@ def _convolutions_and_products(part: Partition) -> None:
 
 def _epilogue(part: Partition, size: int, convolution: bool) -> Accept:
     def accept(node: Node) -> bool:
-        fusable = node.op in ops.POINTWISE or is_view(node) or (convolution and _changes_layout(node))
+        fusable = node.op in ops.POINTWISE or part.is_view(node) or (convolution and _changes_layout(node))
         return fusable and part.size(node) == size
 
     return accept
@@ -92,7 +89,8 @@ def _parallel_products(part: Partition) -> None:
         if activations == [left] and tensors[right].constant and len(tensors[right].shape) == 2:
             siblings[left, anchor.attrs.get("transA", 0)].append(group)
     for groups in siblings.values():
-        part.claim("matmul", [node for group in groups for node in group.nodes])
+        if len(groups) <= _MAX_MERGED:
+            part.claim("matmul", [node for group in groups for node in group.nodes])
 
 
 def _row_reductions(part: Partition) -> None:
@@ -128,7 +126,7 @@ def _concatenations_in_place(part: Partition) -> None:
         source = graph.producer.get(name)
         if source is None or name in graph.outputs:
             return False
-        written = source in part.owner if source.op == "Concat" or is_view(source) else True
+        written = source in part.owner if source.op == "Concat" or part.is_view(source) else True
         return (
             written and sum(reader.inputs.count(name) for reader in graph.consumers[name] if reader.op == "Concat") == 1
         )
@@ -141,7 +139,7 @@ def _concatenations_in_place(part: Partition) -> None:
 def _pointwise(part: Partition) -> None:
     for root in part.free(_LIGHT, deepest_first=True):
         nodes = part.absorb([root], lambda node: node.op in _LIGHT)
-        part.claim("view" if all(map(is_view, nodes)) else "pointwise", nodes)
+        part.claim("view" if all(map(part.is_view, nodes)) else "pointwise", nodes)
 
 
 def _opaque(part: Partition) -> None:

@@ -17,6 +17,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str  # NumPy's name for it
     constant: bool = False  # a weight, or computed from weights and shapes alone
+    storage: str = field(default="", compare=False, repr=False)  # the weight that this one merely rearranges
 
     @property
     def size(self) -> int:

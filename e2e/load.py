@@ -38,7 +38,7 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
             raise ModelError(f"The input '{name}' is not a plain tensor, and cdmpp reads no sequences or maps.")
     binding = bind({name: declared_shape(info) for name, info in inputs.items()}, sizes)
 
-    scope = Scope(model, binding.dims)
+    scope = Scope(model, binding.dims, trust_stated=not binding.resized)
     for name, shape in binding.shapes.items():
         scope.add(name, shape, inputs[name].tensor_type.elem_type)
     for name, tensor in weights.items():
@@ -46,6 +46,12 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
     for name, packed in sparse.items():
         scope.add(name, tuple(packed.dims), packed.values.data_type, constant=True)
     protos = _live_in_order(model.graph, set(scope.tensors))
+    for proto in protos:
+        if binding.resized and proto.op_type == "Resize" and any(proto.input[3:]):
+            raise ModelError(
+                f"--shape cannot apply: the node '{node_name(proto)}' resizes to a size that was fixed at export."
+                " Export the model at the new size, or with open dimensions."
+            )
     needed = {*outputs, *(name for proto in protos for name in proto.input if name)}
     nodes = [node for proto in protos for node in _convert(proto, scope, needed)]
 

@@ -3,13 +3,27 @@
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 
+import networkx as nx
+
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.task import Task
 
 
-def peak_memory(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task] = ()) -> int:
-    """`order` is the order of dispatch. Tasks in `eight_bit` hold their weights and outputs at a byte an element."""
+def peak_memory(graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[Task] = ()) -> int:
+    """The lesser of two orders: level by level, or one branch at a time, the longest first.
+
+    Tasks in `eight_bit` hold their weights and outputs at a byte an element.
+    """
+    levels = list(tasks)
+    backwards: nx.DiGraph[Task] = nx.DiGraph()
+    backwards.add_nodes_from(reversed(levels))
+    backwards.add_edges_from((reader, source) for source in reversed(levels) for reader in tasks.successors(source))
+    branches = nx.dfs_postorder_nodes(backwards)
+    return min(_peak(graph, order, eight_bit) for order in (levels, list(branches)))
+
+
+def _peak(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task]) -> int:
     tensors = graph.tensors
     narrow = {name for task in eight_bit for name in task.outputs}
     narrow |= {node.inputs[1] for task in eight_bit for node in task.having(ops.CONVOLUTIONS | ops.PRODUCTS)}
@@ -17,7 +31,8 @@ def peak_memory(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task]
     def size(name: str) -> int:
         return tensors[name].size if name in narrow else tensors[name].bytes
 
-    weights = {name for task in order for name in task.inputs if tensors[name].constant}
+    constants = (name for task in order for name in task.inputs if tensors[name].constant)
+    weights = {(tensors[name].storage or name, size(name)) for name in constants}
     # The caller's buffers, for the inputs and outputs, are there throughout.
     end = len(order) - 1
     last = dict.fromkeys((*graph.inputs, *graph.outputs), end)
@@ -33,4 +48,4 @@ def peak_memory(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task]
     for name, step in first.items():
         change[step] += size(name)
         change[last[name] + 1] -= size(name)
-    return sum(map(size, weights)) + max(accumulate(change))
+    return sum(count for _, count in weights) + max(accumulate(change))

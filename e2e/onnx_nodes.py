@@ -1,6 +1,7 @@
 """Rewrite an ONNX node in the graph's operators, with one spelling for each whatever the opset."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -115,9 +116,7 @@ def _clip(r: _Reader) -> list[Node]:
 
 
 def _transpose(r: _Reader) -> list[Node]:
-    perm = tuple(r.attr("perm", reversed(range(r.rank))))
-    moved = [axis for axis in perm if r.shape[axis] > 1]
-    return r.node(perm=perm, in_order=moved == sorted(moved))
+    return r.node(perm=tuple(r.attr("perm", reversed(range(r.rank)))))
 
 
 def _concat(r: _Reader) -> list[Node]:
@@ -143,6 +142,18 @@ def _split(r: _Reader) -> list[Node]:
         starts = tuple(offset * (i == axis) for i in range(r.rank))
         nodes += r.node("Slice", r.inputs[:1], name, starts=starts, steps=(1,) * r.rank)
     return nodes
+
+
+def _gather(r: _Reader) -> list[Node]:
+    """Picking one known index is a slice, and so needs no kernel."""
+    axis, index = r.axis(0), r.scope.values.get(r.inputs[1])
+    if index is None or index.size != 1:
+        return r.node(axis=axis)
+    kept = f"{r.proto.output[0]} (sliced)"
+    shape = tuple(1 if i == axis else size for i, size in enumerate(r.shape))
+    r.scope.tensors[kept] = replace(r.scope.tensors[r.proto.output[0]], shape=shape)
+    starts = tuple(int(index.item()) % r.shape[axis] * (i == axis) for i in range(r.rank))
+    return r.node("Slice", r.inputs[:1], kept, starts=starts, steps=(1,) * r.rank) + r.node("Reshape", (kept,))
 
 
 def _pad(r: _Reader) -> list[Node]:
@@ -248,11 +259,12 @@ _READERS: dict[str, Callable[[_Reader], list[Node]]] = {
     **dict.fromkeys(["Softmax", "LogSoftmax"], _softmax),
     **dict.fromkeys(ops.CONVOLUTIONS, _conv),
     **dict.fromkeys(ops.POOLS, _pool),
-    **dict.fromkeys(["Gather", "GatherElements"], lambda r: r.node(axis=r.axis(0))),
     **dict.fromkeys(["Resize", "Upsample"], _resize),
     **dict.fromkeys(["Cast", "CastLike"], _cast),
     "Clip": _clip,
     "Concat": _concat,
+    "Gather": _gather,
+    "GatherElements": lambda r: r.node(axis=r.axis(0)),
     "Gemm": _gemm,
     "Pad": _pad,
     "Slice": _slice,

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ Value = NDArray[Any]
 _MAX_FOLDED = 1 << 16
 _MAX_OPERAND = 1 << 10
 _MAX_ELEMENTS = 1 << 50
+_SAME_DATA = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _RANDOM = re.compile("Random.*|Bernoulli|Multinomial")
 
 
@@ -44,12 +46,12 @@ def dtype_name(elem_type: int) -> str:
 class Scope:
     """The tensors of a model, as far as its nodes have been visited."""
 
-    def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int]) -> None:
+    def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int], *, trust_stated: bool) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.values: dict[str, Value] = {}
         self.opsets = {opset.domain.removeprefix("ai.onnx"): opset.version for opset in model.opset_import}
         self._model, self._dims = model, dims
-        self._stated = {info.name: info.type for info in (*model.graph.value_info, *model.graph.output)}
+        self._stated = {info.name: info.type for info in (*model.graph.value_info, *model.graph.output) if trust_stated}
         self._types: dict[str, onnx.TypeProto] = {}
         self._external: dict[str, str] = {}  # for a constant, the tensor in an external file that it derives from
         self._evaluated: dict[tuple[Any, ...], list[Value] | None] = {}
@@ -91,6 +93,8 @@ class Scope:
                 self.add(name, *static, constant=constant)
             elif i == 0:
                 raise self._unknown_shape(node, inputs, known_op=bool(types))
+            if constant and node.op_type in _SAME_DATA and name in self.tensors:
+                self.tensors[name] = replace(self.tensors[name], storage=self.tensors[inputs[0]].storage or inputs[0])
             if constant and (origin := next((self._external[x] for x in inputs if x in self._external), None)):
                 self._external[name] = origin
         return None
@@ -164,7 +168,9 @@ class Scope:
                     " Save the model with small tensors inline (size_threshold=1024 in onnx.save)."
                 )
         if not known_op:
-            return ModelError(f"{who} is unknown: it is not a standard ONNX operator, and the file states no shape.")
+            return ModelError(
+                f"{who} is unknown: it is not a standard ONNX operator, and the file states no shape for these inputs."
+            )
         return ModelError(f"{who} depends on the data. cdmpp needs every shape to follow from the inputs' shapes.")
 
 

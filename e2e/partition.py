@@ -38,6 +38,15 @@ class Partition:
     def size(self, node: Node) -> int:
         return self.graph.tensors[node.output].size
 
+    def is_view(self, node: Node) -> bool:
+        """The output is the input under other strides, so a reader needs no copy."""
+        if node.op == "Slice":
+            return all(step == 1 for step in node.attrs["steps"])
+        if node.op == "Transpose":
+            moved = [axis for axis in node.attrs["perm"] if self.graph.tensors[node.inputs[0]].shape[axis] > 1]
+            return moved == sorted(moved)
+        return node.op in ("Reshape", "Expand")
+
     def free(self, operators: Iterable[str], *, deepest_first: bool = False) -> Iterable[Node]:
         """The nodes with these operators that are in no group when their turn comes."""
         wanted = set(operators)

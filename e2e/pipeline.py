@@ -82,7 +82,7 @@ def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predic
         latency_us=latency,
         interval_us=(latency * low, latency * high),
         macs=sum(macs.values()),
-        peak_memory_bytes=peak_memory(graph, list(spans), eight_bit),
+        peak_memory_bytes=peak_memory(graph, tasks, eight_bit),
         dtype=precision.products or work.most_common(1)[0][0],
         fallback_share=fallback / latency,
         unmeasured_share=unmeasured / latency,

@@ -32,7 +32,7 @@ def price(tasks: Iterable[Task], precision: Precision, predictor: Predictor, run
             continue
         own = describe.own_dtype(task)
         dtype = precision.dtype_of(task.kind, own) if own else "fp32"
-        workloads[task] = Workload(describe.shape_of(task), dtype, describe.epilogue_ops(task))
+        workloads[task] = describe.workload(task, dtype)
         if own and task.kind != "opaque":
             lowered.add(task)
 

@@ -20,29 +20,51 @@ def rebatch(graph: Graph, old: int, new: int) -> Graph:
     def scaled(tensor: Tensor, axis: int) -> Tensor:
         return replace(tensor, shape=tuple(n // old * new if i == axis else n for i, n in enumerate(tensor.shape)))
 
-    places = {name: _Place(0) for name in graph.inputs if graph.tensors[name].shape[:1] == (old,)}
+    places = _locate(graph, old)
     tensors, nodes = dict(graph.tensors), []
     for node in graph.nodes:
-        found = {_follow(graph, node, i, places[x], old) for i, x in enumerate(node.inputs) if x in places}
         inputs = list(node.inputs)
-        if found:
-            place = found.pop()
-            if place is None or found:
-                raise _unsound(node, old)
-            places[node.output] = place
-            for i, name in enumerate(inputs):
-                if name not in places and (axis := _baked_axis(graph, node, i, place)) is not None:
-                    if not tensors[name].constant:
-                        raise _unsound(node, old)
-                    inputs[i] = f"{name} (re-batched along {axis})"
-                    tensors[inputs[i]] = scaled(tensors[name], axis)
+        for i, name in enumerate(inputs if node.output in places else []):
+            if name not in places and (axis := _baked_axis(graph, node, i, places[node.output])) is not None:
+                if not tensors[name].constant:
+                    raise _unsound(node, old)
+                inputs[i] = f"{name} (re-batched along {axis})"
+                tensors[inputs[i]] = scaled(tensors[name], axis)
         nodes.append(replace(node, inputs=tuple(inputs)))
     tensors |= {name: scaled(graph.tensors[name], place.axis) for name, place in places.items()}
     return Graph(tuple(nodes), tensors, graph.inputs, graph.outputs)
 
 
-def _follow(graph: Graph, node: Node, index: int, place: _Place, batch: int) -> _Place | None:
-    """Where the output holds the batch of one input, or None if the node mixes its items."""
+def _locate(graph: Graph, batch: int) -> dict[str, _Place]:
+    """A reshape can hide a batch of 1 in either of two axes, and only later nodes tell which.
+
+    So gather each tensor's possible places, strike out those that a reader cannot take, and then choose.
+    """
+    options = {name: {_Place(0)} for name in graph.inputs if graph.tensors[name].shape[:1] == (batch,)}
+
+    def batched(node: Node) -> list[tuple[int, str]]:
+        return [(i, name) for i, name in enumerate(node.inputs) if name in options]
+
+    def narrow(node: Node) -> None:
+        for i, name in batched(node):
+            reached = {to for place in options[name] for to in _follow(graph, node, i, place, batch)}
+            options[node.output] = reached & options.get(node.output, reached)
+            if not options[node.output]:
+                raise _unsound(node, batch)
+
+    for node in graph.nodes:
+        narrow(node)
+    for node in reversed(graph.nodes):
+        for i, name in batched(node):
+            options[name] = {p for p in options[name] if _follow(graph, node, i, p, batch) & options[node.output]}
+    for node in filter(batched, graph.nodes):
+        narrow(node)
+        options[node.output] = {min(options[node.output], key=lambda place: (place.outer, place.axis))}
+    return {name: place for name, (place,) in options.items()}
+
+
+def _follow(graph: Graph, node: Node, index: int, place: _Place, batch: int) -> set[_Place]:
+    """Where the output can hold the batch of one input: nowhere, if the node mixes its items."""
     shape, out = graph.tensors[node.inputs[index]].shape, graph.tensors[node.output].shape
     op, axis, attrs = node.op, place.axis, node.attrs
     aligned: int | None = axis + len(out) - len(shape)
@@ -64,17 +86,16 @@ def _follow(graph: Graph, node: Node, index: int, place: _Place, batch: int) -> 
         aligned = None if axis == attrs["axis"] else axis if axis < attrs["axis"] else aligned
     elif op == ops.OPAQUE or (op in ops.CONVOLUTIONS | ops.POOLS and (index or axis)):
         aligned = None
-    return None if aligned is None or out[aligned] != shape[axis] else _Place(aligned, place.outer)
+    return set() if aligned is None or out[aligned] != shape[axis] else {_Place(aligned, place.outer)}
 
 
-def _through_reshape(ahead: int, out: tuple[int, ...], batch: int) -> _Place | None:
+def _through_reshape(ahead: int, out: tuple[int, ...], batch: int) -> set[_Place]:
     """A reshape keeps the order of elements, so the batch still has `ahead` positions before it."""
-    places = [
+    return {
         _Place(axis, ahead // before)
         for axis, size in enumerate(out)
         if ahead % (before := prod(out[:axis])) == 0 and size % (ahead // before * batch) == 0
-    ]
-    return min(places, key=lambda place: place.outer, default=None)
+    }
 
 
 def _baked_axis(graph: Graph, node: Node, index: int, place: _Place) -> int | None:
@@ -88,7 +109,8 @@ def _baked_axis(graph: Graph, node: Node, index: int, place: _Place) -> int | No
 
 
 def _unsound(node: Node, old: int) -> ModelError:
+    fault = "is not known to keep" if node.op == ops.OPAQUE else "does not keep"
     return ModelError(
         f"The model was exported for a batch of {old} and cannot be re-batched: the node '{node.name}'"
-        f" ({node.source_op}) does not keep the batch's items apart. Export it with an open batch dimension."
+        f" ({node.source_op}) {fault} the batch's items apart. Export it with an open batch dimension."
     )

@@ -11,7 +11,7 @@ from cdmpp.errors import ModelError, suggestion
 
 Declared = tuple[int | str, ...] | None  # an open dimension is its name, or "" if it has none; None: no stated rank
 
-_BATCH = re.compile(r".*batch.*|n|b|bs|bsz", re.IGNORECASE)
+_SHORT_BATCH = ("n", "b", "bs", "bsz")
 _LENGTH = re.compile(r".*(seq|len|time|token|frame|sample).*|t|l|s", re.IGNORECASE)
 _GENERATED = re.compile(r"|\?|none|unk__\d+|s\d+|.*dynamic.*", re.IGNORECASE)
 _LARGEST = 2**31
@@ -33,48 +33,54 @@ class Binding:
     dims: dict[str, int]
     batch: int
     exported_batch: int | None  # set where the model is static, and has to be re-batched from this size
+    resized: bool  # a size that was fixed at export, other than the batch, has changed
     assumptions: list[str]
 
 
 def bind(inputs: Mapping[str, Declared], sizes: Sizes) -> Binding:
     _check(inputs, sizes)
     declared = {name: shape if shape is not None else _rank_of(name, sizes) for name, shape in inputs.items()}
-    dims = _named_sizes(declared, sizes)
-    axes = _batch_axes(declared)
-    leading = next(((name, shape[0]) for name, shape in declared.items() if len(shape) > 1), None)
-    exported = leading[1] if leading and not axes and isinstance(leading[1], int) else None
-    batch, assumptions = _batch(declared, axes or ([(leading[0], 0)] if leading and exported else []), dims, sizes), []
-    if axes and batch is None:
-        batch = 1
-        assumptions.append(f"The batch dimension of '{axes[0][0]}' is open, so it is 1. Set it with --batch.")
-    elif batch is not None and not axes and not exported:
+    dims, axes, assumptions = _named_sizes(declared, sizes), _batch_axes(declared), []
+    first = axes[0] if axes else next(((name, 0) for name, shape in declared.items() if len(shape) > 1), None)
+    stated = declared[first[0]][first[1]] if first else ""
+    exported = stated if isinstance(stated, int) and stated else None
+    if sizes.batch is not None and not axes and not exported:
         raise ModelError("--batch cannot apply: no input has a batch dimension. Use --dim or --shape.")
+    given = _given_batch(*first, stated, dims, sizes) if first and (axes or exported) else None
+    batch = given or exported or 1
+    if first and not given and (axes or batch > 1):
+        why = "is open, so it is 1. Set it with --batch" if axes else f"is taken to be its first, of {batch}"
+        assumptions.append(f"The batch dimension of '{first[0]}' {why}.")
     for name, axis in axes:
-        if declared[name][axis] and batch:
-            dims[str(declared[name][axis])] = batch
+        if dim := declared[name][axis]:
+            dims.setdefault(str(dim), batch)
     for dim, size in sizes.defaults.items():
         if dim not in dims:
             dims[dim] = size
             assumptions.append(f"{dim} is {size}. Set it with --dim {dim}=N.")
 
     shapes: dict[str, list[int | str]] = {}
+    resized, rebatched_from = False, exported if exported != batch else None
     for name, shape in declared.items():
-        shapes[name] = list(sizes.shapes.get(name) or (dims.get(d, d) if isinstance(d, str) else d for d in shape))
-        if exported and shape[:1] == (exported,):
-            shapes[name][0] = exported
-    for name, axis in axes:
-        shapes[name][axis] = batch or 1
+        unnamed = (batch if (name, i) in axes else dim for i, dim in enumerate(shape))
+        shapes[name] = list(sizes.shapes.get(name) or (dims.get(d, d) if isinstance(d, str) else d for d in unnamed))
+        if rebatched_from and shape[:1] == (rebatched_from,):
+            if name in sizes.shapes and shapes[name][0] != batch:
+                raise ModelError(f"--shape {name} gives a batch of {shapes[name][0]}, but the batch is {batch}.")
+            shapes[name][0] = rebatched_from
+        if any(isinstance(old, int) and old != new for old, new in zip(shape, shapes[name], strict=True)):
+            resized = True
+            assumptions.append(
+                f"'{name}' was exported as {format_shape(shape)}. Sizes written into the graph stay as they are."
+            )
     _refuse_open(shapes)
-    return Binding(
-        {name: tuple(map(int, shape)) for name, shape in shapes.items()},
-        dims,
-        batch or exported or 1,
-        exported if batch not in (None, exported) else None,
-        assumptions,
-    )
+    fixed = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+    return Binding(fixed, dims, batch, rebatched_from, resized, assumptions)
 
 
 def _check(inputs: Mapping[str, Declared], sizes: Sizes) -> None:
+    if not isinstance(sizes.dims, Mapping) or not isinstance(sizes.shapes, Mapping):
+        raise ModelError("dims and shapes must be mappings, such as {'seq': 128} and {'image': [1, 3, 224, 224]}.")
     if sizes.batch is not None:
         _check_size("--batch", sizes.batch, 1)
     names = {dim for shape in inputs.values() for dim in shape or () if isinstance(dim, str) and dim}
@@ -121,7 +127,8 @@ def _named_sizes(declared: Mapping[str, tuple[int | str, ...]], sizes: Sizes) ->
 def _batch_axes(declared: Mapping[str, tuple[int | str, ...]]) -> list[tuple[str, int]]:
     """The open axes that hold the batch: those named so, or else the first input's first, unless that is a length."""
     open_axes = [(name, i, d) for name, shape in declared.items() for i, d in enumerate(shape) if isinstance(d, str)]
-    names = {dim for _, i, dim in open_axes if _BATCH.fullmatch(dim) and (i == 0 or len(dim) > 1)}
+    names = {dim for _, _, dim in open_axes if "batch" in dim.lower()}
+    names = names or set([dim for _, i, dim in open_axes if dim.lower() in _SHORT_BATCH and i == 0][:1])
     first = next((shape[0] for shape in declared.values() if len(shape) > 1), None)
     if not names and isinstance(first, str) and not _LENGTH.fullmatch(first):
         names = {first}
@@ -130,22 +137,19 @@ def _batch_axes(declared: Mapping[str, tuple[int | str, ...]]) -> list[tuple[str
     return [(name, i) for name, i, dim in open_axes if (dim and dim in names) or (i == 0 and _GENERATED.fullmatch(dim))]
 
 
-def _batch(
-    declared: Mapping[str, tuple[int | str, ...]], axes: list[tuple[str, int]], dims: Mapping[str, int], sizes: Sizes
-) -> int | None:
-    """The batch size, by whichever flags give it."""
-    given = {} if sizes.batch is None else {int(sizes.batch): "--batch"}
-    for name, axis in axes:
-        if name in sizes.shapes:
-            given.setdefault(int(sizes.shapes[name][axis]), f"--shape {name}")
-        elif (dim := declared[name][axis]) in dims:
-            given.setdefault(dims[str(dim)], f"--dim {dim}")
-    if len(given) > 1:
-        stated = ", but ".join(f"{flag} makes it {size}" for size, flag in given.items())
-        raise ModelError(f"The batch size is given twice: {stated}.")
-    if 0 in given:
-        raise ModelError(f"{given[0]} makes the batch empty.")
-    return next(iter(given), None)
+def _given_batch(name: str, axis: int, dim: int | str, dims: Mapping[str, int], sizes: Sizes) -> int | None:
+    """The batch size, if a flag gives it. The first input with a batch decides; the others only default to it."""
+    if name in sizes.shapes:
+        size, flag = int(sizes.shapes[name][axis]), f"--shape {name}"
+    elif isinstance(dim, str) and dim in dims:
+        size, flag = dims[dim], f"--dim {dim}"
+    else:
+        return sizes.batch and int(sizes.batch)
+    if sizes.batch not in (None, size):
+        raise ModelError(f"The batch size is given twice: --batch makes it {sizes.batch}, but {flag} makes it {size}.")
+    if not size:
+        raise ModelError(f"{flag} makes the batch empty.")
+    return size
 
 
 def _refuse_open(shapes: Mapping[str, list[int | str]]) -> None:

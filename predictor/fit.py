@@ -87,7 +87,7 @@ def _loss(network: Network, overhead: Tensor, batch: Samples) -> Tensor:
     error = nn.functional.smooth_l1_loss(predicted.log(), _tensor(batch.latency_us).log(), beta=0.1)
     # A device that is twice as fast in one respect is between one and two times as fast.
     gain, most = log_us - twin_log_us, _tensor(batch.speedup).log()
-    impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
+    impossible: Tensor = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
     return error + network.settings.physics_weight * impossible.mean()
 
 

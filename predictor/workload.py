@@ -208,10 +208,11 @@ class Workload:
     shape: Shape
     dtype: str
     epilogue_ops: int = 0  # fused pointwise operators for each output element
+    extra_traffic: int = 0  # elements beyond the shape's own, such as a mask; below zero where inputs are broadcast
 
     @property
     def bytes(self) -> int:
-        return self.shape.traffic * WIDTH[self.dtype]
+        return (self.shape.traffic + self.extra_traffic) * WIDTH[self.dtype]
 
 
 def canonical(shape: Shape) -> Shape:

@@ -29,6 +29,10 @@ class Imported:
     skipped: Counter[str] = field(default_factory=Counter)
     first_line: dict[str, int] = field(default_factory=dict)  # for each reason in `skipped`
 
+    @property
+    def source(self) -> str:
+        return self.path.resolve().parent.name
+
 
 class _SkipError(Exception):
     """A row that cannot be used, and why."""
@@ -172,7 +176,7 @@ def _family(path: Path, table: Table, device: Device | None) -> Callable[[_Row],
 def _measurements(
     table: Table, parse: Callable[[_Row], Shape], default: Device | None, result: Imported
 ) -> Iterator[Measurement]:
-    source = result.path.resolve().parent.name
+    source = result.source
     repeats: Counter[str] = Counter()
     device_named = functools.cache(functools.partial(_device, default=default))
     for line, cells in table.rows():

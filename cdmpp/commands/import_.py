@@ -21,6 +21,7 @@ _COUNTS = ("added", "already_stored", "skipped")
 def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_name: str) -> None:
     """Add CSV tables of measured kernels, or folders of them, to a store. Importing a row again adds nothing."""
     from cdmpp.profiler.kernel_tables import find_tables, import_table
+    from cdmpp.profiler.sources import SOURCES
     from cdmpp.profiler.store import open_store
 
     spec, tables, results = find_device(device) if device else None, find_tables(paths), []
@@ -54,5 +55,9 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
             *(Column(title, True) for title in ("Added", "Already stored", "Skipped")),
         ],
         rows=[[str(record["path"]), *(f"{record[key]:,}" for key in _COUNTS)] for record in records],
+        notes=[
+            f"The folder's name, '{source}', is no known source, so its times count as device time without launch cost."
+            for source in sorted({result.source for result in results} - set(SOURCES))
+        ],
     )
     show(report, format_name)

@@ -32,7 +32,7 @@ def test_a_bert_layer_is_seven_kernels():
         ("resnet50", {"conv": 53, "pool": 1, "rows": 1, "matmul": 1}),
         ("bert_base", {"matmul": 48, "attention": 12, "rows": 25, "pointwise": 1}),
         ("gpt2", {"matmul": 48, "attention": 12, "rows": 25, "pointwise": 2}),
-        ("vit_b_16", {"conv": 1, "matmul": 49, "attention": 12, "rows": 25, "pointwise": 2}),
+        ("vit_b_16", {"conv": 1, "matmul": 49, "attention": 12, "rows": 25, "pointwise": 1}),
         ("inception_v3", {"conv": 94, "pool": 13, "rows": 1, "matmul": 1}),
     ],
 )
@@ -140,3 +140,37 @@ def test_keys_ignore_names_and_see_attributes():
 
     assert key("a = Relu(x) y = Elu(a)") == key("[other] b = Relu(x) y = Elu<alpha = 1.0>(b)")
     assert key("a = Relu(x) y = Elu(a)") != key("a = Relu(x) y = Elu<alpha = 2.0>(a)")
+
+
+def test_unpacking_q_k_and_v_by_index_is_part_of_attention():
+    proto = model("""g (float[5,3,5] x) => (float[] y) <int64 a = {0}, int64 b = {1}, int64 c = {-1}> {
+        t = Transpose<perm = [1, 0, 2]>(x)  q = Gather(t, a)  k = Gather(t, b)  v = Gather(t, c)
+        s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }""")
+    assert kinds(proto) == {"attention": 1}
+    assert_tasks_match_onnxruntime(proto)
+
+
+def test_a_softmax_over_the_queries_is_not_attention():
+    proto = model("g (float[5,5] x) => (float[] y) { s = MatMul(x, x)  p = Softmax<axis = 0>(s)  y = MatMul(p, x) }")
+    assert kinds(proto) == {"matmul": 2, "rows": 1}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "elements"),
+    [
+        (
+            "float[8,4] q, float[4,8] k, float[8,4] v, float[8,8] bias",
+            "s = MatMul(q, k) b = Add(s, bias) p = Softmax(b) y = MatMul(p, v)",
+            4 * 32 + 64,
+        ),
+        ("float[9,1,16] a, float[1,9,16] b", "d = Sub(a, b) y = ReduceSumSquare<axes = [2]>(d)", 2 * 144 + 81),
+        (
+            "float[1,2,8,8] x, float[2,3,4,4] w",
+            "y = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w)",
+            128 + 96 + 3 * 256,
+        ),
+    ],
+)
+def test_traffic_is_the_boundary_tensors(inputs, body, elements):
+    (task,) = kernels_of(model(f"g ({inputs}) => (float[] y) {{ {body} }}", 17))
+    assert describe.workload(task, "fp32").bytes == 4 * elements

@@ -23,6 +23,9 @@ def relu(*inputs):
         (["seq,batch_size,3"], {"batch": 4, "dims": {"seq": 9}}, [(9, 4, 3)], 4),
         (["batch,seq"], {"dims": {"batch": 2, "seq": 9}}, [(2, 9)], 2),
         (["batch,seq", "batch,seq"], {"shapes": {"x0": [2, 9]}}, [(2, 9), (2, 9)], 2),
+        (["batch,3", "N,3"], {"dims": {"N": 50}}, [(1, 3), (50, 3)], 1),
+        (["s0,3", "s1,3"], {"shapes": {"x0": [4, 3], "x1": [50, 3]}}, [(4, 3), (50, 3)], 4),
+        (["1,3", "1,3"], {"shapes": {"x1": [50, 3]}}, [(1, 3), (50, 3)], 1),
         (["8,3"], {}, [(8, 3)], 8),
         (["1,3", "1,2"], {"batch": 8}, [(8, 3), (8, 2)], 8),
         (["1,3"], {"shapes": {"x0": [8, 5]}}, [(8, 5)], 8),
@@ -47,6 +50,8 @@ def test_sizes(inputs, sizes, shapes, batch):
         (["batch,3"], {"batch": 0}, "--batch must be a whole number from 1"),
         (["batch,3"], {"batch": 2.5}, "--batch must be a whole number"),
         (["batch,3"], {"dims": {"batch": 0}}, "makes the batch empty"),
+        (["1,3", "1,3"], {"batch": 2, "shapes": {"x1": [1, 3]}}, "gives a batch of 1, but the batch is 2"),
+        (["batch,3"], {"dims": [1]}, "must be mappings"),
         (["3"], {"batch": 2}, "--batch cannot apply"),
     ],
 )
@@ -154,3 +159,32 @@ def test_a_name_that_is_not_text_is_damage(word):
     data = relu("batch,3").SerializeToString().replace(word, b"\xff" + word[1:])
     with pytest.raises(ModelError, match="not UTF-8"):
         graph_of(onnx.ModelProto.FromString(data))
+
+
+def test_re_batching_follows_a_batch_of_one_through_merged_axes():
+    # As in torch's MultiheadAttention: the batch joins the heads on the way in, and the tokens on the way out.
+    proto = model(
+        """g (float[1,5,8] x) => (float[] y) <int64[3] heads = {5, 2, 4}, int64[2] flat = {5, 8}> {
+        t = Transpose<perm = [1, 0, 2]>(x)  h = Reshape(t, heads)
+        q = Transpose<perm = [1, 0, 2]>(h)  k = Transpose<perm = [1, 2, 0]>(h)  s = MatMul(q, k)  o = MatMul(s, q)
+        b = Transpose<perm = [1, 0, 2]>(o)  f = Reshape(b, flat)  y = Gemm(f, w) }""",
+        w=(8, 8),
+    )
+    tensors = graph_of(proto, batch=3).tensors
+    assert (tensors["s"].shape, tensors["y"].shape) == ((6, 5, 5), (15, 8))
+
+
+def test_a_transpose_of_the_batch_becomes_a_copy_when_re_batched():
+    proto = model(
+        "g (float[1,5,8] x) => (float[] y) { a = MatMul(x, w)  y = Transpose<perm = [1, 0, 2]>(a) }", w=(8, 8)
+    )
+    assert [len(cdmpp.estimate(proto, "t4", batch=batch).kernels) for batch in (1, 4)] == [1, 2]
+
+
+def test_sizes_fixed_at_export_do_not_hide_behind_a_new_shape():
+    header, larger = "g (float[1,1,4,4] x) => (float[1,1,4,4] y)", {"x0": [1, 9]}
+    assert "was exported as 1x3" in load(relu("1,3"), Sizes(shapes=larger)).assumptions[0]
+    with pytest.raises(ModelError, match="resizes to a size that was fixed"):
+        graph_of(model(header + "<int64[4] s = {1, 1, 4, 4}> { y = Resize(x, , , s) }"), shapes={"x": [1, 1, 9, 9]})
+    with pytest.raises(ModelError, match="not a standard ONNX operator"):
+        graph_of(model(header + "{ y = custom.Magic(x) }"), shapes={"x": [1, 1, 9, 9]})

@@ -34,7 +34,7 @@ def test_a_view_takes_no_time_and_leaves_no_gap():
 
 def peak(body):
     graph = graph_of(model(f"g (float[10,10] x) => (float[] y) {{ {body} }}", w=(10, 10)))
-    return peak_memory(graph, list(fuse(graph))) / 400
+    return peak_memory(graph, fuse(graph)) / 400
 
 
 def test_memory_is_reused_once_a_tensor_is_dead():
@@ -49,3 +49,12 @@ def test_a_residual_keeps_its_tensor_alive():
 def test_a_view_keeps_its_sources_alive_and_takes_no_memory():
     body = "a = MatMul(x, w) b = MatMul(a, w) v = Concat<axis = 0>(a, b) c = MatMul(v, w) y = Gemm<transA = 1>(c, c)"
     assert peak(body) == 3 + 2 + 2
+
+
+def test_independent_branches_run_one_at_a_time():
+    branches = " ".join(f"a{i} = MatMul(x, w) b{i} = MatMul(a{i}, w) s{i + 1} = Add(s{i}, b{i})" for i in range(8))
+    assert peak(f"s0 = Relu(x) {branches} y = Relu(s8)") == 6
+
+
+def test_a_tied_weight_counts_once():
+    assert peak("a = MatMul(x, w) t = Transpose(w) y = MatMul(a, t)") == 4
