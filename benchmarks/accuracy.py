@@ -7,6 +7,7 @@ FOLDER holds latencies.csv and graphs/. Nothing here is fitted. The exit code is
 
 import argparse
 import csv
+import hashlib
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -64,6 +65,11 @@ def batch_range(case: Case) -> str:
     return "1" if batch == 1 else "2 to 8" if batch <= 8 else "9 to 32" if batch <= 32 else "over 32"
 
 
+def half(case: Case) -> str:
+    """Study errors on the development half only. The other shows whether what was learned there carries over."""
+    return "held out" if hashlib.sha256(case.row["file"].encode()).digest()[0] % 2 else "development"
+
+
 def summary(cases: list[Case], field: str = "estimate_ms") -> dict[str, float]:
     return error_summary([getattr(case, field) for case in cases], [case.measured_ms for case in cases])
 
@@ -91,6 +97,7 @@ def main() -> int:
     with without_torch():
         cases = score(args.folder, Predictor(args.predictor))
     print_table("Set", cases, lambda case: "all")
+    print_table("Networks", cases, half)
     print_table("Source", cases, lambda case: case.row["source"])
     print_table("Device", cases, lambda case: case.device)
     print_table("Batch", cases, batch_range)

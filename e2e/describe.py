@@ -41,7 +41,7 @@ def workload(task: Task, dtype: str) -> Workload:
         extra = max(0, _traffic_only(task).traffic - shape.traffic)
     elif isinstance(shape, Rows):
         extra = _traffic_only(task).traffic - shape.traffic
-    return Workload(shape, dtype, _epilogue_ops(task), extra)
+    return canonical(Workload(shape, dtype, _epilogue_ops(task), extra))
 
 
 def own_dtype(task: Task) -> str | None:
@@ -64,7 +64,7 @@ def shape_of(task: Task) -> Shape:
     match task.kind:
         case "conv":
             (node,) = task.having(ops.CONVOLUTIONS)
-            return canonical(_conv(task, node, _residuals(task, node)))
+            return _conv(task, node, _residuals(task, node))
         case "matmul":
             anchors = task.having(ops.PRODUCTS)
             parts = [_product(task, node) for node in anchors]

@@ -2,7 +2,7 @@
 
 Programs are written already tiled, and the schedule only places stages and binds loops: splitting afterwards is
 several times slower, and fusing loops that index a tensor separately ruins TVM's byte counts. A program keeps its
-task's loop nest and every full-size tensor. Biases and activations stay in registers, so the roofline prices them.
+task's loop nest and main operands. The roofline prices its epilogue.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,7 +62,7 @@ def _matmul(shape: MatMul, tiling: Tiling) -> s_tir.Schedule:
     left = _input("left", shape.batch, axes[1].padded, shape.k)
     right = _input("right", shape.batch, shape.k, axes[2].padded)
     k = _reduction("k", shape.k)
-    return _tiled(axes, [left, right], lambda b, i, j: te.sum(left[b, i, k] * right[b, k, j], k), shape.residuals)
+    return _tiled(axes, [left, right], lambda b, i, j: te.sum(left[b, i, k] * right[b, k, j], k))
 
 
 def _conv(shape: Conv, tiling: Tiling) -> s_tir.Schedule:
@@ -77,7 +77,7 @@ def _conv(shape: Conv, tiling: Tiling) -> s_tir.Schedule:
         channel = c if shape.groups == 1 else f // filters * per_group + c
         return te.sum(image[n, row, col, channel] * weight[f, ky, kx, c], [ky, kx, c])
 
-    return _tiled(axes, [image, weight], point, shape.residuals)
+    return _tiled(axes, [image, weight], point)
 
 
 def _pool(shape: Pool, tiling: Tiling) -> s_tir.Schedule:
@@ -85,7 +85,7 @@ def _pool(shape: Pool, tiling: Tiling) -> s_tir.Schedule:
     image = _image(shape, axes, (1, 1), axes[3].padded)
     ky, kx = _reduction("ky", shape.kernel[0]), _reduction("kx", shape.kernel[1])
     sy, sx = shape.stride
-    return _tiled(axes, [image], lambda n, y, x, c: te.sum(image[n, y * sy + ky, x * sx + kx, c], [ky, kx]), 0)
+    return _tiled(axes, [image], lambda n, y, x, c: te.sum(image[n, y * sy + ky, x * sx + kx, c], [ky, kx]))
 
 
 def _pixel_axes(shape: Window, tiling: Tiling) -> list[_Axis]:
@@ -101,8 +101,8 @@ def _image(shape: Window, axes: Sequence[_Axis], dilation: tuple[int, int], chan
     return _input("image", axes[0].padded, *size, channels)
 
 
-def _tiled(axes: Sequence[_Axis], inputs: list[te.Tensor], point: Callable[..., Expr], residuals: int) -> Any:
-    """Accumulate each thread's points in registers, add the residuals, and write the tile."""
+def _tiled(axes: Sequence[_Axis], inputs: list[te.Tensor], point: Callable[..., Expr]) -> s_tir.Schedule:
+    """Accumulate each thread's points in registers, and write the tile."""
     rank = len(axes)
     # A grid has three axes. Where there are four, the shortest pixel axis becomes a loop around the others.
     order = sorted(range(rank - 1), key=lambda i: axes[i].blocks) if rank > 3 else list(range(rank - 1))
@@ -116,11 +116,10 @@ def _tiled(axes: Sequence[_Axis], inputs: list[te.Tensor], point: Callable[..., 
             for i, axis in enumerate(axes)
         ]
 
-    extras = [_input(f"residual{i}", *(axis.padded for axis in axes)) for i in range(min(residuals, _MAX_INPUTS - 1))]
     total = _stage("total", extents, lambda *loops: point(*coordinates(loops)))
-    out = _stage("out", extents, lambda *loops: sum((extra(*coordinates(loops)) for extra in extras), total(*loops)))
+    out = _stage("out", extents, lambda *loops: total(*loops))
     bindings = [*[""] * (rank - 3), "blockIdx.z", "blockIdx.y", "blockIdx.x", "threadIdx.y", "threadIdx.x"]
-    return _schedule([*inputs, *extras], [total], out, bindings)
+    return _schedule(inputs, [total], out, bindings)
 
 
 def _attention(shape: Attention, tiling: Tiling) -> s_tir.Schedule:

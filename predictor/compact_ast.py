@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 COLUMNS = 164
-# Raise this when a reference program or its features change. It retires cached ASTs and trained predictors.
+# Raise this when a reference program or any input of the network changes.
+# It retires cached ASTs and trained predictors.
 PROGRAM_VERSION = 1
 
 Floats = NDArray[np.float32]

@@ -49,7 +49,6 @@ def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roof
         log(0.1 + steps * 100 / device.boost_mhz / base),  # the main loop run end to end by one block
         _bounded_log(waves, 1 / 64, 32),
         log(blocks * tiling.m * tiling.n / (nest.batch * nest.m * nest.n)),
-        _bounded_log(nest.m, 1, 512) if matrix else 0.0,
         _bounded_log(nest.n, 1, 512) if matrix else 0.0,
         _bounded_log(workload.bytes / (device.l2_mb * 2**20), 1 / 8, 8),
         # Operand bytes that an SM multiplies each cycle: the same for a tensor core in int8, fp16 and tf32.

@@ -17,5 +17,5 @@ class Settings:
     layers: int = 2
     hidden: int = 192  # of the codes and the decoder
     device_noise: float = 0.2
-    program_dropout: float = 0.3
+    program_dropout: float = 0.7
     physics_weight: float = 1.0  # of the penalty on answers that no hardware could give

@@ -4,7 +4,7 @@ A shape holds the geometry alone, so that one reference program serves every dty
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -215,11 +215,18 @@ class Workload:
         return (self.shape.traffic + self.extra_traffic) * WIDTH[self.dtype]
 
 
-def canonical(shape: Shape) -> Shape:
-    """With channels last, a 1x1 convolution is a matrix product, so measurements of either teach both."""
+def canonical(workload: Workload) -> Workload:
+    """The form that the predictor sees, for measured rows and models alike.
+
+    With channels last, a 1x1 convolution is a matrix product, so measurements of either teach both. A residual counts
+    as traffic only: few sources have any, and in the program it would tell the network which source a row is from.
+    """
+    shape = workload.shape
     if isinstance(shape, Conv) and shape.kernel == (1, 1) and shape.groups == 1:
-        return MatMul(*shape.nest, shape.residuals)
-    return shape
+        shape = MatMul(*shape.nest)
+    elif isinstance(shape, Conv | MatMul):
+        shape = replace(shape, residuals=0)
+    return replace(workload, shape=shape, extra_traffic=workload.extra_traffic + workload.shape.traffic - shape.traffic)
 
 
 def shape_key(shape: Shape) -> str:

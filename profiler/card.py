@@ -12,8 +12,7 @@ from typing import Any
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.trained import FORMAT_VERSION, spec_digest
-from cdmpp.predictor.workload import canonical
-from cdmpp.profiler.selection import grouped
+from cdmpp.profiler.selection import grouped, workload_of
 from cdmpp.profiler.sources import source_named
 from cdmpp.profiler.store import Measurement
 
@@ -55,7 +54,7 @@ def make_card(
 
 
 def _coverage(rows: Sequence[Measurement]) -> dict[str, dict[str, int]]:
-    kinds = sorted(grouped(rows, lambda row: canonical(row.shape).kind).items())
+    kinds = sorted(grouped(rows, lambda row: workload_of(row).shape.kind).items())
     return {kind: dict(sorted(Counter(row.dtype for row in members).items())) for kind, members in kinds}
 
 

@@ -4,11 +4,10 @@ import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 from cdmpp.predictor.roofline import roofline
-from cdmpp.predictor.workload import Conv, MatMul, Shape, Workload, canonical, shape_key
+from cdmpp.predictor.workload import Shape, Workload, canonical, shape_key
 from cdmpp.profiler.sources import source_named, unfit
 from cdmpp.profiler.store import Measurement
 
@@ -20,7 +19,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def workload_of(row: Measurement) -> Workload:
-    return Workload(canonical(row.shape), row.dtype)
+    return canonical(Workload(row.shape, row.dtype))
 
 
 def usable(rows: Iterable[Measurement]) -> tuple[list[Measurement], Counter[str]]:
@@ -55,8 +54,7 @@ def select(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurem
 
 def split_of(shape: Shape) -> str:
     """A shape falls on one side on every device, in every dtype, with any residual and under every seed."""
-    shape = canonical(shape)
-    draw = _draw(replace(shape, residuals=0) if isinstance(shape, Conv | MatMul) else shape, "split")
+    draw = _draw(canonical(Workload(shape, "fp32")).shape, "split")
     return "train" if draw < 0.8 else "validation" if draw < 0.9 else "test"
 
 

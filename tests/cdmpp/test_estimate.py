@@ -208,3 +208,12 @@ def test_our_own_fault_exits_3(cli, monkeypatch):
     monkeypatch.setattr("cdmpp.api.timeline", lambda *args: 1 / 0)
     result = cli(*RESNET)
     assert (result.exit_code, result.stdout) == (3, "") and "fault in cdmpp" in result.stderr
+
+
+@pytest.mark.parametrize("device", ["v100", "jetson-nano"])
+def test_a_residual_adds_its_traffic_and_nothing_else(device):
+    def latency(last):
+        text = f"g (float[1,256,14,14] x, float[256,256,3,3] w) => (float[] y) {{ c = Conv<pads = [1, 1, 1, 1]>(x, w) {last} }}"
+        return cdmpp.estimate(model(text), device, dtype="fp16").latency_ms
+
+    assert latency("y = Add(c, x)") == pytest.approx(latency("y = Identity(c)"), rel=0.05)
