@@ -211,9 +211,10 @@ def test_our_own_fault_exits_3(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["v100", "jetson-nano"])
-def test_a_residual_adds_its_traffic_and_nothing_else(device):
+def test_a_residual_costs_something_and_no_more_than_its_traffic(device):
     def latency(last):
         text = f"g (float[1,256,14,14] x, float[256,256,3,3] w) => (float[] y) {{ c = Conv<pads = [1, 1, 1, 1]>(x, w) {last} }}"
         return cdmpp.estimate(model(text), device, dtype="fp16").latency_ms
 
-    assert latency("y = Add(c, x)") == pytest.approx(latency("y = Identity(c)"), rel=0.05)
+    image, weights = 256 * 14 * 14, 256 * 256 * 9
+    assert 1 < latency("y = Add(c, x)") / latency("y = Identity(c)") < (3 * image + weights) / (2 * image + weights)
