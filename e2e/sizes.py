@@ -68,10 +68,11 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes) -> Binding:
             if name in sizes.shapes and shapes[name][0] != batch:
                 raise ModelError(f"--shape {name} gives a batch of {shapes[name][0]}, but the batch is {batch}.")
             shapes[name][0] = rebatched_from
-        if any(isinstance(old, int) and old != new for old, new in zip(shape, shapes[name], strict=True)):
+        original = tuple(old if isinstance(old, int) else new for old, new in zip(shape, shapes[name], strict=True))
+        if original != tuple(shapes[name]):
             resized = True
             assumptions.append(
-                f"'{name}' was exported as {format_shape(shape)}. Sizes written into the graph stay as they are."
+                f"'{name}' was exported as {format_shape(original)}. Sizes written into the graph are kept."
             )
     _refuse_open(shapes)
     fixed = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
