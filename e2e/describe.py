@@ -21,9 +21,6 @@ from cdmpp.predictor.workload import (
     ceil_div,
 )
 
-_ROWWISE = ops.REDUCTIONS | ops.NORMALISATIONS
-_CONTRACTIONS = ops.CONVOLUTIONS | ops.PRODUCTS
-
 
 def macs(task: Task) -> int:
     """The multiply-accumulates of convolutions and matrix products, without bias adds."""
@@ -46,7 +43,7 @@ def workload(task: Task, dtype: str) -> Workload:
 
 def own_dtype(task: Task) -> str | None:
     """The dtype that the model gives the task's arithmetic. None: a convolution or product in no supported type."""
-    if anchors := task.having(_CONTRACTIONS):
+    if anchors := task.having(ops.CONTRACTIONS):
         return FLOAT_DTYPES.get(task.tensors[anchors[0].inputs[0]].dtype)
     floats = (FLOAT_DTYPES.get(task.tensors[name].dtype) for name in (*task.outputs, *task.inputs))
     return next(filter(None, floats), "fp32")
@@ -57,7 +54,7 @@ def _epilogue_ops(task: Task) -> int:
     if task.kind not in ("conv", "matmul"):
         return 0
     costs = (ops.vector_cost(node.op) for node in task.nodes if node.op not in ("Add", "BatchNormalization"))
-    return sum(costs) // len(task.having(_CONTRACTIONS))
+    return sum(costs) // len(task.having(ops.CONTRACTIONS))
 
 
 def shape_of(task: Task) -> Shape:
@@ -140,7 +137,7 @@ def _attention(task: Task) -> Attention:
 
 
 def _rows(task: Task) -> Rows:
-    anchors = task.having(_ROWWISE)
+    anchors = task.having(ops.ROWWISE)
     source = task.tensors[anchors[0].inputs[0]]
     size, cols = max(source.size, 1), max(prod(source.shape[axis] for axis in anchors[0].attrs["axes"]), 1)
     passes = sum(1 if node.op in ops.REDUCTIONS or node.op == "RMSNormalization" else 2 for node in anchors)

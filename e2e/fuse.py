@@ -11,7 +11,6 @@ from cdmpp.e2e.graph import Graph, Node
 from cdmpp.e2e.partition import Accept, Group, Partition
 from cdmpp.e2e.task import Task
 
-_ROWWISE = ops.REDUCTIONS | ops.NORMALISATIONS
 _LIGHT = ops.POINTWISE | ops.MOVES
 # Fused attention keeps a query's output in registers, and no library does so for wider heads.
 _MAX_HEAD_DIM = 512
@@ -37,7 +36,7 @@ def _attention(part: Partition) -> None:
         query, value = tensors[first.inputs[0]].shape, tensors[second.inputs[1]].shape
         if len(value) < 2 or value[-2] != tensors[first.output].shape[-1] or max(query[-1], value[-1]) > _MAX_HEAD_DIM:
             continue
-        rowwise = (node for node in middle if node.op in _ROWWISE)
+        rowwise = (node for node in middle if node.op in ops.ROWWISE)
         along_keys = all(node.attrs["axes"] == (len(tensors[node.inputs[0]].shape) - 1,) for node in rowwise)
         if along_keys and any(node.op in ("Softmax", "Exp") for node in middle):
             after = part.grow(second, lambda node: node.op in ("Transpose", "Reshape", "Cast"))
@@ -46,7 +45,7 @@ def _attention(part: Partition) -> None:
 
 def _convolutions_and_products(part: Partition) -> None:
     """Each takes the pointwise work after it. Of two that meet in a sum, the one that ends last takes it."""
-    for anchor in part.free(ops.CONVOLUTIONS | ops.PRODUCTS, deepest_first=True):
+    for anchor in part.free(ops.CONTRACTIONS, deepest_first=True):
         convolution = anchor.op in ops.CONVOLUTIONS
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
         operands = part.absorb([anchor], _padding_or_layout if convolution else _strided_operand)
@@ -95,7 +94,7 @@ def _parallel_products(part: Partition) -> None:
 
 def _row_reductions(part: Partition) -> None:
     """Reductions over the same rows and the pointwise work around them: any spelling of a normalisation."""
-    for anchor in part.free(_ROWWISE):
+    for anchor in part.free(ops.ROWWISE):
         source = part.graph.tensors[anchor.inputs[0]]
         cols = prod(source.shape[axis] for axis in anchor.attrs["axes"])
         nodes = part.grow(anchor, _within_rows(part, source.size, cols, ("Reshape", "Transpose")))
@@ -104,7 +103,7 @@ def _row_reductions(part: Partition) -> None:
 
 def _within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) -> Accept:
     def accept(node: Node) -> bool:
-        if node.op in _ROWWISE:
+        if node.op in ops.ROWWISE:
             source = part.graph.tensors[node.inputs[0]]
             return source.size == size and prod(source.shape[axis] for axis in node.attrs["axes"]) == cols
         return (node.op in ops.POINTWISE or node.op in moves) and size in (part.size(node), part.size(node) * cols)

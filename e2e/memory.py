@@ -26,7 +26,7 @@ def peak_memory(graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[T
 def _peak(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task]) -> int:
     tensors = graph.tensors
     narrow = {name for task in eight_bit for name in task.outputs}
-    narrow |= {node.inputs[1] for task in eight_bit for node in task.having(ops.CONVOLUTIONS | ops.PRODUCTS)}
+    narrow |= {node.inputs[1] for task in eight_bit for node in task.having(ops.CONTRACTIONS)}
 
     def size(name: str) -> int:
         return tensors[name].size if name in narrow else tensors[name].bytes

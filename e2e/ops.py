@@ -20,7 +20,9 @@ POOLS = _names("AveragePool MaxPool")
 CONVOLUTIONS = _names("Conv ConvTranspose")
 PRODUCTS = _names("Gemm MatMul")
 
-LOWERED = POINTWISE | MOVES | REDUCTIONS | NORMALISATIONS | POOLS | CONVOLUTIONS | PRODUCTS
+ROWWISE = REDUCTIONS | NORMALISATIONS
+CONTRACTIONS = CONVOLUTIONS | PRODUCTS
+LOWERED = POINTWISE | MOVES | ROWWISE | POOLS | CONTRACTIONS
 # Any other operator, or a form of one that cannot be lowered. It gets a fallback price.
 OPAQUE = "Opaque"
 

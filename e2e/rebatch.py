@@ -72,7 +72,7 @@ def _follow(graph: Graph, node: Node, index: int, place: _Place, batch: int) -> 
         return _through_reshape(prod(shape[:axis]) * place.outer, out, batch)
     if op == "Transpose":
         aligned = attrs["perm"].index(axis)
-    elif op in ops.REDUCTIONS | ops.NORMALISATIONS:
+    elif op in ops.ROWWISE:
         dropped = sum(a < axis for a in attrs["axes"]) if len(out) < len(shape) else 0
         aligned = None if index or axis in attrs["axes"] else axis - dropped
     elif op == "MatMul":
