@@ -139,7 +139,7 @@ def _attention(task: Task) -> Attention:
 def _rows(task: Task) -> Rows:
     anchors = task.having(ops.ROWWISE)
     source = task.tensors[anchors[0].inputs[0]]
-    size, cols = max(source.size, 1), max(prod(source.shape[axis] for axis in anchors[0].attrs["axes"]), 1)
+    size, cols = max(source.size, 1), max(source.extent(anchors[0].attrs["axes"]), 1)
     passes = sum(1 if node.op in ops.REDUCTIONS or node.op == "RMSNormalization" else 2 for node in anchors)
     inputs = max(1, round(_traffic_only(task).reads / size - 0.01))
     reduced = task.tensors[task.outputs[0]].size < size

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from math import prod
 
 import networkx as nx
 
@@ -96,7 +95,7 @@ def _row_reductions(part: Partition) -> None:
     """Reductions over the same rows and the pointwise work around them: any spelling of a normalisation."""
     for anchor in part.free(ops.ROWWISE):
         source = part.graph.tensors[anchor.inputs[0]]
-        cols = prod(source.shape[axis] for axis in anchor.attrs["axes"])
+        cols = source.extent(anchor.attrs["axes"])
         nodes = part.grow(anchor, _within_rows(part, source.size, cols, ("Reshape", "Transpose")))
         part.claim("rows", part.absorb(nodes, lambda node: node.op in _LIGHT))
 
@@ -105,7 +104,7 @@ def _within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) 
     def accept(node: Node) -> bool:
         if node.op in ops.ROWWISE:
             source = part.graph.tensors[node.inputs[0]]
-            return source.size == size and prod(source.shape[axis] for axis in node.attrs["axes"]) == cols
+            return source.size == size and source.extent(node.attrs["axes"]) == cols
         return (node.op in ops.POINTWISE or node.op in moves) and size in (part.size(node), part.size(node) * cols)
 
     return accept

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -22,6 +22,10 @@ class Tensor:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    def extent(self, axes: Iterable[int]) -> int:
+        """The number of elements along these axes together, such as those that a reduction folds into one."""
+        return prod(self.shape[axis] for axis in axes)
 
     @property
     def bytes(self) -> int:

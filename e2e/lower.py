@@ -1,6 +1,7 @@
 """Lower a task to a runnable TIR function, through TOPI wherever it has the operator."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 from tvm import te, tirx, topi
@@ -91,7 +92,7 @@ def _pool(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
 
 
 def _mean(x: te.Tensor, axes: tuple[int, ...]) -> te.Tensor:
-    count = Tensor(tuple(_shape(x)[axis] for axis in axes), "").size
+    count = prod(_shape(x)[axis] for axis in axes)
     total = topi.sum(x, axes, True)
     return te.compute(total.shape, lambda *i: te.div(total(*i), tirx.const(count, x.dtype)), "mean")
 

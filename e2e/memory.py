@@ -1,6 +1,6 @@
 """Peak device memory: the weights, and the most activations that are alive at once."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 
 import networkx as nx
@@ -15,15 +15,6 @@ def peak_memory(graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[T
 
     Tasks in `eight_bit` hold their weights and outputs at a byte an element.
     """
-    levels = list(tasks)
-    backwards: nx.DiGraph[Task] = nx.DiGraph()
-    backwards.add_nodes_from(reversed(levels))
-    backwards.add_edges_from((reader, source) for source in reversed(levels) for reader in tasks.successors(source))
-    branches = nx.dfs_postorder_nodes(backwards)
-    return min(_peak(graph, order, eight_bit) for order in (levels, list(branches)))
-
-
-def _peak(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task]) -> int:
     tensors = graph.tensors
     narrow = {name for task in eight_bit for name in task.outputs}
     narrow |= {node.inputs[1] for task in eight_bit for node in task.having(ops.CONTRACTIONS)}
@@ -31,8 +22,18 @@ def _peak(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task]) -> i
     def size(name: str) -> int:
         return tensors[name].size if name in narrow else tensors[name].bytes
 
-    constants = (name for task in order for name in task.inputs if tensors[name].constant)
+    constants = (name for task in tasks for name in task.inputs if tensors[name].constant)
     weights = {(tensors[name].storage or name, size(name)) for name in constants}
+    levels = list(tasks)
+    backwards: nx.DiGraph[Task] = nx.DiGraph()
+    backwards.add_nodes_from(reversed(levels))
+    backwards.add_edges_from((reader, source) for source in reversed(levels) for reader in tasks.successors(source))
+    branches = nx.dfs_postorder_nodes(backwards)
+    activations = min(_peak_activations(graph, order, size) for order in (levels, list(branches)))
+    return sum(count for _, count in weights) + activations
+
+
+def _peak_activations(graph: Graph, order: Sequence[Task], size: Callable[[str], int]) -> int:
     # The caller's buffers, for the inputs and outputs, are there throughout.
     end = len(order) - 1
     last = dict.fromkeys((*graph.inputs, *graph.outputs), end)
@@ -48,4 +49,4 @@ def _peak(graph: Graph, order: Sequence[Task], eight_bit: Collection[Task]) -> i
     for name, step in first.items():
         change[step] += size(name)
         change[last[name] + 1] -= size(name)
-    return sum(count for _, count in weights) + max(accumulate(change))
+    return max(accumulate(change))

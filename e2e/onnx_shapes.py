@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ class Scope:
         constant = all(self.tensors[name].constant for name in inputs) and not _RANDOM.fullmatch(node.op_type)
         types = self._infer(node, inputs)
         shapes = {name: self._static(name, types.get(name)) for name in outputs}
-        small = all(shape is None or Tensor(shape[0], "").size <= _MAX_FOLDED for shape in shapes.values())
+        small = all(shape is None or prod(shape[0]) <= _MAX_FOLDED for shape in shapes.values())
         values = self._evaluate(node, inputs) if constant and small else None
         for i, name in enumerate(outputs):
             if values is not None:

@@ -11,9 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from cdmpp.e2e.ast_cache import Program, compact_asts, read_cached
-from cdmpp.e2e.schedule import reference_tiling
+from cdmpp.e2e.price import reference_queries
 from cdmpp.predictor.compact_ast import CompactAst
-from cdmpp.predictor.inputs import Query, to_inputs
+from cdmpp.predictor.inputs import to_inputs
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
 from cdmpp.predictor.samples import Samples, make_twins
 from cdmpp.profiler.selection import grouped, workload_of
@@ -26,13 +26,8 @@ _CHUNK = 250
 
 
 def to_samples(rows: Sequence[Measurement], progress: Progress) -> Samples:
-    workloads = [workload_of(row) for row in rows]
-    programs = [(workload.shape, reference_tiling(workload.shape)) for workload in workloads]
-    asts = _featurise(list(dict.fromkeys(programs)), progress)
-    queries = [
-        Query(workload, program[1], asts[program], row.device, row.runtime)
-        for row, workload, program in zip(rows, workloads, programs, strict=True)
-    ]
+    cases = [(workload_of(row), row.device, row.runtime) for row in rows]
+    queries = reference_queries(cases, lambda programs: _featurise(programs, progress))
     harnesses = grouped(rows, _harness)
     numbers = {key: number for number, key in enumerate(harnesses)}
     limits = {key: _overhead_limit(members) for key, members in harnesses.items()}
