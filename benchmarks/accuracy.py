@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cdmpp.commands.common import progress_bars, without_torch
+from cdmpp.e2e.formats.files import read_model
 from cdmpp.e2e.load import load
-from cdmpp.e2e.onnx_file import read_onnx
 from cdmpp.e2e.pipeline import timeline
 from cdmpp.e2e.precision import choose_precision
 from cdmpp.e2e.sizes import Sizes
@@ -48,7 +48,9 @@ def score(folder: Path, predictor: Predictor) -> list[Case]:
     cases: list[Case] = []
     with progress_bars() as progress:
         for (name, batch, seq), members in by_graph.items():
-            graph = load(read_onnx(folder / "graphs" / name), Sizes(batch, {"seq": int(seq)} if seq else {})).graph
+            graph = load(
+                read_model(folder / "graphs" / name).model, Sizes(batch, {"seq": int(seq)} if seq else {})
+            ).graph
             for row in members:
                 device, measured = find_device(row["device"]), float(row["latency_ms"])
                 run = timeline(graph, choose_precision(row["dtype"], device), "vendor", predictor)

@@ -25,6 +25,8 @@ class Kernel:
     latency_us: float
     bound: str
     source: str
+    phase: str | None
+    runs: int
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,17 @@ class Estimate:
     device_title: str
     runtime: str
     dtype: str
+    weight_dtype: str | None
     batch: int
     inputs: Mapping[str, tuple[int, ...]] = field(hash=False)
     latency_ms: float
     interval_ms: tuple[float, float]
     throughput_per_s: float
+    prompt_tokens: int | None
+    output_tokens: int | None
+    ttft_ms: float | None
+    tpot_ms: float | None
+    kv_cache_bytes: int | None
     macs: int
     peak_memory_bytes: int
     device_memory_bytes: int

@@ -1,10 +1,11 @@
 """Say what work a task is, in the terms that measured kernels share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
 from cdmpp.e2e import ops
-from cdmpp.e2e.graph import FLOAT_DTYPES, Node
+from cdmpp.e2e.graph import FLOAT_DTYPES, Node, Tensor, is_narrow
 from cdmpp.e2e.task import Task
 from cdmpp.predictor.workload import (
     WIDTH,
@@ -23,30 +24,56 @@ from cdmpp.predictor.workload import (
 
 
 def macs(task: Task) -> int:
-    """The multiply-accumulates of convolutions and matrix products, without bias adds."""
-    total = sum(prod(_product(task, node).nest) for node in task.having(ops.PRODUCTS))
-    for node in task.having(ops.CONVOLUTIONS):
+    return sum(node_macs(task.tensors, node) for node in task.nodes)
+
+
+def node_macs(tensors: Mapping[str, Tensor], node: Node) -> int:
+    """The multiply-accumulates of convolutions, matrix products and recurrent layers, without bias adds."""
+    if node.op in ops.PRODUCTS:
+        return prod(_product(tensors, node).nest)
+    if node.op in ops.CONVOLUTIONS:
         # Every weight meets each pixel of the output, or of the input if the convolution is transposed.
-        batch, _, *pixels = task.tensors[node.output if node.op == "Conv" else node.inputs[0]].shape
-        total += batch * prod(pixels) * task.tensors[node.inputs[1]].size
-    return total
+        batch, _, *pixels = tensors[node.output if node.op == "Conv" else node.inputs[0]].shape
+        return batch * prod(pixels) * tensors[node.inputs[1]].size
+    if node.op == "Recurrence":
+        return tensors[node.inputs[0]].size * tensors[node.output].shape[-1]
+    return 0
 
 
 def workload(task: Task, dtype: str) -> Workload:
-    shape, extra = shape_of(task), 0
+    shape, extra, packing = shape_of(task), 0, 1.0
     if isinstance(shape, Attention):
         extra = max(0, _traffic_only(task).traffic - shape.traffic)
     elif isinstance(shape, Rows):
         extra = _traffic_only(task).traffic - shape.traffic
-    return canonical(Workload(shape, dtype, _epilogue_ops(task), extra))
+    elif not isinstance(shape, Pointwise):
+        extra, packing = _quantised_traffic(task, shape, WIDTH[dtype])
+    return canonical(Workload(shape, dtype, _epilogue_ops(task), extra, packing))
 
 
 def own_dtype(task: Task) -> str | None:
     """The dtype that the model gives the task's arithmetic. None: a convolution or product in no supported type."""
     if anchors := task.having(ops.CONTRACTIONS):
-        return FLOAT_DTYPES.get(task.tensors[anchors[0].inputs[0]].dtype)
+        operands = [task.tensors[name] for name in anchors[0].inputs[:2]]
+        narrow = {"fp8" if "float" in x.packed else "int8" if "int" in x.packed else None for x in operands}
+        quantised = narrow.pop() if len(narrow) == 1 and task.kind != "attention" else None
+        return quantised or FLOAT_DTYPES.get(operands[0].dtype)
     floats = (FLOAT_DTYPES.get(task.tensors[name].dtype) for name in (*task.outputs, *task.inputs))
     return next(filter(None, floats), "fp32")
+
+
+def _quantised_traffic(task: Task, shape: Conv | MatMul | Pool, width: int) -> tuple[int, float]:
+    """The elements to add because tensors are narrower or wider than the arithmetic, and the weights' own ratio."""
+    right = [task.tensors[node.inputs[1]] for node in task.having(ops.CONTRACTIONS)]
+    weights = [tensor for tensor in right if tensor.constant]
+    others = [tensor for name in (*task.inputs, *task.outputs) if not (tensor := task.tensors[name]).constant]
+
+    def ratio(tensors: list[Tensor]) -> float:
+        quantised = any(tensor.packed or is_narrow(tensor.dtype) for tensor in tensors)
+        return sum(x.bytes for x in tensors) / sum(x.size * width for x in tensors) if quantised else 1.0
+
+    stored = min(sum(tensor.size for tensor in weights), shape.traffic)
+    return int((ratio(weights) - 1) * stored + (ratio(others) - 1) * (shape.traffic - stored)), ratio(weights)
 
 
 def _epilogue_ops(task: Task) -> int:
@@ -64,7 +91,7 @@ def shape_of(task: Task) -> Shape:
             return _conv(task, node, _residuals(task, node))
         case "matmul":
             anchors = task.having(ops.PRODUCTS)
-            parts = [_product(task, node) for node in anchors]
+            parts = [_product(task.tensors, node) for node in anchors]
             return MatMul(parts[0].batch, parts[0].m, sum(p.n for p in parts), parts[0].k, _residuals(task, anchors[0]))
         case "attention":
             return _attention(task)
@@ -104,8 +131,8 @@ def _conv(task: Task, node: Node, residuals: int) -> Conv:
     return Conv(batch, channels, size, size, taps, (1, 1), filters * prod(stride), groups, (1, 1), residuals)
 
 
-def _product(task: Task, node: Node) -> MatMul:
-    left, right, out = (task.tensors[name] for name in (*node.inputs[:2], node.output))
+def _product(tensors: Mapping[str, Tensor], node: Node) -> MatMul:
+    left, right, out = (tensors[name] for name in (*node.inputs[:2], node.output))
     k = left.shape[0 if node.attrs.get("transA") else -1]
     n = out.shape[-1] if len(right.shape) > 1 else 1
     # One right matrix serves all of the left's, so those are further rows of a single product.
@@ -133,7 +160,18 @@ def _attention(task: Task) -> Attention:
         name = max(node.inputs, key=lambda source: task.tensors[source].size)
         sharing *= task.tensors[node.output].size // task.tensors[name].size if node.op == "Expand" else 1
     sharing = sharing if problems % sharing == 0 else 1
-    return Attention(problems // sharing, sharing, 1, q_len, kv_len, head_dim, out.size // (problems * q_len))
+    dense = Attention(problems // sharing, sharing, 1, q_len, kv_len, head_dim, out.size // (problems * q_len))
+    return next((_banded(dense, node) for node in task.nodes if node.op == "Band"), dense)
+
+
+def _banded(dense: Attention, band: Node) -> Attention:
+    """A kernel skips the keys that a causal mask or a window hides, if the operator tells it of them."""
+    low, high = band.attrs["low"], band.attrs["high"]
+    end = dense.kv_len if high is None else min(dense.kv_len, dense.q_len + high)
+    seen = replace(dense, kv_len=max(1, end - max(0, low or 0)), causal=high is not None and dense.q_len + high <= end)
+    if low is None or high is None:
+        return seen
+    return min(seen, replace(dense, kv_len=max(1, high - low + 1)), key=lambda shape: shape.scores)
 
 
 def _rows(task: Task) -> Rows:

@@ -1,7 +1,7 @@
 """Cut a graph into the kernels that a runtime would launch. Rules run in order, each on the nodes still free."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 
 import networkx as nx
 
@@ -48,7 +48,13 @@ def _convolutions_and_products(part: Partition) -> None:
         convolution = anchor.op in ops.CONVOLUTIONS
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
         operands = part.absorb([anchor], _padding_or_layout if convolution else _strided_operand)
-        part.claim("conv" if convolution else "matmul", list({*nodes, *operands}))
+        factors = part.absorb(nodes, lambda node: node.op in ops.POINTWISE and not _activations(part, node.inputs))
+        part.claim("conv" if convolution else "matmul", list({*nodes, *operands, *factors}))
+
+
+def _activations(part: Partition, names: Iterable[str]) -> list[str]:
+    """Without single numbers, such as a scale that is found at run time."""
+    return [name for name in names if not (tensor := part.graph.tensors[name]).constant and tensor.size > 1]
 
 
 def _epilogue(part: Partition, size: int, convolution: bool) -> Accept:
@@ -77,15 +83,16 @@ def _strided_operand(node: Node) -> bool:
 def _parallel_products(part: Partition) -> None:
     """Products of one activation with different weights, such as Q, K and V, become one wider product."""
     tensors = part.graph.tensors
-    siblings: dict[tuple[str, object], list[Group]] = defaultdict(list)
+    siblings: dict[object, list[Group]] = defaultdict(list)
     for group in part.groups():
-        anchor = group.nodes[0]
-        if anchor.op not in ops.PRODUCTS:
+        if group.kind != "matmul":
             continue
-        left, right = anchor.inputs[:2]
-        activations = [name for name in part.inputs(group) if not tensors[name].constant]
-        if activations == [left] and tensors[right].constant and len(tensors[right].shape) == 2:
-            siblings[left, anchor.attrs.get("transA", 0)].append(group)
+        anchor = next(node for node in group.nodes if node.op in ops.PRODUCTS)
+        left, weight = anchor.inputs[0], tensors[anchor.inputs[1]]
+        # Groups that read the same tensors cannot depend on each other.
+        reads = frozenset(name for name in part.inputs(group) if not tensors[name].constant)
+        if _activations(part, reads) == [left] and weight.constant and len(weight.shape) == 2:
+            siblings[reads, anchor.attrs.get("transA", 0), weight.packed].append(group)
     for groups in siblings.values():
         if len(groups) <= _MAX_MERGED:
             part.claim("matmul", [node for group in groups for node in group.nodes])
@@ -119,18 +126,17 @@ def _pools(part: Partition) -> None:
 def _concatenations_in_place(part: Partition) -> None:
     """Kernels write straight into their part of a concatenation, if it is the only one that wants their output."""
     graph = part.graph
+    uses = Counter(name for node in graph.nodes if node.op == "Concat" for name in node.inputs)
 
     def placeable(name: str) -> bool:
         source = graph.producer.get(name)
         if source is None or name in graph.outputs:
             return False
         written = source in part.owner if source.op == "Concat" or part.is_view(source) else True
-        return (
-            written and sum(reader.inputs.count(name) for reader in graph.consumers[name] if reader.op == "Concat") == 1
-        )
+        return written and uses[name] == 1
 
     for node in part.free(["Concat"]):
-        if all(map(placeable, node.inputs)):
+        if node.attrs.get("in_place") or all(map(placeable, node.inputs)):
             part.claim("view", [node])
 
 
@@ -140,9 +146,9 @@ def _pointwise(part: Partition) -> None:
         part.claim("view" if all(map(part.is_view, nodes)) else "pointwise", nodes)
 
 
-def _opaque(part: Partition) -> None:
-    for node in part.free([ops.OPAQUE]):
-        part.claim("opaque", [node])
+def _alone(part: Partition) -> None:
+    for node in part.free([*ops.ROUTINES, ops.OPAQUE]):
+        part.claim("opaque" if node.op == ops.OPAQUE else "routine", [node])
 
 
 RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
@@ -154,7 +160,7 @@ RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
         _pools,
         _concatenations_in_place,
         _pointwise,
-        _opaque,
+        _alone,
     ),
 }
 

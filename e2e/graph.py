@@ -1,15 +1,25 @@
 """The graph that every loader produces: static shapes, no weights, and only the nodes that run."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 FLOAT_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_WIDTH = {"float64": 8, "int64": 8, "uint64": 8, "float32": 4, "int32": 4, "uint32": 4}
-_WIDTH |= {"float16": 2, "bfloat16": 2, "int16": 2, "uint16": 2, "complex64": 8, "complex128": 16}
+_BITS = re.compile("[0-9]+")
+
+
+@functools.cache
+def bits_of(dtype: str) -> int:
+    return int(match[0]) if (match := _BITS.search(dtype)) else 8
+
+
+def is_narrow(dtype: str) -> bool:
+    """Whether it is a type that values are quantised to."""
+    return bits_of(dtype) <= 8 and dtype not in ("bool", "object")
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,8 @@ class Tensor:
     dtype: str  # NumPy's name for it
     constant: bool = False  # a weight, or computed from weights and shapes alone
     storage: str = field(default="", compare=False, repr=False)  # the weight that this one merely rearranges
+    packed: str = ""  # the narrow dtype that it is kept in, if kernels dequantise it as they read it
+    packed_bits: float = 0  # of one element then, with its share of the scales
 
     @property
     def size(self) -> int:
@@ -29,7 +41,7 @@ class Tensor:
 
     @property
     def bytes(self) -> int:
-        return self.size * _WIDTH.get(self.dtype, 1)
+        return ceil(self.size * (self.packed_bits or bits_of(self.dtype)) / 8)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,18 +1,23 @@
 """From an ONNX model and the user's sizes to a graph."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-import networkx as nx
 import onnx
-import onnx.inliner
 
-from cdmpp.e2e import ops
-from cdmpp.e2e.graph import Graph, Node
-from cdmpp.e2e.onnx_nodes import to_nodes
-from cdmpp.e2e.onnx_shapes import Scope, declared_shape, node_name
+from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.guesses import Guesses
+from cdmpp.e2e.inference import Type, Value, read_type
+from cdmpp.e2e.order import live_in_order
+from cdmpp.e2e.packing import pack_activations
 from cdmpp.e2e.rebatch import rebatch
-from cdmpp.e2e.sizes import Sizes, bind
+from cdmpp.e2e.site import MismatchError
+from cdmpp.e2e.sizes import Binding, Sizes, bind, check_names
+from cdmpp.e2e.trace import Frame, Tracer, check_text, opsets_of
+from cdmpp.e2e.weights import fold_weights, weight_inputs
 from cdmpp.errors import ModelError
+
+_MOST_RETRIES = 6
 
 
 @dataclass(frozen=True)
@@ -20,98 +25,94 @@ class Loaded:
     graph: Graph
     batch: int
     assumptions: tuple[str, ...]
+    warnings: tuple[tuple[str, str], ...]  # each a code and a message
 
 
-def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
-    _check_whole(model)
-    if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model)
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise ModelError(f"The model's local functions cannot be inlined: {error}") from None
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    sparse = {tensor.values.name: tensor for tensor in model.graph.sparse_initializer}
-    inputs = {info.name: info.type for info in model.graph.input if info.name not in weights | sparse}
-    outputs = tuple(info.name for info in model.graph.output)
-    for name, info in inputs.items():
-        if not info.HasField("tensor_type"):
-            raise ModelError(f"The input '{name}' is not a plain tensor, and cdmpp reads no sequences or maps.")
-    binding = bind({name: declared_shape(info) for name, info in inputs.items()}, sizes)
-
-    scope = Scope(model, binding.dims, trust_stated=not binding.resized)
-    for name, shape in binding.shapes.items():
-        scope.add(name, shape, inputs[name].tensor_type.elem_type)
-    for name, tensor in weights.items():
-        scope.add_stored(name, tensor)
-    for name, packed in sparse.items():
-        scope.add(name, tuple(packed.dims), packed.values.data_type, constant=True)
-    protos = _live_in_order(model.graph, set(scope.tensors))
-    for proto in protos:
-        if binding.resized and proto.op_type == "Resize" and any(proto.input[3:]):
-            raise ModelError(
-                f"--shape cannot apply: the node '{node_name(proto)}' resizes to a size that was fixed at export."
-                " Export the model at the new size, or with open dimensions."
-            )
-    needed = {*outputs, *(name for proto in protos for name in proto.input if name)}
-    nodes = [node for proto in protos for node in _convert(proto, scope, needed)]
-
-    graph, assumptions = Graph(tuple(nodes), scope.tensors, tuple(inputs), outputs).pruned(), binding.assumptions
-    if binding.exported_batch:
-        graph = rebatch(graph, binding.exported_batch, binding.batch)
-        assumptions.append(f"The model was exported for a batch of {binding.exported_batch}, and was re-batched.")
-    return Loaded(graph, binding.batch, tuple(assumptions))
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph  # with the nodes that work on weights alone
+    values: Mapping[str, Value]
+    guesses: Guesses
 
 
-def _check_whole(model: onnx.ModelProto) -> None:
+def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:
+    """The graph's inputs, without those that have a stored value."""
     graph = model.graph
     if not graph.output or not model.opset_import:
         raise ModelError("The model has no outputs or names no opset, so it is empty or damaged.")
-    names = [graph.name, *(opset.domain for opset in model.opset_import)]
-    for info in (*graph.input, *graph.output):
-        names += [info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim)]
-    for node in graph.node:
-        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
-    # protobuf hands over bytes where a string is not valid UTF-8.
-    if bad := next((name for name in names if not isinstance(name, str)), None):
-        raise ModelError(f"The model is damaged: the name {bad!r} is not UTF-8 text.")
+    check_text(graph.name, *(opset.domain for opset in model.opset_import))
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        check_text(info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
+    stored = {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+    inputs = {}
+    for info in graph.input:
+        if info.name not in stored:
+            kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+            inputs[info.name] = read_type(kind)
+            if not inputs[info.name].dtype:
+                raise ModelError(f"The input '{info.name}' is not a plain tensor, but a sequence, a map or untyped.")
+    return inputs
 
 
-def _convert(proto: onnx.NodeProto, scope: Scope, needed: set[str]) -> list[Node]:
-    """The nodes that run for an ONNX node: none if it depends only on weights and shapes, or writes nothing."""
-    scope.visit(proto)
-    if unknown := [name for name in proto.output if name in needed and name not in scope.tensors]:
-        raise ModelError(f"The shape of '{unknown[0]}', from the node '{node_name(proto)}', cannot be worked out.")
-    written = [scope.tensors[name] for name in proto.output if name in needed]
-    if all(tensor.constant for tensor in written):
-        return []
-    if not any(tensor.size for tensor in written):
-        if proto.op_type in ops.CONVOLUTIONS | ops.POOLS and scope.tensors[proto.input[0]].size:
-            raise scope.mismatch(proto, "the input is smaller than the window")
-        return []
-    return [node for node in to_nodes(proto, scope, needed) if any(scope.tensors[x].size for x in node.outputs)]
+def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
+    inputs = model_inputs(model)
+    declared = {name: typed.shape for name, typed in inputs.items()}
+    unused = inputs.keys() - live_in_order(model.graph.node, [info.name for info in model.graph.output])[1]
+    binding = bind(declared, sizes, unused)
+    traced = trace(model, binding, sizes)
+    check_names(declared, sizes, [*traced.guesses.used, *traced.guesses.made])
+
+    static = [name for name, typed in inputs.items() if typed.static is not None and name not in sizes.shapes]
+    if weights := weight_inputs(traced.graph, static):
+        # Only now is it known which input is the first with a batch.
+        data = {name: shape for name, shape in declared.items() if name not in weights and name not in unused}
+        shapes, binding = binding.shapes, bind(data, sizes)
+        if shapes != shapes | binding.shapes:
+            traced = trace(model, replace(binding, shapes=shapes | binding.shapes), sizes)
+        listed = ", ".join(f"'{name}'" for name in weights[:3]) + f" and {len(weights) - 3} more" * (len(weights) > 3)
+        binding.assumptions.append(f"Inputs that are used as weights count as weights: {listed}.")
+
+    graph = pack_activations(fold_weights(replace(traced.graph, inputs=tuple(binding.shapes)), weights))
+    if binding.exported_batch:
+        graph = rebatch(graph, binding.exported_batch, binding.batch)
+        binding.assumptions.append(
+            f"The model was exported for a batch of {binding.exported_batch}, and was re-batched."
+        )
+    return Loaded(graph, binding.batch, tuple(binding.assumptions), tuple(traced.guesses.warnings()))
 
 
-def _live_in_order(graph: onnx.GraphProto, given: set[str]) -> list[onnx.NodeProto]:
-    """The nodes that an output needs, in the file's order as far as that is topological."""
-    producer = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
-    flow: nx.DiGraph[int] = nx.DiGraph()
-    end = len(graph.node)
-    flow.add_node(end)
-    pending = [(end, info.name) for info in graph.output]
-    while pending:
-        reader, name = pending.pop()
-        if name not in producer:
-            if name not in given:
-                raise ModelError(f"The model is damaged: nothing produces its tensor '{name}'.")
-            continue
-        index = producer[name]
-        if index not in flow:
-            node = graph.node[index]
-            if any(attribute.HasField("g") for attribute in node.attribute):
-                raise ModelError(f"The node '{node_name(node)}' is control flow ({node.op_type}), which cdmpp lacks.")
-            pending += [(index, source) for source in node.input if source]
-        flow.add_edge(index, reader)
-    try:
-        return [graph.node[i] for i in nx.lexicographical_topological_sort(flow) if i != end]
-    except nx.NetworkXUnfeasible:
-        raise ModelError("The model is damaged: its nodes form a cycle.") from None
+def trace(model: onnx.ModelProto, binding: Binding, sizes: Sizes) -> Traced:
+    """A guessed size often has to equal another, as a mask's length does. The node that fails shows which."""
+    retried: dict[str, int] = {}
+    failed: set[tuple[str, int]] = set()
+    errors: list[ModelError] = []
+    while len(errors) <= _MOST_RETRIES:
+        guesses = Guesses(binding.dims, retried, sizes.values)
+        try:
+            return _trace_once(model, binding, sizes, guesses)
+        except MismatchError as error:
+            if not guesses.made:
+                raise
+            suspects = [name for name, guess in guesses.made.items() if guess.size in error.sizes]
+            name = (suspects or list(guesses.made))[-1]
+            errors.append(ModelError(f"{error} {guesses.advice(name)}"))
+            failed.add((name, guesses.made[name].size))
+            others = [size for size in reversed(error.sizes) if size > 1 and (name, size) not in failed]
+            if not others:
+                break
+            retried[name] = others[0]
+        except ModelError:
+            if not errors:
+                raise
+            break
+    raise errors[0]
+
+
+def _trace_once(model: onnx.ModelProto, binding: Binding, sizes: Sizes, guesses: Guesses) -> Traced:
+    tracer = Tracer(model, sizes, binding.dims, guesses, resized=binding.resized)
+    scope, types = tracer.scope, model_inputs(model)
+    inputs = {name: scope.add(name, shape, types[name].dtype) for name, shape in binding.shapes.items()}
+    results = tracer.run(model.graph, Frame(opsets_of(model)), inputs)
+    outputs = [name for result in results for name in scope.tensors_of(result)] + scope.read_by_host
+    graph = Graph(tuple(scope.nodes), scope.tensors, tuple(inputs), tuple(dict.fromkeys(filter(None, outputs))))
+    return Traced(graph.pruned(), scope.values, guesses)

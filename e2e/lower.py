@@ -9,10 +9,11 @@ from tvm import te, tirx, topi
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Node, Tensor
 from cdmpp.e2e.lower_pointwise import broadcast_read, lower_pointwise
+from cdmpp.e2e.lower_routines import ROUTINE_LOWERINGS
 from cdmpp.e2e.task import Task
 
 Expr = Any
-Lowering = Callable[[Node, list[te.Tensor], Tensor], te.Tensor]
+Lowering = Callable[[Node, list[te.Tensor], Tensor], te.Tensor | list[te.Tensor]]
 
 _CHANNELS_FIRST = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
 
@@ -24,7 +25,8 @@ def lower(task: Task) -> tirx.PrimFunc:
         for i, name in enumerate(task.inputs)
     }
     for node in task.nodes:
-        values[node.output] = LOWERINGS[node.op](node, [values[x] for x in node.inputs], task.tensors[node.output])
+        results = LOWERINGS[node.op](node, [values[x] for x in node.inputs], task.tensors[node.output])
+        values.update(zip(node.outputs, results if isinstance(results, list) else [results], strict=True))
     return te.create_prim_func([values[name] for name in (*task.inputs, *task.outputs)])
 
 
@@ -91,6 +93,22 @@ def _pool(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     return y if _shape(y) == out.shape else te.compute(out.shape, lambda *i: y(*i), "crop")
 
 
+def _pool_indices(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
+    (x, maxima), a = inputs, node.attrs
+    sizes, taps = _shape(x)[2:], [te.reduce_axis((0, size)) for size in a["kernel"]]
+
+    def point(n: Expr, c: Expr, *pixel: Expr) -> Expr:
+        at = [pixel[i] * a["strides"][i] + tap * a["dilations"][i] - a["pads"][i] for i, tap in enumerate(taps)]
+        inside = te.all(*(te.all(i >= 0, i < size) for i, size in zip(at, sizes, strict=True)))
+        found = te.if_then_else(inside, tirx.EQ(x(n, c, *at), maxima(n, c, *pixel)), tirx.const(False))
+        flat = (n * x.shape[1] + c).astype(out.dtype)
+        for i, size in list(zip(at, sizes, strict=True))[:: -1 if a["column_major"] else 1]:
+            flat = flat * size + i
+        return te.min(tirx.Select(found, flat, te.max_value(out.dtype)), taps)
+
+    return te.compute(out.shape, lambda *i: point(*i), "indices")
+
+
 def _mean(x: te.Tensor, axes: tuple[int, ...]) -> te.Tensor:
     count = prod(_shape(x)[axis] for axis in axes)
     total = topi.sum(x, axes, True)
@@ -116,6 +134,18 @@ def _reduce(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     return topi.reshape(
         topi.cast(find(inputs[0], node.attrs["axes"], True, bool(node.attrs["last"])), out.dtype), out.shape
     )
+
+
+def _quantize_range(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
+    flat = topi.reshape(inputs[0], (prod(_shape(inputs[0])),))
+    least, most, zero = topi.min(flat, 0, True), topi.max(flat, 0, True), tirx.const(0, out.dtype)
+
+    def point(i: Expr) -> Expr:
+        low = tirx.min(least[0], zero)
+        scale = (tirx.max(most[0], zero) - low) / tirx.const(255, out.dtype)
+        return tirx.Select(i < 1, scale, te.nearbyint(-low / scale))
+
+    return te.compute(out.shape, point, "range")
 
 
 def _softmax(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
@@ -150,7 +180,7 @@ def _slice(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
 
 
 def _pad(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
-    (x,), before, mode = inputs, node.attrs["before"], node.attrs["mode"]
+    (x, *fill), before, mode = inputs, node.attrs["before"], node.attrs["mode"]
     sizes = _shape(x)
 
     def source(axis: int, i: Expr) -> Expr:
@@ -167,7 +197,8 @@ def _pad(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
         inside = te.all(
             *(te.all(i >= start, i < start + size) for i, start, size in zip(index, before, sizes, strict=True))
         )
-        return te.if_then_else(inside, nearest(*index), tirx.const(node.attrs["value"]).astype(out.dtype))
+        value = fill[0]() if fill else tirx.const(node.attrs["value"]).astype(out.dtype)
+        return te.if_then_else(inside, nearest(*index), value)
 
     return te.compute(out.shape, point, "fill")
 
@@ -203,6 +234,7 @@ LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(["Softmax", "LogSoftmax"], _softmax),
     **dict.fromkeys(ops.POOLS, _pool),
     **dict.fromkeys(["Gather", "GatherElements"], _gather),
+    **ROUTINE_LOWERINGS,
     "Concat": lambda node, inputs, out: topi.concatenate(inputs, node.attrs["axis"]),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
@@ -210,7 +242,9 @@ LOWERINGS: dict[str, Lowering] = {
     "Expand": lambda node, inputs, out: topi.broadcast_to(inputs[0], out.shape),
     "Gemm": _gemm,
     "MatMul": _matmul,
+    "MaxPoolIndices": _pool_indices,
     "Pad": _pad,
+    "QuantizeRange": _quantize_range,
     "Reshape": lambda node, inputs, out: topi.reshape(inputs[0], out.shape),
     "Resize": _resize,
     "Slice": _slice,

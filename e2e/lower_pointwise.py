@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 from tvm import te, tirx
 
 from cdmpp.e2e.graph import Node, Tensor
@@ -18,7 +19,11 @@ def lower_pointwise(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tens
 
     def point(*index: Expr) -> Expr:
         values = [x[index[1]] if per_channel and i else broadcast_read(x, index) for i, x in enumerate(inputs)]
-        return _SCALAR[node.op](*values, **node.attrs).astype(out.dtype)
+        if node.op == "Band":
+            return _band(values[0], index[-1] - index[-2], **node.attrs)
+        if node.op in ("Quantize", "Dequantize"):
+            return (_quantize if node.op == "Quantize" else _dequantize)(out.dtype, *values).astype(out.dtype)
+        return SCALAR[node.op](*values, **node.attrs).astype(out.dtype)
 
     return te.compute(out.shape, point, node.op.lower())
 
@@ -83,15 +88,45 @@ def _batch_norm(x: Expr, *statistics: Expr, epsilon: float) -> Expr:
     return (x - mean) / te.sqrt(variance + _like(x, epsilon)) * scale + shift
 
 
+def _band(x: Expr, distance: Expr, low: int | None, high: int | None, fill: float) -> Expr:
+    inside = ([] if low is None else [distance >= low]) + ([] if high is None else [distance <= high])
+    return tirx.Select(te.all(*inside), x, _like(x, fill))
+
+
+def _quantize(dtype: str, x: Expr, scale: Expr, zero: Expr = None) -> Expr:
+    y = x.astype("float32") / scale.astype("float32")
+    if "float" not in dtype:
+        y = te.nearbyint(y) if zero is None else te.nearbyint(y) + zero.astype("float32")
+    limits = (ml_dtypes.finfo if "float" in dtype else ml_dtypes.iinfo)(dtype)
+    return _clip(y, min=float(limits.min), max=float(limits.max))
+
+
+def _dequantize(dtype: str, x: Expr, scale: Expr, zero: Expr = None) -> Expr:
+    return (x.astype(dtype) if zero is None else x.astype(dtype) - zero.astype(dtype)) * scale.astype(dtype)
+
+
+def _is_infinite(x: Expr, detect_negative: int, detect_positive: int) -> Expr:
+    wanted = tirx.Select(x < _like(x, 0), tirx.const(bool(detect_negative)), tirx.const(bool(detect_positive)))
+    return tirx.And(te.isinf(x), wanted)
+
+
 def _folded(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     return lambda *values: functools.reduce(combine, values)
 
 
-_SCALAR: dict[str, Callable[..., Expr]] = {
+SCALAR: dict[str, Callable[..., Expr]] = {
+    **{
+        op: getattr(te, op.lower()) for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
+    },
     "Abs": te.abs,
     "Add": operator.add,
     "And": tirx.And,
     "BatchNormalization": _batch_norm,
+    "BitShift": lambda x, y, direction: x << y if direction == "LEFT" else x >> y,
+    "BitwiseAnd": operator.and_,
+    "BitwiseNot": operator.invert,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
     "Cast": lambda x: x,
     "Ceil": te.ceil,
     "Clip": _clip,
@@ -107,6 +142,7 @@ _SCALAR: dict[str, Callable[..., Expr]] = {
     "GreaterOrEqual": tirx.GE,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    "IsInf": _is_infinite,
     "IsNaN": te.isnan,
     "LeakyRelu": lambda x, alpha: _prelu(x, _like(x, alpha)),
     "Less": tirx.LT,

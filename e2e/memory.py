@@ -20,7 +20,7 @@ def peak_memory(graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[T
     narrow |= {node.inputs[1] for task in eight_bit for node in task.having(ops.CONTRACTIONS)}
 
     def size(name: str) -> int:
-        return tensors[name].size if name in narrow else tensors[name].bytes
+        return min(tensors[name].size, tensors[name].bytes) if name in narrow else tensors[name].bytes
 
     constants = (name for task in tasks for name in task.inputs if tensors[name].constant)
     weights = {(tensors[name].storage or name, size(name)) for name in constants}
@@ -39,11 +39,12 @@ def _peak_activations(graph: Graph, order: Sequence[Task], size: Callable[[str],
     last = dict.fromkeys((*graph.inputs, *graph.outputs), end)
     first = dict.fromkeys(graph.inputs, 0)
     for step, task in reversed(list(enumerate(order))):
-        # A view owns no memory, but keeps its sources alive for as long as it is read.
-        needed_until = max(last[name] for name in task.outputs) if task.kind == "view" else step
+        # A view or an update in place owns no memory, but keeps its sources alive for as long as it is read.
+        borrows = task.kind == "view" or task.nodes[-1].attrs.get("in_place")
+        needed_until = max(last[name] for name in task.outputs) if borrows else step
         for name in task.inputs:
             last[name] = max(last.get(name, 0), needed_until)
-        if task.kind != "view":
+        if not borrows:
             first |= {name: 0 if name in graph.outputs else step for name in task.outputs}
     change = [0] * (end + 2)
     for name, step in first.items():

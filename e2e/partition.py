@@ -45,6 +45,8 @@ class Partition:
         if node.op == "Transpose":
             moved = [axis for axis in node.attrs["perm"] if self.graph.tensors[node.inputs[0]].shape[axis] > 1]
             return moved == sorted(moved)
+        if node.op == "Dequantize":
+            return bool(self.graph.tensors[node.output].packed)
         return node.op in ("Reshape", "Expand")
 
     def free(self, operators: Iterable[str], *, deepest_first: bool = False) -> Iterable[Node]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cdmpp.e2e import describe
 from cdmpp.e2e.fuse import RULES, fuse
-from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.graph import Graph, Node, Tensor
 from cdmpp.e2e.memory import peak_memory
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.price import Price, price
@@ -19,7 +19,7 @@ from cdmpp.predictor.workload import WIDTH
 from cdmpp.zoo.catalogue import Device
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
-RULES_VERSION = 1
+RULES_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Step:
     task: Task
     price: Price
     start_us: float
+    phase: str | None = None  # of a decoder's work: prefill or decode
+    runs: int = 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Timeline:
     dtype: str  # of most of the work
     fallback_share: float
     unmeasured_share: float  # of the latency, in kinds of kernel and dtypes that were never timed on this device
+    widened: str | None  # the model's own 8-bit type, if the device runs those kernels in a wider one
 
 
 def choose_runtime(runtime: str | None, device: Device) -> str:
@@ -59,11 +62,10 @@ def estimator_id(predictor: Predictor, runtime: str, device: Device) -> str:
 def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predictor) -> Timeline:
     device, graph = precision.device, precision.convert(graph)
     tasks = fuse(graph, runtime)
+    if all(task.kind == "view" for task in tasks):
+        graph = _copying_outputs(graph)
+        tasks = fuse(graph, runtime)
     prices = price(tasks, precision, predictor, runtime)
-    if not prices:
-        raise ModelError(
-            "The model launches no kernel at these sizes: its outputs are constants, empty, or its inputs."
-        )
     spans = replay(tasks, {task: cost.latency_us for task, cost in prices.items()}, device.launch_gap_us)
     latency = max(span.end for span in spans.values())
 
@@ -74,19 +76,31 @@ def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predic
         work[cost.workload.dtype] += macs[task] + 1
         fallback += cost.latency_us * (cost.source == "fallback")
         timed = {_sibling(dtype) for dtype in measured.get(cost.workload.shape.kind, ())}
-        unmeasured += cost.latency_us * (_sibling(cost.workload.dtype) not in timed)
-    eight_bit = {task for task, cost in prices.items() if WIDTH[cost.workload.dtype] == 1}
-    low, high = predictor.interval(device)
+        unmeasured += cost.latency_us * (task.kind == "routine" or _sibling(cost.workload.dtype) not in timed)
+    converted = precision.products and WIDTH[precision.products] == 1
+    eight_bit = {task for task, cost in prices.items() if converted and WIDTH[cost.workload.dtype] == 1}
+    (low, high), busiest = predictor.interval(device), work.most_common(1)[0][0]
     return Timeline(
         steps=tuple(Step(task, prices[task], span.start) for task, span in spans.items() if task in prices),
         latency_us=latency,
         interval_us=(latency * low, latency * high),
         macs=sum(macs.values()),
         peak_memory_bytes=peak_memory(graph, tasks, eight_bit),
-        dtype=precision.products or work.most_common(1)[0][0],
+        dtype=busiest if WIDTH[busiest] == 1 else precision.products or busiest,
         fallback_share=fallback / latency,
         unmeasured_share=unmeasured / latency,
+        widened=next((c.own for c in prices.values() if c.own and WIDTH[c.own] == 1 < WIDTH[c.workload.dtype]), None),
     )
+
+
+def _copying_outputs(graph: Graph) -> Graph:
+    """A model that computes nothing still has to fill the caller's buffers."""
+    sources = {f"{name} (copy)": name for name in graph.outputs if graph.tensors[name].size}
+    if not sources:
+        raise ModelError("The model launches no kernel at these sizes: its outputs are empty.")
+    copies = tuple(Node(copy, "Cast", (name,), (copy,), {}, "Identity") for copy, name in sources.items())
+    tensors = {copy: Tensor(graph.tensors[name].shape, graph.tensors[name].dtype) for copy, name in sources.items()}
+    return Graph(graph.nodes + copies, {**graph.tensors, **tensors}, graph.inputs, tuple(sources))
 
 
 def _sibling(dtype: str) -> str:

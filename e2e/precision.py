@@ -9,6 +9,7 @@ from cdmpp.predictor.workload import WIDTH
 from cdmpp.zoo.catalogue import DTYPES, Device
 
 _NUMPY_NAMES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
+_CONVERTED = {*FLOAT_DTYPES, "float64"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Precision:
         if self.storage is None:
             return graph
         tensors = {
-            name: replace(tensor, dtype=_NUMPY_NAMES[self.storage]) if "float" in tensor.dtype else tensor
+            name: replace(tensor, dtype=_NUMPY_NAMES[self.storage]) if tensor.dtype in _CONVERTED else tensor
             for name, tensor in graph.tensors.items()
         }
         nodes = tuple(
@@ -35,19 +36,34 @@ class Precision:
         return Graph(nodes, tensors, graph.inputs, graph.outputs)
 
     def dtype_of(self, kind: Kind, own: str) -> str:
+        if WIDTH[own] == 1:  # a quantised model's own kernels stay so, unless another 8-bit type is asked for
+            return self.products if self.products and WIDTH[self.products] == 1 else _fastest(own, self.device)
         if own not in self.device.dtypes:
             raise DeviceError(
                 f"The model is in {own}, which {self.device.name} lacks."
                 f" Ask for a converted model with --dtype: it has {', '.join(self.device.dtypes)}."
             )
-        if kind not in ("conv", "matmul", "attention"):
+        if kind not in ("conv", "matmul", "attention", "routine"):
             return own
         if self.products is None:
             return "tf32" if own == "fp32" and "tf32" in self.device.dtypes else own
-        return own if kind == "attention" and WIDTH[self.products] == 1 else self.products
+        return own if kind in ("attention", "routine") and WIDTH[self.products] == 1 else self.products
 
 
-def choose_precision(dtype: str | None, device: Device) -> Precision:
+def _half(device: Device) -> str:
+    return "fp16" if "fp16" in device.dtypes else "fp32"
+
+
+def _fastest(narrow: str, device: Device) -> str:
+    usable = narrow in device.dtypes and device.matrix_tflops(narrow) >= device.matrix_tflops(_half(device))
+    return narrow if usable else _half(device)
+
+
+def choose_precision(dtype: str | None, device: Device, preferred: str | None = None) -> Precision:
+    """`preferred` is the dtype of a model that an engine would convert if it had to."""
+    if dtype is None and preferred not in (None, *device.dtypes):
+        half = _half(device)
+        return Precision(device, half, half, (f"This device has no {preferred}, so the model runs in {half}.",))
     if dtype is None:
         return Precision(device, None, None)
     if dtype not in DTYPES:
@@ -56,8 +72,8 @@ def choose_precision(dtype: str | None, device: Device) -> Precision:
         raise DeviceError(f"{device.name} ({device.title}) has no {dtype}. It has {', '.join(device.dtypes)}.")
     if WIDTH[dtype] > 1:
         return Precision(device, "fp32" if dtype == "tf32" else dtype, dtype)
-    rest = "fp16" if "fp16" in device.dtypes else "fp32"
-    if device.matrix_tflops(dtype) < device.matrix_tflops(rest):
+    rest = _half(device)
+    if _fastest(dtype, device) == rest:
         note = f"{dtype} is slower than {rest} on this device, so the engine, which picks the fastest, runs {rest}."
         return Precision(device, rest, rest, (note,))
     return Precision(device, rest, dtype, (f"Convolutions and matrix products run in {dtype}, the rest in {rest}.",))

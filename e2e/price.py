@@ -7,6 +7,7 @@ from typing import Literal
 from cdmpp.e2e import describe
 from cdmpp.e2e.ast_cache import Program, compact_asts
 from cdmpp.e2e.precision import Precision
+from cdmpp.e2e.routines import Launches, launches
 from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.e2e.task import Task
 from cdmpp.predictor.compact_ast import CompactAst
@@ -19,10 +20,16 @@ from cdmpp.zoo.catalogue import Device
 
 @dataclass(frozen=True)
 class Price:
-    workload: Workload
-    latency_us: float
+    launches: Launches
+    latency_us: float  # with the gaps between the launches
     bound: str
     source: Literal["predictor", "fallback"]
+    own: str | None  # the dtype that the model gives the task
+
+    @property
+    def workload(self) -> Workload:
+        """The main one."""
+        return self.launches[0][0]
 
 
 def reference_queries(
@@ -39,24 +46,27 @@ def reference_queries(
 def price(tasks: Iterable[Task], precision: Precision, predictor: Predictor, runtime: str) -> dict[Task, Price]:
     """Views are left out. Equal workloads share one prediction."""
     device = precision.device
-    workloads, lowered = {}, set()
+    series: dict[Task, Launches] = {}
+    dtypes, lowered = {}, set()
     for task in tasks:
         if task.kind == "view":
             continue
-        own = describe.own_dtype(task)
+        own = dtypes[task] = describe.own_dtype(task)
         dtype = precision.dtype_of(task.kind, own) if own else "fp32"
-        workloads[task] = describe.workload(task, dtype)
+        series[task] = launches(task, dtype) if task.kind == "routine" else ((describe.workload(task, dtype), 1),)
         if own and task.kind != "opaque":
             lowered.add(task)
 
-    distinct = list(dict.fromkeys(workload for task, workload in workloads.items() if task in lowered))
+    distinct = list(dict.fromkeys(work for task, parts in series.items() if task in lowered for work, _ in parts))
     queries = reference_queries([(workload, device, runtime) for workload in distinct])
     predicted = dict(zip(distinct, predictor.predict_us(queries), strict=True))
-    roofs = {workload: roofline(workload, device) for workload in set(workloads.values())}
+    roofs = {work: roofline(work, device) for work in {work for parts in series.values() for work, _ in parts}}
 
     prices = {}
-    for task, workload in workloads.items():
-        roof = roofs[workload]
-        latency = predicted[workload] if task in lowered else roof.base
-        prices[task] = Price(workload, latency, roof.bound(latency), "predictor" if task in lowered else "fallback")
+    for task, parts in series.items():
+        times = {work: predicted[work] if task in lowered else roofs[work].base for work, _ in parts}
+        gaps = device.launch_gap_us * (sum(count for _, count in parts) - 1)
+        latency, main = sum(times[work] * count for work, count in parts) + gaps, parts[0][0]
+        source: Literal["predictor", "fallback"] = "predictor" if task in lowered else "fallback"
+        prices[task] = Price(parts, latency, roofs[main].bound(times[main]), source, dtypes[task])
     return prices

@@ -42,8 +42,11 @@ def _locate(graph: Graph, batch: int) -> dict[str, _Place]:
     """
     options = {name: {_Place(0)} for name in graph.inputs if graph.tensors[name].shape[:1] == (batch,)}
 
+    # All outputs of a node hold the batch in the same place.
+    first = {name: node.output for node in graph.nodes for name in node.outputs[1:]}
+
     def batched(node: Node) -> list[tuple[int, str]]:
-        return [(i, name) for i, name in enumerate(node.inputs) if name in options]
+        return [(i, name) for i, name in enumerate(first.get(x, x) for x in node.inputs) if name in options]
 
     def narrow(node: Node) -> None:
         for i, name in batched(node):
@@ -60,7 +63,8 @@ def _locate(graph: Graph, batch: int) -> dict[str, _Place]:
     for node in filter(batched, graph.nodes):
         narrow(node)
         options[node.output] = {min(options[node.output], key=lambda place: (place.outer, place.axis))}
-    return {name: place for name, (place,) in options.items()}
+    places = {name: place for name, (place,) in options.items()}
+    return places | {name: places[head] for name, head in first.items() if head in places}
 
 
 def _follow(graph: Graph, node: Node, index: int, place: _Place, batch: int) -> set[_Place]:
@@ -84,7 +88,11 @@ def _follow(graph: Graph, node: Node, index: int, place: _Place, batch: int) -> 
         aligned = attrs["axis"] + axis
     elif op in ("Gather", "GatherElements", "Concat") and not (op == "GatherElements" and index):
         aligned = None if axis == attrs["axis"] else axis if axis < attrs["axis"] else aligned
-    elif op == ops.OPAQUE or (op in ops.CONVOLUTIONS | ops.POOLS and (index or axis)):
+    elif op == "Recurrence":
+        aligned = 1 if axis == 1 and index < 3 else None
+    elif op in ("CumProd", "CumSum", "GridSample", "ScatterElements", "TopK"):
+        aligned = None if axis == attrs.get("axis") or (op == "GridSample" and axis) else axis
+    elif op in ops.ROUTINES or op == ops.OPAQUE or (op in ops.CONVOLUTIONS | ops.POOLS and (index or axis)):
         aligned = None
     return set() if aligned is None or out[aligned] != shape[axis] else {_Place(aligned, place.outer)}
 
@@ -102,7 +110,9 @@ def _baked_axis(graph: Graph, node: Node, index: int, place: _Place) -> int | No
     """The axis along which an operand without a batch was nevertheless sized for one, such as a class token."""
     shape, out = graph.tensors[node.inputs[index]].shape, graph.tensors[node.output].shape
     axis = place.axis - len(out) + len(shape)
-    if node.op == "Concat" or (node.op == "GatherElements" and index):
+    if node.op == "Recurrence":
+        return 1 if index < 3 else None
+    if node.op in ("Concat", "GridSample", "ScatterElements") or (node.op == "GatherElements" and index):
         return axis
     broadcasts = node.op in ops.POINTWISE - {"BatchNormalization"} or (node.op == "MatMul" and axis < len(shape) - 2)
     return axis if broadcasts and axis >= 0 and shape[axis] > 1 else None

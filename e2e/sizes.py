@@ -2,10 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
+from cdmpp.e2e import expressions
 from cdmpp.e2e.graph import format_shape
 from cdmpp.errors import ModelError, suggestion
 
@@ -22,9 +23,11 @@ class Sizes:
     """What the user asked for."""
 
     batch: int | None = None
-    dims: Mapping[str, int] = field(default_factory=dict)
+    dims: Mapping[str, int | str] = field(default_factory=dict)  # a number, or an expression in other dimensions
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     defaults: Mapping[str, int] = field(default_factory=dict)  # for dimensions that nothing else fixes
+    axes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # single axes of inputs, whatever their names
+    values: Mapping[str, int] = field(default_factory=dict)  # of inputs that pick a branch or fix a size
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,23 @@ class Binding:
     assumptions: list[str]
 
 
-def bind(inputs: Mapping[str, Declared], sizes: Sizes) -> Binding:
+def resolve(dim: int | str, dims: Mapping[str, int]) -> int | str:
+    """The size of a dimension, if it or all that its expression names are known. Otherwise the dimension itself."""
+    if isinstance(dim, int) or dim in dims:
+        return dims[dim] if isinstance(dim, str) else dim
+    size = expressions.evaluate(dim, dims)
+    return dim if size is None else size
+
+
+def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] = ()) -> Binding:
+    """An input in `unused` needs no flag, and is left out if it stays open. `check_names` finds stray flags."""
     _check(inputs, sizes)
-    declared = {name: shape if shape is not None else _rank_of(name, sizes) for name, shape in inputs.items()}
-    dims, axes, assumptions = _named_sizes(declared, sizes), _batch_axes(declared), []
+    declared = {
+        name: shape if shape is not None else _rank_of(name, sizes)
+        for name, shape in inputs.items()
+        if shape is not None or name not in unused
+    }
+    dims, axes, assumptions = _named_sizes(declared, sizes), batch_axes(declared), []
     first = axes[0] if axes else next(((name, 0) for name, shape in declared.items() if len(shape) > 1), None)
     stated = declared[first[0]][first[1]] if first else ""
     exported = stated if isinstance(stated, int) and stated else None
@@ -58,12 +74,15 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes) -> Binding:
         if dim not in dims:
             dims[dim] = size
             assumptions.append(f"{dim} is {size}. Set it with --dim {dim}=N.")
+    for dim, text in sizes.dims.items():
+        if isinstance(text, str):
+            dims[dim] = _expression(dim, text, dims)
 
     shapes: dict[str, list[int | str]] = {}
     resized, rebatched_from = False, exported if exported != batch else None
     for name, shape in declared.items():
-        unnamed = (batch if (name, i) in axes else dim for i, dim in enumerate(shape))
-        shapes[name] = list(sizes.shapes.get(name) or (dims.get(d, d) if isinstance(d, str) else d for d in unnamed))
+        unnamed = (sizes.axes.get((name, i), batch if (name, i) in axes else dim) for i, dim in enumerate(shape))
+        shapes[name] = list(sizes.shapes.get(name) or (resolve(dim, dims) for dim in unnamed))
         if rebatched_from and shape[:1] == (rebatched_from,):
             if name in sizes.shapes and shapes[name][0] != batch:
                 raise ModelError(f"--shape {name} gives a batch of {shapes[name][0]}, but the batch is {batch}.")
@@ -74,36 +93,64 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes) -> Binding:
             assumptions.append(
                 f"'{name}' was exported as {format_shape(original)}. Sizes written into the graph are kept."
             )
-    _refuse_open(shapes)
+    shapes = {k: v for k, v in shapes.items() if k not in unused or not any(isinstance(dim, str) for dim in v)}
+    if any(isinstance(dim, str) for shape in shapes.values() for dim in shape):
+        check_names(inputs, sizes)
+        raise _still_open(shapes, _plain_dims(inputs), dims)
     fixed = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
     return Binding(fixed, dims, batch, rebatched_from, resized, assumptions)
+
+
+def check_names(inputs: Mapping[str, Declared], sizes: Sizes, inner: Collection[str] = ()) -> None:
+    """`inner` names the sizes and shapes inside the model that flags can set."""
+    names = {dim for shape in inputs.values() for dim in shape or () if isinstance(dim, str) and dim}
+    usable = names.union(inner, *map(expressions.symbols, names))
+    for dim in sizes.dims:
+        if dim not in usable:
+            listed = ", ".join([*sorted(names), *list(inner)[:8]])
+            known = f"Its open dimensions are {listed}." if listed else "It has no named open ones."
+            raise ModelError(f"--dim {dim} matches no dimension of the model. {known}")
+    for name in sizes.shapes:
+        if name not in inputs and name not in inner:
+            known = suggestion(name, inputs) or f" Its inputs are {', '.join(list(inputs)[:8])}."
+            raise ModelError(f"--shape {name} matches no input of the model.{known}")
 
 
 def _check(inputs: Mapping[str, Declared], sizes: Sizes) -> None:
     if not isinstance(sizes.dims, Mapping) or not isinstance(sizes.shapes, Mapping):
         raise ModelError("dims and shapes must be mappings, such as {'seq': 128} and {'image': [1, 3, 224, 224]}.")
     if sizes.batch is not None:
-        _check_size("--batch", sizes.batch, 1)
-    names = {dim for shape in inputs.values() for dim in shape or () if isinstance(dim, str) and dim}
+        check_size("--batch", sizes.batch, 1)
     for dim, size in sizes.dims.items():
-        if dim not in names:
-            known = f"Its open dimensions are {', '.join(sorted(names))}." if names else "It has no named open ones."
-            raise ModelError(f"--dim {dim} matches no dimension of the model. {known}")
-        _check_size(f"--dim {dim}", size, 0)
+        if not isinstance(size, str):
+            check_size(f"--dim {dim}", size, 0)
     for name, shape in sizes.shapes.items():
-        if name not in inputs:
-            known = suggestion(name, inputs) or f" Its inputs are {', '.join(list(inputs)[:8])}."
-            raise ModelError(f"--shape {name} matches no input of the model.{known}")
         if isinstance(shape, str) or not isinstance(shape, Sequence):
             raise ModelError(f"The shape of '{name}' must be a sequence of whole numbers, not {shape!r}.")
         for size in shape:
-            _check_size(f"Each size of --shape {name}", size, 0)
-        if (stated := inputs[name]) is not None and len(stated) != len(shape):
+            check_size(f"Each size of --shape {name}", size, 0)
+        if (stated := inputs.get(name)) is not None and len(stated) != len(shape):
             text = format_shape(tuple("?" if dim == "" else dim for dim in stated))
             raise ModelError(f"--shape {name} has {len(shape)} dimensions, but the input has {len(stated)}: {text}.")
 
 
-def _check_size(what: str, size: object, least: int) -> None:
+def _expression(dim: str, text: str, dims: Mapping[str, int]) -> int:
+    if (size := expressions.evaluate(text, dims)) is None:
+        raise ModelError(f"--dim {dim} must be a whole number, or arithmetic on other dimensions, not '{text}'.")
+    check_size(f"--dim {dim}", size, 0)
+    return size
+
+
+def _plain_dims(inputs: Mapping[str, Declared]) -> set[str]:
+    return {dim for shape in inputs.values() for dim in shape or () if isinstance(dim, str) and dim.isidentifier()}
+
+
+def _is_derived(dim: str, plain: Collection[str]) -> bool:
+    """`past + seq` is arithmetic if `past` or `seq` is a dimension too. Otherwise it may be a name, like `seq-len`."""
+    return not dim.isidentifier() and any(symbol in plain for symbol in expressions.symbols(dim))
+
+
+def check_size(what: str, size: object, least: int) -> None:
     if isinstance(size, bool) or not isinstance(size, Integral) or not least <= int(size) <= _LARGEST:
         raise ModelError(f"{what} must be a whole number from {least} to {_LARGEST}, not {size!r}.")
 
@@ -117,18 +164,19 @@ def _rank_of(name: str, sizes: Sizes) -> tuple[int | str, ...]:
 
 def _named_sizes(declared: Mapping[str, tuple[int | str, ...]], sizes: Sizes) -> dict[str, int]:
     """A shape given for one input also fixes the dimensions that it shares with others."""
-    dims = {dim: int(size) for dim, size in sizes.dims.items()}
+    dims = {dim: int(size) for dim, size in sizes.dims.items() if not isinstance(size, str)}
     for name, shape in sizes.shapes.items():
-        for dim, size in zip(declared[name], shape, strict=True):
+        for dim, size in zip(declared.get(name, ()), shape, strict=False):
             if isinstance(dim, str) and dim and dims.setdefault(dim, int(size)) != size:
                 raise ModelError(f"--shape {name} makes '{dim}' {size}, but it is also given as {dims[dim]}.")
     return dims
 
 
-def _batch_axes(declared: Mapping[str, tuple[int | str, ...]]) -> list[tuple[str, int]]:
+def batch_axes(declared: Mapping[str, tuple[int | str, ...]]) -> list[tuple[str, int]]:
     """The open axes that hold the batch: those named so, or else the first input's first, unless that is a length."""
     open_axes = [(name, i, d) for name, shape in declared.items() for i, d in enumerate(shape) if isinstance(d, str)]
-    names = {dim for _, _, dim in open_axes if "batch" in dim.lower()}
+    plain = _plain_dims(declared)
+    names = {dim for _, _, dim in open_axes if "batch" in dim.lower() and not _is_derived(dim, plain)}
     names = names or set([dim for _, i, dim in open_axes if dim.lower() in _SHORT_BATCH and i == 0][:1])
     first = next((shape[0] for shape in declared.values() if len(shape) > 1), None)
     if not names and isinstance(first, str) and not _LENGTH.fullmatch(first):
@@ -153,16 +201,17 @@ def _given_batch(name: str, axis: int, dim: int | str, dims: Mapping[str, int], 
     return size
 
 
-def _refuse_open(shapes: Mapping[str, list[int | str]]) -> None:
+def _still_open(shapes: Mapping[str, list[int | str]], plain: Collection[str], known: Collection[str]) -> ModelError:
     flags: dict[str, None] = {}
     inputs = []
     for name, shape in shapes.items():
         open_dims = [dim for dim in shape if isinstance(dim, str)]
-        inputs += [f"'{name}' is {format_shape(tuple('?' if d == '' else d for d in shape))}"] * bool(open_dims)
+        inputs += [f"'{name}' is [{', '.join('?' if d == '' else str(d) for d in shape)}]"] * bool(open_dims)
         if "" in open_dims:
             template = format_shape(tuple("N" if isinstance(dim, str) else dim for dim in shape))
             flags[f"--shape {shlex.quote(f'{name}:{template}')}"] = None
         else:
-            flags |= {f"--dim {shlex.quote(f'{dim}=N')}": None for dim in open_dims}
-    if flags:
-        raise ModelError(f"The model has an open dimension: its input {inputs[0]}. Add {' '.join(flags)}.")
+            for dim in open_dims:
+                parts = [name for name in expressions.symbols(dim) if name not in known and _is_derived(dim, plain)]
+                flags |= {f"--dim {shlex.quote(f'{part}=N')}": None for part in parts or [dim]}
+    return ModelError(f"The model has an open dimension: its input {inputs[0]}. Add {' '.join(flags)}.")

@@ -8,7 +8,7 @@ from typing import Literal
 
 from cdmpp.e2e.graph import Node, Tensor
 
-Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "view", "opaque"]
+Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Task:
 
     @property
     def ops(self) -> tuple[str, ...]:
-        return tuple(node.source_op for node in self.nodes)
+        return tuple(op for _, op in dict.fromkeys((node.name, node.source_op) for node in self.nodes))
 
     @property
     def node_names(self) -> tuple[str, ...]:

@@ -83,6 +83,6 @@ def _best_tiled_time(workload: Workload, device: Device) -> float:
     return min(
         ceil_div(tile.blocks(nest), device.sm_count)
         * depth
-        * max(2 * tile.m * tile.n / sm_ops, (tile.m + tile.n) * width / sm_bytes)
+        * max(2 * tile.m * tile.n / sm_ops, (tile.m + tile.n * workload.packing) * width / sm_bytes)
         for tile in tiles
     )

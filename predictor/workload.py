@@ -209,6 +209,7 @@ class Workload:
     dtype: str
     epilogue_ops: int = 0  # fused pointwise operators for each output element
     extra_traffic: int = 0  # elements beyond the shape's own, such as a mask; below zero where inputs are broadcast
+    packing: float = 1.0  # the weights' bytes over what they would take in `dtype`; `extra_traffic` allows for it too
 
     @property
     def bytes(self) -> int:

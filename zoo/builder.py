@@ -7,21 +7,19 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-OPSET = 20
-
 
 class Builder:
     """Every method takes the layer's name, and returns the name of its output."""
 
-    def __init__(self) -> None:
-        self._graph = onnx.GraphProto()
+    def __init__(self, elem_type: int = TensorProto.FLOAT, opset: int = 20) -> None:
+        self._graph, self._elem_type, self._opset = onnx.GraphProto(), elem_type, opset
 
-    def input(self, name: str, shape: Sequence[int | str], elem_type: int = TensorProto.FLOAT) -> str:
-        self._graph.input.append(helper.make_tensor_value_info(name, elem_type, shape))
+    def input(self, name: str, shape: Sequence[int | str], elem_type: int | None = None) -> str:
+        self._graph.input.append(helper.make_tensor_value_info(name, elem_type or self._elem_type, shape))
         return name
 
     def weight(self, name: str, *shape: int) -> str:
-        tensor = self._graph.initializer.add(name=name, dims=shape, data_type=TensorProto.FLOAT)
+        tensor = self._graph.initializer.add(name=name, dims=shape, data_type=self._elem_type)
         tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value="weights.bin")
         return name
@@ -31,22 +29,23 @@ class Builder:
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def op(self, name: str, op_type: str, *inputs: str, **attrs: Any) -> str:
-        self._graph.node.append(helper.make_node(op_type, inputs, [name], name, **attrs))
+    def op(self, name: str, op_type: str, *inputs: str, more: Sequence[str] = (), **attrs: Any) -> str:
+        """`more` names any further outputs."""
+        self._graph.node.append(helper.make_node(op_type, inputs, [name, *more], name, **attrs))
         return name
 
     def reshape(self, name: str, x: str, shape: Sequence[int]) -> str:
         return self.op(name, "Reshape", x, self.constant(f"{name}.shape", shape))
 
-    def linear(self, name: str, x: str, inputs: int, outputs: int) -> str:
+    def linear(self, name: str, x: str, inputs: int, outputs: int, *, bias: bool = True) -> str:
         y = self.op(name, "MatMul", x, self.weight(f"{name}.weight", inputs, outputs))
-        return self.op(f"{name}.add", "Add", y, self.weight(f"{name}.bias", outputs))
+        return self.op(f"{name}.add", "Add", y, self.weight(f"{name}.bias", outputs)) if bias else y
 
     def layer_norm(self, name: str, x: str, width: int) -> str:
         weights = (self.weight(f"{name}.{part}", width) for part in ("weight", "bias"))
         return self.op(name, "LayerNormalization", x, *weights)
 
-    def model(self, name: str, output: str) -> onnx.ModelProto:
+    def model(self, name: str, *outputs: str) -> onnx.ModelProto:
         self._graph.name = name
-        self._graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, None))
-        return helper.make_model(self._graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=9)
+        self._graph.output.extend(helper.make_tensor_value_info(output, self._elem_type, None) for output in outputs)
+        return helper.make_model(self._graph, opset_imports=[helper.make_opsetid("", self._opset)], ir_version=9)

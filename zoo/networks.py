@@ -11,23 +11,28 @@ from cdmpp.zoo import cnns, transformers
 
 
 class Network(NamedTuple):
-    build: Callable[[], onnx.ModelProto]
-    default_dims: Mapping[str, int]
+    model: onnx.ModelProto
+    default_dims: Mapping[str, int] = {}
+    decodes: bool = False  # it is timed token by token, unless the user fixes its dimensions
+    most_tokens: int | None = None
+    dtype: str | None = None  # that it was built in, though a device without that may use another
+    weight_dtype: str | None = None
+    assumptions: tuple[str, ...] = ()
 
 
-NETWORKS = {
-    "resnet18": Network(lambda: cnns.resnet((2, 2, 2, 2), bottleneck=False), {}),
-    "resnet50": Network(lambda: cnns.resnet((3, 4, 6, 3), bottleneck=True), {}),
-    "mobilenet_v2": Network(cnns.mobilenet_v2, {}),
-    "bert_base": Network(transformers.bert, {"seq": 128}),
-    "vit_b_16": Network(transformers.vit, {}),
-    "gpt2": Network(transformers.gpt2, {"seq": 128}),
+NETWORKS: dict[str, Callable[[], Network]] = {
+    "resnet18": lambda: Network(cnns.resnet((2, 2, 2, 2), bottleneck=False)),
+    "resnet50": lambda: Network(cnns.resnet((3, 4, 6, 3), bottleneck=True)),
+    "mobilenet_v2": lambda: Network(cnns.mobilenet_v2()),
+    "bert_base": lambda: Network(transformers.bert(), {"seq": 128}),
+    "vit_b_16": lambda: Network(transformers.vit()),
+    "gpt2": lambda: Network(transformers.gpt2(), {"seq": 128}),
 }
 
 
 def find_network(name: str) -> Network:
     """Letter case and punctuation do not matter: ViT-B/16 is vit_b_16."""
-    for known, network in NETWORKS.items():
+    for known, build in NETWORKS.items():
         if known.replace("_", "") == re.sub(r"[\W_]", "", name.lower()):
-            return network
+            return build()
     raise ModelError(f"The zoo has no network '{name}'. It has {', '.join(NETWORKS)}.")

@@ -21,8 +21,11 @@ store_option = click.option(
 )
 
 
-def parse_dims(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int]:
-    return _parse(values, r"(.+)=\s*([0-9]{1,18})\s*", int, "NAME=N, such as seq=128")
+def parse_dims(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int | str]:
+    def size(text: str) -> int | str:
+        return int(text) if re.fullmatch("[0-9]{1,18}", text) else text
+
+    return _parse(values, r"(.+)=\s*(\S.*?)\s*", size, "NAME=N, such as seq=128")
 
 
 def parse_shapes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:

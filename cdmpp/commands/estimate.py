@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -19,7 +20,9 @@ _EVIDENCE = {
 }
 _CSV_FIELDS = ("model", "device", "runtime", "dtype", "batch", "latency_ms")
 _CSV_TOTALS = ("throughput_per_s", "macs", "peak_memory_bytes", "fits", "evidence", "estimator_id", "fallback_share")
+_CSV_TOKENS = ("weight_dtype", "prompt_tokens", "output_tokens", "ttft_ms", "tpot_ms", "kv_cache_bytes")
 _NODES_SHOWN = 2
+_INPUTS_SHOWN = 4
 
 
 @click.command(short_help="Estimate one model on one device.")
@@ -31,6 +34,13 @@ _NODES_SHOWN = 2
     "--shape", "shapes", multiple=True, callback=parse_shapes, metavar="INPUT:1x3x224x224", help="Fix an input."
 )
 @click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it.")
+@click.option(
+    "--weight-dtype",
+    type=click.Choice(["int4", "int8"], case_sensitive=False),
+    help="As if the weights were quantised.",
+)
+@click.option("--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]")
+@click.option("--output-tokens", type=int, metavar="N", help="Time a decoder making this many.  [default: 128]")
 @click.option("--runtime", metavar="R", help="What runs the model.  [default: vendor]")
 @click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price.")
 @click.option("--predictor", metavar="DIR", help="A folder from `cdmpp train`.  [default: the shipped one]")
@@ -39,7 +49,8 @@ _NODES_SHOWN = 2
 def estimate(model: str, device: str, top: int, format_name: str, **options: Any) -> None:
     """Estimate how long MODEL takes on a device.
 
-    MODEL is an ONNX file, or zoo:NAME with one of resnet18, resnet50, mobilenet_v2, bert_base, vit_b_16 and gpt2.
+    MODEL is a file (ONNX, Relay text, Relax JSON, or a Llama-style config.json), or zoo:NAME with one of resnet18,
+    resnet50, mobilenet_v2, bert_base, vit_b_16 and gpt2.
     """
     with without_torch():
         result = cdmpp.estimate(model, device, **options)
@@ -50,26 +61,29 @@ def estimate(model: str, device: str, top: int, format_name: str, **options: Any
 
 def _report(result: Estimate, top: int) -> Report:
     low, high = map(format_number, result.interval_ms)
-    inputs = ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items())
+    inputs = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items()]
+    dtype = f"{result.dtype}, with weights in {result.weight_dtype}" if result.weight_dtype else result.dtype
+    unchecked = any(notice.code == "not-validated" for notice in result.warnings)
     memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.device_memory_bytes)}"
     bounds = Counter[str]()
     for kernel in result.kernels:
-        bounds[kernel.bound] += kernel.latency_us  # type: ignore[assignment]
+        bounds[kernel.bound] += _total_us(kernel)  # type: ignore[assignment]
     shares = ", ".join(f"{time / bounds.total():.0%} {bound}" for bound, time in bounds.most_common())
     facts = [
         ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
+        *_token_facts(result),
         ("Throughput", f"{format_number(result.throughput_per_s)} per second at batch {result.batch}"),
         ("Memory", memory if result.fits else f"{memory}: does not fit"),
         ("Work", f"{format_count(result.macs)} multiply-accumulates in {len(result.kernels)} kernels"),
         ("Bound by", shares),
         ("Runtime", f"{result.runtime} (a compiled engine; device time, no host copies)"),
-        ("Dtype", result.dtype),
-        ("Inputs", inputs),
-        ("Evidence", _EVIDENCE[result.evidence]),
+        ("Dtype", dtype),
+        ("Inputs", _some(inputs, _INPUTS_SHOWN)),
+        ("Evidence", _EVIDENCE[result.evidence] + "; never checked on a whole model of this kind" * unchecked),
     ]
     if result.fallback_share:
         facts.append(("Fallback", f"{result.fallback_share:.1%} of the latency has only a roofline price"))
-    costliest = sorted(result.kernels, key=lambda kernel: -kernel.latency_us)[:top]
+    costliest = sorted(result.kernels, key=_total_us, reverse=True)[:top]
     return Report(
         data=result.to_dict(),
         records=[_record(result, kernel) for kernel in result.kernels],
@@ -88,14 +102,32 @@ def _report(result: Estimate, top: int) -> Report:
     )
 
 
+def _token_facts(result: Estimate) -> list[tuple[str, str]]:
+    if result.ttft_ms is None or result.tpot_ms is None or result.kv_cache_bytes is None:
+        return []
+    rate = format_number(result.batch * 1e3 / result.tpot_ms)
+    return [
+        ("First token", f"{format_number(result.ttft_ms)} ms for a prompt of {result.prompt_tokens:,}"),
+        ("Next tokens", f"{format_number(result.tpot_ms)} ms each, up to {result.output_tokens:,} ({rate} per second)"),
+        ("KV cache", f"{format_bytes(result.kv_cache_bytes)} at the final length"),
+    ]
+
+
+def _total_us(kernel: Kernel) -> float:
+    return kernel.latency_us * kernel.runs
+
+
+def _some(names: Sequence[str], shown: int) -> str:
+    return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)
+
+
 def _row(result: Estimate, kernel: Kernel) -> list[str]:
-    more = len(kernel.nodes) - _NODES_SHOWN
     return [
         kernel.name + " (fallback)" * (kernel.source == "fallback"),
-        format_number(kernel.latency_us),
-        f"{kernel.latency_us / result.latency_ms / 1e3:.1%}",
+        format_number(kernel.latency_us) + f" x {kernel.runs}" * (kernel.runs > 1),
+        f"{_total_us(kernel) / result.latency_ms / 1e3:.1%}",
         kernel.bound,
-        ", ".join(kernel.nodes[:_NODES_SHOWN]) + (f" and {more} more" if more > 0 else ""),
+        _some(kernel.nodes, _NODES_SHOWN),
     ]
 
 
@@ -104,9 +136,9 @@ def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
     return {
         **{name: getattr(result, name) for name in _CSV_FIELDS},
         **dict(zip(("interval_low_ms", "interval_high_ms"), result.interval_ms, strict=True)),
-        **{name: getattr(result, name) for name in _CSV_TOTALS},
+        **{name: getattr(result, name) for name in _CSV_TOTALS + _CSV_TOKENS},
         "inputs": json.dumps(result.inputs),
         "kernel": kernel.name,
-        **{name: getattr(kernel, name) for name in ("start_us", "latency_us", "bound", "source")},
+        **{name: getattr(kernel, name) for name in ("start_us", "latency_us", "bound", "source", "phase", "runs")},
         "nodes": " ".join(kernel.nodes),
     }

@@ -122,7 +122,7 @@ def test_a_model_that_does_not_fit_is_a_warning(cli):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("g (float[8,64] x) => (float[] y) { a = Relu(x)  y = Hardmax(a) }", "1 Hardmax"),
+        ("g (float[64,8,8] x) => (float[] y) { a = Relu(x)  y = Det(a) }", "1 Det"),
         ("g (float[8,64] x) => (float[8,64] y) { a = Relu(x)  y = custom.Magic(a) }", "1 Magic"),
         ("g (double[8,8] x) => (double[] y) { a = Relu(x)  y = MatMul(a, a) }", "1 matmul in float64"),
     ],
@@ -136,9 +136,9 @@ def test_what_cannot_be_lowered_is_priced_in_the_open(saved, refusal, text, name
 
 
 def test_a_model_proto_is_left_unchanged():
-    proto = NETWORKS["resnet18"].build()
+    proto = NETWORKS["resnet18"]().model
     assert cdmpp.estimate(proto, "t4", batch=2, dtype="fp16").macs == 2 * 1_814_073_344
-    assert proto == NETWORKS["resnet18"].build()
+    assert proto == NETWORKS["resnet18"]().model
 
 
 def test_a_shape_flag_is_split_at_its_last_colon(cli_json, saved):
@@ -149,7 +149,7 @@ def test_a_shape_flag_is_split_at_its_last_colon(cli_json, saved):
     }
 
 
-WHOLE = NETWORKS["resnet18"].build().SerializeToString()
+WHOLE = NETWORKS["resnet18"]().model.SerializeToString()
 
 
 @pytest.mark.parametrize(
@@ -197,15 +197,15 @@ def test_bad_flags(refusal, flags, message):
 
 
 def test_other_bad_models(refusal, saved, tmp_path):
-    assert "Add --dim seq=N." in refusal("estimate", saved(NETWORKS["bert_base"].build()), "--device", "a100")
+    assert "Add --dim seq=N." in refusal("estimate", saved(NETWORKS["bert_base"]().model), "--device", "a100")
     assert "It has resnet18" in refusal("estimate", "zoo:vgg", "--device", "a100")
     assert "Is a directory" in refusal("estimate", tmp_path, "--device", "a100")
-    idle = saved(model("g (float[1,8] x) => (float[] y) { y = Identity(x) }"))
+    idle = saved(model("g (float[1,0] x) => (float[] y) { y = Identity(x) }"))
     assert "launches no kernel" in refusal("estimate", idle, "--device", "a100")
 
 
 def test_our_own_fault_exits_3(cli, monkeypatch):
-    monkeypatch.setattr("cdmpp.api.timeline", lambda *args: 1 / 0)
+    monkeypatch.setattr("cdmpp.e2e.request.timeline", lambda *args: 1 / 0)
     result = cli(*RESNET)
     assert (result.exit_code, result.stdout) == (3, "") and "fault in cdmpp" in result.stderr
 

@@ -4,8 +4,8 @@ import networkx as nx
 import pytest
 
 from cdmpp.e2e import describe
+from cdmpp.e2e.formats.files import read_model
 from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.onnx_file import read_onnx
 from cdmpp.predictor.workload import Attention, MatMul, Pointwise, Rows
 from cdmpp.zoo import transformers
 from cdmpp.zoo.networks import NETWORKS
@@ -17,7 +17,7 @@ def kinds(proto, **sizes):
 
 
 def test_resnet50_is_53_convolutions_and_three_others():
-    assert kinds(NETWORKS["resnet50"].build()) == {"conv": 53, "pool": 1, "rows": 1, "matmul": 1}
+    assert kinds(NETWORKS["resnet50"]().model) == {"conv": 53, "pool": 1, "rows": 1, "matmul": 1}
 
 
 def test_a_bert_layer_is_seven_kernels():
@@ -38,12 +38,12 @@ def test_a_bert_layer_is_seven_kernels():
 )
 def test_exported_models(name, expected):
     dims = {"seq": 128} if name in ("bert_base", "gpt2") else {}
-    assert kinds(read_onnx(SHARED / f"data/models/graphs/{name}.onnx"), dims=dims) == expected
+    assert kinds(read_model(SHARED / f"data/models/graphs/{name}.onnx").model, dims=dims) == expected
 
 
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
 def test_every_node_is_in_one_task_of_an_acyclic_graph(network):
-    graph = graph_of(network.build(), defaults=network.default_dims)
+    graph = graph_of(network().model, defaults=network().default_dims)
     tasks = fuse(graph)
     assert nx.is_directed_acyclic_graph(tasks)
     assert Counter(node for task in tasks for node in task.nodes) == Counter(graph.nodes)
@@ -159,7 +159,7 @@ def test_a_softmax_over_the_queries_is_not_attention():
     ("inputs", "body", "elements"),
     [
         (
-            "float[8,4] q, float[4,8] k, float[8,4] v, float[8,8] bias",
+            "float[1,8,4] q, float[1,4,8] k, float[1,8,4] v, float[1,8,8] bias",
             "s = MatMul(q, k) b = Add(s, bias) p = Softmax(b) y = MatMul(p, v)",
             4 * 32 + 64,
         ),

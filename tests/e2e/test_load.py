@@ -102,7 +102,6 @@ def test_a_shape_among_the_external_weights_is_named():
     [
         ("y = Relu(nothing)", "nothing produces its tensor 'nothing'"),
         ("y = Relu(a)  a = Relu(y)", "form a cycle"),
-        ("y = NonZero(x)", "depends on the data"),
         ("y = custom.Magic(x)", "not a standard ONNX operator"),
         ("[first] y = Conv(x, w)", r"'first' \(Conv\) cannot take inputs of 1x3x4x4, 8x2x1x1: it takes 2 channels"),
         ("y = MaxPool<kernel_shape = [5, 5]>(x)", "smaller than the window"),

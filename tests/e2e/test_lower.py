@@ -3,8 +3,8 @@
 import pytest
 
 from cdmpp.e2e import ops
+from cdmpp.e2e.formats.files import read_model
 from cdmpp.e2e.lower import LOWERINGS
-from cdmpp.e2e.onnx_file import read_onnx
 from cdmpp.zoo import cnns, transformers
 from helpers import SHARED, assert_tasks_match_onnxruntime, graph_of, model, needs_shared, with_random_weights
 
@@ -28,7 +28,7 @@ def test_small_vision_transformer():
 @needs_shared
 @pytest.mark.parametrize(("name", "dims"), [("minilm_l6_h384", {"seq": 8}), ("shufflenet_v2_x0_5", {})])
 def test_exported_models(name, dims):
-    proto = with_random_weights(read_onnx(SHARED / f"data/models/graphs/{name}.onnx"))
+    proto = with_random_weights(read_model(SHARED / f"data/models/graphs/{name}.onnx").model)
     assert_tasks_match_onnxruntime(proto, tolerance=1e-3, dims=dims)
 
 
@@ -37,6 +37,7 @@ def ints(*values):
 
 
 UNARY = "Abs Ceil Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Tanh"
+UNARY += " Asinh Atan Cosh Sinh Tan Hardmax LpNormalization LRN<size=3> Celu Trilu Trilu<upper=0>"
 REDUCE = "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 # Each takes x, of 2x4x6x6. w is 6x2x3x3, t is 4x3x2x2, c is 4 long, r is 6 long and m is 6x5.
 CASES = [
@@ -64,6 +65,7 @@ CASES = [
     "y = Softmax<axis = 1>(x)",
     "y = LogSoftmax(x)",
     "y = GlobalMaxPool(x)",
+    "y = GlobalLpPool(x)",
     "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(x)",
     "y = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x)",
     'y = AveragePool<kernel_shape = [3, 2], strides = [2, 1], auto_pad = "SAME_UPPER", count_include_pad = 1>(x)',
@@ -85,10 +87,39 @@ CASES = [
     'y = DepthToSpace<blocksize = 2, mode = "CRD">(x)',
     "y = SpaceToDepth<blocksize = 2>(x)",
     "y = Transpose(x)",
+    "t1 = Transpose<perm = [0, 2, 3, 1]>(x) e = Exp(t1) t2 = Transpose<perm = [0, 3, 1, 2]>(t1) a = ReduceMax(e) y = Add(t2, a)",
+    *(f"a = Softsign(x) y = {op}(a)" for op in ["Acos", "Asin", "Atanh"]),
+    "a = Cosh(x) b = Add(a, a) y = Acosh(b)",
+    "z = Floor(x) a = Reciprocal(z) b = IsInf<detect_negative = 0>(a) y = Cast<to = 1>(b)",
+    *(
+        f"a = Abs(x) i = Cast<to = 12>(a) n = BitwiseNot(i) b = {op}(n, i) y = Cast<to = 1>(b)"
+        for op in ["BitwiseAnd", "BitwiseOr", "BitwiseXor", 'BitShift<direction = "RIGHT">']
+    ),
+    "y = GroupNormalization<num_groups = 2>(x, c, c)",
+    "y = LpPool<kernel_shape = [2, 3], p = 3>(x)",
+    "p, i = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) y = MaxUnpool<kernel_shape = [2, 2], strides = [2, 2]>(p, i)",
+    f"s = {ints(8, 36)} a = Reshape(x, s) k = {ints(8, 72)} y = Resize(a, , , k)",
+    f"k = {ints(3)} v, i = TopK<axis = 2, largest = 0>(x, k) f = Cast<to = 1>(i) y = Add(v, f)",
+    *(
+        f"a = Constant<value = int64 {{2}}>() y = {op}<exclusive = 1, reverse = 1>(x, a)"
+        for op in ["CumSum", "CumProd"]
+    ),
+    "i = ArgMax<axis = 2>(x) u = ReduceMax(x) s = Shape(i) e = Expand(u, s) y = ScatterElements<axis = 2>(x, i, e)",
+    "i = Constant<value = int64[2,2] {1, -1, 0, 2}>() g = GatherND(x, i) n = Neg(g) y = ScatterND(x, i, n)",
+    "i = ArgMax<axis = 1, keepdims = 0>(x) d = Constant<value = int64 {4}>() v = Constant<value = float[2] {-1, 3}>() y = OneHot<axis = 1>(i, d, v)",
+    f"n = {ints(3, 4)} y = ReverseSequence<time_axis = 1, batch_axis = 0>(x, n)",
+    "a = Relu(x) i = NonZero(a) y = Cast<to = 1>(i)",
+    "e = ReduceMean<keepdims = 0>(x) a = Less(r, e) y = Compress<axis = 3>(x, a)",
+    f"s = {ints(2, 12, 6, 2)} g = Reshape(x, s) y = GridSample(x, g)",
+    f"s = {ints(-1, 4)} a = Abs(t) b = Reshape(a, s) n = Shape<end = 1>(b) i = ConstantOfShape<value = int64[1] {{1}}>(n) y = RoiAlign<output_height = 2, sampling_ratio = 2, spatial_scale = 4.0>(x, b, i)",
+    "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
+    f"s = {ints(8, 6, 6)} a = Reshape(x, s) k = {ints(1, 8, 6)} f = Flatten<axis = 0>(t) u = Reshape(f, k) j = {ints(1, 8, 2)} e = {ints(16)} o = {ints(0)} l = {ints(1)} p = Slice(f, o, e, l) v = Reshape(p, j) y = LSTM<hidden_size = 2>(a, u, v)",
+    f"s = {ints(2, 36, 4)} b = Reshape(x, s) k = {ints(2, 4, 36)} p = Reshape(x, k) n = {ints(3)} o = Constant<value = float[1] {{0.1}}>() i = NonMaxSuppression(b, p, n, o) y = Cast<to = 1>(i)",
 ]
 
 
-def case_model(body, opset=23):
+def case_model(body, opset=26):
+    opset = 21 if "RoiAlign" in body or "GlobalLpPool" in body else opset  # the newest that ONNX Runtime has
     weights = {"w": (6, 2, 3, 3), "t": (4, 3, 2, 2), "c": (4,), "r": (6,), "m": (6, 5)}
     return model(f"g (float[2,4,6,6] x) => (float[] y) {{ {body} }}", opset, **weights)
 

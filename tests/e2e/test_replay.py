@@ -33,8 +33,8 @@ def test_a_view_takes_no_time_and_leaves_no_gap():
 
 
 def peak(body):
-    graph = graph_of(model(f"g (float[10,10] x) => (float[] y) {{ {body} }}", w=(10, 10)))
-    return peak_memory(graph, fuse(graph)) / 400
+    graph = graph_of(model(f"g (float[40,40] x) => (float[] y) {{ {body} }}", w=(40, 40)))
+    return peak_memory(graph, fuse(graph)) / 6400
 
 
 def test_memory_is_reused_once_a_tensor_is_dead():

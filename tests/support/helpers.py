@@ -9,9 +9,11 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
+from cdmpp.e2e import ops
 from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.load import load
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.load import load, model_inputs, trace
+from cdmpp.e2e.sizes import Sizes, bind
+from cdmpp.e2e.task import Task
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -27,7 +29,9 @@ def shared_rows(name):
 
 def model(text, opset=20, **weights):
     """A model from ONNX's text syntax. Each keyword is a random float weight, given by its shape."""
-    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "custom" : 1]> {text}')
+    proto = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "custom" : 1, "com.microsoft" : 1]> {text}'
+    )
     random = np.random.default_rng(0)
     for name, shape in weights.items():
         proto.graph.initializer.append(numpy_helper.from_array(random.normal(0, 0.5, shape).astype(np.float32), name))
@@ -69,33 +73,51 @@ def run_onnxruntime(proto, feeds, names):
     )
 
 
-def run_tasks(graph, values):
-    """Compile each distinct task for this CPU, and run all of them in order. `values`: the inputs and constants."""
+def run_tasks(tasks, values):
+    """Compile each distinct task for this CPU, and run all of them in order. Their outputs join `values`."""
     import tvm
 
     from cdmpp.e2e.lower import lower
 
-    arrays = {name: tvm.runtime.tensor(np.array(value, order="C")) for name, value in values.items()}
     compiled = {}
-    for task in fuse(graph):
+    for task in tasks:
         if task.key not in compiled:
             compiled[task.key] = tvm.compile(lower(task), target="llvm").jit()
-        for name in task.outputs:
-            arrays[name] = tvm.runtime.empty(graph.tensors[name].shape, graph.tensors[name].dtype)
-        compiled[task.key]["main"](*(arrays[name] for name in (*task.inputs, *task.outputs)))
-    return {name: arrays[name].numpy() for name in graph.outputs}
+        inputs = [tvm.runtime.tensor(np.array(values[name], order="C")) for name in task.inputs]
+        outputs = [tvm.runtime.empty(task.tensors[name].shape, task.tensors[name].dtype) for name in task.outputs]
+        compiled[task.key]["main"](*inputs, *outputs)
+        values.update({name: array.numpy() for name, array in zip(task.outputs, outputs, strict=True)})
 
 
-def assert_tasks_match_onnxruntime(proto, tolerance=1e-4, **sizes):
-    graph, random = graph_of(proto, **sizes), np.random.default_rng(1)
-    feeds = {}
-    for name in graph.inputs:
-        shape, dtype = graph.tensors[name].shape, graph.tensors[name].dtype
+def run_model(proto, feeds):
+    """The model's outputs, in order, from our own tasks. `feeds` has a value for every input."""
+    sizes = Sizes(shapes={name: value.shape for name, value in feeds.items()})
+    traced = trace(proto, bind({name: typed.shape for name, typed in model_inputs(proto).items()}, sizes), sizes)
+    graph, nodes = load(proto, sizes).graph, traced.graph.nodes
+    values = (
+        {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer} | dict(traced.values) | feeds
+    )
+    # What an engine would work out once, from the weights.
+    for node in (node for node in nodes if node.output not in graph.producer):
+        if node.op == ops.OPAQUE:
+            values |= run_onnxruntime(proto, feeds, list(node.outputs))
+        else:
+            inputs = tuple(dict.fromkeys(node.inputs))
+            run_tasks([Task("pointwise", (node,), inputs, node.outputs, traced.graph.tensors)], values)
+    run_tasks(fuse(graph), values)
+    return [values[name] for name in graph.outputs[: len(proto.graph.output)]]
+
+
+def assert_tasks_match_onnxruntime(proto, tolerance=1e-4, feeds=None, **sizes):
+    """Inputs that `feeds` lacks are random. An output whose size depends on the data is compared as far as it goes."""
+    random, types, feeds = np.random.default_rng(1), model_inputs(proto), dict(feeds or {})
+    shapes = {name: value.shape for name, value in feeds.items()}
+    for name, shape in bind({k: v.shape for k, v in types.items()}, Sizes(shapes=shapes, **sizes)).shapes.items():
+        dtype = types[name].dtype
         whole = (np.arange(np.prod(shape)).reshape(shape) % 3 < 2) if "mask" in name else random.integers(0, 3, shape)
-        feeds[name] = np.asarray(random.normal(size=shape) if "float" in dtype else whole).astype(dtype)
-    constants = sorted({name for node in graph.nodes for name in node.inputs if graph.tensors[name].constant})
-    expected = run_onnxruntime(proto, feeds, [*graph.outputs, *constants])
-    actual = run_tasks(graph, feeds | {name: expected[name] for name in constants})
-    assert actual
-    for name, value in actual.items():
-        np.testing.assert_allclose(value, expected[name], rtol=tolerance, atol=tolerance, strict=True, err_msg=name)
+        feeds.setdefault(name, np.asarray(random.normal(size=shape) if "float" in dtype else whole).astype(dtype))
+    expected = run_onnxruntime(proto, feeds, [info.name for info in proto.graph.output])
+    selects = any(node.op_type in ("Compress", "NonMaxSuppression", "NonZero") for node in proto.graph.node)
+    for actual, (name, wanted) in zip(run_model(proto, feeds), expected.items(), strict=True):
+        actual = actual[tuple(map(slice, wanted.shape))] if selects else actual
+        np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=tolerance, strict=True, err_msg=name)

@@ -81,8 +81,8 @@ def test_a_bad_spec_names_its_fault(tmp_path, old, new, message):
 def test_reference_networks(name, macs):
     result = cdmpp.estimate(f"zoo:{name}", "a100", strict=True)
     assert (result.macs, result.fallback_share) == (macs, 0)
-    onnx.shape_inference.infer_shapes(NETWORKS[name].build(), check_type=True, strict_mode=True)
+    onnx.shape_inference.infer_shapes(NETWORKS[name]().model, check_type=True, strict_mode=True)
 
 
 def test_network_names_ignore_case_and_punctuation():
-    assert find_network("ViT-B/16") is NETWORKS["vit_b_16"]
+    assert find_network("ViT-B/16") == NETWORKS["vit_b_16"]()

@@ -1,0 +1,100 @@
+"""Open a model file. Its content decides the format, and no other file is ever looked for."""
+
+import codecs
+import io
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from google.protobuf.message import DecodeError
+
+from cdmpp.e2e.formats.onnx_binary import read_binary
+from cdmpp.e2e.formats.onnx_text import looks_like_onnx_text, read_onnx_text
+from cdmpp.errors import ModelError
+from cdmpp.zoo.networks import Network
+from cdmpp.zoo.text import decode
+
+_HEAD = 4096
+_OTHER_FORMATS = {
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint. Export the model to ONNX",
+    rb"\x80[\x02-\x05]": "a Python pickle, such as a PyTorch checkpoint. Export the model to ONNX",
+    rb"\x89HDF": "an HDF5 file, such as a Keras model. Export the model to ONNX",
+    rb"GGUF": "a GGUF file. Give the model's config.json, with --weight-dtype",
+    rb'.{4}\x00{4}\{"': "a safetensors file, which holds only weights. Give the model's config.json or an ONNX export",
+    rb".{4}ORTM": "in ONNX Runtime's own format. Give the ONNX file that it was made from",
+    rb".{4}TFL3": "a TensorFlow Lite model. Convert it with tf2onnx",
+    rb"\x1f\x8b": "a gzip archive. Unpack it",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
+}
+
+
+def read_model(path: str | os.PathLike[str]) -> Network:
+    """A folder stands for the config.json in it."""
+    label, where = os.fspath(path), Path(path).expanduser()
+    try:
+        with (where / "config.json" if (where / "config.json").is_file() else where).open("rb") as file:
+            return _read(file if file.seekable() else io.BytesIO(file.read()), label)
+    except FileNotFoundError:
+        raise ModelError(f"The model file {label} does not exist.") from None
+    except OSError as error:
+        raise ModelError(f"Cannot read the model {label}: {error.strerror}.") from None
+
+
+def _read(file: BinaryIO, label: str) -> Network:
+    head = file.read(_HEAD)
+    if not head:
+        raise ModelError(f"The model file {label} is empty.")
+    for magic, what in _OTHER_FORMATS.items():
+        if re.match(magic, head, re.DOTALL):
+            raise ModelError(f"{label} is not an ONNX model but {what}.")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not re.search(rb"[\x00-\x08]", head):
+        return _read_text(decode(head + file.read()), label)
+    try:
+        model = read_binary(file)
+        if model.HasField("graph") and model.opset_import:
+            return Network(model)
+    except DecodeError:
+        pass
+    # Writers put the IR version first: field 1, a small number.
+    if head[0] == 0x08 and head[1:2] < b"\x20":
+        raise ModelError(f"The ONNX model {label} is truncated or damaged. Copy or export it again.")
+    raise _unknown(label)
+
+
+def _read_text(text: str, label: str) -> Network:
+    if text.lstrip().startswith("{"):
+        return _read_json(_parse_json(text, label), label)
+    if looks_like_onnx_text(text):
+        return Network(read_onnx_text(text, label))
+    from cdmpp.e2e.formats.relay import looks_like_relay, read_relay
+
+    if looks_like_relay(text) or label.lower().endswith(".relay"):
+        return Network(read_relay(text, label))
+    raise _unknown(label)
+
+
+def _parse_json(text: str, label: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except ValueError as error:
+        raise ModelError(f"{label} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise ModelError(f"{label} nests too deeply to be a model.") from None
+
+
+def _read_json(document: dict[str, Any], label: str) -> Network:
+    if "nodes" not in document:
+        from cdmpp.zoo.llama import from_config
+
+        return from_config(document, label)
+    from cdmpp.e2e.formats.relax import looks_like_relax, read_relax_json
+
+    if looks_like_relax(document):
+        return Network(read_relax_json(document, label))
+    raise _unknown(label)
+
+
+def _unknown(label: str) -> ModelError:
+    return ModelError(f"{label} is not an ONNX model, Relay text, a Relax module or a language model's config.json.")

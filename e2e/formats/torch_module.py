@@ -1,0 +1,75 @@
+"""Export a PyTorch module to ONNX, without its weights."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+import torch
+
+from cdmpp.e2e import limits
+from cdmpp.errors import ModelError
+
+
+def read_module(module: torch.nn.Module, example_inputs: object) -> onnx.ModelProto:
+    """`example_inputs` is one argument of `forward`, a tuple or list of them, or a mapping of keyword arguments."""
+    if example_inputs is None:
+        raise ModelError("A torch.nn.Module needs example_inputs, such as (torch.zeros(1, 3, 224, 224),).")
+    keywords = dict(example_inputs) if isinstance(example_inputs, Mapping) else {}
+    args = () if keywords else tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+    errors: list[BaseException] = []
+    with _evaluating(module), _quiet():
+        # The first needs the onnxscript package, and the second takes scripted modules and more control flow.
+        for export in (_by_dynamo, _by_tracing):
+            try:
+                return export(module, args, keywords)
+            except Exception as error:  # The module's own code runs, and may raise anything.
+                errors.append(error.__cause__ or error)
+    cause = errors[isinstance(errors[0], ImportError)]
+    reason = next(iter(str(cause).strip().splitlines()), type(cause).__name__).rstrip(".")
+    raise ModelError(f"PyTorch cannot export {type(module).__name__} with these example_inputs: {reason}.") from cause
+
+
+def _by_dynamo(module: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> onnx.ModelProto:
+    from onnxscript import ir
+
+    # The optimiser would compute with the weights.
+    program = torch.onnx.export(module, args, kwargs=keywords, dynamo=True, optimize=False, verbose=False)
+    assert program is not None
+    for name, value in program.model.graph.initializers.items():
+        tensor: Any = value.const_value
+        if tensor.size > limits.most_values(tensor.dtype.numpy().name) or getattr(tensor.raw, "is_meta", False):
+            value.const_value = ir.ExternalTensor("weights", 0, 0, tensor.dtype, shape=tensor.shape, name=name)
+    return program.model_proto
+
+
+def _by_tracing(module: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> onnx.ModelProto:
+    """Without their values, the weights are inputs. Those are told apart when the model is loaded."""
+    file: Any = io.BytesIO()
+    torch.onnx.export(module, args, file, kwargs=keywords, dynamo=False, export_params=False, do_constant_folding=False)
+    return onnx.ModelProto.FromString(file.getvalue())
+
+
+@contextlib.contextmanager
+def _evaluating(module: torch.nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,59 @@
+"""Rules that rewrite a model's operators in the graph's own, which `ops.py` lists. One module for each family."""
+
+import functools
+import importlib
+from collections.abc import Mapping
+
+from cdmpp.e2e import ops
+from cdmpp.e2e.site import Rule, Site
+
+RELAY, RELAX = "tvm.relay", "tvm.relax"
+# Each module has a mapping RULES, and is imported when a model uses its domain.
+MODULES = {
+    "": ("basic", "composite", "selection", "einsum", "attention", "recurrent", "quantised", "legacy"),
+    "com.microsoft": ("microsoft", "microsoft_attention", "microsoft_quantised"),
+    "com.microsoft.nchwc": ("nchwc",),
+    RELAY: ("relay",),
+    RELAX: ("relax",),
+}
+# Their outputs' shapes depend on values, but are never larger than their inputs allow.
+SELECTIONS = frozenset({"Compress", "NonZero", "Unique"})
+# ONNX Runtime takes forms of these that the standard does not.
+UNCHECKED = frozenset({"STFT"})
+_NOT_SIZE_ARITHMETIC = ops.CONTRACTIONS | ops.POOLS | {"Attention", "GRU", "LSTM", "NonMaxSuppression", "RNN"}
+
+
+@functools.cache
+def rules(domain: str) -> Mapping[str, Rule]:
+    modules = [importlib.import_module(f"{__name__}.{name}") for name in MODULES.get(domain, ())]
+    return {op_type: rule for module in modules for op_type, rule in module.RULES.items()}
+
+
+def rule(domain: str, op_type: str) -> Rule | None:
+    return rules(domain).get(op_type)
+
+
+@functools.cache
+def structural_rules() -> Mapping[tuple[str, str], Rule]:
+    """For the operators that are resolved while loading. ONNX's inference is not asked about them."""
+    from cdmpp.e2e.operators import control_flow, structure
+
+    return {("", op): rule for op, rule in (control_flow.RULES | structure.RULES).items()} | structure.HOST_RULES
+
+
+def structural(site: Site) -> Rule | None:
+    return structural_rules().get((site.domain, site.op_type))
+
+
+def is_random(op_type: str) -> bool:
+    return op_type.startswith("Random") or op_type in ("Bernoulli", "Multinomial")
+
+
+def foldable(op_type: str) -> bool:
+    """Whether to work out the values of a constant node. A dequantised weight has to stay known as one."""
+    return not (is_random(op_type) or op_type in _NOT_SIZE_ARITHMETIC or "uantize" in op_type)
+
+
+def by_definition(op_type: str) -> bool:
+    """Whether the standard's definition of an operator is a fair account of how it runs."""
+    return not is_random(op_type) and op_type != "Range"

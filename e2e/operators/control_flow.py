@@ -1,0 +1,173 @@
+"""A branch is replaced by the one that runs, and a loop is unrolled."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import onnx
+
+from cdmpp.e2e import describe, limits
+from cdmpp.e2e.guesses import ASSUMED_TRIPS, Guess
+from cdmpp.e2e.inference import read_type
+from cdmpp.e2e.operators.structure import sequence, stack, take
+from cdmpp.e2e.site import Rule, Site
+from cdmpp.errors import ModelError
+
+# Exporters write a `while` loop with the largest integer as its trip count.
+_NO_TRIP_COUNT = 2**31 - 1
+_MACS_PER_BYTE = 32  # about what a GPU does in the time that it moves a byte
+
+
+class _Branch(NamedTuple):
+    cost: int
+    name: str
+    outputs: list[str]
+    read_by_host: list[str]
+    guesses: dict[str, Guess]
+    branches: dict[str, str]
+
+
+def _run(s: Site, body: onnx.GraphProto, inputs: Sequence[str] = ()) -> list[str]:
+    if s.frame is None or len(inputs) != len(body.input):
+        raise s.mismatch(f"its body takes {len(body.input)} inputs")
+    return s.tracer.run(body, s.frame, {info.name: x for info, x in zip(body.input, inputs, strict=True)})
+
+
+def _if(s: Site) -> list[str]:
+    guesses = s.tracer.guesses
+    if guesses.given(s, s.inputs[0]):
+        return _run(s, s.attr("then_branch" if guesses.value(s, s.inputs[0]).item() else "else_branch"))
+    tried, errors = [], []
+    for name in ("then_branch", "else_branch"):
+        try:
+            tried.append(_try_branch(s, name))
+        except limits.LimitError:
+            raise
+        except ModelError as error:  # Such a branch cannot run at these sizes.
+            errors.append(error)
+    if not tried:
+        raise errors[0]
+    taken = max(tried, key=lambda branch: branch.cost)
+    s.scope.read_by_host += [s.inputs[0], *taken.read_by_host]
+    guesses.made, guesses.branches = taken.guesses, taken.branches | {s.origin.name: taken.name}
+    return taken.outputs
+
+
+def _try_branch(s: Site, name: str) -> _Branch:
+    """Its nodes stay in the scope, where they are dead unless it is taken."""
+    scope, guesses = s.scope, s.tracer.guesses
+    first, before = len(scope.nodes), (scope.read_by_host, guesses.made, guesses.branches)
+    scope.read_by_host, guesses.made, guesses.branches = [], dict(guesses.made), dict(guesses.branches)
+    try:
+        outputs = _run(s, s.attr(name))
+        needed, cost = {x for output in outputs for x in scope.tensors_of(output)} | {*scope.read_by_host}, 0
+        for node in reversed(scope.nodes[first:]):
+            if not needed.isdisjoint(node.outputs) and not scope.tensors[node.output].constant:
+                needed.update(node.inputs)
+                traffic = (
+                    0 if node.op == "Reshape" else sum(scope.tensors[x].bytes for x in (*node.inputs, node.output))
+                )
+                cost += describe.node_macs(scope.tensors, node) + _MACS_PER_BYTE * traffic
+        return _Branch(cost, name, outputs, scope.read_by_host, guesses.made, guesses.branches)
+    finally:
+        scope.read_by_host, guesses.made, guesses.branches = before
+
+
+def _check_trips(s: Site, trips: int) -> None:
+    if trips > limits.MAX_TRIPS:
+        raise limits.LimitError(f"The loop '{s.origin.name}' runs over {limits.MAX_TRIPS:,} times, which is the limit.")
+
+
+@contextlib.contextmanager
+def _trip(s: Site, index: int, trips: int | None) -> Iterator[None]:
+    """`trips` is given where the loop is sure to run that often. Its first trip then shows what all would take."""
+    tracer, visits, outer = s.tracer, s.tracer.visits, s.tracer.guesses.trips
+    _check_trips(s, trips or index + 1)
+    tracer.guesses.trips *= trips or 1
+    try:
+        yield
+    finally:
+        tracer.guesses.trips = outer
+    if trips and not index:
+        limits.check_nodes(visits + (tracer.visits - visits) * trips)
+
+
+def _loop(s: Site) -> list[str]:
+    body, guesses = s.attr("body"), s.tracer.guesses
+    go, state = s.input(1) or s.const(True, "bool"), s.inputs[2:]
+    trips = int(guesses.value(s, s.inputs[0], ASSUMED_TRIPS).item()) if s.input(0) else None
+    trips = None if trips is None or trips >= _NO_TRIP_COUNT else max(trips, 0)
+    watches, endless = bool(s.input(1)), not s.input(1) or _keeps_going(body)
+    scanned: list[list[str]] = [[] for _ in body.output[1 + len(state) :]]
+    for index in count():
+        if watches and (flag := s.value(go)) is None:
+            s.scope.read_by_host.append(go)
+            if not endless or trips is None:
+                bounded = trips is not None and trips <= limits.MAX_TRIPS
+                most = trips if trips is not None and bounded else ASSUMED_TRIPS
+                trips, endless = guesses.size(s.origin.name, most, bounded=bounded), True
+        elif watches and flag is not None and not flag.item():
+            break
+        if trips is not None and index >= trips:
+            break
+        with _trip(s, index, (limits.MAX_TRIPS + 1 if trips is None else trips) if endless else None):
+            go, *results = _run(s, body, [s.const(index), s.const(True, "bool"), *state])
+        state = results[: len(state)]
+        for parts, part in zip(scanned, results[len(state) :], strict=True):
+            parts.append(part)
+    infos = body.output[1 + len(state) :]
+    return [*state, *(_stacked(s, parts, info, 0) for parts, info in zip(scanned, infos, strict=True))]
+
+
+def _keeps_going(body: onnx.GraphProto) -> bool:
+    """Whether the body hands its condition on unchanged, as that of a `for` loop does."""
+    copies = {node.output[0]: node.input[0] for node in body.node if node.op_type == "Identity"}
+    return bool(copies.get(body.output[0].name, body.output[0].name) == body.input[1].name)
+
+
+def _stacked(s: Site, parts: Sequence[str], info: onnx.ValueInfoProto, axis: int) -> str:
+    if parts:
+        return stack(s, parts, axis)
+    stated = read_type(info.type)
+    return s.scope.add(info.name, (0, *(stated.static or ())), stated.dtype or "float32")
+
+
+def _scan(s: Site) -> list[str]:
+    if s.opset >= 9:
+        return _scan_steps(s, s.inputs)
+    # Opset 8 has a batch axis ahead of everything, and sequence lengths as its first input.
+    _check_trips(s, s.shape(1)[0])
+    items = [_scan_steps(s, [take(s, x, 0, i) for x in s.inputs[1:]]) for i in range(s.shape(1)[0])]
+    return [stack(s, parts, 0) for parts in zip(*items, strict=True)]
+
+
+def _scan_steps(s: Site, inputs: list[str]) -> list[str]:
+    body, sources = s.attr("body"), s.attr("num_scan_inputs")
+    state, sequences = inputs[:-sources], inputs[-sources:]
+    axes = s.attr("scan_input_axes", [0] * len(sequences))
+    backwards = s.attr("scan_input_directions", s.attr("directions", [0] * len(sequences)))
+    trips, infos = s.shape(sequences[0])[axes[0]], body.output[len(state) :]
+    steps = []
+    for index in range(trips):
+        with _trip(s, index, trips):
+            at = (trips - 1 - index if back else index for back in backwards)
+            items = [take(s, x, axis, i) for x, axis, i in zip(sequences, axes, at, strict=True)]
+            results = _run(s, body, [*state, *items])
+        state = results[: len(state)]
+        steps.append(results[len(state) :])
+    out_axes, out_backwards = (s.attr(f"scan_output_{what}", [0] * len(infos)) for what in ("axes", "directions"))
+    scanned = ([step[i] for step in steps][:: -1 if back else 1] for i, back in enumerate(out_backwards))
+    return [*state, *(_stacked(s, *each) for each in zip(scanned, infos, out_axes, strict=True))]
+
+
+def _sequence_map(s: Site) -> list[str]:
+    body, sequences = s.attr("body"), s.scope.sequences
+    trips, steps = sequences[s.inputs[0]].length, []
+    for index in range(trips):
+        with _trip(s, index, trips):
+            steps.append(_run(s, body, [sequences[x].shared[index] if x in sequences else x for x in s.inputs]))
+    return [sequence(s, [step[i] for step in steps]) for i in range(len(body.output))]
+
+
+RULES: dict[str, Rule] = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}

@@ -1,0 +1,45 @@
+"""Tensors that stay in a narrow type in memory, because the kernels that read them dequantise on the way."""
+
+from dataclasses import replace
+
+from cdmpp.e2e import ops
+from cdmpp.e2e.graph import Graph, bits_of, is_narrow
+from cdmpp.errors import ModelError
+
+WEIGHT_DTYPES = {"int8": 8.0, "int4": 4 + 16 / 128}  # bits an element; int4 has an fp16 scale for each 128
+
+
+def pack_activations(graph: Graph) -> Graph:
+    """Dequantising is put off, past whatever only moves or picks values, unless the result leaves the model."""
+    tensors, exposed = dict(graph.tensors), set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op in ops.MOVES and node.output in exposed:
+            exposed.update(node.inputs)
+    for node in graph.nodes:
+        if node.op == "Dequantize":
+            sources = {tensors[node.inputs[0]].dtype}
+        elif node.op in ops.MOVES or node.op == "MaxPool":
+            sources = {tensors[name].packed for name in (node.inputs if node.op == "Concat" else node.inputs[:1])}
+        else:
+            continue
+        if node.output not in exposed and len(sources) == 1 and (dtype := sources.pop()) and is_narrow(dtype):
+            tensors[node.output] = replace(tensors[node.output], packed=dtype, packed_bits=bits_of(dtype))
+    return replace(graph, tensors=tensors)
+
+
+def pack_weights(graph: Graph, weight_dtype: str) -> Graph:
+    """Quantise the weights of the matrix products, but for one that is an embedding table too."""
+    if weight_dtype not in WEIGHT_DTYPES:
+        raise ModelError(f"Unknown weight dtype '{weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
+    tensors = graph.tensors
+    tables = {tensors[x].storage or x for node in graph.nodes if node.op == "Gather" for x in node.inputs[:1]}
+    packed = {
+        name: replace(tensors[name], packed=weight_dtype, packed_bits=WEIGHT_DTYPES[weight_dtype])
+        for node in graph.nodes
+        if node.op in ops.PRODUCTS
+        for name in node.inputs[1:2]
+        if tensors[name].constant and (tensors[name].storage or name) not in tables
+    }
+    if not packed:
+        raise ModelError("--weight-dtype cannot apply: no matrix product of the model has a weight.")
+    return replace(graph, tensors={**tensors, **packed})

@@ -1,0 +1,119 @@
+"""What a user asks to be timed: one pass of a model, or a prompt and the tokens that a decoder makes from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cdmpp.e2e.decoder import Decoder
+from cdmpp.e2e.load import Loaded, load, model_inputs
+from cdmpp.e2e.packing import pack_weights
+from cdmpp.e2e.pipeline import Timeline, timeline
+from cdmpp.e2e.precision import Precision
+from cdmpp.e2e.sizes import Sizes, bind, check_size
+from cdmpp.errors import ModelError
+from cdmpp.predictor.trained import Predictor
+from cdmpp.zoo.networks import Network
+
+Tokens = tuple[int | None, int | None]  # of the prompt and of the output
+DEFAULT_TOKENS = (512, 128)
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt_tokens: int
+    output_tokens: int
+    first_token_us: float
+    next_token_us: float
+    kv_cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loaded: Loaded  # of the first pass, with the assumptions and warnings of all
+    timeline: Timeline
+    generation: Generation | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    network: Network
+    sizes: Sizes
+    weight_dtype: str | None
+    precision: Precision
+    runtime: str
+    predictor: Predictor
+
+    def run(self, tokens: Tokens) -> Outcome:
+        if tokens == (None, None) and (not self.network.decodes or self.sizes.dims or self.sizes.shapes):
+            return self._pass(self.sizes)
+        counts, notes = [], []
+        for flag, count, default in zip(("--prompt-tokens", "--output-tokens"), tokens, DEFAULT_TOKENS, strict=True):
+            check_size(flag, default if count is None else count, 1)
+            counts.append(int(count or default))
+            notes += [f"{flag} is not given, so it is {default}."] * (count is None)
+        return self._generate(*counts, notes=notes)
+
+    def _pass(self, sizes: Sizes) -> Outcome:
+        loaded = load(self.network.model, sizes)
+        if self.weight_dtype:
+            loaded = replace(loaded, graph=pack_weights(loaded.graph, self.weight_dtype))
+        return Outcome(loaded, timeline(loaded.graph, self.precision, self.runtime, self.predictor))
+
+    def _generate(self, prompt: int, output: int, *, notes: list[str]) -> Outcome:
+        """A step's time grows about evenly with the cache, so the step in the middle stands for all."""
+        inputs = model_inputs(self.network.model)
+        decoder, length = Decoder(inputs), prompt + output
+        if decoder.capacity is not None and length > decoder.capacity:
+            raise ModelError(f"The model's cache holds {decoder.capacity:,} tokens, and {length:,} are asked for.")
+        if decoder.fixed_tokens not in (None, 1):
+            raise ModelError(
+                f"The model takes exactly {decoder.fixed_tokens} tokens, so it cannot decode one at a time."
+            )
+        if self.network.most_tokens and length > self.network.most_tokens:
+            notes.append(f"The model was made for {self.network.most_tokens:,} tokens, fewer than these {length:,}.")
+
+        def step(past: int, new: int) -> Outcome:
+            return self._pass(decoder.step(self.sizes, past, new))
+
+        if decoder.fixed_tokens:
+            notes.append("The model takes one token at a time, so that is how it reads the prompt.")
+        first, first_runs = (step(prompt // 2, 1), prompt) if decoder.fixed_tokens else (step(0, prompt), 1)
+        middle, last = step(prompt + (output - 1) // 2, 1), step(length - 1, 1)
+        phases = [("prefill", first.timeline, first_runs), ("decode", middle.timeline, output - 1)]
+        memory = max(first.timeline.peak_memory_bytes, last.timeline.peak_memory_bytes)
+
+        declared = {name: typed.shape for name, typed in inputs.items()}
+        full = bind(declared, decoder.step(self.sizes, length, 1), inputs.keys() - last.loaded.graph.inputs)
+        tensors = self.precision.convert(last.loaded.graph).tensors
+        rebatched = first.loaded.batch / (full.exported_batch or first.loaded.batch)
+        caches = [replace(tensors[name], shape=full.shapes[name]) for name in decoder.caches if name in full.shapes]
+        cache_bytes = round(sum(cache.bytes for cache in caches) * rebatched)
+
+        loaded = replace(
+            first.loaded,
+            assumptions=tuple(dict.fromkeys([*notes, *first.loaded.assumptions, *middle.loaded.assumptions])),
+            warnings=tuple((dict(first.loaded.warnings) | dict(middle.loaded.warnings)).items()),
+        )
+        times = first.timeline.latency_us * first_runs, middle.timeline.latency_us
+        return Outcome(loaded, _in_turn(phases, memory), Generation(prompt, output, *times, cache_bytes))
+
+
+def _in_turn(phases: Sequence[tuple[str, Timeline, int]], memory: int) -> Timeline:
+    """Each phase runs a number of times. Its kernels are listed once, where they first start."""
+    steps, latency, fallback, unmeasured = [], 0.0, 0.0, 0.0
+    for phase, part, runs in phases:
+        steps += [replace(x, start_us=latency + x.start_us, phase=phase, runs=runs) for x in part.steps if runs]
+        latency += part.latency_us * runs
+        fallback += part.latency_us * runs * part.fallback_share
+        unmeasured += part.latency_us * runs * part.unmeasured_share
+    first = phases[0][1]
+    low, high = (end * latency / first.latency_us for end in first.interval_us)
+    return replace(
+        first,
+        steps=tuple(steps),
+        latency_us=latency,
+        interval_us=(low, high),
+        macs=sum(part.macs * runs for _, part, runs in phases),
+        peak_memory_bytes=memory,
+        fallback_share=fallback / latency,
+        unmeasured_share=unmeasured / latency,
+    )

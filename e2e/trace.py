@@ -1,0 +1,233 @@
+"""Walk an ONNX model once, at fixed input shapes: fold its small constants, and give each other node to its rule."""
+
+import shlex
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from cdmpp.e2e import limits, operators, ops
+from cdmpp.e2e.guesses import Guesses
+from cdmpp.e2e.inference import Oracle, Type, definition, read_type
+from cdmpp.e2e.order import live_in_order, subgraphs
+from cdmpp.e2e.scope import Scope
+from cdmpp.e2e.site import Origin, Site, UnsupportedError
+from cdmpp.e2e.sizes import Sizes, resolve
+from cdmpp.errors import ModelError
+
+_SHAPED_BY_SHAPES_ALONE = ops.POINTWISE | ops.CONTRACTIONS | ops.NORMALISATIONS | {"Concat", "Gather"}
+_Plan = tuple[list[onnx.NodeProto], Mapping[str, None], dict[str, onnx.TypeProto]]
+Body = onnx.GraphProto | onnx.FunctionProto
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One run of a graph or a function."""
+
+    opsets: Mapping[str, int]
+    names: ChainMap[str, str] = field(default_factory=ChainMap)  # from the model's names of tensors to the scope's
+    needed: Mapping[str, None] = field(default_factory=dict)
+    stated: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # that the function was called with
+    prefix: str = ""  # of the names of its nodes
+    origin: Origin | None = None  # in the definition of a standard operator, the node that it stands for
+    depth: int = 0
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(opset.domain): opset.version for opset in owner.opset_import}
+
+
+class Tracer:
+    def __init__(
+        self, model: onnx.ModelProto, sizes: Sizes, dims: Mapping[str, int], guesses: Guesses, *, resized: bool
+    ) -> None:
+        self.scope, self.oracle, self.guesses = Scope(), Oracle(), guesses
+        self.resized = resized  # an input has another size than at export, so the shapes in the file are stale
+        self.visits = 0
+        self._dims, self._given = dims, sizes.shapes
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._plans: dict[int, tuple[Body, _Plan]] = {}
+        self._sizes: dict[int, int] = {}
+        limits.check_nodes(self._inlined_size(model.graph.node, 0))
+
+    def run(self, body: Body, outer: Frame, inputs: Mapping[str, str]) -> list[str]:
+        """Trace a graph or a function on these tensors, and return its outputs."""
+        limits.check_nesting(outer.depth)
+        nodes, needed, stated = self._plan(body)
+        frame = replace(outer, names=outer.names.new_child(), needed=needed, stated=stated, depth=outer.depth + 1)
+        if isinstance(body, onnx.GraphProto):
+            stored = [(t.name, t) for t in body.initializer], [(t.values.name, t) for t in body.sparse_initializer]
+            frame.names.update({k: self.scope.add_stored(k, t) for part in stored for k, t in part if k in needed})
+        frame.names.update(inputs)
+        self.visits += len(nodes) + 1
+        limits.check_nodes(self.visits)
+        for proto in nodes:
+            site = self._site(proto, frame)
+            function = self._functions.get((site.domain, site.op_type, proto.overload))
+            results = self.apply(site) if function is None else self._call(site, function, frame.origin)
+            frame.names.update((name, x) for name, x in zip(proto.output, results, strict=False) if name and x)
+            if lost := next((name for name in proto.output if name in needed and name not in frame.names), None):
+                raise ModelError(f"The node '{site.origin.name}' ({site.origin.op}) gives no output '{lost}'.")
+        return [_look_up(frame, name) for name in _outputs(body)]
+
+    def apply(self, site: Site) -> list[str]:
+        try:
+            if rule := operators.structural(site):
+                results = rule(site)
+            else:
+                results = self._folded(site) or self._rewritten(site)
+        except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
+            # A rule reads attributes and operands as its operator defines them. Only ONNX's own have a checker.
+            raise site.mismatch("they or its attributes are not what the operator takes") from None
+        return [results] if isinstance(results, str) else list(results)
+
+    def output_types(self, site: Site) -> list[Type]:
+        types = self._inferred(site)
+        if all(found.static is not None for found, name in zip(types, site.outputs, strict=True) if name):
+            return types
+        types = [self._stated(site, name, found) for name, found in zip(site.outputs, types, strict=True)]
+        if types[0].static is None and self.guesses.fix_operands(site):
+            return self._inferred(site)
+        return types
+
+    def unknown_shape(self, site: Site, index: int) -> ModelError:
+        who = f"The output shape of the node '{site.origin.name}' ({site.origin.op})"
+        why = "depends on the data" if site.call.schema else "is unknown: it is not a standard ONNX operator"
+        flag = shlex.quote(f"{site.outputs[index]}:NxN")
+        return ModelError(f"{who} {why}, and the file states none for these inputs. Give it with --shape {flag}.")
+
+    def _inferred(self, site: Site) -> list[Type]:
+        names, shapes_alone = site.present, site.op_type in _SHAPED_BY_SHAPES_ALONE
+        values = [None if shapes_alone else site.value(name) for name in names]
+        try:
+            return self.oracle.types(site.call, [self.scope.tensors[name] for name in names], values)
+        except ValueError as error:
+            raise site.mismatch(str(error)) from None
+
+    def _stated(self, site: Site, name: str, inferred: Type) -> Type:
+        if inferred.static is not None or site.frame is None:
+            return inferred
+        stated = read_type(site.frame.stated[name]) if name in site.frame.stated else Type()
+        dtype = inferred.dtype or stated.dtype or (site.dtype() if site.input(0) else "float32")
+        if name in self._given:
+            self.guesses.used.add(name)
+            return Type(dtype, tuple(self._given[name]))
+        if stated.shape is None or self.resized:
+            return inferred
+        return Type(dtype, tuple(resolve(dim, self._dims) for dim in stated.shape))
+
+    def _folded(self, site: Site) -> list[str]:
+        if site.call.schema is None or site.op_type in operators.UNCHECKED:
+            return []
+        types = [found for found, name in zip(site.types, site.outputs, strict=True) if name]
+        values = [value for name in site.present if (value := site.value(name)) is not None]
+        if len(values) < len(site.present) or not operators.foldable(site.op_type):
+            return []
+        shrinks = site.op_type in operators.SELECTIONS
+        if not shrinks and not all(t.static is not None and self.scope.may_fold(t.static, t.dtype) for t in types):
+            return []
+        results = self.oracle.values(site.call, values) or []
+        if not results or any(t.static not in (None, x.shape) for t, x in zip(types, results, strict=True)):
+            return []
+        typed = (x.astype(t.dtype or x.dtype, copy=False) for t, x in zip(types, results, strict=True))
+        return [name and self.scope.add_value(name, next(typed)) for name in site.outputs]
+
+    def _rewritten(self, site: Site) -> str | Sequence[str]:
+        try:
+            results = (operators.rule(site.domain, site.op_type) or _no_rule)(site)
+        except UnsupportedError:
+            results = self._by_definition(site) or self._opaque(site)
+        self.guesses.remember(site, results)
+        return results
+
+    def _by_definition(self, site: Site) -> list[str]:
+        body = definition(site.call, [self.scope.tensors[name] for name in site.present])
+        if body is None or not operators.by_definition(site.op_type):
+            return []
+        try:
+            return self._call(site, body, site.origin)
+        except limits.LimitError:
+            raise
+        except ModelError:  # It needs values that are data.
+            return []
+
+    def _opaque(self, site: Site) -> list[str]:
+        kept = [i for i in range(len(site.outputs)) if site.wants(i)]
+        typed = [(site.outputs[i], site.out_shape(i), site.types[i].dtype) for i in kept]
+        attrs = {"op": site.op_type, "random": operators.is_random(site.op_type)}
+        names = dict(zip(kept, site.write(ops.OPAQUE, site.present, typed, attrs), strict=True))
+        return [names.get(i, "") for i in range(len(site.outputs))]
+
+    def _call(self, site: Site, function: onnx.FunctionProto, origin: Origin | None) -> list[str]:
+        caller = site.frame or Frame({"": site.opset})
+        frame = Frame(
+            {**caller.opsets, **opsets_of(function)},
+            attributes={default.name: default for default in function.attribute_proto} | site.attributes,
+            prefix=f"{site.origin.name}/",
+            origin=origin,
+            depth=caller.depth,
+        )
+        return self.run(function, frame, {name: site.input(i) for i, name in enumerate(function.input)})
+
+    def _site(self, proto: onnx.NodeProto, frame: Frame) -> Site:
+        names = proto.name, proto.op_type, proto.domain, *proto.input, *proto.output
+        check_text(*names, *(attribute.name for attribute in proto.attribute))
+        name = proto.name or f"{proto.op_type}:{next(filter(None, proto.output), '')}"
+        attributes = []
+        for attribute in proto.attribute:
+            if not attribute.ref_attr_name:
+                attributes.append(attribute)
+            elif attribute.ref_attr_name in frame.attributes:
+                attributes.append(onnx.AttributeProto())
+                attributes[-1].CopyFrom(frame.attributes[attribute.ref_attr_name])
+                attributes[-1].name = attribute.name
+        domain, origin = _domain(proto.domain), frame.origin or Origin(frame.prefix + name, proto.op_type)
+        inputs = [_look_up(frame, name) for name in proto.input]
+        operator = domain, proto.op_type, frame.opsets.get(domain, 1)
+        return Site(self, origin, operator, inputs, proto.output, attributes, frame)
+
+    def _plan(self, body: Body) -> _Plan:
+        if id(body) not in self._plans:  # The entry keeps the body alive, and with it its id.
+            typed = [*body.value_info, *body.output] if isinstance(body, onnx.GraphProto) else body.value_info
+            plan = *live_in_order(body.node, _outputs(body)), {info.name: info.type for info in typed}
+            self._plans[id(body)] = body, plan
+        return self._plans[id(body)][1]
+
+    def _inlined_size(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
+        limits.check_nesting(depth)
+        total = len(nodes)
+        for node in nodes:
+            total += sum(self._inlined_size(graph.node, depth + 1) for graph in subgraphs(node))
+            if self._functions and (function := self._functions.get((node.domain, node.op_type, node.overload))):
+                if id(function) not in self._sizes:
+                    self._sizes[id(function)] = self._inlined_size(function.node, depth + 1)
+                total += self._sizes[id(function)]
+        return total
+
+
+def check_text(*names: object) -> None:
+    """protobuf hands over bytes where a string is not valid UTF-8."""
+    for name in names:
+        if not isinstance(name, str):
+            raise ModelError(f"The model is damaged: the name {name!r} is not UTF-8 text.")
+
+
+def _no_rule(site: Site) -> str:
+    raise UnsupportedError
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _outputs(body: Body) -> list[str]:
+    return [info.name for info in body.output] if isinstance(body, onnx.GraphProto) else list(body.output)
+
+
+def _look_up(frame: Frame, name: str) -> str:
+    if name and name not in frame.names:
+        raise ModelError(f"The model is damaged: nothing produces its tensor '{name}'.")
+    return name and frame.names[name]
