@@ -15,16 +15,20 @@ _LENGTH = re.compile("past|seq|len|time", re.IGNORECASE)
 _NOT_TOKENS = re.compile("mask|position|encoder|cross", re.IGNORECASE)
 
 
+def cache_inputs(inputs: Mapping[str, Type]) -> list[str]:
+    return [
+        name
+        for name, typed in inputs.items()
+        if len(typed.shape or ()) >= 3 and "mask" not in name.lower() and _CACHE.search(f"{name} {typed.shape}")
+    ]
+
+
 class Decoder:
     def __init__(self, inputs: Mapping[str, Type]) -> None:
         self._inputs = inputs
         self._shapes = {name: typed.shape for name, typed in inputs.items() if typed.shape is not None}
         self._batch = set(batch_axes(self._shapes))
-        self.caches = [
-            name
-            for name, shape in self._shapes.items()
-            if len(shape) >= 3 and "mask" not in name.lower() and _CACHE.search(f"{name} {shape}")
-        ]
+        self.caches = cache_inputs(inputs)
         plain = [
             k for k, v in self._shapes.items() if len(v) > 1 and k not in self.caches and not _NOT_TOKENS.search(k)
         ]

@@ -72,7 +72,8 @@ def _changes_layout(node: Node) -> bool:
 
 
 def _padding_or_layout(node: Node) -> bool:
-    return _changes_layout(node) or (node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"])
+    zeros = node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"]
+    return zeros or _changes_layout(node) or node.op == "Dequantize"
 
 
 def _strided_operand(node: Node) -> bool:

@@ -24,6 +24,7 @@ OPSET = 23  # of the operators that rules write
 DTYPE_NAMES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()}
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 _REMEMBERED_OPERAND = 64
+_NO_NAME = ("?", "*", "-1", "None")  # Two dimensions that are both called so need not be equal.
 
 
 class Type(NamedTuple):
@@ -45,7 +46,7 @@ def dtype_name(code: int) -> str:
 def read_type(info: onnx.TypeProto, *, negative_is_open: bool = True) -> Type:
     def size(dim: onnx.TensorShapeProto.Dimension) -> int | str:
         fixed = dim.HasField("dim_value") and (dim.dim_value >= 0 or not negative_is_open)
-        return dim.dim_value if fixed else dim.dim_param
+        return dim.dim_value if fixed else "" if dim.dim_param in _NO_NAME else dim.dim_param
 
     tensor = info.tensor_type
     shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
@@ -96,7 +97,7 @@ class Oracle:
 
     def types(self, call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]) -> list[Type]:
         """Raises ValueError, with ONNX's reason, if the operator cannot take these operands."""
-        values = [v if v is not None and v.ndim <= 1 and v.size <= limits.MAX_TRIPS else None for v in values]
+        values = [v if v is not None and v.ndim <= 1 and v.size <= limits.MAX_INTEGERS else None for v in values]
         key = call, *((t.shape, t.dtype) for t in tensors), *(v if v is None else v.tobytes() for v in values)
         if key not in self._types:
             self._types[key] = _infer(call, tensors, values)
@@ -140,8 +141,9 @@ def _type_proto(tensor: Tensor) -> onnx.TypeProto:
 def _infer(call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]) -> list[Type]:
     if call.schema is None:
         return [Type()] * len(call.outputs)
-    if not call.schema.has_type_and_shape_inference_function and call.opset < OPSET:
-        with contextlib.suppress(ValueError):  # a later version of the operator may have one
+    # Some early versions infer nothing. Early pools count a last window in the padding, which runtimes drop.
+    if call.opset < OPSET and (call.op_type.endswith("Pool") or not call.schema.has_type_and_shape_inference_function):
+        with contextlib.suppress(ValueError):
             return _infer(replace(call, opset=OPSET), tensors, values)
     node = call.node()
     names = [name for name in node.input if name]

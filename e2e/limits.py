@@ -2,7 +2,7 @@
 
 from cdmpp.errors import ModelError
 
-MAX_NODES = 500_000  # once loops are unrolled and functions inlined
+MAX_NODES = 500_000  # once loops are unrolled, functions inlined and operators rewritten
 MAX_NESTING = 32  # of branches, loops and functions
 MAX_TRIPS = 20_000  # of one loop
 MAX_RANK = 32

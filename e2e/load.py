@@ -8,7 +8,7 @@ import onnx
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import Type, Value, read_type
-from cdmpp.e2e.order import live_in_order
+from cdmpp.e2e.order import check_extent, live_in_order
 from cdmpp.e2e.packing import pack_activations
 from cdmpp.e2e.rebatch import rebatch
 from cdmpp.e2e.site import MismatchError
@@ -56,6 +56,7 @@ def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:
 
 def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
     inputs = model_inputs(model)
+    check_extent(model)
     declared = {name: typed.shape for name, typed in inputs.items()}
     unused = inputs.keys() - live_in_order(model.graph.node, [info.name for info in model.graph.output])[1]
     binding = bind(declared, sizes, unused)

@@ -9,6 +9,7 @@ from tvm import te, tirx, topi
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Node, Tensor
 from cdmpp.e2e.lower_pointwise import broadcast_read, lower_pointwise
+from cdmpp.e2e.lower_resize import lower_resize
 from cdmpp.e2e.lower_routines import ROUTINE_LOWERINGS
 from cdmpp.e2e.task import Task
 
@@ -211,22 +212,6 @@ def _gather(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     return topi.gather(x, axis, te.compute(given.shape, lambda *i: te.floormod(given(*i), size), "index"))
 
 
-def _resize(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
-    a, count = node.attrs, len(out.shape) - 2
-    layout = _CHANNELS_FIRST[count]
-    resize = {1: topi.image.resize1d, 2: topi.image.resize2d, 3: topi.image.resize3d}[count]
-    return resize(
-        inputs[0],
-        [0.0] * 2 * count,
-        out.shape[1:-1] if a["channels_last"] else out.shape[2:],
-        f"N{layout[2:]}C" if a["channels_last"] else layout,
-        "nearest_neighbor" if a["mode"] == "nearest" else a["mode"],
-        a["coordinates"],
-        a["rounding"],
-        *a["cubic"],
-    )
-
-
 LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(ops.POINTWISE, lower_pointwise),
     **dict.fromkeys(ops.REDUCTIONS, _reduce),
@@ -246,7 +231,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Pad": _pad,
     "QuantizeRange": _quantize_range,
     "Reshape": lambda node, inputs, out: topi.reshape(inputs[0], out.shape),
-    "Resize": _resize,
+    "Resize": lower_resize,
     "Slice": _slice,
     "SpaceToDepth": lambda node, inputs, out: topi.nn.space_to_depth(inputs[0], node.attrs["blocksize"]),
     "Tile": lambda node, inputs, out: _remap(inputs[0], out, lambda axis, i: i % _shape(inputs[0])[axis], "tile"),

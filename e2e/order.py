@@ -1,14 +1,41 @@
-"""Which nodes of an ONNX graph are live, and in what order they are read."""
+"""The wiring of an ONNX model: how many nodes it has, which are live, and in what order they are read."""
 
 from collections.abc import Iterator, Sequence
 
 import onnx
 
+from cdmpp.e2e import limits
 from cdmpp.errors import ModelError
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def local_functions(model: onnx.ModelProto) -> dict[tuple[str, str, str], onnx.FunctionProto]:
+    return {(domain_of(function.domain), function.name, function.overload): function for function in model.functions}
+
+
+def check_extent(model: onnx.ModelProto) -> None:
+    """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
+    functions, sizes = local_functions(model), {}
+
+    def size(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        limits.check_nesting(depth)
+        limits.check_nodes(total := len(nodes))
+        for node in nodes:
+            total += sum(size(graph.node, depth + 1) for graph in subgraphs(node))
+            if functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in functions:
+                if key not in sizes:
+                    sizes[key] = size(functions[key].node, depth + 1)
+                total += sizes[key]
+        return total
+
+    limits.check_nodes(size(model.graph.node, 0))
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

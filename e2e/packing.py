@@ -16,14 +16,13 @@ def pack_activations(graph: Graph) -> Graph:
         if node.op in ops.MOVES and node.output in exposed:
             exposed.update(node.inputs)
     for node in graph.nodes:
-        if node.op == "Dequantize":
-            sources = {tensors[node.inputs[0]].dtype}
-        elif node.op in ops.MOVES or node.op == "MaxPool":
-            sources = {tensors[name].packed for name in (node.inputs if node.op == "Concat" else node.inputs[:1])}
+        data = [tensors[name] for name in (node.inputs if node.op == "Concat" else node.inputs[:1])]
+        if node.op == "Dequantize" and is_narrow(data[0].dtype):
+            forms = {(data[0].dtype, float(bits_of(data[0].dtype)))}
         else:
-            continue
-        if node.output not in exposed and len(sources) == 1 and (dtype := sources.pop()) and is_narrow(dtype):
-            tensors[node.output] = replace(tensors[node.output], packed=dtype, packed_bits=bits_of(dtype))
+            forms = {(x.packed, x.packed_bits) for x in data if node.op in ops.MOVES or node.op == "MaxPool"}
+        if node.output not in exposed and len(forms) == 1 and (form := forms.pop())[0]:
+            tensors[node.output] = replace(tensors[node.output], packed=form[0], packed_bits=form[1])
     return replace(graph, tensors=tensors)
 
 
@@ -33,13 +32,14 @@ def pack_weights(graph: Graph, weight_dtype: str) -> Graph:
         raise ModelError(f"Unknown weight dtype '{weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
     tensors = graph.tensors
     tables = {tensors[x].storage or x for node in graph.nodes if node.op == "Gather" for x in node.inputs[:1]}
+    operands = [node.inputs[1] for node in graph.nodes if node.op in ops.PRODUCTS]
+    # A mixture of experts reads a slice of its weights.
+    operands += [node.inputs[0] for name in operands if (node := graph.producer.get(name)) and node.op == "Slice"]
     packed = {
         name: replace(tensors[name], packed=weight_dtype, packed_bits=WEIGHT_DTYPES[weight_dtype])
-        for node in graph.nodes
-        if node.op in ops.PRODUCTS
-        for name in node.inputs[1:2]
+        for name in operands
         if tensors[name].constant and (tensors[name].storage or name) not in tables
     }
     if not packed:
         raise ModelError("--weight-dtype cannot apply: no matrix product of the model has a weight.")
-    return replace(graph, tensors={**tensors, **packed})
+    return pack_activations(replace(graph, tensors={**tensors, **packed}))

@@ -1,14 +1,16 @@
 """What a user asks to be timed: one pass of a model, or a prompt and the tokens that a decoder makes from it."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from cdmpp.e2e.decoder import Decoder
+from cdmpp.e2e.decoder import Decoder, cache_inputs
 from cdmpp.e2e.load import Loaded, load, model_inputs
 from cdmpp.e2e.packing import pack_weights
 from cdmpp.e2e.pipeline import Timeline, timeline
 from cdmpp.e2e.precision import Precision
-from cdmpp.e2e.sizes import Sizes, bind, check_size
+from cdmpp.e2e.sizes import OpenSizeError, Sizes, bind, check_size
 from cdmpp.errors import ModelError
 from cdmpp.predictor.trained import Predictor
 from cdmpp.zoo.networks import Network
@@ -33,6 +35,18 @@ class Outcome:
     generation: Generation | None = None
 
 
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Nearly all that a pass allocates stays alive, and searching it for cycles would grow faster than the model."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 @dataclass(frozen=True)
 class Request:
     network: Network
@@ -43,8 +57,14 @@ class Request:
     predictor: Predictor
 
     def run(self, tokens: Tokens) -> Outcome:
-        if tokens == (None, None) and (not self.network.decodes or self.sizes.dims or self.sizes.shapes):
-            return self._pass(self.sizes)
+        sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
+        if tokens == (None, None) and (sized or not self.network.decodes):
+            try:
+                return self._pass(self.sizes)
+            except OpenSizeError as error:
+                if not cache_inputs(model_inputs(self.network.model)):
+                    raise
+                raise ModelError(f"{error} Or time its decoding, with --prompt-tokens and --output-tokens.") from None
         counts, notes = [], []
         for flag, count, default in zip(("--prompt-tokens", "--output-tokens"), tokens, DEFAULT_TOKENS, strict=True):
             check_size(flag, default if count is None else count, 1)
@@ -52,6 +72,7 @@ class Request:
             notes += [f"{flag} is not given, so it is {default}."] * (count is None)
         return self._generate(*counts, notes=notes)
 
+    @_without_collector()
     def _pass(self, sizes: Sizes) -> Outcome:
         loaded = load(self.network.model, sizes)
         if self.weight_dtype:

@@ -149,7 +149,8 @@ class Site:
         return self._apply(op_type, inputs, count, [a for name, a in self.attributes.items() if name in known])
 
     def const(self, value: Any, dtype: str = "int64") -> str:
-        return self.scope.literal(np.asarray(value).astype(dtype))
+        with np.errstate(all="ignore"):
+            return self.scope.literal(np.asarray(value).astype(dtype))
 
     def filled(self, shape: Sequence[int], value: float, dtype: str) -> str:
         return self.op("Expand", self.const(value, dtype), list(shape))

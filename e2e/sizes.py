@@ -14,8 +14,12 @@ Declared = tuple[int | str, ...] | None  # an open dimension is its name, or "" 
 
 _SHORT_BATCH = ("n", "b", "bs", "bsz")
 _LENGTH = re.compile(r".*(seq|len|time|token|frame|sample).*|t|l|s", re.IGNORECASE)
-_GENERATED = re.compile(r"|\?|none|unk__\d+|s\d+|.*dynamic.*", re.IGNORECASE)
+_GENERATED = re.compile(r"|unk__\d+|s\d+|.*dynamic.*", re.IGNORECASE)
 _LARGEST = 2**31
+
+
+class OpenSizeError(ModelError):
+    """The user has to give a size."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Sizes:
     defaults: Mapping[str, int] = field(default_factory=dict)  # for dimensions that nothing else fixes
     axes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # single axes of inputs, whatever their names
     values: Mapping[str, int] = field(default_factory=dict)  # of inputs that pick a branch or fix a size
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dims, Mapping) or not isinstance(self.shapes, Mapping):
+            raise ModelError("dims and shapes must be mappings, such as {'seq': 128} and {'image': [1, 3, 224, 224]}.")
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,7 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] =
         if dim not in dims:
             dims[dim] = size
             assumptions.append(f"{dim} is {size}. Set it with --dim {dim}=N.")
-    for dim, text in sizes.dims.items():
-        if isinstance(text, str):
-            dims[dim] = _expression(dim, text, dims)
+    dims |= {dim: _expression(dim, text, dims) for dim, text in sizes.dims.items() if isinstance(text, str)}
 
     shapes: dict[str, list[int | str]] = {}
     resized, rebatched_from = False, exported if exported != batch else None
@@ -117,8 +123,6 @@ def check_names(inputs: Mapping[str, Declared], sizes: Sizes, inner: Collection[
 
 
 def _check(inputs: Mapping[str, Declared], sizes: Sizes) -> None:
-    if not isinstance(sizes.dims, Mapping) or not isinstance(sizes.shapes, Mapping):
-        raise ModelError("dims and shapes must be mappings, such as {'seq': 128} and {'image': [1, 3, 224, 224]}.")
     if sizes.batch is not None:
         check_size("--batch", sizes.batch, 1)
     for dim, size in sizes.dims.items():
@@ -165,6 +169,9 @@ def _rank_of(name: str, sizes: Sizes) -> tuple[int | str, ...]:
 def _named_sizes(declared: Mapping[str, tuple[int | str, ...]], sizes: Sizes) -> dict[str, int]:
     """A shape given for one input also fixes the dimensions that it shares with others."""
     dims = {dim: int(size) for dim, size in sizes.dims.items() if not isinstance(size, str)}
+    for dim, text in sizes.dims.items():
+        if isinstance(text, str) and dims.keys() >= set(expressions.symbols(text)):
+            dims[dim] = _expression(dim, text, dims)
     for name, shape in sizes.shapes.items():
         for dim, size in zip(declared.get(name, ()), shape, strict=False):
             if isinstance(dim, str) and dim and dims.setdefault(dim, int(size)) != size:
@@ -214,4 +221,4 @@ def _still_open(shapes: Mapping[str, list[int | str]], plain: Collection[str], k
             for dim in open_dims:
                 parts = [name for name in expressions.symbols(dim) if name not in known and _is_derived(dim, plain)]
                 flags |= {f"--dim {shlex.quote(f'{part}=N')}": None for part in parts or [dim]}
-    return ModelError(f"The model has an open dimension: its input {inputs[0]}. Add {' '.join(flags)}.")
+    return OpenSizeError(f"The model has an open dimension: its input {inputs[0]}. Add {' '.join(flags)}.")

@@ -10,7 +10,7 @@ import onnx
 from cdmpp.e2e import limits, operators, ops
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import Oracle, Type, definition, read_type
-from cdmpp.e2e.order import live_in_order, subgraphs
+from cdmpp.e2e.order import domain_of, live_in_order, local_functions
 from cdmpp.e2e.scope import Scope
 from cdmpp.e2e.site import Origin, Site, UnsupportedError
 from cdmpp.e2e.sizes import Sizes, resolve
@@ -36,7 +36,7 @@ class Frame:
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {_domain(opset.domain): opset.version for opset in owner.opset_import}
+    return {domain_of(opset.domain): opset.version for opset in owner.opset_import}
 
 
 class Tracer:
@@ -47,10 +47,8 @@ class Tracer:
         self.resized = resized  # an input has another size than at export, so the shapes in the file are stale
         self.visits = 0
         self._dims, self._given = dims, sizes.shapes
-        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._functions = local_functions(model)
         self._plans: dict[int, tuple[Body, _Plan]] = {}
-        self._sizes: dict[int, int] = {}
-        limits.check_nodes(self._inlined_size(model.graph.node, 0))
 
     def run(self, body: Body, outer: Frame, inputs: Mapping[str, str]) -> list[str]:
         """Trace a graph or a function on these tensors, and return its outputs."""
@@ -61,8 +59,7 @@ class Tracer:
             stored = [(t.name, t) for t in body.initializer], [(t.values.name, t) for t in body.sparse_initializer]
             frame.names.update({k: self.scope.add_stored(k, t) for part in stored for k, t in part if k in needed})
         frame.names.update(inputs)
-        self.visits += len(nodes) + 1
-        limits.check_nodes(self.visits)
+        self.count(1)
         for proto in nodes:
             site = self._site(proto, frame)
             function = self._functions.get((site.domain, site.op_type, proto.overload))
@@ -72,7 +69,12 @@ class Tracer:
                 raise ModelError(f"The node '{site.origin.name}' ({site.origin.op}) gives no output '{lost}'.")
         return [_look_up(frame, name) for name in _outputs(body)]
 
+    def count(self, nodes: int) -> None:
+        self.visits += nodes
+        limits.check_nodes(self.visits)
+
     def apply(self, site: Site) -> list[str]:
+        self.count(1)
         try:
             if rule := operators.structural(site):
                 results = rule(site)
@@ -94,9 +96,12 @@ class Tracer:
 
     def unknown_shape(self, site: Site, index: int) -> ModelError:
         who = f"The output shape of the node '{site.origin.name}' ({site.origin.op})"
-        why = "depends on the data" if site.call.schema else "is unknown: it is not a standard ONNX operator"
-        flag = shlex.quote(f"{site.outputs[index]}:NxN")
-        return ModelError(f"{who} {why}, and the file states none for these inputs. Give it with --shape {flag}.")
+        why = "depends on the data" if site.call.schema else "is unknown: cdmpp has no rule for this operator"
+        dims = dict.fromkeys(dim for dim in site.types[index].shape or () if isinstance(dim, str))
+        flag = " ".join(f"--dim {shlex.quote(f'{dim}=N')}" for dim in dims)
+        if not dims or "" in dims:
+            flag = f"--shape {shlex.quote(f'{site.outputs[index]}:NxN')}"
+        return ModelError(f"{who} {why}, and the file states none for these inputs. Give it with {flag}.")
 
     def _inferred(self, site: Site) -> list[Type]:
         names, shapes_alone = site.present, site.op_type in _SHAPED_BY_SHAPES_ALONE
@@ -116,6 +121,7 @@ class Tracer:
             return Type(dtype, tuple(self._given[name]))
         if stated.shape is None or self.resized:
             return inferred
+        self.guesses.used.update(dim for dim in stated.shape if isinstance(dim, str) and dim in self._dims)
         return Type(dtype, tuple(resolve(dim, self._dims) for dim in stated.shape))
 
     def _folded(self, site: Site) -> list[str]:
@@ -183,7 +189,7 @@ class Tracer:
                 attributes.append(onnx.AttributeProto())
                 attributes[-1].CopyFrom(frame.attributes[attribute.ref_attr_name])
                 attributes[-1].name = attribute.name
-        domain, origin = _domain(proto.domain), frame.origin or Origin(frame.prefix + name, proto.op_type)
+        domain, origin = domain_of(proto.domain), frame.origin or Origin(frame.prefix + name, proto.op_type)
         inputs = [_look_up(frame, name) for name in proto.input]
         operator = domain, proto.op_type, frame.opsets.get(domain, 1)
         return Site(self, origin, operator, inputs, proto.output, attributes, frame)
@@ -191,21 +197,12 @@ class Tracer:
     def _plan(self, body: Body) -> _Plan:
         if id(body) not in self._plans:  # The entry keeps the body alive, and with it its id.
             typed = [*body.value_info, *body.output] if isinstance(body, onnx.GraphProto) else body.value_info
-            plan = *live_in_order(body.node, _outputs(body)), {info.name: info.type for info in typed}
+            stated = {
+                info.name: info.type for info in sorted(typed, key=lambda i: i.type.tensor_type.HasField("shape"))
+            }
+            plan = *live_in_order(body.node, _outputs(body)), stated
             self._plans[id(body)] = body, plan
         return self._plans[id(body)][1]
-
-    def _inlined_size(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
-        """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
-        limits.check_nesting(depth)
-        total = len(nodes)
-        for node in nodes:
-            total += sum(self._inlined_size(graph.node, depth + 1) for graph in subgraphs(node))
-            if self._functions and (function := self._functions.get((node.domain, node.op_type, node.overload))):
-                if id(function) not in self._sizes:
-                    self._sizes[id(function)] = self._inlined_size(function.node, depth + 1)
-                total += self._sizes[id(function)]
-        return total
 
 
 def check_text(*names: object) -> None:
@@ -219,15 +216,12 @@ def _no_rule(site: Site) -> str:
     raise UnsupportedError
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def _outputs(body: Body) -> list[str]:
     return [info.name for info in body.output] if isinstance(body, onnx.GraphProto) else list(body.output)
 
 
 def _look_up(frame: Frame, name: str) -> str:
-    if name and name not in frame.names:
-        raise ModelError(f"The model is damaged: nothing produces its tensor '{name}'.")
-    return name and frame.names[name]
+    try:
+        return name and frame.names[name]
+    except KeyError:
+        raise ModelError(f"The model is damaged: nothing produces its tensor '{name}'.") from None

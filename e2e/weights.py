@@ -23,7 +23,8 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
         if name in graph.consumers
         and ("float" in (dtype := tensors[name].dtype) or is_narrow(dtype) or name in integers)
     ]
-    for broadcasts in (False, True):
+    weights: list[str] = []
+    for broadcasts in (False, True) if len(graph.inputs) > 1 else ():
         data = set(graph.outputs)
         for node in reversed(graph.nodes):
             if node.op in _ALWAYS_RUN or not data.isdisjoint(node.outputs):

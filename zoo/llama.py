@@ -186,6 +186,9 @@ def _mlp(b: Builder, name: str, x: str, shape: _Shape) -> str:
     """Engines run the gate's product and the other as one."""
     both = b.linear(f"{name}.gate_up_proj", x, shape.width, 2 * shape.hidden, bias=shape.mlp_bias)
     gate = b.op(f"{name}.gate", "Split", both, more=[f"{name}.up"], axis=-1, num_outputs=2)
-    y = b.op(f"{name}.act", "Gelu" if shape.family.startswith("gemma") else "Swish", gate)
+    if shape.family.startswith("gemma"):
+        y = b.op(f"{name}.act", "Gelu", gate, approximate="tanh")
+    else:
+        y = b.op(f"{name}.act", "Mul", gate, b.op(f"{name}.sigmoid", "Sigmoid", gate))
     y = b.op(f"{name}.gated", "Mul", y, f"{name}.up")
     return b.linear(f"{name}.down_proj", y, shape.hidden, shape.width, bias=shape.mlp_bias)

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from cdmpp.e2e.formats.onnx_binary import read_binary
 from cdmpp.e2e.formats.onnx_text import looks_like_onnx_text, read_onnx_text
+from cdmpp.e2e.formats.tvm_arrays import read_without_weights
 from cdmpp.errors import ModelError
 from cdmpp.zoo.networks import Network
 from cdmpp.zoo.text import decode
@@ -50,7 +51,8 @@ def _read(file: BinaryIO, label: str) -> Network:
         if re.match(magic, head, re.DOTALL):
             raise ModelError(f"{label} is not an ONNX model but {what}.")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not re.search(rb"[\x00-\x08]", head):
-        return _read_text(decode(head + file.read()), label)
+        file.seek(0)
+        return _read_text(decode(read_without_weights(file)), label)
     try:
         model = read_binary(file)
         if model.HasField("graph") and model.opset_import:

@@ -10,7 +10,7 @@ from cdmpp.e2e.site import Rule, Site
 RELAY, RELAX = "tvm.relay", "tvm.relax"
 # Each module has a mapping RULES, and is imported when a model uses its domain.
 MODULES = {
-    "": ("basic", "composite", "selection", "einsum", "attention", "recurrent", "quantised", "legacy"),
+    "": ("basic", "composite", "resize", "selection", "einsum", "attention", "recurrent", "quantised", "legacy"),
     "com.microsoft": ("microsoft", "microsoft_attention", "microsoft_quantised"),
     "com.microsoft.nchwc": ("nchwc",),
     RELAY: ("relay",),

@@ -6,7 +6,6 @@ from typing import Any
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.site import Rule, Site, UnsupportedError
-from cdmpp.errors import ModelError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "BitShift": {"direction": "LEFT"},
@@ -22,7 +21,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "SpaceToDepth": {"blocksize": 1},
 }
 _MOST_SEARCHED_RANK = 8
-_RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn")
 
 
 def _with_defaults(s: Site) -> dict[str, Any]:
@@ -130,38 +128,6 @@ def _pad(s: Site) -> str:
     return s.node("Pad", s.inputs[:1], value=value[0] if isinstance(value, list) else value, **attrs)
 
 
-def _resize(s: Site) -> str:
-    shape, out, legacy = s.shape(), s.out, s.opset < 11
-    if s.tracer.resized and s.input(3) in s.scope.stored:
-        raise ModelError(
-            f"--shape cannot apply: the node '{s.origin.name}' resizes to a size that was fixed at export."
-            " Export the model at the new size, or with open dimensions."
-        )
-    mode, coordinates = s.attr("mode", "nearest"), s.attr("coordinate_transformation_mode", "half_pixel")
-    mode = "linear" if mode == "bilinear" else mode
-    coordinates = coordinates.removesuffix("_symmetric")  # The two differ only if a scale does not give whole pixels.
-    if s.attr("antialias") or coordinates not in _RESIZE_COORDINATES or mode not in ("nearest", "linear", "cubic"):
-        raise UnsupportedError
-    changed = [axis for axis, size in enumerate(shape) if size != out[axis]]
-    if not changed:
-        return s.view()
-    attrs = {
-        "mode": mode,
-        "coordinates": "asymmetric" if legacy else coordinates,
-        "rounding": "floor" if legacy else s.attr("nearest_mode", "round_prefer_floor"),
-        "cubic": (s.attr("cubic_coeff_a", -0.75), s.attr("exclude_outside", 0)),
-    }
-    if 3 <= len(shape) <= 5 and changed[0] and (changed[0] > 1 or changed[-1] < len(shape) - 1):
-        return s.node("Resize", s.inputs[:1], channels_last=changed[0] == 1, **attrs)
-    # Any other axes are the pixels of one image, whose channels are the axes before them.
-    first = changed[0]
-    if len(shape) - first > 3:
-        raise UnsupportedError
-    image = s.reshape(s.inputs[0], 1, prod(shape[:first]), *shape[first:])
-    image = s.primitive("Resize", [image], (*s.shape(image)[:2], *out[first:]), s.dtype(), channels_last=False, **attrs)
-    return s.node("Reshape", [image])
-
-
 def _reduce(s: Site) -> str:
     op, rank = s.op_type, s.rank()
     if op.startswith("Global"):
@@ -253,7 +219,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["Softmax", "LogSoftmax"], _softmax),
     **dict.fromkeys(ops.CONVOLUTIONS, _conv),
     **dict.fromkeys(ops.POOLS - ops.OWN, _pool),
-    **dict.fromkeys(["Resize", "Upsample"], _resize),
     **dict.fromkeys(["Cast", "CastLike"], _cast),
     "BatchNormalization": _batch_norm,
     "Clip": _clip,

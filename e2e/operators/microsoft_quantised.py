@@ -185,7 +185,7 @@ RULES: dict[str, Rule] = {
     "QEmbedLayerNormalization": _embed,
     "QGemm": _qgemm,
     "QLinearConcat": _concat,
-    "QLinearConv": lambda s: _result(s, _in_layout(s, s.inputs[0], lambda x: qlinear_conv(s, x)), 6),
+    "QLinearConv": lambda s: _result(s, _in_layout(s, _operand(s, 0), lambda x: qlinear_conv(s, x)), 6),
     "QLinearReduceMean": _reduce_mean,
     "QLinearSoftmax": _softmax,
     "QLinearWhere": lambda s: _result(s, s.op("Where", s.inputs[0], _operand(s, 1), _operand(s, 4)), 7, like=1),

@@ -63,11 +63,10 @@ def _linear(s: Site) -> str:
 
 
 def qlinear_conv(s: Site, x: str) -> str:
-    """The float result of a node with the operands of QLinearConv. `x` is its input, with channels first."""
-    _, x_scale, x_zero, w, w_scale, w_zero = s.inputs[:6]
+    """The float result of a node with the operands of QLinearConv. `x` is its input: float, with channels first."""
+    _, x_scale, _, w, w_scale, w_zero = s.inputs[:6]
     bias = s.input(8) and dequantise(s, s.inputs[8], s.op("Mul", x_scale, w_scale), axis=0)
-    operands = dequantise(s, x, x_scale, x_zero), dequantise(s, w, w_scale, w_zero, axis=0)
-    return s.forward("Conv", *operands, bias)[0]
+    return s.forward("Conv", x, dequantise(s, w, w_scale, w_zero, axis=0), bias)[0]
 
 
 def _qlinear_matmul(s: Site) -> str:
@@ -85,6 +84,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], _linear),
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], _integer),
     "DynamicQuantizeLinear": lambda s: quantise_dynamically(s, s.inputs[0]),
-    "QLinearConv": lambda s: quantise(s, qlinear_conv(s, s.inputs[0]), *s.inputs[6:8]),
+    "QLinearConv": lambda s: quantise(s, qlinear_conv(s, dequantise(s, *s.inputs[:3])), *s.inputs[6:8]),
     "QLinearMatMul": _qlinear_matmul,
 }

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cdmpp.e2e import limits
 from cdmpp.e2e.scope import Items
 from cdmpp.e2e.site import Rule, Site
 
@@ -74,7 +73,7 @@ def _split(s: Site) -> str:
     axis = s.axis(0)
     length, sizes = s.shape()[axis], s.tracer.guesses.value(s, s.inputs[1], 1) if s.input(1) else np.array(1)
     if not sizes.ndim:
-        limits.check_nodes(s.tracer.visits + length // int(sizes))
+        s.tracer.count(length // int(sizes))
         sizes = np.diff([*range(0, length, int(sizes)), length])
     parts = s.ops(len(sizes), "Split", s.inputs[0], sizes.tolist(), axis=axis) if len(sizes) else []
     squeezed = not s.input(1) and not s.attr("keepdims", 1)

@@ -102,7 +102,7 @@ def test_a_shape_among_the_external_weights_is_named():
     [
         ("y = Relu(nothing)", "nothing produces its tensor 'nothing'"),
         ("y = Relu(a)  a = Relu(y)", "form a cycle"),
-        ("y = custom.Magic(x)", "not a standard ONNX operator"),
+        ("y = custom.Magic(x)", "no rule for this operator"),
         ("[first] y = Conv(x, w)", r"'first' \(Conv\) cannot take inputs of 1x3x4x4, 8x2x1x1: it takes 2 channels"),
         ("y = MaxPool<kernel_shape = [5, 5]>(x)", "smaller than the window"),
         ("y = Add(x, w)", r"\(Add\) cannot take inputs"),
@@ -185,5 +185,5 @@ def test_sizes_fixed_at_export_do_not_hide_behind_a_new_shape():
     assert "was exported as 1x3" in load(relu("1,3"), Sizes(shapes=larger)).assumptions[0]
     with pytest.raises(ModelError, match="resizes to a size that was fixed"):
         graph_of(model(header + "<int64[4] s = {1, 1, 4, 4}> { y = Resize(x, , , s) }"), shapes={"x": [1, 1, 9, 9]})
-    with pytest.raises(ModelError, match="not a standard ONNX operator"):
+    with pytest.raises(ModelError, match="no rule for this operator"):
         graph_of(model(header + "{ y = custom.Magic(x) }"), shapes={"x": [1, 1, 9, 9]})

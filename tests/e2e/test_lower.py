@@ -54,6 +54,14 @@ CASES = [
     ),
     *(f's = {ints(2, 4, 12, 9)} y = Resize<mode = "{m}">(x, , , s)' for m in ["nearest", "linear", "cubic"]),
     f's = {ints(2, 8, 12, 6)} y = Resize<mode = "nearest", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , , s)',
+    *(
+        f's = Constant<value = float[4] {{1, 1, 0.7, 2.3}}>() y = Resize<mode = "{m}", coordinate_transformation_mode = "{c}", {more}>(x, , s)'
+        for m, c, more in [
+            ("cubic", "half_pixel_symmetric", "exclude_outside = 1"),
+            ("linear", "align_corners", "antialias = 0"),
+            ("nearest", "pytorch_half_pixel", 'nearest_mode = "round_prefer_ceil"'),
+        ]
+    ),
     'y = Gelu<approximate = "tanh">(x)',
     "a = Abs(x) s = Sqrt(a) l = Log(s) y = Pow(a, l)",
     "k = Constant<value = float {0.5}>() y = Clip(x, , k)",

@@ -1,0 +1,226 @@
+"""Branches, loops, functions and sequences, sizes that depend on the data, and the limits on all of them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import cdmpp
+from cdmpp.e2e import limits
+from helpers import assert_tasks_match_onnxruntime, graph_of, model
+
+PRODUCT = 3 * 8 * 8  # of x and w
+TRUE = "Constant<value = bool {1}>()"
+
+
+def number(value):
+    return f"Constant<value = int64 {{{value}}}>()"
+
+
+def case(body, inputs="", functions=""):
+    return model(f"g (float[3,8] x{inputs}) => (float[] y) {{ {body} }} {functions}", w=(8, 8))
+
+
+def estimate(proto, **options):
+    return cdmpp.estimate(proto, "t4", strict=True, **options)
+
+
+def codes(result):
+    return [warning.code for warning in result.warnings]
+
+
+def branch(condition, then="a = MatMul(x, w) t = MatMul(a, w)", otherwise="e = Relu(x)"):
+    return f"[choice] y = If({condition}) <then_branch = g1 () => (float[] t) {{ {then} }}, else_branch = g2 () => (float[] e) {{ {otherwise} }}>"
+
+
+def loop(trips, go, condition="on = Identity(go)"):
+    body = f"b (int64 i, bool go, float[3,8] h) => (bool on, float[3,8] next) {{ m = MatMul(h, w) next = Tanh(m) {condition} }}"
+    return f"[again] y = Loop({trips}, {go}, x) <body = {body}>"
+
+
+UNTIL_SMALL = "top = ReduceMax<keepdims = 0>(next) k = Constant<value = float {0.1}>() on = Greater(top, k)"
+SCAN = "b (float[8] h, float[8] row) => (float[8] next, float[8] kept) { s = Add(h, row) next = MatMul(s, w) kept = Relu(next) }"
+STATIC = {
+    "branch on a shape": (f"n = Size(x) k = {number(24)} c = Equal(n, k) {branch('c')}", 2),
+    "other branch": (f"n = Size(x) k = {number(25)} c = Equal(n, k) {branch('c')}", 0),
+    "for": (f"n = {number(4)} c = {TRUE} {loop('n', 'c')}", 4),
+    "no trips": (f"n = {number(0)} c = {TRUE} {loop('n', 'c')}".replace("] y =", "] z =") + " y = MatMul(z, w)", 1),
+    "while on a counter": (
+        f"n = {number(2**63 - 1)} c = {TRUE} {loop('n', 'c', f'k = {number(2)} on = Less(i, k)')}",
+        3,
+    ),
+    "nested": (
+        f"n = {number(2)} c = {TRUE} y = Loop(n, c, x) <body = o (int64 j, bool g, float[3,8] v) => (bool f, float[3,8] z) {{ f = Identity(g) "
+        + loop("n", "c").replace("] y =", "] z =").replace(", x)", ", v)")
+        + " }>",
+        4,
+    ),
+    "scan backwards": (
+        f"z = ReduceMax<keepdims = 0>(x, zero) last, y = Scan<num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1], body = {SCAN}>(z, x)".replace(
+            "z = R", "zero = Constant<value = int64[1] {0}>() z = R"
+        ),
+        1,
+    ),
+    "sequences": (
+        f"s = SplitToSequence<keepdims = 0>(x) i = {number(-1)} a = SequenceAt(s, i) m = MatMul(a, w) e = SequenceErase(s, i)"
+        f" z = {number(0)} t = SequenceInsert(e, m, z) y = ConcatFromSequence<axis = 1, new_axis = 1>(t)",
+        1 / 3,
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "products"), STATIC.values(), ids=STATIC)
+def test_control_flow_that_shapes_decide_is_followed(body, products):
+    result = estimate(case(body))
+    assert (result.macs, codes(result)) == (products * PRODUCT, [])
+    assert_tasks_match_onnxruntime(case(body))
+
+
+def test_local_functions_nest_and_take_attributes():
+    header = '<domain: "custom", opset_import: ["" : 20, "custom" : 1]>'
+    functions = f"""{header} Inner <alpha: float = 0.5> (a, b) => (c) {{ m = MatMul(a, b) c = LeakyRelu<alpha: float = @alpha>(m) }}
+        {header} Outer <slope> (a, b) => (c) {{ m = custom.Inner(a, b) c = custom.Inner<alpha: float = @slope>(m, b) }}"""
+    proto = case("[block] y = custom.Outer<slope = 0.25>(x, w)", functions=functions)
+    assert [kernel.nodes[0] for kernel in estimate(proto).kernels] == [
+        "block/Inner:m/MatMul:m",
+        "block/Inner:c/MatMul:m",
+    ]
+    assert_tasks_match_onnxruntime(proto)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_branch_on_data_is_the_costlier_one_and_its_condition_still_runs(swapped):
+    sides = {"then": "t = Relu(x)", "otherwise": "a = MatMul(x, w) e = MatMul(a, w)"} if swapped else {}
+    result = estimate(
+        case(f"p = MatMul(x, w) s = ReduceSum<keepdims = 0>(p) c = Cast<to = 9>(s) {branch('c', **sides)}")
+    )
+    assert (result.macs, codes(result)) == (3 * PRODUCT, ["data-dependent-branch"])
+    assert f"the {'else' if swapped else 'then'}_branch of 'choice'" in result.warnings[0].message
+
+
+def test_a_branch_that_cannot_run_at_these_sizes_is_not_taken():
+    assert estimate(case(branch("c", "t = MatMul(w, x)", "e = MatMul(x, w)"), ", bool c")).macs == PRODUCT
+
+
+@pytest.mark.parametrize(
+    ("body", "name", "trips", "words"),
+    [
+        (f"n = {number(7)} c = {TRUE} {loop('n', 'c', UNTIL_SMALL)}", "again", 7, "upper bounds"),
+        (f"c = {TRUE} {loop('', 'c', UNTIL_SMALL)}", "again", 100, "only guesses"),
+        (f"c = {TRUE} {loop('steps', 'c')}", "steps", 100, "only guesses"),
+    ],
+)
+def test_a_loop_that_the_data_ends_has_stated_trips(body, name, trips, words):
+    proto = case(body, ", int64 steps")
+    assumed, given = estimate(proto), estimate(proto, dims={name: 3})
+    assert (assumed.macs, given.macs, codes(given)) == (trips * PRODUCT, 3 * PRODUCT, [])
+    assert words in assumed.warnings[0].message and f"--dim {name}=N" in assumed.warnings[0].message
+
+
+INDEX = "zero = Constant<value = int64[1] {0}>() s = ReduceMax<keepdims = 0>(x, one)".replace(
+    "zero", "one = Constant<value = int64[1] {1}>() zero"
+)
+
+
+@pytest.mark.parametrize(
+    ("selection", "name"),
+    [
+        ("hits = NonZero(s) i = Squeeze(hits, zero) k = Gather(x, i)", "hits"),
+        ("c = Cast<to = 9>(s) k = Compress<axis = 0>(x, c)", "k"),
+        ("v, i = TopK(s, n) k = Gather(x, i)", "n"),
+        ("k = Slice(x, zero, n, zero)", "n"),
+    ],
+)
+def test_a_selection_keeps_all_unless_the_user_says(selection, name):
+    proto = case(f"{INDEX} {selection} y = MatMul(k, w)", ", int64[1] n")
+    assumed = estimate(proto)
+    assert (assumed.macs, codes(assumed)) == (PRODUCT, ["data-dependent-size"])
+    assert f"upper bounds: '{name}' is 3" in assumed.warnings[0].message
+    assert estimate(proto, dims={name: 1}).macs == PRODUCT // 3
+    with pytest.raises(cdmpp.Error, match="gives at most 3"):
+        estimate(proto, dims={name: 4})
+
+
+def test_a_slice_of_fixed_width_at_an_unknown_place_keeps_its_width():
+    proto = case(f"{INDEX} end = Add(n, one) k = Slice(x, n, end, zero) y = MatMul(k, w)", ", int64[1] n")
+    assert estimate(proto).macs == PRODUCT // 3
+
+
+FRAMES = f"zero = {number(0)} one = {number(1)} p = MatMul(x, w) [total] s = ReduceSum<keepdims = 0>(p) n = Cast<to = 7>(s) r = Range(zero, n, one)"
+
+
+def test_a_length_without_a_bound_is_guessed_and_what_computes_it_still_counts():
+    proto = case(f"{FRAMES} f = Gather(x, r) y = MatMul(f, w)")
+    assert estimate(proto).macs == PRODUCT + 1000 * 64
+    assert estimate(proto, dims={"total": 40}).macs == PRODUCT + 40 * 64
+
+
+def test_a_guessed_length_that_must_equal_another_is_corrected():
+    result = estimate(case(f"{FRAMES} f = Cast<to = 1>(r) y = Mul(x, f)"))
+    assert "'total' is 8" in result.warnings[0].message
+
+
+def test_an_unknown_operators_shape_can_be_given():
+    proto = case("m = custom.Magic(x) y = MatMul(m, w)")
+    with pytest.raises(cdmpp.Error, match="--shape m:NxN"):
+        cdmpp.estimate(proto, "t4")
+    assert cdmpp.estimate(proto, "t4", shapes={"m": [6, 8]}).macs == 2 * PRODUCT
+    proto.graph.value_info.append(helper.make_tensor_value_info("m", 1, ["found", 8]))
+    with pytest.raises(cdmpp.Error, match="--dim found=N"):
+        cdmpp.estimate(proto, "t4")
+    assert cdmpp.estimate(proto, "t4", dims={"found": 6}).macs == 2 * PRODUCT
+
+
+def doubling(depth, last):
+    header = '<domain: "custom", opset_import: ["" : 20, "custom" : 1]>'
+    calls = (f"{header} F{i} (a) => (c) {{ b = custom.F{i + 1}(a) c = custom.F{i + 1}(b) }}" for i in range(depth))
+    return case("y = custom.F0(x)", functions=f"{' '.join(calls)} {header} F{depth} (a) => (c) {{ c = {last}(a) }}")
+
+
+def nested_branches(depth):
+    proto = case(f"c = {TRUE}")
+    graph = proto.graph
+    for _ in range(depth):
+        node = graph.node.add(op_type="If", input=["c"], output=["y"])
+        graph = node.attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+        graph.output.add(name="y")
+    return proto
+
+
+PAST_A_LIMIT = {
+    "trips": (lambda: case(f"n = {number(10**9)} c = {TRUE} {loop('n', 'c')}"), "runs over 20,000 times"),
+    "endless": (lambda: case(f"c = {TRUE} {loop('', 'c')}"), "runs over 20,000 times"),
+    "nested loops": (lambda: case(STATIC["nested"][0].replace(number(2), number(1000))), "over 500,000 nodes"),
+    "doubling functions": (lambda: doubling(30, "Relu"), "over 500,000 nodes"),
+    "recursion": (lambda: doubling(1, "custom.F0"), "calls itself"),
+    "nesting": (lambda: nested_branches(2000), "over 32 levels"),
+    "constant": (
+        lambda: case(
+            f"z = {number(0)} n = {number(10**12)} o = {number(1)} r = Range(z, n, o) m = ReduceMax(r) y = Reshape(x, m)"
+        ),
+        "limit for a constant is 65,536 integers",
+    ),
+    "elements": (
+        lambda: case(f"s = Constant<value = int64[3] {{{2**60}, 3, 8}}>() y = Expand(x, s)"),
+        "impossible shape",
+    ),
+}
+
+
+@pytest.mark.parametrize(("build", "message"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
+def test_past_a_limit_comes_a_refusal_after_little_work(build, message, monkeypatch):
+    counts, check = [0], limits.check_nodes
+    monkeypatch.setattr(limits, "check_nodes", lambda count: (counts.append(count), check(count)))
+    with pytest.raises(cdmpp.Error, match=message):
+        graph_of(build())
+    assert len(counts) < 10_000
+
+
+def test_a_huge_constant_is_not_worked_out():
+    body = "s = Constant<value = int64[2] {8, 2000000000}>() k = ConstantOfShape(s) y = MatMul(x, k)"
+    assert not estimate(case(body)).fits
+
+
+def test_an_output_that_is_an_input_costs_a_copy():
+    (kernel,) = estimate(case("y = Identity(x)")).kernels
+    assert kernel.kind == "pointwise" and np.isfinite(kernel.latency_us)
