@@ -169,9 +169,9 @@ def _rank_of(name: str, sizes: Sizes) -> tuple[int | str, ...]:
 def _named_sizes(declared: Mapping[str, tuple[int | str, ...]], sizes: Sizes) -> dict[str, int]:
     """A shape given for one input also fixes the dimensions that it shares with others."""
     dims = {dim: int(size) for dim, size in sizes.dims.items() if not isinstance(size, str)}
-    for dim, text in sizes.dims.items():
+    for name, text in sizes.dims.items():
         if isinstance(text, str) and dims.keys() >= set(expressions.symbols(text)):
-            dims[dim] = _expression(dim, text, dims)
+            dims[name] = _expression(name, text, dims)
     for name, shape in sizes.shapes.items():
         for dim, size in zip(declared.get(name, ()), shape, strict=False):
             if isinstance(dim, str) and dim and dims.setdefault(dim, int(size)) != size:

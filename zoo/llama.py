@@ -1,5 +1,6 @@
 """A Llama-style decoder with a KV cache, from a Hugging Face config.json, as a serving engine runs it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ _DTYPES = {
     "bfloat16": ("bf16", TensorProto.BFLOAT16),
     "float32": ("fp32", TensorProto.FLOAT),
 }
+_WORDS = {"true": True, "false": False, "null": None}
 # Keys that mark another architecture, whose cost this graph would misstate.
 _OTHER_KINDS = {
     "a mixture of experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_intermediate_size"),
@@ -53,6 +55,7 @@ def from_config(config: Mapping[str, Any], label: str) -> Network:
     if "hidden_size" not in config and isinstance(config.get("text_config"), dict):
         config = {**config, **config["text_config"]}
         notes.append("Only the language model of text_config is priced, without any image or audio encoder.")
+    config = {key: _unquoted(value) for key, value in config.items()}
     shape = _read(config, label)
     stated = str(config.get("dtype") or config.get("torch_dtype") or "float16").removeprefix("torch.")
     if stated not in _DTYPES:
@@ -67,9 +70,16 @@ def from_config(config: Mapping[str, Any], label: str) -> Network:
     return Network(_build(shape, elem_type), {}, True, limit, dtype, weight_dtype, tuple(notes))
 
 
+def _unquoted(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else _WORDS.get(text, value)
+
+
 def _weight_dtype(quantisation: object) -> str | None:
     stated = quantisation if isinstance(quantisation, dict) else {}
-    bits = [n for n in (4, 8) if n in (stated.get("bits"), stated.get("w_bit")) or stated.get(f"load_in_{n}bit")]
+    bits = [n for n in (4, 8) if n in (_unquoted(stated.get("bits")), stated.get("w_bit")) or stated.get(f"load_in_{n}bit")]
     return f"int{bits[0]}" if bits else None
 
 

@@ -1,6 +1,7 @@
 """Open a model file. Its content decides the format, and no other file is ever looked for."""
 
 import codecs
+import contextlib
 import io
 import json
 import os
@@ -18,6 +19,7 @@ from cdmpp.zoo.networks import Network
 from cdmpp.zoo.text import decode
 
 _HEAD = 4096
+_LONGEST_TYPED = 50_000
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint. Export the model to ONNX",
     rb"\x80[\x02-\x05]": "a Python pickle, such as a PyTorch checkpoint. Export the model to ONNX",
@@ -66,7 +68,9 @@ def _read(file: BinaryIO, label: str) -> Network:
 
 
 def _read_text(text: str, label: str) -> Network:
-    if text.lstrip().startswith("{"):
+    if fenced := re.match(r"\s*```.*\n", text):  # as it was copied from a Markdown page
+        text = "\n" * fenced[0].count("\n") + text[fenced.end() :].rstrip().removesuffix("```")
+    if re.match(r"(?:\s|//.*|/\*[\s\S]*?\*/)*+\{", text):
         return _read_json(_parse_json(text, label), label)
     if looks_like_onnx_text(text):
         return Network(read_onnx_text(text, label))
@@ -81,6 +85,11 @@ def _parse_json(text: str, label: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except ValueError as error:
+        if len(text) <= _LONGEST_TYPED:  # A config that was edited by hand may have comments and trailing commas.
+            import json5
+
+            with contextlib.suppress(ValueError, RecursionError):
+                return dict(json5.loads(text))
         raise ModelError(f"{label} is not valid JSON: {error}.") from None
     except RecursionError:
         raise ModelError(f"{label} nests too deeply to be a model.") from None

@@ -142,7 +142,7 @@ def _reduce(s: Site) -> str:
 
 def _lost_axes(s: Site) -> list[int]:
     """The axes are data, but the file states the result."""
-    for axes in combinations(range(s.rank())[::-1], s.size(1)) if s.rank() <= _MOST_SEARCHED_RANK else ():
+    for axes in combinations(range(s.rank())[::-1], s.size(1)) if s.size(1) <= s.rank() <= _MOST_SEARCHED_RANK else ():
         kept = [1 if i in axes else n for i, n in enumerate(s.shape()) if i not in axes or s.attr("keepdims", 1)]
         if tuple(kept) == s.out:
             return list(axes)

@@ -84,6 +84,13 @@ def test_a_config_can_be_a_folder_nested_quantised_or_one_pass(config):
     assert cdmpp.estimate(config(), "t4", dims={"seq": 1, "past": 512 + 63}).latency_ms == plain.tpot_ms
 
 
+def test_a_config_as_people_type_it(config):
+    clean = cdmpp.estimate(config(), "a100")
+    quoted = json.dumps({key: str(value) for key, value in CONFIG.items()} | {"tie_word_embeddings": "false"}, indent=1)
+    config().write_text(f"```json\n// mine\n{quoted[:-2]}, // the last\n}}\n```\n", "utf-8-sig", newline="\r\n")
+    assert cdmpp.estimate(clean.model, "a100") == clean
+
+
 def test_tied_embeddings_count_once(config):
     tied, apart = (cdmpp.estimate(config(tie_word_embeddings=tie), "a100").peak_memory_bytes for tie in (True, False))
     assert apart - tied == 1000 * 256 * 2

@@ -98,7 +98,7 @@ def test_onnx_text_loads_however_it_was_saved_and_named(tmp_path, encoding):
         (TEXT.replace("(x, w)", "(x, w"), "error in ONNX's text syntax on line 5"),
         (TEXT.replace("8,4", "8," + "9" * 30), "error in ONNX's text syntax"),
         (TEXT.replace("y = MatMul(x, w)", "y = If(x) <then_branch = g () => () { " * 50_000), "over 32 levels"),
-        ('{"hidden_size": 8,}', "not valid JSON"),
+        ('{"hidden_size": 8', "not valid JSON"),
         ('{"a": ' + "[" * 100_000, "nests too deeply"),
         ("import os", "is not an ONNX model, Relay text"),
     ],
