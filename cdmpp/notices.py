@@ -33,7 +33,7 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
 
 def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
     run, device = outcome.timeline, request.precision.device
-    yield from (Notice(*warning) for warning in outcome.loaded.warnings)
+    yield from (Notice(*warning) for warning in (*request.network.warnings, *outcome.loaded.warnings))
     if run.fallback_share:
         advice = (
             f"Their roofline price is {run.fallback_share:.1%} of the latency. It may be far too low:"

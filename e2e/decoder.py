@@ -49,8 +49,8 @@ class Decoder:
 
     @property
     def capacity(self) -> int | None:
-        """Of a cache that does not grow."""
-        sizes = [self._shapes[name][-2] for name in self.caches if not _ENCODER.search(name)]
+        """The most that a cache which does not grow can hold, whichever axis has the tokens."""
+        sizes = [size for name in self.caches if not _ENCODER.search(name) for size in self._shapes[name]]
         return None if self._growing else max((size for size in sizes if isinstance(size, int)), default=None)
 
     def step(self, given: Sizes, past: int, new: int) -> Sizes:

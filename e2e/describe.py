@@ -64,8 +64,8 @@ def own_dtype(task: Task) -> str | None:
 
 def _quantised_traffic(task: Task, shape: Conv | MatMul | Pool, width: int) -> tuple[int, float]:
     """The elements to add because tensors are narrower or wider than the arithmetic, and the weights' own ratio."""
-    right = [task.tensors[node.inputs[1]] for node in task.having(ops.CONTRACTIONS)]
-    weights = [tensor for tensor in right if tensor.constant]
+    operands = [task.tensors[name] for node in task.having(ops.CONTRACTIONS) for name in node.inputs[:2]]
+    weights = [tensor for tensor in operands if tensor.constant]
     others = [tensor for name in (*task.inputs, *task.outputs) if not (tensor := task.tensors[name]).constant]
 
     def ratio(tensors: list[Tensor]) -> float:
@@ -134,6 +134,8 @@ def _conv(task: Task, node: Node, residuals: int) -> Conv:
 def _product(tensors: Mapping[str, Tensor], node: Node) -> MatMul:
     left, right, out = (tensors[name] for name in (*node.inputs[:2], node.output))
     k = left.shape[0 if node.attrs.get("transA") else -1]
+    if left.constant and len(left.shape) == 2:  # A weight on the left is read as one on the right is.
+        return MatMul(1, right.size // k, left.size // k, k)
     n = out.shape[-1] if len(right.shape) > 1 else 1
     # One right matrix serves all of the left's, so those are further rows of a single product.
     batch = 1 if prod(right.shape[:-2]) == 1 else out.size // (n * (left.shape[-2] if len(left.shape) > 1 else 1))

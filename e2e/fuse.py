@@ -47,7 +47,7 @@ def _convolutions_and_products(part: Partition) -> None:
     for anchor in part.free(ops.CONTRACTIONS, deepest_first=True):
         convolution = anchor.op in ops.CONVOLUTIONS
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
-        operands = part.absorb([anchor], _padding_or_layout if convolution else _strided_operand)
+        operands = part.absorb([anchor], _padding_or_layout(part) if convolution else _strided_operand)
         factors = part.absorb(nodes, lambda node: node.op in ops.POINTWISE and not _activations(part, node.inputs))
         part.claim("conv" if convolution else "matmul", list({*nodes, *operands, *factors}))
 
@@ -71,9 +71,15 @@ def _changes_layout(node: Node) -> bool:
     return perm in ((0, *range(2, len(perm)), 1), (0, len(perm) - 1, *range(1, len(perm) - 1)))
 
 
-def _padding_or_layout(node: Node) -> bool:
-    zeros = node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"]
-    return zeros or _changes_layout(node) or node.op == "Dequantize"
+def _padding_or_layout(part: Partition) -> Accept:
+    def accept(node: Node) -> bool:
+        if node.op == "Dequantize":  # which may stand between such a node and its reader
+            source = part.graph.producer.get(node.inputs[0])
+            return source is not None and source.op != node.op and accept(source)
+        zeros = node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"]
+        return zeros or _changes_layout(node)
+
+    return accept
 
 
 def _strided_operand(node: Node) -> bool:
@@ -121,7 +127,7 @@ def _within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) 
 def _pools(part: Partition) -> None:
     for anchor in part.free(ops.POOLS):
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution=True))
-        part.claim("pool", list({*nodes, *part.absorb([anchor], _padding_or_layout)}))
+        part.claim("pool", list({*nodes, *part.absorb([anchor], _padding_or_layout(part))}))
 
 
 def _concatenations_in_place(part: Partition) -> None:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from cdmpp.e2e.site import Site
 from cdmpp.errors import ModelError
 
 ASSUMED_LENGTH = 1000
-ASSUMED_TRIPS = 100
+ASSUMED_TRIPS = (100, 10)  # of an outermost loop, and of one inside another
 
 _MOST_SIZES = 16  # in a tensor that can be part of the arithmetic on a size
 _LONGEST_DERIVATION = 64
@@ -48,7 +49,7 @@ class Guesses:
         self.made: dict[str, Guess] = {}
         self.used: set[str] = set()  # the names whose size the user gave
         self.branches: dict[str, str] = {}  # the node, and the branch that was taken
-        self.trips = 1  # of the enclosing loops, which share one assumed length
+        self.loops: list[int] = []  # the trips of the enclosing ones, which share one assumed length
         self._dims, self._retried, self._inputs = dims, retried, values
         self._derivations: dict[str, tuple[Site, int]] = {}
         self._values: dict[str, Value] = {}
@@ -121,13 +122,18 @@ class Guesses:
             if sizes := [(name, guess.size) for name, guess in self.made.items() if guess.bounded == bounded]:
                 listed = ", ".join(f"'{name}' is {size:,}" for name, size in sizes[:4])
                 listed += f", and so for {len(sizes) - 4} more" * (len(sizes) > 4)
-                how = "are taken at their upper bounds" if bounded else "have no bound, so these are only guesses"
+                how = (
+                    "are taken at their upper bounds" if bounded else "have no usable bound, so these are only guesses"
+                )
                 flag = f"--dim {shlex.quote(f'{sizes[0][0]}=N')}"
                 yield "data-dependent-size", f"Sizes that depend on the data {how}: {listed}. Set one with {flag}."
         if self.branches:
             listed = ", ".join(f"the {branch} of '{name}'" for name, branch in list(self.branches.items())[:4])
             listed += f", and so for {len(self.branches) - 4} more" * (len(self.branches) > 4)
-            yield "data-dependent-branch", f"Where the data picks a branch, the costlier one is priced: {listed}."
+            yield (
+                "data-dependent-branch",
+                f"Where the data picks a branch, the one that does more work is priced: {listed}.",
+            )
 
     def _at_source(self, site: Site, name: str, default: int | None, bounded: bool) -> Value:
         shape, dtype = site.shape(name), site.dtype(name)
@@ -139,7 +145,7 @@ class Guesses:
         node = site.scope.producer.get(name)
         if default is None:
             is_factor = not node and "float" in dtype and site.size(name) == 1
-            default = 1 if is_factor else max(1, ASSUMED_LENGTH // self.trips)
+            default = 1 if is_factor else max(1, ASSUMED_LENGTH // prod(self.loops))
         label = node.name if node else name
         labels = [f"{label}[{i}]" for i in range(site.size(name))] if site.size(name) > 1 and not node else [label]
         sizes = [self.size(label, default, bounded=bounded) for label in labels]
@@ -153,7 +159,8 @@ class Guesses:
                 " Save the model with small tensors inline (size_threshold=1024 in onnx.save)."
             )
         return limits.LimitError(
-            f"{who} depends on '{name}', which cannot be worked out. The limit for a constant is"
+            f"{who} depends on '{name}', which cannot be worked out: an operator before it cannot be evaluated, or a"
+            " tensor is too large. The limit for a constant is"
             f" {limits.MAX_INTEGERS:,} integers or {limits.MAX_OTHER_VALUES:,} floats, and"
             f" {limits.MAX_FOLDED_BYTES >> 20} MiB for all."
         )

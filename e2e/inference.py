@@ -131,7 +131,8 @@ def _evaluator(call: Call) -> Any:
     # On a bare node the evaluator would take the newest opset.
     node = call.node()
     inputs, outputs = ([onnx.ValueInfoProto(name=x) for x in names if x] for names in (node.input, node.output))
-    return ReferenceEvaluator(helper.make_graph([node], "fold", inputs, outputs), opsets={call.domain: call.opset})
+    opset = max(call.opset, OPSET) if "uantize" in call.op_type else call.opset  # It lacks their early versions.
+    return ReferenceEvaluator(helper.make_graph([node], "fold", inputs, outputs), opsets={call.domain: opset})
 
 
 def _type_proto(tensor: Tensor) -> onnx.TypeProto:
@@ -145,13 +146,25 @@ def _infer(call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]
     if call.opset < OPSET and (call.op_type.endswith("Pool") or not call.schema.has_type_and_shape_inference_function):
         with contextlib.suppress(ValueError):
             return _infer(replace(call, opset=OPSET), tensors, values)
+    if call.opset < OPSET and {"bfloat16", "float16"} & {tensor.dtype for tensor in tensors} == {"bfloat16"}:
+        # Exporters write bf16 wherever fp16 may stand, though early opsets do not allow that.
+        halves = [replace(tensor, dtype="float16") if tensor.dtype == "bfloat16" else tensor for tensor in tensors]
+        if not call.op_type.startswith("Cast"):
+            found = _infer(call, halves, [None if v is None or v.dtype.name == "bfloat16" else v for v in values])
+            return [Type("bfloat16", typed.shape) if typed.dtype == "float16" else typed for typed in found]
+    return _ask(call.schema, call, tensors, values)
+
+
+def _ask(
+    schema: onnx.defs.OpSchema, call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]
+) -> list[Type]:
     node = call.node()
     names = [name for name in node.input if name]
     types = {name: _type_proto(tensor) for name, tensor in zip(names, tensors, strict=True)}
     data = {name: numpy_helper.from_array(v, name) for name, v in zip(names, values, strict=True) if v is not None}
     opsets = [helper.make_opsetid(call.domain, call.opset)]
     try:
-        found = onnx.shape_inference.infer_node_outputs(call.schema, node, types, data, opset_imports=opsets)
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
         raise ValueError(re.sub(r"\[\w+\] *", "", str(error)).strip().split("\n")[0].rstrip(".")) from None
     return [read_type(found[name], negative_is_open=False) if name in found else Type() for name in node.output]

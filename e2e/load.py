@@ -8,6 +8,7 @@ import onnx
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import Type, Value, read_type
+from cdmpp.e2e.limits import LimitError
 from cdmpp.e2e.order import check_extent, live_in_order
 from cdmpp.e2e.packing import pack_activations
 from cdmpp.e2e.rebatch import rebatch
@@ -71,7 +72,9 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
         if shapes != shapes | binding.shapes:
             traced = trace(model, replace(binding, shapes=shapes | binding.shapes), sizes)
         listed = ", ".join(f"'{name}'" for name in weights[:3]) + f" and {len(weights) - 3} more" * (len(weights) > 3)
-        binding.assumptions.append(f"Inputs that are used as weights count as weights: {listed}.")
+        binding.assumptions.append(
+            f"Inputs that are used as weights count as weights: {listed}. --shape makes one data."
+        )
 
     graph = pack_activations(fold_weights(replace(traced.graph, inputs=tuple(binding.shapes)), weights))
     if binding.exported_batch:
@@ -102,7 +105,10 @@ def trace(model: onnx.ModelProto, binding: Binding, sizes: Sizes) -> Traced:
             if not others:
                 break
             retried[name] = others[0]
-        except ModelError:
+        except ModelError as error:
+            guessed = [name for name, guess in guesses.made.items() if not guess.bounded]
+            if not errors and guessed and isinstance(error, LimitError):
+                raise LimitError(f"{error} {guesses.advice(guessed[-1])}") from None
             if not errors:
                 raise
             break

@@ -32,7 +32,7 @@ def pack_weights(graph: Graph, weight_dtype: str) -> Graph:
         raise ModelError(f"Unknown weight dtype '{weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
     tensors = graph.tensors
     tables = {tensors[x].storage or x for node in graph.nodes if node.op == "Gather" for x in node.inputs[:1]}
-    operands = [node.inputs[1] for node in graph.nodes if node.op in ops.PRODUCTS]
+    operands = [name for node in graph.nodes if node.op in ops.PRODUCTS for name in node.inputs[:2]]
     # A mixture of experts reads a slice of its weights.
     operands += [node.inputs[0] for name in operands if (node := graph.producer.get(name)) and node.op == "Slice"]
     packed = {

@@ -84,7 +84,9 @@ class Request:
         inputs = model_inputs(self.network.model)
         decoder, length = Decoder(inputs), prompt + output
         if decoder.capacity is not None and length > decoder.capacity:
-            raise ModelError(f"The model's cache holds {decoder.capacity:,} tokens, and {length:,} are asked for.")
+            raise ModelError(
+                f"The model's cache holds at most {decoder.capacity:,} tokens, and {length:,} are asked for."
+            )
         if decoder.fixed_tokens not in (None, 1):
             raise ModelError(
                 f"The model takes exactly {decoder.fixed_tokens} tokens, so it cannot decode one at a time."

@@ -87,7 +87,10 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] =
     shapes: dict[str, list[int | str]] = {}
     resized, rebatched_from = False, exported if exported != batch else None
     for name, shape in declared.items():
-        unnamed = (sizes.axes.get((name, i), batch if (name, i) in axes else dim) for i, dim in enumerate(shape))
+        unnamed = (
+            sizes.axes.get((name, i), batch if (name, i) in axes and dim not in dims else dim)
+            for i, dim in enumerate(shape)
+        )
         shapes[name] = list(sizes.shapes.get(name) or (resolve(dim, dims) for dim in unnamed))
         if rebatched_from and shape[:1] == (rebatched_from,):
             if name in sizes.shapes and shapes[name][0] != batch:
@@ -184,6 +187,8 @@ def batch_axes(declared: Mapping[str, tuple[int | str, ...]]) -> list[tuple[str,
     open_axes = [(name, i, d) for name, shape in declared.items() for i, d in enumerate(shape) if isinstance(d, str)]
     plain = _plain_dims(declared)
     names = {dim for _, _, dim in open_axes if "batch" in dim.lower() and not _is_derived(dim, plain)}
+    # A name such as "batch x heads" holds the batch's, and is another dimension.
+    names = {dim for dim in names if dim.isidentifier() or not any(name in dim for name in names - {dim})}
     names = names or set([dim for _, i, dim in open_axes if dim.lower() in _SHORT_BATCH and i == 0][:1])
     first = next((shape[0] for shape in declared.values() if len(shape) > 1), None)
     if not names and isinstance(first, str) and not _LENGTH.fullmatch(first):

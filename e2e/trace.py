@@ -129,7 +129,7 @@ class Tracer:
             return []
         types = [found for found, name in zip(site.types, site.outputs, strict=True) if name]
         values = [value for name in site.present if (value := site.value(name)) is not None]
-        if len(values) < len(site.present) or not operators.foldable(site.op_type):
+        if len(values) < len(site.present) or not operators.foldable(site):
             return []
         shrinks = site.op_type in operators.SELECTIONS
         if not shrinks and not all(t.static is not None and self.scope.may_fold(t.static, t.dtype) for t in types):

@@ -3,17 +3,19 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from cdmpp.e2e import ops
+from cdmpp.e2e import limits, ops
 from cdmpp.e2e.graph import Graph, Node, Tensor, bits_of, is_narrow
 
 _ALWAYS_RUN = ops.CONTRACTIONS | ops.POOLS | ops.ROUTINES | {ops.OPAQUE}
+_PREPARE_WEIGHTS = {"Cast", "Concat", "Dequantize", "Expand", "Quantize", "Reshape", "Slice", "Transpose"}
 _TAKE_WEIGHTS = ops.CONVOLUTIONS | ops.NORMALISATIONS | {"BatchNormalization", "Dequantize", "PRelu", "Quantize"}
 
 
 def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
-    """Those of the candidates that are only ever read where a weight stands, perhaps after arithmetic on weights.
+    """Those of the candidates that are only ever read where a weight stands.
 
-    A broadcast operand may as well be a mask or a gate. It counts only in a model that has other weights as inputs.
+    Arithmetic ahead of that place may be work on data, and a broadcast operand may be a mask or a gate. Such inputs
+    count only in a model that evidently has its weights as inputs: it has some that way, and stores no large one.
     """
     tensors = graph.tensors
     integers = {name for node in graph.nodes if node.op == "Dequantize" for name in node.inputs}
@@ -23,16 +25,20 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
         if name in graph.consumers
         and ("float" in (dtype := tensors[name].dtype) or is_narrow(dtype) or name in integers)
     ]
-    weights: list[str] = []
-    for broadcasts in (False, True) if len(graph.inputs) > 1 else ():
+
+    def only_weights(lenient: bool) -> list[str]:
         data = set(graph.outputs)
         for node in reversed(graph.nodes):
-            if node.op in _ALWAYS_RUN or not data.isdisjoint(node.outputs):
-                data.update(_data_operands(graph, node, broadcasts))
-        weights = [name for name in candidates if name not in data]
-        if not weights or data.isdisjoint(graph.inputs):
-            return []
-    return weights
+            runs = node.op in _ALWAYS_RUN if lenient else node.op not in _PREPARE_WEIGHTS
+            if runs or not data.isdisjoint(node.outputs):
+                data.update(_data_operands(graph, node, lenient))
+        return [] if data.isdisjoint(graph.inputs) else [name for name in candidates if name not in data]
+
+    evident = only_weights(lenient=False) if len(graph.inputs) > 1 else []
+    operands = (tensors[node.inputs[1]] for node in graph.nodes if node.op in ops.CONTRACTIONS)
+    if not evident or any(tensor.constant and tensor.size > limits.MAX_OTHER_VALUES for tensor in operands):
+        return evident
+    return only_weights(lenient=True)
 
 
 def _data_operands(graph: Graph, node: Node, broadcasts: bool) -> Iterable[str]:

@@ -9,6 +9,7 @@ import onnx
 from onnx import TensorProto
 
 from cdmpp.errors import ModelError
+from cdmpp.zoo import families
 from cdmpp.zoo.builder import Builder
 from cdmpp.zoo.networks import Network
 
@@ -20,18 +21,6 @@ _DTYPES = {
     "float32": ("fp32", TensorProto.FLOAT),
 }
 _WORDS = {"true": True, "false": False, "null": None}
-# Keys that mark another architecture, whose cost this graph would misstate.
-_OTHER_KINDS = {
-    "a mixture of experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_intermediate_size"),
-    "a model with latent attention": ("kv_lora_rank",),
-    "a model with state-space or linear-attention layers": ("mamba_d_state", "state_size", "linear_num_key_heads"),
-    "an encoder with a decoder": ("is_encoder_decoder",),
-}
-# What a family has, though its config does not say so.
-_BIASED_QKV = ("qwen2",)
-_NORMED_QK = ("qwen3", "gemma3")
-_NORMED_OUTPUTS = ("gemma2", "gemma3")
-_FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6}
 
 
 @dataclass(frozen=True)
@@ -52,10 +41,11 @@ class _Shape:
 
 def from_config(config: Mapping[str, Any], label: str) -> Network:
     notes = ["The graph is built from the config as an engine would run it, with logits for the last token only."]
-    if "hidden_size" not in config and isinstance(config.get("text_config"), dict):
-        config = {**config, **config["text_config"]}
+    if isinstance(config.get("text_config"), dict):
+        config = families.text_model(config)
         notes.append("Only the language model of text_config is priced, without any image or audio encoder.")
     config = {key: _unquoted(value) for key, value in config.items()}
+    warnings = families.check(config, label)
     shape = _read(config, label)
     stated = str(config.get("dtype") or config.get("torch_dtype") or "float16").removeprefix("torch.")
     if stated not in _DTYPES:
@@ -67,7 +57,7 @@ def from_config(config: Mapping[str, Any], label: str) -> Network:
             "Its quantization_config is not one of 4 or 8 bits that cdmpp knows. Use --weight-dtype or --dtype."
         )
     limit = shape.positions if "max_position_embeddings" in config else None
-    return Network(_build(shape, elem_type), {}, True, limit, dtype, weight_dtype, tuple(notes))
+    return Network(_build(shape, elem_type), {}, True, limit, dtype, weight_dtype, tuple(notes), warnings)
 
 
 def _unquoted(value: object) -> object:
@@ -79,7 +69,9 @@ def _unquoted(value: object) -> object:
 
 def _weight_dtype(quantisation: object) -> str | None:
     stated = quantisation if isinstance(quantisation, dict) else {}
-    bits = [n for n in (4, 8) if n in (_unquoted(stated.get("bits")), stated.get("w_bit")) or stated.get(f"load_in_{n}bit")]
+    bits = [
+        n for n in (4, 8) if n in (_unquoted(stated.get("bits")), stated.get("w_bit")) or stated.get(f"load_in_{n}bit")
+    ]
     return f"int{bits[0]}" if bits else None
 
 
@@ -92,16 +84,10 @@ def _read(config: Mapping[str, Any], label: str) -> _Shape:
             raise ModelError(f"In {label}, {key} must be a whole number from 1 to {most:,}, not {value!r}.")
         return int(value)
 
-    family = str(config.get("model_type", "llama")).removesuffix("_text")
-    for kind, keys in _OTHER_KINDS.items():
-        if any(config.get(key) for key in keys):
-            raise ModelError(f"{label} describes {kind}, which cdmpp does not build. Export the model to ONNX.")
+    family = families.family_of(config)
     width, heads = number("hidden_size"), number("num_attention_heads")
     layers, kv_heads = number("num_hidden_layers", most=_MOST_LAYERS), number("num_key_value_heads", heads)
     hidden, vocabulary = number("intermediate_size"), number("vocab_size")
-    activation = config.get("hidden_act", "silu")
-    if not family.startswith("gemma") and family != "llama" and activation not in ("silu", "swish", "swiglu"):
-        raise ModelError(f"{label} describes {family}, which lacks Llama's gated MLP. Export the model to ONNX.")
     if heads % kv_heads:
         raise ModelError(f"In {label}, num_attention_heads ({heads}) is no multiple of num_key_value_heads.")
     if width % heads and not config.get("head_dim"):
@@ -111,7 +97,7 @@ def _read(config: Mapping[str, Any], label: str) -> _Shape:
     window = number("sliding_window") if slides else None
     kinds = config.get("layer_types")
     if not isinstance(kinds, list):
-        every = number("sliding_window_pattern", _FULL_ATTENTION_EVERY.get(family, layers + 1))
+        every = number("sliding_window_pattern", families.FULL_ATTENTION_EVERY.get(family, layers + 1))
         kinds = ["sliding_attention" if (i + 1) % every else "full_attention" for i in range(layers)]
     if len(kinds) != layers or any(kind not in ("sliding_attention", "full_attention") for kind in kinds):
         raise ModelError(f"In {label}, layer_types must give full_attention or sliding_attention for each layer.")
@@ -125,7 +111,7 @@ def _read(config: Mapping[str, Any], label: str) -> _Shape:
         vocabulary=vocabulary,
         positions=number("max_position_embeddings", 4096),
         windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
-        tied=bool(config.get("tie_word_embeddings", family.startswith("gemma"))),
+        tied=bool(config.get("tie_word_embeddings", family in families.TIED)),
         attention_bias=bool(config.get("attention_bias")),
         mlp_bias=bool(config.get("mlp_bias")),
     )
@@ -165,19 +151,19 @@ def _norm(b: Builder, name: str, x: str, width: int) -> str:
 
 
 def _residual(b: Builder, name: str, x: str, y: str, shape: _Shape) -> str:
-    y = _norm(b, f"{name}.output_norm", y, shape.width) if shape.family in _NORMED_OUTPUTS else y
+    y = _norm(b, f"{name}.output_norm", y, shape.width) if shape.family in families.NORMED_OUTPUTS else y
     return b.op(f"{name}.residual", "Add", x, y)
 
 
 def _attention(b: Builder, layer: int, x: str, shape: _Shape, angles: list[str], window: int | None) -> list[str]:
     name, size = f"layers.{layer}.self_attn", shape.head_dim
-    biased = shape.attention_bias or shape.family in _BIASED_QKV
+    biased = shape.attention_bias or shape.family in families.BIASED_QKV
 
     def projected(part: str, heads: int) -> str:
         y = b.linear(f"{name}.{part}_proj", x, shape.width, heads * size, bias=biased)
         if part == "v":
             return y
-        if shape.family in _NORMED_QK:
+        if shape.family in families.NORMED_QK:
             y = _norm(b, f"{name}.{part}_norm", b.reshape(f"{name}.{part}_heads", y, [0, 0, heads, size]), size)
             y = b.reshape(f"{name}.{part}_merged", y, [0, 0, -1])
         return b.op(f"{name}.{part}_rotary", "RotaryEmbedding", y, *angles, num_heads=heads)

@@ -18,6 +18,7 @@ class Network(NamedTuple):
     dtype: str | None = None  # that it was built in, though a device without that may use another
     weight_dtype: str | None = None
     assumptions: tuple[str, ...] = ()
+    warnings: tuple[tuple[str, str], ...] = ()  # each a code and a message
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {

@@ -49,9 +49,11 @@ def is_random(op_type: str) -> bool:
     return op_type.startswith("Random") or op_type in ("Bernoulli", "Multinomial")
 
 
-def foldable(op_type: str) -> bool:
-    """Whether to work out the values of a constant node. A dequantised weight has to stay known as one."""
-    return not (is_random(op_type) or op_type in _NOT_SIZE_ARITHMETIC or "uantize" in op_type)
+def foldable(site: Site) -> bool:
+    """Whether to work out the values of a constant node. A dequantised matrix has to stay known as one."""
+    if "uantize" in site.op_type:
+        return site.rank() <= 1
+    return not (is_random(site.op_type) or site.op_type in _NOT_SIZE_ARITHMETIC)
 
 
 def by_definition(op_type: str) -> bool:

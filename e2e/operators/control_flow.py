@@ -23,6 +23,7 @@ class _Branch(NamedTuple):
     cost: int
     name: str
     outputs: list[str]
+    outside: list[str]
     read_by_host: list[str]
     guesses: dict[str, Guess]
     branches: dict[str, str]
@@ -49,7 +50,9 @@ def _if(s: Site) -> list[str]:
     if not tried:
         raise errors[0]
     taken = max(tried, key=lambda branch: branch.cost)
-    s.scope.read_by_host += [s.inputs[0], *taken.read_by_host]
+    # What either branch reads from outside has run before the choice is made.
+    outside = (name for branch in tried for name in branch.outside)
+    s.scope.read_by_host += [s.inputs[0], *taken.read_by_host, *outside]
     guesses.made, guesses.branches = taken.guesses, taken.branches | {s.origin.name: taken.name}
     return taken.outputs
 
@@ -61,15 +64,19 @@ def _try_branch(s: Site, name: str) -> _Branch:
     scope.read_by_host, guesses.made, guesses.branches = [], dict(guesses.made), dict(guesses.branches)
     try:
         outputs = _run(s, s.attr(name))
-        needed, cost = {x for output in outputs for x in scope.tensors_of(output)} | {*scope.read_by_host}, 0
+        results = [x for output in outputs for x in scope.tensors_of(output)]
+        needed = dict.fromkeys([*results, *scope.read_by_host])
+        cost = _MACS_PER_BYTE * sum(scope.tensors[x].bytes for x in results)
         for node in reversed(scope.nodes[first:]):
-            if not needed.isdisjoint(node.outputs) and not scope.tensors[node.output].constant:
-                needed.update(node.inputs)
+            if not needed.keys().isdisjoint(node.outputs) and not scope.tensors[node.output].constant:
+                needed |= dict.fromkeys(node.inputs)
                 traffic = (
                     0 if node.op == "Reshape" else sum(scope.tensors[x].bytes for x in (*node.inputs, node.output))
                 )
                 cost += describe.node_macs(scope.tensors, node) + _MACS_PER_BYTE * traffic
-        return _Branch(cost, name, outputs, scope.read_by_host, guesses.made, guesses.branches)
+        inside = {x for node in scope.nodes[first:] for x in node.outputs}
+        outside = [x for x in needed if x in scope.producer and x not in inside and not scope.tensors[x].constant]
+        return _Branch(cost, name, outputs, outside, scope.read_by_host, guesses.made, guesses.branches)
     finally:
         scope.read_by_host, guesses.made, guesses.branches = before
 
@@ -81,22 +88,23 @@ def _check_trips(s: Site, trips: int) -> None:
 
 @contextlib.contextmanager
 def _trip(s: Site, index: int, trips: int | None) -> Iterator[None]:
-    """`trips` is given where the loop is sure to run that often. Its first trip then shows what all would take."""
-    tracer, visits, outer = s.tracer, s.tracer.visits, s.tracer.guesses.trips
+    """`trips` is given where the loop is sure to run that often. One trip then shows what the rest would take."""
+    tracer, visits = s.tracer, s.tracer.visits
     _check_trips(s, trips or index + 1)
-    tracer.guesses.trips *= trips or 1
+    tracer.guesses.loops.append(trips or 1)
     try:
         yield
     finally:
-        tracer.guesses.trips = outer
-    if trips and not index:
-        limits.check_nodes(visits + (tracer.visits - visits) * trips)
+        tracer.guesses.loops.pop()
+    if trips:
+        limits.check_nodes(visits + (tracer.visits - visits) * (trips - index))
 
 
 def _loop(s: Site) -> list[str]:
     body, guesses = s.attr("body"), s.tracer.guesses
+    assumed = ASSUMED_TRIPS[bool(guesses.loops)]
     go, state = s.input(1) or s.const(True, "bool"), s.inputs[2:]
-    trips = int(guesses.value(s, s.inputs[0], ASSUMED_TRIPS).item()) if s.input(0) else None
+    trips = int(guesses.value(s, s.inputs[0], assumed).item()) if s.input(0) else None
     trips = None if trips is None or trips >= _NO_TRIP_COUNT else max(trips, 0)
     watches, endless = bool(s.input(1)), not s.input(1) or _keeps_going(body)
     scanned: list[list[str]] = [[] for _ in body.output[1 + len(state) :]]
@@ -105,7 +113,7 @@ def _loop(s: Site) -> list[str]:
             s.scope.read_by_host.append(go)
             if not endless or trips is None:
                 bounded = trips is not None and trips <= limits.MAX_TRIPS
-                most = trips if trips is not None and bounded else ASSUMED_TRIPS
+                most = trips if trips is not None and bounded else assumed
                 trips, endless = guesses.size(s.origin.name, most, bounded=bounded), True
         elif watches and flag is not None and not flag.item():
             break

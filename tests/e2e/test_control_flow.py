@@ -98,6 +98,11 @@ def test_a_branch_on_data_is_the_costlier_one_and_its_condition_still_runs(swapp
     assert f"the {'else' if swapped else 'then'}_branch of 'choice'" in result.warnings[0].message
 
 
+def test_what_either_branch_reads_from_outside_has_run():
+    body = f"outer = MatMul(x, w) {branch('c', 't = Identity(outer)', 'a = MatMul(x, w) e = MatMul(a, w)')}"
+    assert estimate(case(body, ", bool c")).macs == 3 * PRODUCT
+
+
 def test_a_branch_that_cannot_run_at_these_sizes_is_not_taken():
     assert estimate(case(branch("c", "t = MatMul(w, x)", "e = MatMul(x, w)"), ", bool c")).macs == PRODUCT
 

@@ -91,6 +91,22 @@ def test_a_config_as_people_type_it(config):
     assert cdmpp.estimate(clean.model, "a100") == clean
 
 
+def test_an_unknown_family_that_looks_like_llama_gets_a_warning(config):
+    assert cdmpp.estimate(config(model_type="new", hidden_act="silu"), "t4").warnings[0].code == "unknown-architecture"
+
+
+def test_a_text_config_has_its_familys_defaults(config):
+    result = cdmpp.estimate(config(text_config={"model_type": "gemma", "num_hidden_layers": 2}), "a100")
+    assert result.kv_cache_bytes == 640 * 2 * 2 * 16 * 256 * 2
+
+
+def test_a_cache_may_merge_the_batch_with_the_heads():
+    proto = model("""g (float[batch,seq,8] x, float["batch x heads",4,past] past_key) => (float[] y) <int64[3] heads = {2, 4, -1}> {
+        k = Reshape(x, heads)  y = Concat<axis = 2>(past_key, k) }""")
+    result = cdmpp.estimate(proto, "t4", prompt_tokens=3, output_tokens=2, dims={"batch x heads": 2})
+    assert result.kv_cache_bytes == 2 * 4 * 5 * 4
+
+
 def test_tied_embeddings_count_once(config):
     tied, apart = (cdmpp.estimate(config(tie_word_embeddings=tie), "a100").peak_memory_bytes for tie in (True, False))
     assert apart - tied == 1000 * 256 * 2
@@ -111,6 +127,8 @@ def test_the_built_graph_runs_in_onnxruntime():
         ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
         ({"num_local_experts": 8}, "a mixture of experts"),
         ({"model_type": "bert", "hidden_act": "gelu"}, "describes bert"),
+        ({"model_type": "qwen"}, "describes qwen, which is not known"),
+        ({"model_type": "new", "hidden_act": "silu", "hybrid_override_pattern": "M-M*"}, "state-space"),
         ({"torch_dtype": "int3"}, "has the dtype int3"),
     ],
 )
@@ -169,10 +187,11 @@ def test_dimensions_may_be_zero_or_expressions(cli_json, tmp_path, past):
     ("build", "options", "message"),
     [
         (export, {}, "Add --dim seq=N --dim past=N. Or time its decoding"),
+        (export, {"dims": {"seq": 0, "past": 0}}, "launches no kernel"),
         (export, {"prompt_tokens": 0}, "--prompt-tokens must be a whole number from 1"),
         (export, {"prompt_tokens": 4, "dims": {"seq": 2}}, "--dim seq cannot apply"),
         (lambda: export(seq="4"), {"prompt_tokens": 4}, "takes exactly 4 tokens"),
-        (lambda: export("1", "63", "64"), {"prompt_tokens": 4}, "cache holds 63 tokens"),
+        (lambda: export("1", "63", "64"), {"prompt_tokens": 4}, "cache holds at most 63 tokens"),
         (lambda: "zoo:gpt2", {"output_tokens": 4}, "no input for a KV cache"),
     ],
 )

@@ -185,6 +185,20 @@ def test_a_second_data_input_is_no_weight():
     assert (list(result.inputs), result.macs) == (["x", "memory"], 7 * 64 + 5 * 8 * 7)
 
 
+def test_work_on_a_second_input_is_not_taken_for_arithmetic_on_weights():
+    text = (
+        "g (float[5,8] x, float[7,8] k) => (float[] y) { n = LpNormalization(k)  t = Transpose(n)  y = MatMul(x, t) }"
+    )
+    assert [kernel.kind for kernel in cdmpp.estimate(model(text), "t4").kernels] == ["rows", "matmul"]
+
+
+def test_bf16_is_taken_in_opsets_that_lack_it():
+    proto = model(
+        "g (bfloat16[1,3,8,8] x, bfloat16[4,3,1,1] w) => (bfloat16[] y) { c = Conv(x, w)  y = Cos(c) }", opset=18
+    )
+    assert [kernel.dtype for kernel in cdmpp.estimate(proto, "a100").kernels] == ["bf16"]
+
+
 def test_an_input_of_a_dead_branch_needs_no_size():
     proto = model("g (float[2,8] x, float[count,8] labels) => (float[] y) { y = Relu(x)  loss = Sub(y, labels) }")
     assert cdmpp.estimate(proto, "t4").inputs == {"x": (2, 8)}

@@ -107,6 +107,26 @@ def test_quantised_weights_alone_are_read_packed_by_a_float_kernel():
     assert [[w.code for w in result.warnings] for result in (plain, stored)] == [[], ["not-validated"]]
 
 
+def test_a_weight_on_the_left_is_packed_too():
+    left, right = (
+        cdmpp.estimate(
+            model(f"g (float[{shape}] x) => (float[] y) {{ y = MatMul({order}) }}", w=(512, 512)),
+            "t4",
+            weight_dtype="int4",
+        )
+        for shape, order in [("512,3", "w, x"), ("3,512", "x, w")]
+    )
+    assert (left.latency_ms, left.peak_memory_bytes) == (right.latency_ms, right.peak_memory_bytes)
+
+
+def test_pairs_on_the_arithmetic_of_a_shape_are_worked_out():
+    body = f"n = Shape(x) f = Cast<to = 1>(n) {qdq('f')} r = Round(fd) i = Cast<to = 7>(r) t = Transpose(x) y = Reshape(t, i)"
+    proto = quantised("float[2,3] x", body)
+    proto.opset_import[0].version = 13
+    result = cdmpp.estimate(proto, "t4")
+    assert (len(result.kernels), result.warnings) == (1, ())
+
+
 def test_weight_dtype_needs_a_weight():
     with pytest.raises(cdmpp.Error, match="--weight-dtype cannot apply"):
         cdmpp.estimate(model("g (float[8] x) => (float[] y) { y = Relu(x) }"), "t4", weight_dtype="int4")
