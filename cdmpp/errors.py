@@ -1,7 +1,7 @@
 """The errors that bad input causes. Every folder may import this module."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class Error(Exception):
@@ -26,3 +26,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, names, n=3, cutoff=0.6)
     close += [name for name in names if word and word in name and name not in close]
     return f" Did you mean {', '.join(close[:4])}?" if close else ""
+
+
+def some_of(items: Sequence[str], shown: int) -> str:
+    """The first few of a list that may be long, and how many are left out."""
+    return ", ".join(items[:shown]) + f" and {len(items) - shown} more" * (len(items) > shown)

@@ -46,7 +46,10 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """An operator of `ops.py`. Operands that only fix a shape have become attributes, or the output's shape."""
+    """An operator of `ops.py`. Operands that only fix a shape have become attributes, or the output's shape.
+
+    The attribute `varies` marks one whose output is no constant even if its inputs are.
+    """
 
     name: str
     op: str

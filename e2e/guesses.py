@@ -10,11 +10,12 @@ import numpy as np
 from cdmpp.e2e import limits, ops
 from cdmpp.e2e.inference import Value, read_type
 from cdmpp.e2e.site import Site
-from cdmpp.errors import ModelError
+from cdmpp.errors import ModelError, some_of
 
 ASSUMED_LENGTH = 1000
 ASSUMED_TRIPS = (100, 10)  # of an outermost loop, and of one inside another
 
+_MOST_LISTED = 4
 _MOST_SIZES = 16  # in a tensor that can be part of the arithmetic on a size
 _LONGEST_DERIVATION = 64
 _ARITHMETIC = ops.MOVES | ops.names("""
@@ -120,16 +121,14 @@ class Guesses:
     def warnings(self) -> Iterator[tuple[str, str]]:
         for bounded in (True, False):
             if sizes := [(name, guess.size) for name, guess in self.made.items() if guess.bounded == bounded]:
-                listed = ", ".join(f"'{name}' is {size:,}" for name, size in sizes[:4])
-                listed += f", and so for {len(sizes) - 4} more" * (len(sizes) > 4)
+                listed = some_of([f"'{name}' is {size:,}" for name, size in sizes], _MOST_LISTED)
                 how = (
                     "are taken at their upper bounds" if bounded else "have no usable bound, so these are only guesses"
                 )
                 flag = f"--dim {shlex.quote(f'{sizes[0][0]}=N')}"
                 yield "data-dependent-size", f"Sizes that depend on the data {how}: {listed}. Set one with {flag}."
         if self.branches:
-            listed = ", ".join(f"the {branch} of '{name}'" for name, branch in list(self.branches.items())[:4])
-            listed += f", and so for {len(self.branches) - 4} more" * (len(self.branches) > 4)
+            listed = some_of([f"the {branch} of '{name}'" for name, branch in self.branches.items()], _MOST_LISTED)
             yield (
                 "data-dependent-branch",
                 f"Where the data picks a branch, the one that does more work is priced: {listed}.",

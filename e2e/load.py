@@ -16,7 +16,7 @@ from cdmpp.e2e.site import MismatchError
 from cdmpp.e2e.sizes import Binding, Sizes, bind, check_names
 from cdmpp.e2e.trace import Frame, Tracer, check_text, opsets_of
 from cdmpp.e2e.weights import fold_weights, weight_inputs
-from cdmpp.errors import ModelError
+from cdmpp.errors import ModelError, some_of
 
 _MOST_RETRIES = 6
 
@@ -71,7 +71,7 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
         shapes, binding = binding.shapes, bind(data, sizes)
         if shapes != shapes | binding.shapes:
             traced = trace(model, replace(binding, shapes=shapes | binding.shapes), sizes)
-        listed = ", ".join(f"'{name}'" for name in weights[:3]) + f" and {len(weights) - 3} more" * (len(weights) > 3)
+        listed = some_of([f"'{name}'" for name in weights], 3)
         binding.assumptions.append(
             f"Inputs that are used as weights count as weights: {listed}. --shape makes one data."
         )

@@ -13,6 +13,8 @@ from cdmpp.e2e.graph import Graph, Node
 from cdmpp.e2e.task import Kind, Task
 
 Accept = Callable[[Node], bool]
+# Far more than any real epilogue. Without a limit, many starts could each walk one long chain in vain.
+_MOST_GROWN = 128
 
 
 @dataclass(eq=False)
@@ -69,7 +71,7 @@ class Partition:
         nodes, whole = [start], 1
         waiting: list[int] = []
         seen: set[Node] = set()
-        while nodes[-1].output not in self._outputs:
+        while nodes[-1].output not in self._outputs and len(nodes) < _MOST_GROWN:
             for reader in self.graph.consumers[nodes[-1].output]:
                 if reader not in seen:
                     seen.add(reader)

@@ -40,7 +40,8 @@ def _locate(graph: Graph, batch: int) -> dict[str, _Place]:
 
     So gather each tensor's possible places, strike out those that a reader cannot take, and then choose.
     """
-    options = {name: {_Place(0)} for name in graph.inputs if graph.tensors[name].shape[:1] == (batch,)}
+    states = (node.output for node in graph.nodes if node.op == "Reshape" and node.attrs.get("varies"))
+    options = {name: {_Place(0)} for name in (*graph.inputs, *states) if graph.tensors[name].shape[:1] == (batch,)}
 
     # All outputs of a node hold the batch in the same place.
     first = {name: node.output for node in graph.nodes for name in node.outputs[1:]}
@@ -110,6 +111,8 @@ def _baked_axis(graph: Graph, node: Node, index: int, place: _Place) -> int | No
     """The axis along which an operand without a batch was nevertheless sized for one, such as a class token."""
     shape, out = graph.tensors[node.inputs[index]].shape, graph.tensors[node.output].shape
     axis = place.axis - len(out) + len(shape)
+    if node.op == "Reshape":  # a loop's first state
+        return 0
     if node.op == "Recurrence":
         return 1 if index < 3 else None
     if node.op in ("Concat", "GridSample", "ScatterElements") or (node.op == "GatherElements" and index):

@@ -202,7 +202,7 @@ class Site:
         outputs: Sequence[tuple[str, Sequence[int], str]],
         attrs: dict[str, Any],
     ) -> list[str]:
-        constant = not attrs.get("random") and all(self.scope.tensors[name].constant for name in inputs)
+        constant = not attrs.get("varies") and all(self.scope.tensors[name].constant for name in inputs)
         names = [self.scope.add(*output, constant=constant) for output in outputs]
         self.scope.add_node(Node(self.origin.name, op, tuple(inputs), tuple(names), attrs, self.origin.op))
         return names

@@ -162,7 +162,7 @@ class Tracer:
     def _opaque(self, site: Site) -> list[str]:
         kept = [i for i in range(len(site.outputs)) if site.wants(i)]
         typed = [(site.outputs[i], site.out_shape(i), site.types[i].dtype) for i in kept]
-        attrs = {"op": site.op_type, "random": operators.is_random(site.op_type)}
+        attrs = {"op": site.op_type, "varies": operators.is_random(site.op_type)}
         names = dict(zip(kept, site.write(ops.OPAQUE, site.present, typed, attrs), strict=True))
         return [names.get(i, "") for i in range(len(site.outputs))]
 

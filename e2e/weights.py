@@ -63,7 +63,7 @@ def fold_weights(graph: Graph, weights: Collection[str] = ()) -> Graph:
     tensors = dict(graph.tensors) | {name: replace(graph.tensors[name], constant=True) for name in weights}
     nodes = []
     for node in graph.nodes:
-        if node.attrs.get("random") or not all(tensors[name].constant for name in node.inputs):
+        if node.attrs.get("varies") or not all(tensors[name].constant for name in node.inputs):
             nodes.append(node)
         else:
             tensors |= {name: _derived(node, tensors[name], [tensors[x] for x in node.inputs]) for name in node.outputs}

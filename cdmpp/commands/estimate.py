@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
 import cdmpp
 from cdmpp.commands.common import format_option, parse_dims, parse_shapes, warn, without_torch
+from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, show
 from cdmpp.result import Estimate, Kernel
 from cdmpp.units import format_bytes, format_count, format_number
@@ -78,7 +78,7 @@ def _report(result: Estimate, top: int) -> Report:
         ("Bound by", shares),
         ("Runtime", f"{result.runtime} (a compiled engine; device time, no host copies)"),
         ("Dtype", dtype),
-        ("Inputs", _some(inputs, _INPUTS_SHOWN)),
+        ("Inputs", some_of(inputs, _INPUTS_SHOWN)),
         ("Evidence", _EVIDENCE[result.evidence] + "; never checked on a whole model of this kind" * unchecked),
     ]
     if result.fallback_share:
@@ -117,17 +117,13 @@ def _total_us(kernel: Kernel) -> float:
     return kernel.latency_us * kernel.runs
 
 
-def _some(names: Sequence[str], shown: int) -> str:
-    return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)
-
-
 def _row(result: Estimate, kernel: Kernel) -> list[str]:
     return [
         kernel.name + " (fallback)" * (kernel.source == "fallback"),
         format_number(kernel.latency_us) + f" x {kernel.runs}" * (kernel.runs > 1),
         f"{_total_us(kernel) / result.latency_ms / 1e3:.1%}",
         kernel.bound,
-        _some(kernel.nodes, _NODES_SHOWN),
+        some_of(kernel.nodes, _NODES_SHOWN),
     ]
 
 

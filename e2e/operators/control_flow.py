@@ -100,10 +100,22 @@ def _trip(s: Site, index: int, trips: int | None) -> Iterator[None]:
         limits.check_nodes(visits + (tracer.visits - visits) * (trips - index))
 
 
+def _first_state(s: Site, names: Sequence[str]) -> list[str]:
+    """An engine runs the first trip like any other, even from a state of zeros. Counters and sizes stay known."""
+
+    def carried(x: str) -> str:
+        tensor = s.scope.tensors.get(x)
+        if tensor and tensor.constant and "float" in tensor.dtype and tensor.size > 1:
+            return s.primitive("Reshape", [x], tensor.shape, tensor.dtype, varies=True)
+        return x
+
+    return [carried(x) for x in names]
+
+
 def _loop(s: Site) -> list[str]:
     body, guesses = s.attr("body"), s.tracer.guesses
     assumed = ASSUMED_TRIPS[bool(guesses.loops)]
-    go, state = s.input(1) or s.const(True, "bool"), s.inputs[2:]
+    go, state = s.input(1) or s.const(True, "bool"), _first_state(s, s.inputs[2:])
     trips = int(guesses.value(s, s.inputs[0], assumed).item()) if s.input(0) else None
     trips = None if trips is None or trips >= _NO_TRIP_COUNT else max(trips, 0)
     watches, endless = bool(s.input(1)), not s.input(1) or _keeps_going(body)
@@ -152,7 +164,7 @@ def _scan(s: Site) -> list[str]:
 
 def _scan_steps(s: Site, inputs: list[str]) -> list[str]:
     body, sources = s.attr("body"), s.attr("num_scan_inputs")
-    state, sequences = inputs[:-sources], inputs[-sources:]
+    state, sequences = _first_state(s, inputs[:-sources]), inputs[-sources:]
     axes = s.attr("scan_input_axes", [0] * len(sequences))
     backwards = s.attr("scan_input_directions", s.attr("directions", [0] * len(sequences)))
     trips, infos = s.shape(sequences[0])[axes[0]], body.output[len(state) :]

@@ -76,6 +76,12 @@ def test_control_flow_that_shapes_decide_is_followed(body, products):
     assert_tasks_match_onnxruntime(case(body))
 
 
+def test_a_loop_from_a_constant_state_runs_its_first_trip_too():
+    body = f"n = {number(4)} c = {TRUE} s = Shape(x) zeros = ConstantOfShape(s) {loop('n', 'c')}"
+    proto = case(body.replace(", x)", ", zeros)").replace("Tanh(m)", "Add(m, x)"))
+    assert (estimate(proto).macs, estimate(proto, batch=6).macs) == (4 * PRODUCT, 8 * PRODUCT)
+
+
 def test_local_functions_nest_and_take_attributes():
     header = '<domain: "custom", opset_import: ["" : 20, "custom" : 1]>'
     functions = f"""{header} Inner <alpha: float = 0.5> (a, b) => (c) {{ m = MatMul(a, b) c = LeakyRelu<alpha: float = @alpha>(m) }}
