@@ -9,7 +9,7 @@ from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import Type, Value, read_type
 from cdmpp.e2e.limits import LimitError
-from cdmpp.e2e.order import check_extent, live_in_order
+from cdmpp.e2e.order import Wiring
 from cdmpp.e2e.packing import pack_activations
 from cdmpp.e2e.rebatch import rebatch
 from cdmpp.e2e.site import MismatchError
@@ -56,12 +56,11 @@ def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:
 
 
 def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
-    inputs = model_inputs(model)
-    check_extent(model)
+    inputs, wiring = model_inputs(model), Wiring(model)
     declared = {name: typed.shape for name, typed in inputs.items()}
-    unused = inputs.keys() - live_in_order(model.graph.node, [info.name for info in model.graph.output])[1]
+    unused = inputs.keys() - wiring.plan(wiring.graph).needed
     binding = bind(declared, sizes, unused)
-    traced = trace(model, binding, sizes)
+    traced = trace(wiring, inputs, binding, sizes)
     check_names(declared, sizes, [*traced.guesses.used, *traced.guesses.made])
 
     static = [name for name, typed in inputs.items() if typed.static is not None and name not in sizes.shapes]
@@ -70,7 +69,7 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
         data = {name: shape for name, shape in declared.items() if name not in weights and name not in unused}
         shapes, binding = binding.shapes, bind(data, sizes)
         if shapes != shapes | binding.shapes:
-            traced = trace(model, replace(binding, shapes=shapes | binding.shapes), sizes)
+            traced = trace(wiring, inputs, replace(binding, shapes=shapes | binding.shapes), sizes)
         listed = some_of([f"'{name}'" for name in weights], 3)
         binding.assumptions.append(
             f"Inputs that are used as weights count as weights: {listed}. --shape makes one data."
@@ -85,7 +84,7 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
     return Loaded(graph, binding.batch, tuple(binding.assumptions), tuple(traced.guesses.warnings()))
 
 
-def trace(model: onnx.ModelProto, binding: Binding, sizes: Sizes) -> Traced:
+def trace(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Sizes) -> Traced:
     """A guessed size often has to equal another, as a mask's length does. The node that fails shows which."""
     retried: dict[str, int] = {}
     failed: set[tuple[str, int]] = set()
@@ -93,7 +92,7 @@ def trace(model: onnx.ModelProto, binding: Binding, sizes: Sizes) -> Traced:
     while len(errors) <= _MOST_RETRIES:
         guesses = Guesses(binding.dims, retried, sizes.values)
         try:
-            return _trace_once(model, binding, sizes, guesses)
+            return _trace_once(wiring, types, binding, sizes, guesses)
         except MismatchError as error:
             if not guesses.made:
                 raise
@@ -106,20 +105,20 @@ def trace(model: onnx.ModelProto, binding: Binding, sizes: Sizes) -> Traced:
                 break
             retried[name] = others[0]
         except ModelError as error:
+            if errors:
+                break
             guessed = [name for name, guess in guesses.made.items() if not guess.bounded]
-            if not errors and guessed and isinstance(error, LimitError):
+            if guessed and isinstance(error, LimitError):
                 raise LimitError(f"{error} {guesses.advice(guessed[-1])}") from None
-            if not errors:
-                raise
-            break
+            raise
     raise errors[0]
 
 
-def _trace_once(model: onnx.ModelProto, binding: Binding, sizes: Sizes, guesses: Guesses) -> Traced:
-    tracer = Tracer(model, sizes, binding.dims, guesses, resized=binding.resized)
-    scope, types = tracer.scope, model_inputs(model)
+def _trace_once(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Sizes, guesses: Guesses) -> Traced:
+    tracer = Tracer(wiring, sizes, binding, guesses)
+    scope = tracer.scope
     inputs = {name: scope.add(name, shape, types[name].dtype) for name, shape in binding.shapes.items()}
-    results = tracer.run(model.graph, Frame(opsets_of(model)), inputs)
+    results = tracer.run(wiring.graph, Frame(opsets_of(wiring.model)), inputs)
     outputs = [name for result in results for name in scope.tensors_of(result)] + scope.read_by_host
     graph = Graph(tuple(scope.nodes), scope.tensors, tuple(inputs), tuple(dict.fromkeys(filter(None, outputs))))
     return Traced(graph.pruned(), scope.values, guesses)

@@ -1,11 +1,14 @@
 """The wiring of an ONNX model: how many nodes it has, which are live, and in what order they are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import onnx
 
 from cdmpp.e2e import limits
 from cdmpp.errors import ModelError
+
+Body = onnx.GraphProto | onnx.FunctionProto
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -16,26 +19,46 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def local_functions(model: onnx.ModelProto) -> dict[tuple[str, str, str], onnx.FunctionProto]:
-    return {(domain_of(function.domain), function.name, function.overload): function for function in model.functions}
+class Plan(NamedTuple):
+    nodes: list[onnx.NodeProto]  # the live ones, in order
+    needed: Mapping[str, None]
+    stated: Mapping[str, onnx.TypeProto]
+    outputs: list[str]
 
 
-def check_extent(model: onnx.ModelProto) -> None:
-    """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
-    functions, sizes = local_functions(model), {}
+class Wiring:
+    """What holds for a model at any sizes. A model past the limits is refused before it is walked."""
 
-    def size(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
+        self.graph = model.graph
+        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[tuple[str, str, str], int] = {}
+        self._plans: dict[int, tuple[Body, Plan]] = {}
+        limits.check_nodes(self._inlined_size(self.graph.node, 0))
+
+    def plan(self, body: Body) -> Plan:
+        if id(body) not in self._plans:  # The entry keeps the body alive, and with it its id.
+            if isinstance(body, onnx.GraphProto):
+                typed, outputs = [*body.value_info, *body.output], [info.name for info in body.output]
+            else:
+                typed, outputs = list(body.value_info), list(body.output)
+            typed.sort(key=lambda info: info.type.tensor_type.HasField("shape"))
+            stated = {info.name: info.type for info in typed}
+            self._plans[id(body)] = body, Plan(*live_in_order(body.node, outputs), stated, outputs)
+        return self._plans[id(body)][1]
+
+    def _inlined_size(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
         limits.check_nesting(depth)
         limits.check_nodes(total := len(nodes))
         for node in nodes:
-            total += sum(size(graph.node, depth + 1) for graph in subgraphs(node))
-            if functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in functions:
-                if key not in sizes:
-                    sizes[key] = size(functions[key].node, depth + 1)
-                total += sizes[key]
+            total += sum(self._inlined_size(graph.node, depth + 1) for graph in subgraphs(node))
+            if self.functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
+                if key not in self._sizes:
+                    self._sizes[key] = self._inlined_size(self.functions[key].node, depth + 1)
+                total += self._sizes[key]
         return total
-
-    limits.check_nodes(size(model.graph.node, 0))
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -10,15 +10,13 @@ import onnx
 from cdmpp.e2e import limits, operators, ops
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import Oracle, Type, definition, read_type
-from cdmpp.e2e.order import domain_of, live_in_order, local_functions
+from cdmpp.e2e.order import Body, Wiring, domain_of
 from cdmpp.e2e.scope import Scope
 from cdmpp.e2e.site import Origin, Site, UnsupportedError
-from cdmpp.e2e.sizes import Sizes, resolve
+from cdmpp.e2e.sizes import Binding, Sizes, resolve
 from cdmpp.errors import ModelError
 
 _SHAPED_BY_SHAPES_ALONE = ops.POINTWISE | ops.CONTRACTIONS | ops.NORMALISATIONS | {"Concat", "Gather"}
-_Plan = tuple[list[onnx.NodeProto], Mapping[str, None], dict[str, onnx.TypeProto]]
-Body = onnx.GraphProto | onnx.FunctionProto
 
 
 @dataclass(frozen=True)
@@ -40,20 +38,16 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 class Tracer:
-    def __init__(
-        self, model: onnx.ModelProto, sizes: Sizes, dims: Mapping[str, int], guesses: Guesses, *, resized: bool
-    ) -> None:
+    def __init__(self, wiring: Wiring, sizes: Sizes, binding: Binding, guesses: Guesses) -> None:
         self.scope, self.oracle, self.guesses = Scope(), Oracle(), guesses
-        self.resized = resized  # an input has another size than at export, so the shapes in the file are stale
+        self.resized = binding.resized  # The shapes in the file are then stale.
         self.visits = 0
-        self._dims, self._given = dims, sizes.shapes
-        self._functions = local_functions(model)
-        self._plans: dict[int, tuple[Body, _Plan]] = {}
+        self._wiring, self._dims, self._given = wiring, binding.dims, sizes.shapes
 
     def run(self, body: Body, outer: Frame, inputs: Mapping[str, str]) -> list[str]:
         """Trace a graph or a function on these tensors, and return its outputs."""
         limits.check_nesting(outer.depth)
-        nodes, needed, stated = self._plan(body)
+        nodes, needed, stated, outputs = self._wiring.plan(body)
         frame = replace(outer, names=outer.names.new_child(), needed=needed, stated=stated, depth=outer.depth + 1)
         if isinstance(body, onnx.GraphProto):
             stored = [(t.name, t) for t in body.initializer], [(t.values.name, t) for t in body.sparse_initializer]
@@ -62,12 +56,12 @@ class Tracer:
         self.count(1)
         for proto in nodes:
             site = self._site(proto, frame)
-            function = self._functions.get((site.domain, site.op_type, proto.overload))
+            function = self._wiring.functions.get((site.domain, site.op_type, proto.overload))
             results = self.apply(site) if function is None else self._call(site, function, frame.origin)
             frame.names.update((name, x) for name, x in zip(proto.output, results, strict=False) if name and x)
             if lost := next((name for name in proto.output if name in needed and name not in frame.names), None):
                 raise ModelError(f"The node '{site.origin.name}' ({site.origin.op}) gives no output '{lost}'.")
-        return [_look_up(frame, name) for name in _outputs(body)]
+        return [_look_up(frame, name) for name in outputs]
 
     def count(self, nodes: int) -> None:
         self.visits += nodes
@@ -149,8 +143,8 @@ class Tracer:
         return results
 
     def _by_definition(self, site: Site) -> list[str]:
-        body = definition(site.call, [self.scope.tensors[name] for name in site.present])
-        if body is None or not operators.by_definition(site.op_type):
+        tensors = [self.scope.tensors[name] for name in site.present]
+        if not operators.by_definition(site.op_type) or (body := definition(site.call, tensors)) is None:
             return []
         try:
             return self._call(site, body, site.origin)
@@ -194,16 +188,6 @@ class Tracer:
         operator = domain, proto.op_type, frame.opsets.get(domain, 1)
         return Site(self, origin, operator, inputs, proto.output, attributes, frame)
 
-    def _plan(self, body: Body) -> _Plan:
-        if id(body) not in self._plans:  # The entry keeps the body alive, and with it its id.
-            typed = [*body.value_info, *body.output] if isinstance(body, onnx.GraphProto) else body.value_info
-            stated = {
-                info.name: info.type for info in sorted(typed, key=lambda i: i.type.tensor_type.HasField("shape"))
-            }
-            plan = *live_in_order(body.node, _outputs(body)), stated
-            self._plans[id(body)] = body, plan
-        return self._plans[id(body)][1]
-
 
 def check_text(*names: object) -> None:
     """protobuf hands over bytes where a string is not valid UTF-8."""
@@ -214,10 +198,6 @@ def check_text(*names: object) -> None:
 
 def _no_rule(site: Site) -> str:
     raise UnsupportedError
-
-
-def _outputs(body: Body) -> list[str]:
-    return [info.name for info in body.output] if isinstance(body, onnx.GraphProto) else list(body.output)
 
 
 def _look_up(frame: Frame, name: str) -> str:

@@ -8,6 +8,7 @@ import click
 
 import cdmpp
 from cdmpp.commands.common import format_option, parse_dims, parse_shapes, warn, without_torch
+from cdmpp.e2e.packing import WEIGHT_DTYPES
 from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, show
 from cdmpp.result import Estimate, Kernel
@@ -36,7 +37,7 @@ _INPUTS_SHOWN = 4
 @click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it.")
 @click.option(
     "--weight-dtype",
-    type=click.Choice(["int4", "int8"], case_sensitive=False),
+    type=click.Choice(sorted(WEIGHT_DTYPES), case_sensitive=False),
     help="As if the weights were quantised.",
 )
 @click.option("--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]")

@@ -13,6 +13,7 @@ import numpy as np
 from cdmpp.e2e.operators.attention import append, attend, merge_heads, rotate, split_heads
 from cdmpp.e2e.operators.composite import positions
 from cdmpp.e2e.operators.quantised import dequantise, quantise
+from cdmpp.e2e.operators.structure import take
 from cdmpp.e2e.site import Rule, Site, UnsupportedError
 
 _ROTARY_BASE = 10_000
@@ -35,7 +36,7 @@ def _stack(s: Site, x: str, y: str) -> str:
 
 
 def _unstack(s: Site, x: str, axis: int) -> list[str]:
-    return [s.op("Squeeze", s.slice(x, axis, i, i + 1), [axis]) for i in range(s.shape(x)[axis])]
+    return [take(s, x, axis, i) for i in range(s.shape(x)[axis])]
 
 
 def _capacity(s: Site, past: str) -> int:

@@ -8,7 +8,9 @@ from typing import Any
 from cdmpp.e2e.operators.composite import band, positions
 from cdmpp.e2e.operators.relay_layout import first_axis, is_put_back, move_axis, permute, relayout
 from cdmpp.e2e.operators.relay_math import alike
+from cdmpp.e2e.operators.structure import stack
 from cdmpp.e2e.site import Rule, Site, UnsupportedError
+from cdmpp.predictor.workload import ceil_div
 
 _PAD_MODES = {"replicate": "edge", "circular": "wrap", "symmetric": "reflect"}
 _SCATTER_MODES = {"update": "none", "mean": "add"}
@@ -85,16 +87,11 @@ def concatenate(s: Site, parts: Sequence[str]) -> str:
     return move_axis(s, s.op("Concat", *moved, axis=first_axis(axis, s.rank())), 1, -1)
 
 
-def _stack(s: Site) -> str:
-    axis = s.attr("axis", 0)
-    return s.op("Concat", *(s.op("Unsqueeze", x, [axis]) for x in alike(s, *s.inputs)), axis=axis)
-
-
 def _split(s: Site) -> list[str]:
     axis, cuts = s.axis(0), s.attr("indices_or_sections")
     length = s.shape()[axis]
     if isinstance(cuts, int):
-        cuts = [-(-length // cuts) * i for i in range(1, len(s.outputs))]
+        cuts = [ceil_div(length, cuts) * i for i in range(1, len(s.outputs))]
     elif cuts is None:  # They were in metadata that is left out.
         cuts = list(accumulate(s.out_shape(i)[axis] for i in range(len(s.outputs) - 1)))
     sizes = [max(min(stop, length) - start, 0) for start, stop in pairwise([0, *cuts, length])]
@@ -283,7 +280,7 @@ RULES: dict[str, Rule] = {
     "slice_like": _slice_like,
     "split": _split,
     "squeeze": _squeeze,
-    "stack": _stack,
+    "stack": lambda s: stack(s, alike(s, *s.inputs), s.attr("axis", 0)),
     "strided_slice": _strided_slice,
     "take": _take,
     "tile": _tile,

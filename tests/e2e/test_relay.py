@@ -15,7 +15,8 @@ import cdmpp
 from cdmpp.e2e.formats.relay import looks_like_relay, read_relay
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import read_type
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.order import Wiring
+from cdmpp.e2e.sizes import Sizes, bind
 from cdmpp.e2e.trace import Frame, Tracer, opsets_of
 from helpers import SHARED, graph_of, needs_shared
 
@@ -249,7 +250,7 @@ def test_shapes_equal_those_in_the_comments(name):
     for info in proto.graph.value_info:
         proto.graph.output.add(name=info.name)
     proto.graph.ClearField("value_info")
-    tracer = Tracer(proto, Sizes(), {}, Guesses({}, {}, {}), resized=False)
+    tracer = Tracer(Wiring(proto), Sizes(), bind({}, Sizes()), Guesses({}, {}, {}))
     inputs = {
         info.name: tracer.scope.add(info.name, read_type(info.type).shape, "float32") for info in proto.graph.input
     }

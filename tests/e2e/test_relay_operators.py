@@ -7,6 +7,7 @@ import pytest
 
 from cdmpp.e2e.formats.relay import read_relay
 from cdmpp.e2e.load import trace
+from cdmpp.e2e.order import Wiring
 from cdmpp.e2e.sizes import Sizes, bind
 from helpers import graph_of
 
@@ -192,5 +193,5 @@ VALUES = {
 
 @pytest.mark.parametrize("call", VALUES)
 def test_arithmetic_on_constants_has_relays_values(call):
-    traced = trace(read_relay(program(call), "m.relay"), bind({}, Sizes()), Sizes())
+    traced = trace(Wiring(read_relay(program(call), "m.relay")), {}, bind({}, Sizes()), Sizes())
     np.testing.assert_array_equal(traced.values[traced.graph.outputs[0]], VALUES[call])

@@ -12,6 +12,7 @@ from onnx import numpy_helper
 from cdmpp.e2e import ops
 from cdmpp.e2e.fuse import fuse
 from cdmpp.e2e.load import load, model_inputs, trace
+from cdmpp.e2e.order import Wiring
 from cdmpp.e2e.sizes import Sizes, bind
 from cdmpp.e2e.task import Task
 
@@ -92,7 +93,8 @@ def run_tasks(tasks, values):
 def run_model(proto, feeds):
     """The model's outputs, in order, from our own tasks. `feeds` has a value for every input."""
     sizes = Sizes(shapes={name: value.shape for name, value in feeds.items()})
-    traced = trace(proto, bind({name: typed.shape for name, typed in model_inputs(proto).items()}, sizes), sizes)
+    types = model_inputs(proto)
+    traced = trace(Wiring(proto), types, bind({name: typed.shape for name, typed in types.items()}, sizes), sizes)
     graph, nodes = load(proto, sizes).graph, traced.graph.nodes
     values = (
         {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer} | dict(traced.values) | feeds
