@@ -2,17 +2,13 @@
 
 import csv
 import functools
-import gzip
 import io
 import itertools
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from cdmpp.errors import DataError
 from cdmpp.zoo.text import decode
 
 _HEADER_WITHIN = 20  # lines
@@ -57,14 +53,9 @@ class Table:
         return bool(re.search(pattern, self.text))
 
 
-def read_table(path: Path, key_column: str) -> Table | None:
-    """The table whose header has `key_column`, or None if the file has no such header."""
-    try:
-        data = path.read_bytes()
-        text = decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    text = unicodedata.normalize("NFKC", text)
+def parse_table(data: bytes, key_column: str) -> Table | None:
+    """The table whose header has `key_column`, or None if the data has no such header."""
+    text = unicodedata.normalize("NFKC", decode(data))
     for number, line in enumerate(itertools.islice(io.StringIO(text), _HEADER_WITHIN), 1):
         for separator in ",;\t|" if key_column in _column(line) else "":
             columns = tuple(map(_column, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))

@@ -1,41 +1,19 @@
-"""Import tables of measured library kernels. docs/training.md gives their columns."""
+"""Import tables of measured library kernels. docs/importing.md gives their columns."""
 
 import csv
 import functools
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
 
 from cdmpp.errors import DataError, DeviceError
 from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape
-from cdmpp.profiler.csv_reader import Table, read_table
-from cdmpp.profiler.store import Measurement, Store
+from cdmpp.profiler.csv_reader import Table
+from cdmpp.profiler.store import Measurement, Store, digest
+from cdmpp.profiler.tally import SkipError, Tally
 from cdmpp.zoo.catalogue import Device, find_device
 
-_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _ROW_PASSES = {"softmax": 2, "layernorm": 2, "rmsnorm": 1}
-
-
-@dataclass
-class Imported:
-    """What became of one table's rows."""
-
-    path: Path
-    added: int = 0
-    valid: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    first_line: dict[str, int] = field(default_factory=dict)  # for each reason in `skipped`
-
-    @property
-    def source(self) -> str:
-        return self.path.resolve().parent.name
-
-
-class _SkipError(Exception):
-    """A row that cannot be used, and why."""
 
 
 class _Row(dict[str, str]):
@@ -48,21 +26,21 @@ class _Row(dict[str, str]):
             return default
         value = self._number(column, whole=True)
         if not least <= value < 2**48 or value != int(value):
-            raise _SkipError(f"{column} is not a whole number of {least} or more")
+            raise SkipError(f"{column} is not a whole number of {least} or more")
         return int(value)
 
     @property
     def latency(self) -> float:
         value = self._number("latency_us", whole=False)
         if not 0 < value < math.inf:
-            raise _SkipError("latency_us is not a time above zero")
+            raise SkipError("latency_us is not a time above zero")
         return float(value)
 
     def _number(self, column: str, whole: bool) -> float:
         try:
             return self._table.number(self.get(column, ""), whole=whole)
         except ValueError:
-            raise _SkipError(f"{column} is not a plain number such as {1024 if whole else 1234.5}") from None
+            raise SkipError(f"{column} is not a plain number such as {1024 if whole else 1234.5}") from None
 
     def pair(self, prefix: str, default: int, least: int = 1) -> Pair:
         return self.size(f"{prefix}_h", default, least), self.size(f"{prefix}_w", default, least)
@@ -70,7 +48,7 @@ class _Row(dict[str, str]):
     def word(self, column: str, choices: Iterable[str], default: str = "") -> str:
         value = self.get(column, "").lower() or default
         if value not in choices:
-            raise _SkipError(f"{column} is not one of {', '.join(choices)}")
+            raise SkipError(f"{column} is not one of {', '.join(choices)}")
         return value
 
     @property
@@ -83,16 +61,16 @@ def _window(row: _Row) -> tuple[int, int, Pair, Pair, Pair, Pair]:
     stride, pad, dilation = row.pair("stride", 1), row.pair("pad", 0, least=0), row.pair("dil", 1)
     height, width = ((size[i] + 2 * pad[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1 for i in (0, 1))
     if min(height, width) < 1:
-        raise _SkipError("the kernel is larger than the padded input")
+        raise SkipError("the kernel is larger than the padded input")
     return row.size("n"), row.size("c_in"), size, (height, width), kernel, stride
 
 
 def _conv(row: _Row) -> Shape:
     if row.get("pass", "").lower() not in ("", "forward"):
-        raise _SkipError("not a forward pass")
+        raise SkipError("not a forward pass")
     shape = Conv(*_window(row), row.size("c_out"), row.size("groups", 1), row.pair("dil", 1), row.residuals)
     if shape.channels % shape.groups or shape.filters % shape.groups:
-        raise _SkipError("groups does not divide the channels")
+        raise SkipError("groups does not divide the channels")
     return shape
 
 
@@ -104,7 +82,7 @@ def _attention(row: _Row) -> Shape:
     heads, dim = row.size("heads"), row.size("head_dim")
     kv_heads = row.size("kv_heads", heads)
     if heads % kv_heads:
-        raise _SkipError("kv_heads does not divide heads")
+        raise SkipError("kv_heads does not divide heads")
     causal = row.word("causal", ("0", "1", "false", "true"), "0") in ("1", "true")
     return Attention(row.size("batch"), heads, kv_heads, row.size("q_len"), row.size("kv_len"), dim, dim, causal)
 
@@ -128,29 +106,9 @@ _FAMILIES: dict[str, tuple[str, Callable[[_Row], Shape]]] = {
 }
 
 
-def find_tables(paths: Iterable[Path]) -> list[Path]:
-    """The files named, and the tables of latencies at any depth of the folders named."""
-    tables = []
-    for path in paths:
-        if not path.exists():
-            raise DataError(f"There is no file or folder {path}.")
-        if not path.is_dir():
-            tables.append(path)
-            continue
-        files = (file for file in sorted(path.rglob("*")) if file.name.lower().endswith(_SUFFIXES) and file.is_file())
-        found = [file for file in files if not file.name.startswith(".") and read_table(file, "latency_us")]
-        if not found:
-            raise DataError(f"The folder {path} holds no CSV table with a latency_us column.")
-        tables += found
-    return tables
-
-
-def import_table(path: Path, store: Store, device: Device | None = None) -> Imported:
-    """The table's source is the name of its folder. `device` stands in for a missing or empty device column."""
-    table = read_table(path, "latency_us")
-    if table is None:
-        raise DataError(f"{path} is not a table of kernel latencies: no header has a latency_us column.")
-    result = Imported(path)
+def import_table(table: Table, path: str, source: str, store: Store, device: Device | None) -> Tally:
+    """`device` stands in for a missing or empty device column."""
+    result = Tally(source)
     try:
         result.added = store.add(_measurements(table, _family(path, table, device), device, result))
     except csv.Error as error:
@@ -158,7 +116,7 @@ def import_table(path: Path, store: Store, device: Device | None = None) -> Impo
     return result
 
 
-def _family(path: Path, table: Table, device: Device | None) -> Callable[[_Row], Shape]:
+def _family(path: str, table: Table, device: Device | None) -> Callable[[_Row], Shape]:
     if repeated := [column for column, count in Counter(table.columns).items() if column and count > 1]:
         raise DataError(f"{path} has two columns named {repeated[0]}.")
     if "device" not in table.columns and device is None:
@@ -174,7 +132,7 @@ def _family(path: Path, table: Table, device: Device | None) -> Callable[[_Row],
 
 
 def _measurements(
-    table: Table, parse: Callable[[_Row], Shape], default: Device | None, result: Imported
+    table: Table, parse: Callable[[_Row], Shape], default: Device | None, result: Tally
 ) -> Iterator[Measurement]:
     source = result.source
     repeats: Counter[str] = Counter()
@@ -182,33 +140,21 @@ def _measurements(
     for line, cells in table.rows():
         try:
             if cells is None:
-                raise _SkipError("the number of cells differs from the header's")
+                raise SkipError("the number of cells differs from the header's")
             row = _Row(table, cells)
             shape, device, dtype = parse(row), device_named(row.get("device", "")), row.word("dtype", WIDTH)
             latency = row.latency
-        except _SkipError as reason:
-            result.skipped[str(reason)] += 1
-            result.first_line.setdefault(str(reason), line)
+        except SkipError as reason:
+            result.skip(str(reason), line)
             continue
         library, layout = row.get("runtime", "").lower(), row.get("layout", "").upper()
         operation = (row.get("op") or row.get("epilogue") or "none").lower()
         identity = repr((source, device.name, library, shape, dtype, operation, layout, latency))
         repeats[identity] += 1
-        digest = hashlib.blake2b(f"{identity}{repeats[identity]}".encode(), digest_size=8).digest()
+        key = digest(f"{identity}{repeats[identity]}")
         runtime = "tvm" if library.startswith("tvm") else "vendor"
         result.valid += 1
-        yield Measurement(
-            int.from_bytes(digest, signed=True),
-            source,
-            device,
-            runtime,
-            library,
-            shape,
-            dtype,
-            operation,
-            layout,
-            latency,
-        )
+        yield Measurement(key, source, device, runtime, library, shape, dtype, operation, layout, latency)
 
 
 def _device(name: str, default: Device | None) -> Device:
@@ -217,4 +163,4 @@ def _device(name: str, default: Device | None) -> Device:
     try:
         return default if default and name.lower() == default.name.lower() else find_device(name)
     except DeviceError:
-        raise _SkipError(f"unknown device '{name}' (pass its spec with --device)") from None
+        raise SkipError(f"unknown device '{name}' (pass its spec with --device)") from None

@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import sqlite3
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cdmpp.errors import DataError
 from cdmpp.predictor.workload import Shape, parse_shape, shape_key
-from cdmpp.zoo.catalogue import Device, parse_device
+from cdmpp.profiler.packing import pack_text, pack_times, unpack_text, unpack_times
+from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, parse_device
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SCHEDULES_SINCE = 2
 _APPLICATION_ID = int.from_bytes(b"cdmp")
 
 _SCHEMA = f"""
@@ -29,6 +33,17 @@ CREATE TABLE IF NOT EXISTS measurements (
     operation TEXT NOT NULL,
     layout TEXT NOT NULL,
     latency_us REAL NOT NULL CHECK (latency_us > 0)
+);
+CREATE TABLE IF NOT EXISTS workloads (id INTEGER PRIMARY KEY, definition BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS schedules (
+    id INTEGER PRIMARY KEY,
+    source TEXT NOT NULL,
+    device TEXT NOT NULL REFERENCES devices,
+    format TEXT NOT NULL,
+    workload INTEGER NOT NULL REFERENCES workloads,
+    schedule BLOB NOT NULL,
+    latency_us REAL NOT NULL CHECK (latency_us > 0),
+    repeats_us BLOB NOT NULL
 );
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -49,6 +64,21 @@ class Measurement(NamedTuple):
     latency_us: float
 
 
+class ScheduleRecord(NamedTuple):
+    id: int  # a digest of one timing, whatever file it came from
+    source: str
+    device: Device
+    format: Literal["ansor", "metaschedule"]
+    workload: str  # Ansor: a `computation_key`. MetaSchedule: the database's definition, in base64
+    schedule: str  # compact JSON of Ansor's steps or MetaSchedule's trace
+    latency_us: float  # the mean of the repeats
+    repeats_us: tuple[float, ...] = ()
+
+
+def digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest(), signed=True)
+
+
 class Store:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -62,29 +92,71 @@ class Store:
                 devices.add(row.device)
                 yield (*row[:2], row.device.name, *row[3:5], shape_key(row.shape), *row[6:])
 
+        return self._insert("measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows(), devices)
+
+    def add_schedules(self, records: Iterable[ScheduleRecord]) -> int:
+        """Add all of the records or none, and return how many were new."""
+        devices: set[Device] = set()
+
+        @functools.cache
+        def workload_id(workload: str) -> int:
+            key = digest(workload)
+            self._database.execute("INSERT OR IGNORE INTO workloads VALUES (?, ?)", (key, pack_text(workload)))
+            return key
+
+        def rows() -> Iterator[tuple[object, ...]]:
+            for row in records:
+                devices.add(row.device)
+                program = row.format, workload_id(row.workload), pack_text(row.schedule)
+                yield row.id, row.source, row.device.name, *program, row.latency_us, pack_times(row.repeats_us)
+
+        return self._insert("schedules VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows(), devices)
+
+    def measurements(self, runtime: str) -> Iterator[Measurement]:
+        devices, shape = self._devices(), functools.cache(parse_shape)
+        for row in self._database.execute("SELECT * FROM measurements WHERE runtime = ? ORDER BY id", (runtime,)):
+            yield Measurement._make((*row[:2], devices[row[2]], *row[3:5], shape(row[5]), *row[6:]))
+
+    def schedules(self) -> Iterator[ScheduleRecord]:
+        """In order of id. The records of one workload share its string, which can take hundreds of kilobytes."""
+        if self._version < _SCHEDULES_SINCE:
+            return
+        # While this query is open, the next two see the same state of the file, even during another's import.
+        rows = self._database.execute("SELECT * FROM schedules ORDER BY id")
+        devices = self._devices()
+        workloads = {key: unpack_text(packed) for key, packed in self._database.execute("SELECT * FROM workloads")}
+        for key, source, device, form, workload, schedule, latency, repeats in rows:
+            program = sys.intern(form), workloads[workload], unpack_text(schedule)
+            yield ScheduleRecord._make(
+                (key, sys.intern(source), devices[device], *program, latency, unpack_times(repeats))
+            )
+
+    def __len__(self) -> int:
+        tables = ["measurements", "schedules"] if self._version >= _SCHEDULES_SINCE else ["measurements"]
+        return sum(self._database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables)
+
+    @property
+    def _version(self) -> int:
+        return int(self._database.execute("PRAGMA user_version").fetchone()[0])
+
+    def _insert(self, into: str, rows: Iterable[tuple[object, ...]], devices: set[Device]) -> int:
+        """`devices` fills as the rows are drawn."""
+        if self._version < FORMAT_VERSION:
+            self._database.executescript(_SCHEMA)
         with self._database:
-            added = self._database.executemany(
-                "INSERT OR IGNORE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows()
-            ).rowcount
+            added = self._database.executemany(f"INSERT OR IGNORE INTO {into}", rows).rowcount
             for device in devices:
                 self._add_device(device)
         return max(added, 0)
 
-    def measurements(self, runtime: str) -> Iterator[Measurement]:
+    def _devices(self) -> dict[str, Device]:
         specs = self._database.execute("SELECT name, spec FROM devices")
-        devices = {name: parse_device(json.loads(spec), name) for name, spec in specs}
-        shape = functools.cache(parse_shape)
-        for row in self._database.execute("SELECT * FROM measurements WHERE runtime = ? ORDER BY id", (runtime,)):
-            yield Measurement._make((*row[:2], devices[row[2]], *row[3:5], shape(row[5]), *row[6:]))
-
-    def __len__(self) -> int:
-        return int(self._database.execute("SELECT count(*) FROM measurements").fetchone()[0])
+        return {name: parse_device(json.loads(spec), name, (*VENDORS, CPU_VENDOR)) for name, spec in specs}
 
     def _add_device(self, device: Device) -> None:
         spec = json.dumps(device.figures() | {"target": device.target})
         self._database.execute("INSERT OR IGNORE INTO devices VALUES (?, ?)", (device.name, spec))
-        (stored,) = self._database.execute("SELECT spec FROM devices WHERE name = ?", (device.name,)).fetchone()
-        if parse_device(json.loads(stored), device.name) != device:
+        if self._devices()[device.name] != device:
             raise DataError(f"The store already has a device '{device.name}' with other figures. Rename the new one.")
 
 

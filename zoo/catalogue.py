@@ -16,6 +16,7 @@ from cdmpp.zoo.text import decode
 FORMAT_VERSION = 1
 DTYPES = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 VENDORS = ("nvidia", "amd")
+CPU_VENDOR = "cpu"  # only of the nominal devices that stand for the processors of imported logs
 # Kernels queued back to back have a floor of 4 us on an A100 (AIChipBenchmark), of which the kernel itself
 # takes 2.5 us (AIConfigurator).
 LAUNCH_GAP_US = 1.5
@@ -102,7 +103,7 @@ def _read(path: Path) -> Device:
         raise DeviceError(f"Device spec {path}: {error}") from None
 
 
-def parse_device(spec: Mapping[str, Any], default_name: str) -> Device:
+def parse_device(spec: Mapping[str, Any], default_name: str, vendors: tuple[str, ...] = VENDORS) -> Device:
     version = _number("format_version", spec.get("format_version", FORMAT_VERSION))
     if version != FORMAT_VERSION:
         raise DeviceError(f"format_version is {version:g}, and this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp.")
@@ -110,7 +111,7 @@ def parse_device(spec: Mapping[str, Any], default_name: str) -> Device:
     peaks = _typed(spec, "peak_tflops", dict)
     _check_keys(peaks, (*DTYPES, "fp32_matrix"), ("fp32",), "peak_tflops.")
     vendor = _typed(spec, "vendor", str).strip().lower()
-    if vendor not in VENDORS:
+    if vendor not in vendors:
         raise DeviceError(f"vendor is '{vendor}', but the predictor knows only {' and '.join(VENDORS)} GPUs.")
     defaults = {"base_mhz": spec["boost_mhz"], "shared_kb_per_sm": 64, "launch_gap_us": LAUNCH_GAP_US}
     numbers = {key: _number(key, {**defaults, **spec}[key]) for key in _REQUIRED + _OPTIONAL}

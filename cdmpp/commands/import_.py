@@ -1,6 +1,9 @@
 """`cdmpp import`."""
 
+import functools
+from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,54 +13,122 @@ from cdmpp.render import Column, Report, show
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.catalogue import find_device
 
-_COUNTS = ("added", "already_stored", "skipped")
+if TYPE_CHECKING:
+    from cdmpp.profiler.importing import ImportedFile
+
+_COUNTS = {"added": "Added", "already_stored": "Already stored", "skipped": "Skipped"}
+_MOST_REASONS = 20
 
 
-@click.command("import", short_help="Add tables of kernel latencies to a store.")
+@click.command("import", short_help="Add kernel latencies and tuning logs to a store.")
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...", type=click.Path(path_type=Path))
 @store_option
-@click.option("--device", metavar="D", help="The device of rows that name none, or the spec of one that they name.")
+@click.option(
+    "--device", metavar="D", help="The device of logs and of rows that name none, or the spec of one that rows name."
+)
 @format_option
 def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_name: str) -> None:
-    """Add CSV tables of measured kernels, or folders of them, to a store. Importing a row again adds nothing."""
-    from cdmpp.profiler.kernel_tables import find_tables, import_table
-    from cdmpp.profiler.sources import SOURCES
+    """Add CSV tables of measured kernels, Ansor logs and MetaSchedule databases to a store.
+
+    A path is a file, a folder, or a tar or zip archive. Importing a measurement again adds nothing.
+    """
+    from cdmpp.profiler.importing import find_inputs, import_inputs
     from cdmpp.profiler.store import open_store
 
-    spec, tables, results = find_device(device) if device else None, find_tables(paths), []
+    spec, inputs = find_device(device) if device else None, find_inputs(paths)
     with open_store(store, create=True) as opened, progress_bars() as progress:
-        for done, table in enumerate(tables):
-            progress("Importing", done, len(tables))
-            results.append(import_table(table, opened, spec))
-        progress("Importing", len(tables), len(tables))
+        outcome = import_inputs(inputs, opened, spec, functools.partial(progress, "Importing"))
         total = len(opened)
 
-    skips = [
-        f"{result.path}: skipped {count:,} of its rows, from line {result.first_line[reason]}: {reason}."
-        for result in results
-        for reason, count in result.skipped.items()
-    ]
-    if not any(result.valid for result in results):
-        raise DataError(f"Nothing could be imported. {skips[0] if skips else 'The tables have no rows.'}")
-    for message in skips:
+    damage = [f"{path} could not be read in full: {reason}." for path, reason in outcome.damage.items()]
+    skips = _skips(outcome.files)
+    if not any(file.tally.valid for file in outcome.files):
+        why = " ".join([*damage[:1], *skips[:1]]) or "The inputs have no rows or records."
+        raise DataError(f"Nothing could be imported. {why}")
+    for message in [*(f"{message} What came before that is kept." for message in damage), *skips]:
         warn(message)
-    records = [
-        {"path": str(r.path), **dict(zip(_COUNTS, (r.added, r.valid - r.added, r.skipped.total()), strict=True))}
-        for r in results
-    ]
-    detailed = [record | {"reasons": dict(r.skipped)} for record, r in zip(records, results, strict=True)]
+    entries = _entries(outcome.files)
+    has_logs = any(file.format != "table" for file in outcome.files)
+    labels = {"path": "Input", "device": "Device"} if has_logs else {"path": "Table"}
     report = Report(
-        data={"format_version": FORMAT_VERSION, "store": str(store), "records": total, "tables": detailed},
-        records=records,
-        title=f"Added {sum(result.added for result in results):,} measurements. {store} holds {total:,}.",
+        data={
+            "format_version": FORMAT_VERSION,
+            "store": str(store),
+            "records": total,
+            "tables": entries,
+            "damaged": [{"path": str(path), "reason": reason} for path, reason in outcome.damage.items()],
+        },
+        records=[{key: entry[key] for key in ("path", *_COUNTS, "device")} for entry in entries],
+        title=f"Added {sum(entry['added'] for entry in entries):,} measurements. {store} holds {total:,}.",
         columns=[
-            Column("Table", wraps=True),
-            *(Column(title, True) for title in ("Added", "Already stored", "Skipped")),
+            *(Column(title, wraps=key == "path") for key, title in labels.items()),
+            *(Column(title, True) for title in _COUNTS.values()),
         ],
-        rows=[[str(record["path"]), *(f"{record[key]:,}" for key in _COUNTS)] for record in records],
-        notes=[
-            f"The folder's name, '{source}', is no known source, so its times count as device time without launch cost."
-            for source in sorted({result.source for result in results} - set(SOURCES))
-        ],
+        rows=[[*(entry[key] or "" for key in labels), *(f"{entry[key]:,}" for key in _COUNTS)] for entry in entries],
+        notes=_notes(outcome.files),
     )
     show(report, format_name)
+
+
+def _entries(files: list["ImportedFile"]) -> list[dict[str, Any]]:
+    """One for each table, database, archive or folder of logs, and for each device in it."""
+    groups: dict[tuple[Path, str, str | None], list[ImportedFile]] = {}
+    for file in files:
+        place = file.path.parent if file.format == "ansor" and not file.archived else file.path
+        groups.setdefault((place, file.format, file.tally.device), []).append(file)
+    entries = []
+    for (place, form, device), group in groups.items():
+        added, valid = sum(file.tally.added for file in group), sum(file.tally.valid for file in group)
+        reasons = sum((file.tally.skipped for file in group), Counter[str]())
+        entries.append(
+            {
+                "path": str(group[0].path if len(group) == 1 else place),
+                **dict(zip(_COUNTS, (added, valid - added, reasons.total()), strict=True)),
+                "reasons": dict(reasons),
+                "format": form,
+                "device": device,
+                "files": len(group),
+            }
+        )
+    return entries
+
+
+def _skips(files: list["ImportedFile"]) -> list[str]:
+    """Logs come by the hundred and fail in the same few ways, so their reasons are summed."""
+    messages: list[str] = []
+    logs: dict[str, list[ImportedFile]] = {}
+    for file in files:
+        for reason, count in file.tally.skipped.items():
+            if file.format == "table":
+                line = file.tally.first_line[reason]
+                messages.append(f"{file.name}: skipped {count:,} of its rows, from line {line}: {reason}.")
+            else:
+                logs.setdefault(reason, []).append(file)
+    counts = Counter({reason: sum(file.tally.skipped[reason] for file in group) for reason, group in logs.items()})
+    # What the user can mend comes first.
+    reasons = sorted(counts, key=lambda reason: ("--device" not in reason, -counts[reason]))
+    for reason in reasons[:_MOST_REASONS]:
+        first, *others = logs[reason]
+        where = f"{first.name}, from line {first.tally.first_line[reason]}"
+        more = f", and {len(others):,} more file{'s' * (len(others) > 1)}" if others else ""
+        messages.append(f"Skipped {counts[reason]:,} record{'s' * (counts[reason] > 1)}: {reason}. In {where}{more}.")
+    if rest := sum(counts[reason] for reason in reasons[_MOST_REASONS:]):
+        messages.append(f"Skipped {rest:,} more for other reasons, which --format json lists.")
+    return messages
+
+
+def _notes(files: list["ImportedFile"]) -> list[str]:
+    from cdmpp.profiler.sources import SOURCES
+
+    unknown = {file.tally.source for file in files if file.format == "table"} - set(SOURCES)
+    return [
+        *(
+            f"The folder's name, '{source}', is no known source, so its times count as device time without launch cost."
+            for source in sorted(unknown)
+        ),
+        *(
+            f"{device} is nominal: the log gives its cores and vector bits, and its other figures are assumed."
+            for device in sorted({file.tally.device or "" for file in files})
+            if device.startswith("cpu-")
+        ),
+    ]

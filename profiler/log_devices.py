@@ -1,0 +1,95 @@
+"""Which device a tuning log was measured on. A log holds only a compiler target, which many parts share."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cdmpp.profiler.tally import SkipError
+from cdmpp.zoo.catalogue import CPU_VENDOR, Device, catalogue, parse_device
+
+_VENDORS = {"cuda": "nvidia", "rocm": "amd", "llvm": CPU_VENDOR}
+_CPU_GHZ, _FMA_UNITS = 3, 2
+
+
+class Target(NamedTuple):
+    kind: str  # empty if the record names none
+    architecture: str
+    cores: int
+    vector_bytes: int
+
+    def fits(self, device: Device) -> bool:
+        if self.kind and _VENDORS.get(self.kind) != device.vendor:
+            return False
+        if device.vendor == CPU_VENDOR:
+            return self.cores > 0 and device == _nominal_cpu(self.cores, self.vector_bytes)
+        return not (self.architecture and device.target) or _plain(self.architecture) == _plain(device.target)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.architecture}".strip()
+
+
+class LogDevice:
+    """The device of one file: the one given, or else the first that its path and a record's target agree on."""
+
+    def __init__(self, given: Device | None, names: Sequence[str]) -> None:
+        self.device = given
+        self._named = [devices for name in reversed(names) if (devices := _devices_in(name))]
+        self._fitting: set[Target] = set()
+
+    def of(self, target: Target) -> Device:
+        self.device = self.device or self._choose(target)
+        if target not in self._fitting and not target.fits(self.device):
+            raise SkipError(f"the target {target} contradicts the device {self.device.name}")
+        self._fitting.add(target)
+        return self.device
+
+    def _choose(self, target: Target) -> Device:
+        if target.kind == "llvm":
+            if not (0 < target.cores < 2**16 and 0 < target.vector_bytes < 2**16):
+                raise SkipError("an llvm target without its number of cores or vector width")
+            return _nominal_cpu(target.cores, target.vector_bytes)
+        if target.kind and target.kind not in _VENDORS:
+            raise SkipError(f"the target {target.kind} is not one of {', '.join(_VENDORS)}")
+        for devices in self._named:
+            match [device for device in devices if target.fits(device)]:
+                case [device]:
+                    return device
+                case [first, second, *_]:
+                    raise SkipError(f"the path names both {first.name} and {second.name} (pass --device)")
+        if self._named:
+            raise SkipError(f"the path names {self._named[0][0].name}, but the target is {target} (pass --device)")
+        raise SkipError("the path names no device (pass --device)")
+
+
+def _plain(architecture: str) -> str:
+    """Without the feature suffixes of `sm_90a` and `gfx90a:xnack-`."""
+    return re.sub(r"^(sm_\d+)[a-z]$|:.*", r"\1", architecture.lower())
+
+
+@functools.lru_cache(1024)
+def _devices_in(name: str) -> list[Device]:
+    """Those whose names stand as whole words. The longest wins, so `a100-pcie-40gb` is not also `a100`."""
+    devices = {alias: device for device in catalogue() for alias in (device.name, *device.aliases)}
+    aliases = "|".join(map(re.escape, sorted(devices, key=len, reverse=True)))
+    words = re.sub(r"[\W_]+", "-", name.lower())
+    return list(dict.fromkeys(devices[alias] for alias in re.findall(rf"\b(?:{aliases})\b", words)))
+
+
+@functools.cache
+def _nominal_cpu(cores: int, vector_bytes: int) -> Device:
+    """All but the cores and the vector width is assumed. Stores hold these figures, so they must not change."""
+    spec = {
+        "vendor": CPU_VENDOR,
+        "target": "llvm",
+        "sm_count": cores,
+        "boost_mhz": _CPU_GHZ * 1000,
+        "memory_gb": 32,
+        "bandwidth_gbs": 50,
+        "l2_mb": 2 * cores,  # the last level, as on a GPU
+        "shared_kb_per_sm": 32,  # the first level
+        "tdp_w": 125,
+        "launch_gap_us": 0,
+        "peak_tflops": {"fp32": cores * _FMA_UNITS * 2 * (vector_bytes / 4) * _CPU_GHZ / 1000},
+    }
+    return parse_device(spec, f"cpu-{cores}x{8 * vector_bytes}", (CPU_VENDOR,))
