@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import importlib
+import inspect
 import json
 import re
 from collections.abc import Iterator
@@ -46,8 +47,7 @@ def replay_trace(definition: str, trace: str) -> s_tir.Schedule:
     module = load_workload(definition)
     with _refusing("The trace cannot be replayed"):
         instructions, decisions = json.loads(trace)
-        if not all(0 <= position < len(instructions) for position, _ in decisions):  # TVM does not check this.
-            raise DataError("a decision belongs to no instruction")
+        _check_decisions([instruction[0] for instruction in instructions], dict(decisions))
         steps = [_upgraded(*instruction) for instruction in instructions]
         schedule = s_tir.Schedule._create_non_traced(module, seed=1, error_render_level="fast", enable_check=False)
         s_tir.Trace.apply_json_to_schedule([steps, decisions], schedule)
@@ -73,15 +73,34 @@ def _load_graph(text: str) -> Any:
     return tvm.ir.load_json(text)
 
 
+def _check_decisions(names: list[str], decisions: dict[int, Any]) -> None:
+    """TVM would draw a missing decision at random, and crash on a stray one or on an empty tile."""
+    if decisions.keys() != {position for position, name in enumerate(names) if name.startswith("Sample")}:
+        raise DataError("its decisions do not fit its instructions")
+    if any(isinstance(decision, list) and 0 in decision for decision in decisions.values()):
+        raise DataError("it has a tile of size 0")
+
+
 def _upgraded(name: str, inputs: list[Any], attributes: list[Any], outputs: list[str]) -> list[Any]:
+    # TVM crashes on an empty argument, but for the factor that a split leaves open and a layout's pad value.
+    needed = inputs[: 1 if name in ("Split", "LoopPartition") else None]
+    if "None" in needed or None in (*needed, *attributes[: 2 if name == "TransformLayout" else None]):
+        raise DataError(f"a {name} lacks an argument")
     if name == "TransformLayout" and len(inputs) == 1:  # The index map was once an attribute.
         inputs = [*inputs, attributes.pop(2)]
     if name in ("CacheRead", "CacheWrite") and len(inputs) == 1:  # They once took no list of consumers.
         inputs = [*inputs, []]
     if name == "Tensorize" and s_tir.TensorIntrin.get(attributes[0], allow_missing=True) is None:
-        importlib.import_module("tvm.s_tir.tensor_intrin")  # This takes most of a minute.
+        _register_intrinsics()
     attributes = attributes + _ATTRIBUTES.get(name, [])[len(attributes) :]
     return [_RENAMED.get(name, name), _with_current_graphs(inputs), _with_current_graphs(attributes), outputs]
+
+
+def _register_intrinsics() -> None:
+    # TVMScript inspects the stack for each intrinsic, and `inspect` searches all modules for each frame without a file.
+    for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
+        inspect.modulesbyfile.setdefault(f"<frozen {name}>", name)
+    importlib.import_module("tvm.s_tir.tensor_intrin")
 
 
 def _with_current_graphs(values: list[Any]) -> list[Any]:

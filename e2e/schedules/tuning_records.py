@@ -67,6 +67,13 @@ def read_record(definitions: Sequence[str | None], line: bytes) -> TuningRecord 
     return TuningRecord(definition, compact, tuple(map(float, costs)), _target(target))
 
 
+def without_trace(line: bytes) -> bytes:
+    """A record's line with its trace emptied, which parses many times faster. One laid out otherwise stays whole."""
+    costs_end = line.rfind(b"],{")  # The target follows the costs.
+    costs = line.rfind(b"]],[", 0, max(costs_end, 0))
+    return line[: line.find(b",")] + b",[[[],[" + line[costs:] if costs > 0 else line
+
+
 def _parse(line: bytes) -> Any:
     try:
         return json.loads(line)
