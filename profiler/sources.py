@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv, MatMul, Pool, Rows
 from cdmpp.profiler.store import Measurement
 
 
@@ -19,6 +19,7 @@ SOURCES = {
     "aiconfigurator": Source("ai-dynamo/aiconfigurator", "0.12.0", "Apache-2.0", False),
     "amos": Source("pku-liang/AMOS", "0f397424", "Apache-2.0", True),
     "bennu": Source("lac-dcc/bennu", "ad717997", "MIT", False),
+    "cdmpp": Source("this project, zoo/measurements", "1", "Apache-2.0", False),
     "deepbench": Source("baidu-research/DeepBench", "da81ba78", "Apache-2.0", True),
     "dlperf": Source("rai-project/dlperf", "88ce3475", "NCSA", True),
     "miopen": Source("ROCm/MIOpen", "2d1fd997", "MIT", False),
@@ -47,6 +48,8 @@ def unfit(row: Measurement) -> str | None:
     shape, device, half = row.shape, row.device, WIDTH[row.dtype] == 2
     if row.dtype not in device.dtypes:
         return "the device emulates the dtype"
+    if row.source == "cdmpp" and (reason := _slow_in_pytorch(row)):
+        return reason
     if row.source == "dlperf" and half and shape.kind not in MATRIX_KINDS:
         return "cuDNN's unvectorised fp16 pointwise and pooling kernels"
     if not isinstance(shape, Conv):
@@ -56,4 +59,29 @@ def unfit(row: Measurement) -> str | None:
         return "tensor-core convolution in NCHW, timed with its transposes"
     if row.source == "tinynas" and shape.batch == 1 and (shape.residuals or (half and shape.groups > 1)):
         return "batch-1 residual or fp16 depthwise convolution, erratically slower than its plain or fp32 twin"
+    return None
+
+
+def _slow_in_pytorch(row: Measurement) -> str | None:
+    """The project's own rows time whatever PyTorch calls. zoo/measurements/README.md gives each rule's figures."""
+    shape, width = row.shape, WIDTH[row.dtype]
+    match shape:
+        case Conv() if row.dtype == "fp32" and shape.kind != "depthwise-conv":
+            return "fp32 convolution held to NHWC, a layout that suits only tensor cores"
+        case Conv(kind="grouped-conv") if (
+            shape.filters != shape.channels or (shape.channels // shape.groups).bit_count() > 1
+        ):
+            return "grouped convolution of a width that cuDNN has no fast kernel for"
+        case MatMul() if row.dtype == "int8" and 5 * shape.batch * shape.m * shape.n > shape.traffic:
+            return "int8 product slowed by its int32 output, which an engine would requantise"
+        case MatMul() if row.dtype != "fp32" and (shape.n * width % 16 or shape.k * width % 16):
+            return "tensor-core product with unaligned rows, which an engine would pad"
+        case Attention() if row.library == "flash-graph" and shape.kv_len >= 512:
+            return "FlashAttention-2 on long sequences, where Hopper has faster kernels"
+        case Pool() if shape.out != (1, 1):
+            return "PyTorch's unvectorised pooling windows"
+        case Rows() if row.operation == "layernorm" and shape.cols < 1024:
+            return "PyTorch's layernorm on short rows, which leave most of a thread block idle"
+    if row.operation in ("transpose", "gather", "sum"):
+        return "PyTorch's general strided and indexed kernels"
     return None
