@@ -80,8 +80,8 @@ def depthwise(
     batch, channels, *size = image
     out = (batch, channels * multiplier, *_window_counts(size, kernel, stride, pads, dilation))
     source = ((Term(0),), (Term(1, 1, multiplier),), *_window((2, 3), (4, 5), stride, dilation))
-    reads = Read("pad", source), Read("weight", _plain(1, 4, 5))
-    weight = Stage("weight", "input", (out[1], *kernel))
+    reads = Read("pad", source), Read("weight", ((Term(1),), (), *_plain(4, 5)))
+    weight = Stage("weight", "input", (out[1], 1, *kernel))
     return _then([*_padded(image, pads), weight, Stage("conv", "product", out, tuple(kernel), reads)], after)
 
 
