@@ -22,7 +22,9 @@ def computation_keys(workload_key: str) -> tuple[str, ...]:
         name, *arguments = json.loads(workload_key)
     except (ValueError, TypeError, RecursionError):
         name, arguments = workload_key, []
-    if not isinstance(name, str) or not re.fullmatch(r"(?![0-9a-f]{32})\w{1,60}", name):
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.]{1,64}", name):
+        raise SkipError("malformed workload key")
+    if re.fullmatch(r"[0-9a-f]{32,}", name):
         raise SkipError("unknown workload (a hash, as in TenSet, does not say what is computed)")
     try:
         keys = tuple(computation_key(builder, "float32", *rest) for builder, *rest in _builders(name, arguments))

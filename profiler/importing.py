@@ -2,26 +2,26 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cdmpp.e2e.schedules.tuning_records import RECORD_FILE, WORKLOAD_FILE
+from cdmpp.e2e.schedules.tuning_records import WORKLOAD_FILE
 from cdmpp.errors import DataError
 from cdmpp.profiler.csv_reader import parse_table
 from cdmpp.profiler.input_files import InputFile, files_under, unpack
 from cdmpp.profiler.kernel_tables import import_table
 from cdmpp.profiler.store import Store
 from cdmpp.profiler.tally import Tally
-from cdmpp.profiler.tuning_logs import ansor_timings, import_log, metaschedule_timings
+from cdmpp.profiler.tuning_logs import Timings, ansor_timings, import_log, metaschedule_timings
 from cdmpp.zoo.catalogue import Device
 
 Format = Literal["table", "ansor", "metaschedule"]
 
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.(gz|xz|bz2))?$", re.IGNORECASE)
 _LINE_STARTS = {
-    "log": re.compile(r'\{\s*"(i|r|input|config)"\s*:\s*[\[{]'),
+    "log": re.compile(r'\{\s*("v\w*"\s*:[^,]*,\s*)?"(i|r|input|config)"\s*:\s*[\[{]'),
     "records": re.compile(r"\[\s*\d+\s*,\s*\[\s*\[\s*\["),
     "workloads": re.compile(r'\[\s*"?-?\d+"?\s*,\s*"[A-Za-z0-9+/]{11}'),
 }
@@ -88,8 +88,7 @@ class _Importer:
         for file in unpack(path, damage):
             kind, alone = _kind(file), named and not file.members
             if kind == "log":
-                timings = ansor_timings(file.lines())
-                self._add(file, "ansor", import_log(timings, self._store, self._device, file.folders, file.names))
+                self._import_log(file, "ansor", ansor_timings(file.lines()))
             elif kind:
                 self._read_database_file(file, kind, alone)
             elif alone or _TABLE_NAME.search(file.name):
@@ -100,15 +99,14 @@ class _Importer:
     def finish(self) -> None:
         for file, lines in itertools.chain.from_iterable(self._waiting.values()):
             reason = f"the database's workload file ({WORKLOAD_FILE}) is not beside it"
-            timings = ((number, reason) for number, line in enumerate(lines, 1) if line)
-            self._add(file, "metaschedule", import_log(timings, self._store, self._device, file.folders, file.names))
+            self._import_log(file, "metaschedule", ((number, reason) for number, line in enumerate(lines, 1) if line))
 
     def _read_table(self, file: InputFile, damage: list[str]) -> None:
-        data = file.read()
+        data = file.read_whole()
         # A row that is cut off can look whole, so a damaged table is not used.
-        if damage and not file.members:
+        if data is None and not file.members:
             raise DataError(f"Cannot read {file}: {damage[0]}.")
-        if not damage and (table := parse_table(data, "latency_us")):
+        if data and (table := parse_table(data, "latency_us")):
             source = file.folders[-1] if file.members else file.path.resolve().parent.name
             self._add(file, "table", import_table(table, str(file), source, self._store, self._device))
 
@@ -119,19 +117,26 @@ class _Importer:
             self._workloads[database] = list(file.lines())
             for records, lines in self._waiting.pop(database, []):
                 self._import_database(records, lines)
-        if not file.members and (alone or kind == "records"):
-            other = "workloads" if kind == "records" else "records"
-            for path in sorted(file.path.parent.iterdir()):
-                if _database(str(path)) == database and path.is_file() and other in map(_kind, unpack(path, [])):
-                    self.read(path, named=False)
+        if kind == "records" and not file.members:
+            self._read_beside(file.path, "workloads")
+        elif alone:
+            self._read_beside(file.path, "records")
         if kind == "records" and database in self._workloads:
             self._import_database(file, file.lines())
         elif kind == "records":
             self._waiting.setdefault(database, []).append((file, list(file.lines())))
 
+    def _read_beside(self, path: Path, kind: str) -> None:
+        database = _database(str(path))
+        for other in sorted(path.parent.iterdir()):
+            if _database(str(other)) == database and other.is_file() and kind in map(_kind, unpack(other, [])):
+                self.read(other, named=False)
+
     def _import_database(self, file: InputFile, lines: Iterable[str]) -> None:
-        timings = metaschedule_timings(self._workloads[_database(str(file))], lines)
-        self._add(file, "metaschedule", import_log(timings, self._store, self._device, file.folders, file.names))
+        self._import_log(file, "metaschedule", metaschedule_timings(self._workloads[_database(str(file))], lines))
+
+    def _import_log(self, file: InputFile, form: Format, timings: Timings) -> None:
+        self._add(file, form, import_log(timings, self._store, self._device, file.folders, file.names))
 
     def _add(self, file: InputFile, form: Format, tally: Tally) -> None:
         self.found.add(file.path)
@@ -139,7 +144,7 @@ class _Importer:
 
 
 def _kind(file: InputFile) -> str | None:
-    lines: Iterator[str] = itertools.islice(filter(None, file.first_lines()), _FIRST_LINES)
+    lines = itertools.islice(filter(None, file.first_lines()), _FIRST_LINES)
     return next((kind for line in lines for kind, start in _LINE_STARTS.items() if start.match(line)), None)
 
 
@@ -154,6 +159,6 @@ def _nothing_in(path: Path, damage: dict[Path, str]) -> str:
     if path.is_dir():
         return f"The folder {path} holds no CSV table with a latency_us column, Ansor log or MetaSchedule database."
     return (
-        f"{path} holds no Ansor log or MetaSchedule database ({RECORD_FILE}), and no table of kernel latencies: "
+        f"{path} holds no Ansor log or MetaSchedule database, and no table of kernel latencies: "
         "no header has a latency_us column."
     )

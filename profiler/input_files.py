@@ -15,8 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from cdmpp.errors import DataError
-
 _HEAD = 2**16  # bytes that are looked at to tell what a file is
 _NESTING = 6  # an archive can hold itself
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
@@ -24,8 +22,8 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\xfd7zXZ\x00": lzma.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
 }
-# zipfile raises RuntimeError for a password and for a method that it lacks, and ValueError for a wrong offset.
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+# zipfile raises RuntimeError for a password and for a method that it lacks, and ValueError for a wrong offset.
 _ZIP_ERRORS = (*_READ_ERRORS, RuntimeError, ValueError)
 
 
@@ -34,7 +32,7 @@ class _Stream(io.RawIOBase):
 
     def __init__(self, source: Any, damage: list[str]) -> None:
         self._source, self._damage = source, damage
-        self.position = 0
+        self.position, self.failed = 0, False
         self.head = b""
         while len(self.head) < _HEAD and (chunk := self._next(io.DEFAULT_BUFFER_SIZE)):
             self.head += chunk
@@ -53,7 +51,7 @@ class _Stream(io.RawIOBase):
             return bytes(self._source.read1(size))
         except _READ_ERRORS as error:
             self._damage.append(_reason(error))
-            self._source = io.BytesIO()
+            self._source, self.failed = io.BytesIO(), True
             return b""
 
 
@@ -86,8 +84,10 @@ class InputFile:
     def _absolute(self) -> Path:
         return Path(os.path.abspath(self.path))  # noqa: PTH100 (Path.resolve would lose the names of links)
 
-    def read(self) -> bytes:
-        return self._stream.readall()
+    def read_whole(self) -> bytes | None:
+        """None if the file is damaged."""
+        data = self._stream.readall()
+        return None if self._stream.failed else data
 
     def first_lines(self) -> Iterator[str]:
         return self._lines(io.BytesIO(self._stream.head))
@@ -113,7 +113,8 @@ def unpack(path: Path, damage: list[str]) -> Iterator[InputFile]:
     try:
         file = path.open("rb")
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        damage.append(str(error.strerror))
+        return
     with file:
         yield from _unpack(file, path, (), damage, 0)
 
@@ -143,7 +144,8 @@ def _unpack(
 
 def _tar_members(stream: _Stream, damage: list[str]) -> Iterator[tuple[str, Any]]:
     try:
-        with tarfile.open(fileobj=stream, mode="r|", errors="replace") as archive:
+        # A block at a time, so that all that follows the last header is still in the stream.
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=tarfile.BLOCKSIZE, errors="replace") as archive:
             for member in archive:
                 if member.isfile():
                     yield member.name, archive.extractfile(member)

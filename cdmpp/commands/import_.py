@@ -45,7 +45,7 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
     if not any(file.tally.valid for file in outcome.files):
         why = " ".join([*damage[:1], *skips[:1]]) or "The inputs have no rows or records."
         raise DataError(f"Nothing could be imported. {why}")
-    for message in [*(f"{message} What came before that is kept." for message in damage), *skips]:
+    for message in [*(f"{message} What could be read is kept." for message in damage), *skips]:
         warn(message)
     entries = _entries(outcome.files)
     has_logs = any(file.format != "table" for file in outcome.files)
@@ -73,9 +73,11 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
 def _entries(files: list["ImportedFile"]) -> list[dict[str, Any]]:
     """One for each table, database, archive or folder of logs, and for each device in it."""
     groups: dict[tuple[Path, str, str | None], list[ImportedFile]] = {}
+    devices = {(_place(file), file.format): file.tally.device for file in files if file.tally.device}
     for file in files:
-        place = file.path.parent if file.format == "ansor" and not file.archived else file.path
-        groups.setdefault((place, file.format, file.tally.device), []).append(file)
+        # A log whose runs all failed has no device, and needs no row of its own.
+        key = _place(file), file.format
+        groups.setdefault((*key, file.tally.device or devices.get(key)), []).append(file)
     entries = []
     for (place, form, device), group in groups.items():
         added, valid = sum(file.tally.added for file in group), sum(file.tally.valid for file in group)
@@ -91,6 +93,10 @@ def _entries(files: list["ImportedFile"]) -> list[dict[str, Any]]:
             }
         )
     return entries
+
+
+def _place(file: "ImportedFile") -> Path:
+    return file.path.parent if file.format == "ansor" and not file.archived else file.path
 
 
 def _skips(files: list["ImportedFile"]) -> list[str]:
