@@ -1,6 +1,7 @@
 """The computation behind an Ansor workload key.
 
 A key holds only the name and arguments of a Python function in the tuning script. These are Roller's and Bennu's.
+The project's own logs hold a computation's key itself.
 """
 
 import functools
@@ -13,6 +14,7 @@ from cdmpp.profiler.tally import SkipError
 
 # One function built all three, so only the steps tell them apart.
 _CONV_EPILOGUES: tuple[list[str], ...] = ([], ["add"], ["add", "relu"])
+_OWN_DTYPES = (["float32"], ["float16"], ["int8"])
 
 
 @functools.lru_cache(1024)
@@ -27,11 +29,25 @@ def computation_keys(workload_key: str) -> tuple[str, ...]:
     if re.fullmatch(r"[0-9a-f]{32,}", name):
         raise SkipError("unknown workload (a hash, as in TenSet, does not say what is computed)")
     try:
-        keys = tuple(computation_key(builder, "float32", *rest) for builder, *rest in _builders(name, arguments))
+        if arguments[:1] in _OWN_DTYPES:
+            keys: tuple[str, ...] = (_own_key(name, arguments),)
+        else:
+            keys = tuple(computation_key(builder, "float32", *rest) for builder, *rest in _builders(name, arguments))
         _sizes(*(size for stage in computation(keys[0]).stages for size in (*stage.shape, *stage.reduction)))
     except (ValueError, TypeError):
         raise SkipError(f"unknown workload '{name}' (its arguments are not those of the known one)") from None
     return keys
+
+
+def _own_key(builder: str, arguments: list[Any]) -> str:
+    key = computation_key(builder, *arguments)
+    if re.search(r"[-.]", key):  # Sizes, steps and pads are whole numbers.
+        raise ValueError(key)
+    try:
+        computation(key)
+    except (LookupError, ZeroDivisionError):
+        raise SkipError(f"unknown workload '{builder}'") from None
+    return key
 
 
 def _builders(name: str, arguments: list[Any]) -> list[tuple[Any, ...]]:

@@ -14,6 +14,7 @@ import zipfile
 import pytest
 
 from cdmpp.e2e.schedules.computation import computation
+from cdmpp.e2e.schedules.sketches import candidates
 from cdmpp.profiler.packing import unpack_text
 from cdmpp.profiler.store import open_store
 from helpers import ROOT, SHARED, needs_shared
@@ -152,6 +153,20 @@ def test_workloads(imported, key, stage, shape, reduction):
     assert (found.shape, found.reduction) == (shape, reduction)
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        '["conv","float16",[1,8,14,14],16,[3,3],[1,1],[[1,1],[1,1]],[1,1],2,["add","relu"]]',
+        '["matmul","int8",[4],8,16,32,[]]',
+        '["reduce","float32",[8,64],[1],false]',
+    ],
+)
+def test_a_computations_own_key_is_kept(imported, key):
+    (steps,) = candidates(key, 1)
+    _, (stored,) = imported({"ansor-h200-sxm.log": record(json.loads(key), json.loads(steps))})
+    assert (stored.workload, stored.schedule, stored.device.name) == (key, steps, "h200-sxm")
+
+
 def test_spellings_of_one_padding_share_a_key(imported):
     pads = [(3, 1), (3, "SAME"), (1, 0), (1, "SAME"), (1, "VALID"), (3, 0)]
     log = "".join(record((*CONV[:6], k, k, 1, pad), [], time=i) for i, (k, pad) in enumerate(pads))
@@ -183,6 +198,11 @@ def test_the_steps_and_not_the_file_name_tell_what_is_fused(imported, steps, aft
         (record((*CONV[:8], [1, 1], [1, 1])), "its arguments"),
         (record((*CONV[:6], 99, 99, 1, 0)), "its arguments"),
         (record(("ansor_mm", 2, 3, 4, "float16")), "its arguments"),
+        (record(("fft", "float32", [64])), "unknown workload 'fft'"),
+        (record(("pointwise", "float32", [64, 64], ["gelu"])), "unknown workload 'pointwise'"),
+        (record(("pool", "float32", False, [1, 1, 8, 8], [2, 2], [0, 0], [[0, 0], [0, 0]])), "unknown workload 'pool'"),
+        (record(("pool", "float32", False, [1, 1, 8, 8], [2, 2], [1, 1], [[-1, 0], [0, 0]])), "its arguments"),
+        (record(("matmul", "float16", [], 2, 3)), "its arguments"),
         (record(steps=[["XX", 1]]), "unknown kind of step"),
         (record(steps=[["SP", 1, 0, 64, [0], 1]]), "malformed SP"),
         (record(steps=[["AN", 1, "0", 5]]), "malformed AN"),
