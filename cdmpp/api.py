@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from cdmpp import notices
+from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.formats.sources import open_model
-from cdmpp.e2e.pipeline import Step, choose_runtime, estimator_id
+from cdmpp.e2e.pipeline import Step
 from cdmpp.e2e.precision import choose_precision
 from cdmpp.e2e.request import Request
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DeviceError, ModelError
-from cdmpp.predictor.trained import Predictor, shipped_predictor
+from cdmpp.explanation import explained
 from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
 from cdmpp.zoo.catalogue import find_device
 
@@ -32,6 +32,8 @@ def estimate(
     prompt_tokens: int | None = None,
     output_tokens: int | None = None,
     example_inputs: Any = None,
+    database: str | os.PathLike[str] | None = None,
+    explain: str | None = None,
 ) -> Estimate:
     """Estimate how long `model` takes on `device`, or raise a subclass of `cdmpp.Error`.
 
@@ -42,22 +44,22 @@ def estimate(
     if not isinstance(device, str | os.PathLike):
         raise DeviceError(f"The device must be a name or a path, not {type(device).__name__}.")
     spec = find_device(device)
-    runtime = choose_runtime(runtime, spec)
-    trained = shipped_predictor() if predictor is None else Predictor(Path(predictor))
+    estimator = choose_estimator(runtime, predictor, database)
     label, network = open_model(model, example_inputs)
     sizes = Sizes(batch, {} if dims is None else dims, {} if shapes is None else shapes, network.default_dims)
-    precision = choose_precision(dtype, spec, network.dtype)
-    request = Request(network, sizes, weight_dtype or network.weight_dtype, precision, runtime, trained)
+    precision = choose_precision(dtype, spec, estimator.runtime, network.dtype)
+    request = Request(network, sizes, weight_dtype or network.weight_dtype, precision, estimator)
     outcome = request.run((prompt_tokens, output_tokens))
     loaded, run, generation = outcome.loaded, outcome.timeline, outcome.generation
     if strict and run.fallback_share:
         raise ModelError(f"{notices.fallbacks(run)} --strict allows no fallback price.")
+    steps = {f"{step.task.kind}_{index}": step for index, step in enumerate(run.steps)}
     return Estimate(
         format_version=FORMAT_VERSION,
         model=label,
         device=spec.name,
         device_title=spec.title,
-        runtime=runtime,
+        runtime=estimator.runtime,
         dtype=run.dtype,
         weight_dtype=request.weight_dtype,
         batch=loaded.batch,
@@ -74,12 +76,13 @@ def estimate(
         peak_memory_bytes=run.peak_memory_bytes,
         device_memory_bytes=spec.memory_bytes,
         fits=run.peak_memory_bytes <= spec.memory_bytes,
-        evidence=trained.evidence(spec),
-        estimator_id=estimator_id(trained, runtime, spec),
+        evidence=estimator.predictor.evidence(spec, estimator.runtime),
+        estimator_id=estimator.fingerprint(spec),
         fallback_share=run.fallback_share,
         assumptions=tuple(notices.assumptions(request, outcome)),
         warnings=tuple(notices.warnings(request, outcome)),
-        kernels=tuple(_kernel(i, step) for i, step in enumerate(run.steps)),
+        kernels=tuple(_kernel(name, step) for name, step in steps.items()),
+        explanation=() if explain is None else tuple(explained(explain, steps)),
     )
 
 
@@ -87,10 +90,10 @@ def _ms(microseconds: float) -> float:
     return round(microseconds / 1e3, 6)
 
 
-def _kernel(index: int, step: Step) -> Kernel:
+def _kernel(name: str, step: Step) -> Kernel:
     cost = step.price
     return Kernel(
-        name=f"{step.task.kind}_{index}",
+        name=name,
         kind=step.task.kind,
         dtype=cost.workload.dtype,
         nodes=step.task.node_names,
@@ -101,4 +104,5 @@ def _kernel(index: int, step: Step) -> Kernel:
         source=cost.source,
         phase=step.phase,
         runs=step.runs,
+        schedule=cost.programs[0][0].origin if cost.programs else None,
     )

@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cdmpp.e2e.estimator import CANDIDATES, Scored
 from cdmpp.e2e.pipeline import Timeline
 from cdmpp.e2e.request import Outcome, Request
-from cdmpp.predictor.workload import WIDTH
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH
 from cdmpp.result import Notice
 from cdmpp.units import format_bytes
 
 _WORTH_SAYING = 0.25  # of the latency
+_MATRIX_UNITS = 4  # a peak of more than this many times that of fp32 takes tensor cores
 
 
 def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
-    run, precision = outcome.timeline, request.precision
+    run, precision, estimator = outcome.timeline, request.precision, request.estimator
     yield from (*request.network.assumptions, *outcome.loaded.assumptions, *precision.assumptions)
     if precision.products is None and run.dtype == "tf32":
         yield "fp32 convolutions and matrix products run as tf32. --dtype fp32 turns that off."
@@ -24,7 +26,9 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
             f"{', '.join(routines)}: priced as the series of kernels that a library would launch."
             " No such series was measured as a whole."
         )
-    if request.predictor.measured(precision.device) and run.unmeasured_share >= _WORTH_SAYING:
+    if estimator.runtime == "tvm":
+        yield from _schedule_sources(request, run)
+    if estimator.predictor.measured(precision.device, estimator.runtime) and run.unmeasured_share >= _WORTH_SAYING:
         yield (
             f"{run.unmeasured_share:.0%} of the time is in kinds of kernel, or dtypes, that were not measured on this"
             " part. Those follow from its spec sheet and from other devices."
@@ -46,12 +50,48 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
     works = (step.price.workload for step in run.steps if step.task.kind == "matmul" and not run.widened)
     unchecked = ["language model decoding"] * bool(outcome.generation or request.network.decodes)
     unchecked += ["weight-only quantisation"] * any(w.packing < 1 and WIDTH[w.dtype] > 1 for w in works)
+    if request.estimator.runtime == "tvm":
+        yield from _schedule_warnings(request, run)
+        unchecked = ["the tvm runtime"]
     if unchecked:
         yield Notice(
             "not-validated",
             f"No whole-model measurement of {' or of '.join(unchecked)} stands behind this estimate,"
-            " so its error is unknown and its range is that of other models.",
+            " so its error is unknown. Its range is that of single kernels.",
         )
+
+
+def _schedule_sources(request: Request, run: Timeline) -> Iterator[str]:
+    database, device = request.estimator.database, request.precision.device
+    tuned = sum(scored.origin == "database" for scored in _main_programs(run))
+    if database:
+        yield f"{tuned} of {len(run.steps)} kernels take their schedule from {database.folder}."
+        if tuned and database.targets and device.target not in database.targets:
+            yield f"Those were tuned for {', '.join(database.targets)}. Tuning on {device.name} may find quicker ones."
+    if tuned < len(_main_programs(run)):
+        yield f"A kernel with no tuning record takes the predictor's pick of up to {CANDIDATES} seeded schedules."
+
+
+def _schedule_warnings(request: Request, run: Timeline) -> Iterator[Notice]:
+    device, programs = request.precision.device, _main_programs(run)
+    if refusals := [scored.refusal for scored in programs if scored.refusal]:
+        count = f"{len(refusals)} of the kernels"
+        yield Notice("record-not-used", f"The database's best record could not be scored for {count}: {refusals[0]}.")
+    elif request.estimator.database and not any(scored.origin == "database" for scored in programs):
+        yield Notice("record-not-used", "No record of the database has the shape and dtype of a kernel of this model.")
+    products = [step.price.workload for step in run.steps if step.price.workload.shape.kind in MATRIX_KINDS]
+    if any(device.matrix_tflops(w.dtype) > _MATRIX_UNITS * device.peak_tflops["fp32"] for w in products):
+        yield Notice(
+            "no-tensor-cores",
+            "These schedules leave the device's tensor cores unused, as all measured ones do."
+            " A search with tensor intrinsics can be several times quicker.",
+        )
+    if any(w.packing < 1 for w in products):
+        yield Notice("weights-unpacked", "These schedules read quantised weights as if they were stored unpacked.")
+
+
+def _main_programs(run: Timeline) -> list[Scored]:
+    return [step.price.programs[0][0] for step in run.steps if step.price.programs]
 
 
 def fallbacks(run: Timeline) -> str:

@@ -19,15 +19,22 @@ class Column(NamedTuple):
     wraps: bool = False  # gives way in a narrow terminal
 
 
+class Section(NamedTuple):
+    """A table, or lines whose indentation matters."""
+
+    caption: str
+    columns: Sequence[Column] = ()
+    rows: Sequence[Sequence[str]] = ()
+    lines: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Report:
     data: Mapping[str, Any]  # for JSON
     records: Sequence[Mapping[str, object]]  # for CSV
     title: str  # this and the rest are for people
     facts: Sequence[tuple[str, str]] = ()
-    caption: str = ""
-    columns: Sequence[Column] = ()
-    rows: Sequence[Sequence[str]] = ()
+    sections: Sequence[Section] = ()
     notes: Sequence[str] = ()
 
 
@@ -69,10 +76,12 @@ def _markdown(report: Report) -> str:
         return f"| {' | '.join(map(text, cells))} |"
 
     blocks = [f"### {text(report.title)}", "\n".join(f"- **{name}:** {text(value)}" for name, value in report.facts)]
-    if report.rows:
-        rule = f"|{'|'.join('--:' if column.numeric else '---' for column in report.columns)}|"
-        header = row([column.title for column in report.columns])
-        blocks += [text(report.caption), "\n".join([header, rule, *map(row, report.rows)])]
+    for caption, columns, rows, lines in report.sections:
+        if rows:
+            rule = f"|{'|'.join('--:' if column.numeric else '---' for column in columns)}|"
+            blocks += [text(caption), "\n".join([row([column.title for column in columns]), rule, *map(row, rows)])]
+        if lines:
+            blocks += [text(caption), "\n".join(f"    {plain(line)}" for line in lines)]
     return "\n\n".join(filter(None, [*blocks, *map(text, report.notes)])) + "\n"
 
 
@@ -92,14 +101,19 @@ def _print_table(report: Report) -> None:
         for name, value in report.facts:
             facts.add_row(name, Text(plain(value)))
         console.print("", facts)
-    if report.rows:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for column in report.columns:
-            justify = "right" if column.numeric else "left"
-            table.add_column(column.title, justify=justify, no_wrap=not column.wraps, overflow="fold")  # type: ignore[arg-type]
-        for cells in report.rows:
-            table.add_row(*(Text(plain(cell)) for cell in cells))
-        console.print(Text(f"\n{plain(report.caption)}" if report.caption else ""), table)
+    for caption, columns, rows, lines in report.sections:
+        if rows or lines:
+            console.print(Text(f"\n{plain(caption)}" if caption else ""))
+        if rows:
+            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+            for column in columns:
+                justify = "right" if column.numeric else "left"
+                table.add_column(column.title, justify=justify, no_wrap=not column.wraps, overflow="fold")  # type: ignore[arg-type]
+            for cells in rows:
+                table.add_row(*(Text(plain(cell)) for cell in cells))
+            console.print(table)
+        for line in lines:
+            console.print(Text(plain(line)), soft_wrap=True)
     if report.notes:
         console.print(Text("\n" + "\n".join(map(plain, report.notes)), style="dim"))
     click.echo("\n".join(line.rstrip() for line in console.end_capture().splitlines()), color=console.is_terminal)

@@ -27,6 +27,23 @@ class Kernel:
     source: str
     phase: str | None
     runs: int
+    schedule: str | None
+
+
+@dataclass(frozen=True)
+class AstLeaf:
+    position: int
+    features: Mapping[str, float] = field(hash=False)
+
+
+@dataclass(frozen=True)
+class ExplainedProgram:
+    kernel: str
+    schedule: str
+    latency_us: float
+    runs: int
+    loop_nest: tuple[str, ...]
+    compact_ast: tuple[AstLeaf, ...]
 
 
 @dataclass(frozen=True)
@@ -58,6 +75,7 @@ class Estimate:
     assumptions: tuple[str, ...]
     warnings: tuple[Notice, ...]
     kernels: tuple[Kernel, ...] = field(repr=False)
+    explanation: tuple[ExplainedProgram, ...] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--format json` prints."""

@@ -1,4 +1,4 @@
-"""Compact ASTs of reference programs, kept on disk so that a shape seen before needs no TVM."""
+"""Compact ASTs of programs, kept on disk so that one seen before needs no TVM."""
 
 import contextlib
 import os
@@ -8,10 +8,9 @@ from pathlib import Path
 
 import platformdirs
 
+from cdmpp.e2e.programs import Program
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION, CompactAst
-from cdmpp.predictor.workload import Shape, Tiling, shape_key
-
-Program = tuple[Shape, Tiling]
+from cdmpp.predictor.leaves import compact_ast
 
 
 def cache_folder() -> Path:
@@ -22,23 +21,16 @@ def cache_folder() -> Path:
 def compact_asts(programs: Iterable[Program]) -> dict[Program, CompactAst]:
     wanted = list(dict.fromkeys(programs))
     found = read_cached(wanted)
-    fresh = {program: featurise(program) for program in wanted if program not in found}
+    fresh = {program: compact_ast(program.tree()) for program in wanted if program not in found}
     write_cached(fresh)
     return found | fresh
-
-
-def featurise(program: Program) -> CompactAst:
-    from cdmpp.e2e.reference import reference_program
-    from cdmpp.predictor.extract import compact_ast
-
-    return compact_ast(reference_program(*program))
 
 
 def read_cached(programs: Iterable[Program]) -> dict[Program, CompactAst]:
     found = {}
     with contextlib.suppress(sqlite3.Error, OSError), _database() as database:
         for program in programs:
-            row = database.execute("SELECT ast FROM asts WHERE key = ?", (_key(program),)).fetchone()
+            row = database.execute("SELECT ast FROM asts WHERE key = ?", (program.key,)).fetchone()
             with contextlib.suppress(ValueError, TypeError):
                 found[program] = CompactAst.from_bytes(row[0])
     return found
@@ -48,13 +40,8 @@ def write_cached(asts: Mapping[Program, CompactAst]) -> None:
     """A cache that cannot be written only costs time."""
     if asts:
         with contextlib.suppress(sqlite3.Error, OSError), _database() as database:
-            rows = ((_key(program), ast.to_bytes()) for program, ast in asts.items())
+            rows = ((program.key, ast.to_bytes()) for program, ast in asts.items())
             database.executemany("INSERT OR REPLACE INTO asts VALUES (?, ?)", rows)
-
-
-def _key(program: Program) -> str:
-    shape, tiling = program
-    return f"{shape_key(shape)} {tiling.m}x{tiling.n}"
 
 
 @contextlib.contextmanager

@@ -18,7 +18,6 @@ from cdmpp.predictor.workload import (
     Rows,
     Shape,
     Workload,
-    canonical,
     ceil_div,
 )
 
@@ -48,7 +47,7 @@ def workload(task: Task, dtype: str) -> Workload:
         extra = _traffic_only(task).traffic - shape.traffic
     elif not isinstance(shape, Pointwise):
         extra, packing = _quantised_traffic(task, shape, WIDTH[dtype])
-    return canonical(Workload(shape, dtype, _epilogue_ops(task), extra, packing))
+    return Workload(shape, dtype, _epilogue_ops(task), extra, packing)
 
 
 def own_dtype(task: Task) -> str | None:

@@ -143,7 +143,13 @@ def _concatenations_in_place(part: Partition) -> None:
         return written and uses[name] == 1
 
     for node in part.free(["Concat"]):
-        if node.attrs.get("in_place") or all(map(placeable, node.inputs)):
+        if all(map(placeable, node.inputs)):
+            part.claim("view", [node])
+
+
+def _cache_appends(part: Partition) -> None:
+    for node in part.free(["Concat"]):
+        if node.attrs.get("in_place"):
             part.claim("view", [node])
 
 
@@ -165,10 +171,12 @@ RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
         _parallel_products,
         _row_reductions,
         _pools,
+        _cache_appends,
         _concatenations_in_place,
         _pointwise,
         _alone,
     ),
+    "tvm": (_convolutions_and_products, _row_reductions, _pools, _cache_appends, _pointwise, _alone),
 }
 
 

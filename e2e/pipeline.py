@@ -1,25 +1,19 @@
 """The whole way from a graph to a timeline on one device."""
 
-import hashlib
 from collections import Counter
 from dataclasses import dataclass
 
 from cdmpp.e2e import describe
-from cdmpp.e2e.fuse import RULES, fuse
+from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.fuse import fuse
 from cdmpp.e2e.graph import Graph, Node, Tensor
 from cdmpp.e2e.memory import peak_memory
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.price import Price, price
 from cdmpp.e2e.replay import replay
 from cdmpp.e2e.task import Task
-from cdmpp.errors import DeviceError, Error, ModelError
-from cdmpp.predictor.features import RUNTIMES
-from cdmpp.predictor.trained import Predictor, spec_digest
+from cdmpp.errors import ModelError
 from cdmpp.predictor.workload import WIDTH
-from cdmpp.zoo.catalogue import Device
-
-# Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
-RULES_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -44,33 +38,19 @@ class Timeline:
     widened: str | None  # the model's own 8-bit type, if the device runs those kernels in a wider one
 
 
-def choose_runtime(runtime: str | None, device: Device) -> str:
-    if runtime is not None and runtime not in RUNTIMES:
-        raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(RUNTIMES)}.")
-    if runtime is not None and runtime not in RULES:
-        raise DeviceError(
-            f"The predictor has no basis for the {runtime} runtime on {device.name}. Use --runtime vendor."
-        )
-    return runtime or "vendor"
-
-
-def estimator_id(predictor: Predictor, runtime: str, device: Device) -> str:
-    parts = f"{predictor.fingerprint} {runtime} {RULES_VERSION} {spec_digest(device)}"
-    return hashlib.sha256(parts.encode()).hexdigest()[:16]
-
-
-def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predictor) -> Timeline:
+def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeline:
+    runtime, predictor = estimator.runtime, estimator.predictor
     device, graph = precision.device, precision.convert(graph)
     tasks = fuse(graph, runtime)
     if all(task.kind == "view" for task in tasks):
         graph = _copying_outputs(graph)
         tasks = fuse(graph, runtime)
-    prices = price(tasks, precision, predictor, runtime)
+    prices = price(tasks, precision, estimator)
     spans = replay(tasks, {task: cost.latency_us for task, cost in prices.items()}, device.launch_gap_us)
     latency = max(span.end for span in spans.values())
 
     macs = {task: describe.macs(task) for task in prices}
-    work, measured = Counter[str](), predictor.measured(device)
+    work, measured = Counter[str](), predictor.measured(device, runtime)
     fallback = unmeasured = 0.0
     for task, cost in prices.items():
         work[cost.workload.dtype] += macs[task] + 1
@@ -79,7 +59,7 @@ def timeline(graph: Graph, precision: Precision, runtime: str, predictor: Predic
         unmeasured += cost.latency_us * (task.kind == "routine" or _sibling(cost.workload.dtype) not in timed)
     converted = precision.products and WIDTH[precision.products] == 1
     eight_bit = {task for task, cost in prices.items() if converted and WIDTH[cost.workload.dtype] == 1}
-    (low, high), busiest = predictor.interval(device), work.most_common(1)[0][0]
+    (low, high), busiest = predictor.interval(device, runtime), work.most_common(1)[0][0]
     return Timeline(
         steps=tuple(Step(task, prices[task], span.start) for task, span in spans.items() if task in prices),
         latency_us=latency,

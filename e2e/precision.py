@@ -18,6 +18,7 @@ class Precision:
     storage: str | None  # of every float tensor; None keeps the model's own
     products: str | None  # of convolutions and matrix products; None follows the storage
     assumptions: tuple[str, ...] = ()
+    tf32: bool = False  # fp32 products run as tf32
 
     def convert(self, graph: Graph) -> Graph:
         """The graph as if it had been converted. Casts between float types then do nothing."""
@@ -46,7 +47,7 @@ class Precision:
         if kind not in ("conv", "matmul", "attention", "routine"):
             return own
         if self.products is None:
-            return "tf32" if own == "fp32" and "tf32" in self.device.dtypes else own
+            return "tf32" if own == "fp32" and self.tf32 else own
         return own if kind in ("attention", "routine") and WIDTH[self.products] == 1 else self.products
 
 
@@ -59,17 +60,19 @@ def _fastest(narrow: str, device: Device) -> str:
     return narrow if usable else _half(device)
 
 
-def choose_precision(dtype: str | None, device: Device, preferred: str | None = None) -> Precision:
+def choose_precision(dtype: str | None, device: Device, runtime: str, preferred: str | None = None) -> Precision:
     """`preferred` is the dtype of a model that an engine would convert if it had to."""
     if dtype is None and preferred not in (None, *device.dtypes):
         half = _half(device)
         return Precision(device, half, half, (f"This device has no {preferred}, so the model runs in {half}.",))
     if dtype is None:
-        return Precision(device, None, None)
+        return Precision(device, None, None, tf32=runtime == "vendor" and "tf32" in device.dtypes)
     if dtype not in DTYPES:
         raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
     if dtype not in device.dtypes:
         raise DeviceError(f"{device.name} ({device.title}) has no {dtype}. It has {', '.join(device.dtypes)}.")
+    if dtype == "tf32" and runtime == "tvm":
+        raise Error("tf32 needs tensor cores, and no schedule of the tvm runtime uses them. Use --dtype fp32.")
     if WIDTH[dtype] > 1:
         return Precision(device, "fp32" if dtype == "tf32" else dtype, dtype)
     rest = _half(device)

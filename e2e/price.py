@@ -1,49 +1,32 @@
 """Give each task a time."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from cdmpp.e2e import describe
-from cdmpp.e2e.ast_cache import Program, compact_asts
+from cdmpp.e2e.estimator import Estimator, Scored
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.routines import Launches, launches
-from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.e2e.task import Task
-from cdmpp.predictor.compact_ast import CompactAst
-from cdmpp.predictor.inputs import Query
 from cdmpp.predictor.roofline import roofline
-from cdmpp.predictor.trained import Predictor
-from cdmpp.predictor.workload import Workload
-from cdmpp.zoo.catalogue import Device
+from cdmpp.predictor.workload import Workload, canonical
 
 
 @dataclass(frozen=True)
 class Price:
-    launches: Launches
+    workload: Workload  # the main one, in canonical form
+    programs: tuple[tuple[Scored, int], ...]  # each with how often it runs; a fallback has none
     latency_us: float  # with the gaps between the launches
     bound: str
-    source: Literal["predictor", "fallback"]
     own: str | None  # the dtype that the model gives the task
 
     @property
-    def workload(self) -> Workload:
-        """The main one."""
-        return self.launches[0][0]
+    def source(self) -> Literal["predictor", "fallback"]:
+        return "predictor" if self.programs else "fallback"
 
 
-def reference_queries(
-    cases: Sequence[tuple[Workload, Device, str]],
-    featurise: Callable[[list[Program]], Mapping[Program, CompactAst]] = compact_asts,
-) -> list[Query]:
-    """What the predictor is asked about each workload, device and runtime: in an estimate and in training alike."""
-    programs = {workload.shape: (workload.shape, reference_tiling(workload.shape)) for workload, _, _ in cases}
-    asts = featurise(list(programs.values()))
-    scheduled = {shape: (tiling, asts[shape, tiling]) for shape, tiling in programs.values()}
-    return [Query(workload, *scheduled[workload.shape], device, runtime) for workload, device, runtime in cases]
-
-
-def price(tasks: Iterable[Task], precision: Precision, predictor: Predictor, runtime: str) -> dict[Task, Price]:
+def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> dict[Task, Price]:
     """Views are left out. Equal workloads share one prediction."""
     device = precision.device
     series: dict[Task, Launches] = {}
@@ -58,15 +41,15 @@ def price(tasks: Iterable[Task], precision: Precision, predictor: Predictor, run
             lowered.add(task)
 
     distinct = list(dict.fromkeys(work for task, parts in series.items() if task in lowered for work, _ in parts))
-    queries = reference_queries([(workload, device, runtime) for workload in distinct])
-    predicted = dict(zip(distinct, predictor.predict_us(queries), strict=True))
-    roofs = {work: roofline(work, device) for work in {work for parts in series.values() for work, _ in parts}}
+    scored = estimator.score(distinct, device)
+    every = {work for parts in series.values() for work, _ in parts}
+    roofs = {work: roofline(canonical(work), device) for work in every}
 
     prices = {}
     for task, parts in series.items():
-        times = {work: predicted[work] if task in lowered else roofs[work].base for work, _ in parts}
-        gaps = device.launch_gap_us * (sum(count for _, count in parts) - 1)
-        latency, main = sum(times[work] * count for work, count in parts) + gaps, parts[0][0]
-        source: Literal["predictor", "fallback"] = "predictor" if task in lowered else "fallback"
-        prices[task] = Price(parts, latency, roofs[main].bound(times[main]), source, dtypes[task])
+        programs = tuple((program, count) for work, count in parts if task in lowered for program in scored[work])
+        times = [(p.latency_us, count) for p, count in programs] or [(roofs[work].base, n) for work, n in parts]
+        latency = sum((time + device.launch_gap_us) * count for time, count in times) - device.launch_gap_us
+        main = parts[0][0]
+        prices[task] = Price(canonical(main), programs, latency, roofs[main].bound(times[0][0]), dtypes[task])
     return prices

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e.decoder import Decoder, cache_inputs
+from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.load import Loaded, load, model_inputs
 from cdmpp.e2e.packing import pack_weights
 from cdmpp.e2e.pipeline import Timeline, timeline
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.sizes import OpenSizeError, Sizes, bind, check_size
 from cdmpp.errors import ModelError
-from cdmpp.predictor.trained import Predictor
 from cdmpp.zoo.networks import Network
 
 Tokens = tuple[int | None, int | None]  # of the prompt and of the output
@@ -53,8 +53,7 @@ class Request:
     sizes: Sizes
     weight_dtype: str | None
     precision: Precision
-    runtime: str
-    predictor: Predictor
+    estimator: Estimator
 
     def run(self, tokens: Tokens) -> Outcome:
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
@@ -77,7 +76,7 @@ class Request:
         loaded = load(self.network.model, sizes)
         if self.weight_dtype:
             loaded = replace(loaded, graph=pack_weights(loaded.graph, self.weight_dtype))
-        return Outcome(loaded, timeline(loaded.graph, self.precision, self.runtime, self.predictor))
+        return Outcome(loaded, timeline(loaded.graph, self.precision, self.estimator))
 
     def _generate(self, prompt: int, output: int, *, notes: list[str]) -> Outcome:
         """A step's time grows about evenly with the cache, so the step in the middle stands for all."""

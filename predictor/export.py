@@ -7,13 +7,18 @@ from typing import Any
 import onnx
 import torch
 
-from cdmpp.predictor.inputs import INPUT_NAMES, Inputs
+from cdmpp.predictor.compact_ast import COLUMNS
+from cdmpp.predictor.inputs import INPUT_NAMES
 from cdmpp.predictor.network import Ensemble, Network
 
 
-def to_onnx(members: list[Network], example: Inputs) -> bytes:
+def to_onnx(members: list[Network]) -> bytes:
+    """It has an output for each runtime. `task` is as wide as the widest of them needs."""
+    runtimes = list(members[0].heads)
+    heads = [members[0].head(runtime) for runtime in runtimes]
+    task, device = max(head.task_columns for head in heads), len(heads[0].scale_device.low)
     # The exporter takes a size of 0 or 1 for fixed.
-    shapes = [(7, 5, example.leaves.shape[2]), (7, 5), (7, example.task.shape[1]), (7, example.device.shape[1])]
+    shapes = [(7, 5, COLUMNS), (7, 5), (7, task), (7, device), (7, 2)]
     rows, leaves = {0: "queries"}, {0: "queries", 1: "leaves"}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -22,8 +27,8 @@ def to_onnx(members: list[Network], example: Inputs) -> bytes:
             Ensemble(members).eval(),
             tuple(torch.ones(shape) for shape in shapes),
             input_names=INPUT_NAMES,
-            output_names=["log_ratio"],
-            dynamic_shapes=(leaves, leaves, rows, rows),
+            output_names=runtimes,
+            dynamic_shapes=(leaves, leaves, rows, rows, rows),
             opset_version=18,
             verbose=False,
         )

@@ -20,15 +20,13 @@ from cdmpp.predictor.workload import (
 )
 from cdmpp.zoo.catalogue import Device
 
-RUNTIMES = ("vendor", "tvm", "onnxruntime")
-
 # For each SM and GHz: the power of a V100, which holds its boost clock, and the most that vector units reach in fp16.
 _AMPLE_WATTS = 2.5
 _VECTOR_TFLOPS = 0.6
 _AMPLE_BASE_CLOCK = 0.85  # of the boost clock
 
 
-def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roofline, runtime: str) -> list[float]:
+def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roofline) -> list[float]:
     shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
     base, matrix = roof.base, shape.kind in MATRIX_KINDS
     blocks = tiling.blocks(nest)
@@ -36,7 +34,6 @@ def task_features(workload: Workload, tiling: Tiling, device: Device, roof: Roof
     steps = nest.k * width / STEP_BYTES if matrix else nest.k
     window = shape if isinstance(shape, Window) else None
     return [
-        *(float(runtime == name) for name in RUNTIMES),
         *(float(shape.kind == kind) for kind in KINDS),
         roof.launch / base,
         roof.compute / base,

@@ -1,8 +1,9 @@
 """Train one network on arrays. A run that stops goes on from its last epoch to the same weights."""
 
+import copy
 import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,123 +12,134 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from cdmpp.predictor.cmd import central_moment_discrepancy
 from cdmpp.predictor.compact_ast import Floats
-from cdmpp.predictor.inputs import Inputs
+from cdmpp.predictor.inputs import Inputs, Prediction
 from cdmpp.predictor.network import Network
+from cdmpp.predictor.optimiser import Optimiser
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
+
+_CAUTION = 0.95  # the quantile of the error that the second output learns
 
 
 @dataclass(frozen=True)
 class Fitted:
     network: Network
-    overhead_share: NDArray[np.float64]  # for each harness, of its limit
+    overhead_share: dict[str, NDArray[np.float64]]  # for each runtime and harness, of its limit
 
-    def log_ratio(self, inputs: Inputs) -> Floats:
+    def outputs(self, inputs: Inputs) -> Floats:
         with torch.no_grad():
-            parts = [_forward(self.network, inputs.take(slice(i, i + 4096))) for i in range(0, len(inputs), 4096)]
-        return torch.cat(parts).numpy()
+            return torch.cat([_forward(self.network, chunk)[0][0] for chunk in inputs.chunks()]).numpy()
 
 
-def as_measured(members: list[Fitted], samples: Samples) -> NDArray[np.float64]:
+def as_measured(members: Sequence[Fitted], samples: Samples) -> Prediction:
     """What each row's own harness would show: the ensemble's kernel time, plus that harness's overhead."""
-    log_ratio = np.mean([member.log_ratio(samples.inputs) for member in members], axis=0)
-    share = np.mean([member.overhead_share for member in members], axis=0)
-    return np.asarray(samples.inputs.latency_us(log_ratio) + share[samples.harness] * samples.overhead_limit_us)
+    kernel = samples.inputs.prediction(np.mean([member.outputs(samples.inputs) for member in members], axis=0))
+    share = np.mean([member.overhead_share[samples.inputs.runtime] for member in members], axis=0)
+    return Prediction(*(time + share[samples.harness] * samples.overhead_limit_us for time in kernel))
 
 
 def fit(
-    samples: Samples,
+    training: Sequence[Samples],
     settings: Settings,
     seed: int,
     checkpoint: Path | None = None,
     on_epoch: Callable[[int], None] = lambda done: None,
+    *,
+    start: Fitted | None = None,
+    target: Inputs | None = None,
 ) -> Fitted:
+    """Train on the samples of one runtime or several. Every step takes a batch of each.
+
+    `start` is fine-tuned, and stays as it is. `target` holds programs of the networks or the device that the result is
+    meant for. They need no labels: CMD draws their codes and those of the samples together.
+    """
     torch.manual_seed(seed)
-    network = Network(samples.inputs, settings)
-    overhead = nn.Parameter(torch.zeros(samples.harnesses))
-    parameters = [*network.parameters(), overhead]
-    optimiser = torch.optim.AdamW(
-        [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
-        ],
-        fused=True,
-    )
-    first = _restore(checkpoint, parameters, optimiser) if checkpoint else 0
-    steps = math.ceil(len(samples) / settings.batch)
+    network = copy.deepcopy(start.network).train() if start else Network(training, settings)
+    overheads = {samples.inputs.runtime: nn.Parameter(torch.zeros(samples.harnesses)) for samples in training}
+    for runtime, overhead in overheads.items() if start else ():
+        overhead.data.copy_(_tensor(start.overhead_share[runtime]).logit(1e-6))
+    optimiser = Optimiser([*network.parameters(), *overheads.values()], settings)
+    first = _restore(checkpoint, optimiser) if checkpoint else 0
+    steps = math.ceil(max(map(len, training)) / settings.batch)
     on_epoch(first)
     for epoch in range(first, settings.epochs):
         random = np.random.default_rng([seed, epoch])
         torch.manual_seed(int(random.integers(2**31)))
-        draws = random.choice(len(samples), (steps, settings.batch), p=samples.weight / samples.weight.sum())
-        for step, rows in enumerate(draws):
+        draws = [random.choice(len(s), (steps, math.ceil(len(s) / steps)), p=s.weight / s.weight.sum()) for s in training]
+        for step in range(steps):
+            for samples, rows in zip(training, draws, strict=True):
+                runtime = samples.inputs.runtime
+                loss, codes = _loss(network, overheads[runtime], samples.take(rows[step]), settings)
+                if settings.cmd_weight and target and target.runtime == runtime:
+                    _, others = _forward(network, target.take(random.integers(len(target), size=len(codes))))
+                    loss = loss + settings.cmd_weight * central_moment_discrepancy(codes, others[0])
+                loss.backward()
             done = (epoch * steps + step + 0.5) / (settings.epochs * steps)
-            for group in optimiser.param_groups:
-                group["lr"] = settings.learning_rate * min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
-            optimiser.zero_grad()
-            _loss(network, overhead, samples.take(rows)).backward()
-            nn.utils.clip_grad_norm_(parameters, 2.0)
-            optimiser.step()
+            optimiser.step(min(done / 0.05, (1 + math.cos(math.pi * done)) / 2))
         if checkpoint:
-            _save(checkpoint, epoch + 1, parameters, optimiser)
+            _save(checkpoint, epoch + 1, optimiser)
         on_epoch(epoch + 1)
-    return Fitted(network.eval(), overhead.detach().sigmoid().double().numpy())
+    return Fitted(network.eval(), {name: share.detach().sigmoid().double().numpy() for name, share in overheads.items()})
 
 
-def _loss(network: Network, overhead: Tensor, batch: Samples) -> Tensor:
-    def both(name: str) -> Tensor:
-        return _tensor(np.stack([getattr(batch.inputs, name), getattr(batch.twins, name)]))
-
-    log_us, twin_log_us = both("base_us").log() + network.decode(
-        _encode(network, batch.inputs), both("task"), both("device")
-    )
-    predicted = log_us.exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
+def _loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The loss, and the batch's codes."""
+    twins = [batch.twins] * bool(settings.physics_weight)
+    outputs, codes = _forward(network, batch.inputs, *twins)
+    log_us = outputs[..., 0] + _tensor(np.log([inputs.base_us for inputs in (batch.inputs, *twins)]))
+    predicted = log_us[0].exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
     # Nearly the absolute error of the logarithm: relative, like MAPE, and deaf to a library's odd bad kernel.
-    error = nn.functional.smooth_l1_loss(predicted.log(), _tensor(batch.latency_us).log(), beta=0.1)
-    # A device that is twice as fast in one respect is between one and two times as fast.
-    gain, most = log_us - twin_log_us, _tensor(batch.speedup).log()
-    impossible: Tensor = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
-    return error + network.settings.physics_weight * impossible.mean()
+    error = _tensor(batch.latency_us).log() - predicted.log()
+    loss = nn.functional.smooth_l1_loss(error, torch.zeros_like(error), beta=settings.beta[batch.inputs.runtime])
+    beyond = error.detach() - outputs[0, :, 1]
+    loss = loss + torch.maximum(_CAUTION * beyond, (_CAUTION - 1) * beyond).mean()
+    if twins:
+        # A device that is twice as fast in one respect is between one and two times as fast.
+        gain, most = log_us[0] - log_us[1], _tensor(batch.speedup).log()
+        impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
+        loss = loss + settings.physics_weight * impossible.mean()
+    return loss, codes[0]
 
 
 def _tensor(array: NDArray[np.floating]) -> Tensor:
     return torch.from_numpy(array).float()
 
 
-def _forward(network: Network, inputs: Inputs) -> Tensor:
-    return network.decode(_encode(network, inputs), _tensor(inputs.task), _tensor(inputs.device))
+def _forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
+    """The outputs and the codes of the first's programs, on the devices of each variant."""
+    arrays = (_tensor(np.stack([getattr(v, name) for v in variants])) for name in ("task", "device", "scales"))
+    return network.head(variants[0].runtime)(_encode(network, variants[0]), *arrays)  # type: ignore[no-any-return]
 
 
 def _encode(network: Network, inputs: Inputs) -> Tensor:
     """Encode programs in groups of equal leaf count: padding would triple the work."""
-    counts = (inputs.positions > 0).sum(axis=1)
-    groups = [(np.flatnonzero(counts == count), count) for count in np.unique(counts)]
-    codes = [
-        network.encode(torch.from_numpy(inputs.leaves[rows, :count]), torch.from_numpy(inputs.positions[rows, :count]))
-        for rows, count in groups
-    ]
-    return torch.cat(codes)[np.argsort(np.concatenate([rows for rows, _ in groups]))]
+    settings, counts = network.settings, (inputs.positions > 0).sum(axis=1)
+    if network.training:
+        # Each source has shapes of its own. Hiding a program now and then stops the network from recognising them.
+        counts[torch.rand(len(counts)).numpy() < settings.program_dropout[inputs.runtime]] = 0
+    codes = torch.zeros(len(counts), settings.hidden)
+    if groups := [(np.flatnonzero(counts == count), count) for count in np.unique(counts) if count]:
+        programs = [network.encode(*(_tensor(x[rows, :n]) for x in (inputs.leaves, inputs.positions))) for rows, n in groups]
+        shown = np.concatenate([rows for rows, _ in groups])
+        codes[shown] = network.head(inputs.runtime).program_encoder(torch.cat(programs))
+    return codes
 
 
-def _save(path: Path, epoch: int, parameters: list[nn.Parameter], optimiser: torch.optim.Optimizer) -> None:
-    arrays = {"epoch": np.array(epoch)}
-    for i, parameter in enumerate(parameters):
-        for name, tensor in {"value": parameter, **optimiser.state[parameter]}.items():
-            arrays[f"{i}.{name}"] = tensor.detach().numpy()
+def _save(path: Path, epoch: int, optimiser: Optimiser) -> None:
+    arrays = {"epoch": np.array(epoch)} | {name: tensor.numpy() for name, tensor in optimiser.state().items()}
     partial = path.with_suffix(".partial.npz")
     np.savez(partial, allow_pickle=False, **arrays)
     partial.replace(path)
 
 
-def _restore(path: Path, parameters: list[nn.Parameter], optimiser: torch.optim.Optimizer) -> int:
+def _restore(path: Path, optimiser: Optimiser) -> int:
     """The number of epochs that the checkpoint holds: none if it is missing or damaged."""
     try:
         with np.load(path) as file:
-            arrays = {name: torch.from_numpy(file[name]) for name in file}
+            state = {name: torch.from_numpy(file[name]) for name in file}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return 0
-    for i, parameter in enumerate(parameters):
-        parameter.data.copy_(arrays[f"{i}.value"])
-        optimiser.state[parameter] = {name: arrays[f"{i}.{name}"] for name in ("step", "exp_avg", "exp_avg_sq")}
-    return int(arrays["epoch"])
+    optimiser.restore(state)
+    return int(state["epoch"])

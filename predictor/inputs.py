@@ -1,8 +1,9 @@
 """Programs on devices, as the arrays that the network reads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,51 +11,96 @@ from numpy.typing import NDArray
 from cdmpp.predictor.compact_ast import COLUMNS, CompactAst, Floats
 from cdmpp.predictor.features import device_features, task_features
 from cdmpp.predictor.roofline import roofline
+from cdmpp.predictor.schedule_costs import schedule_costs
 from cdmpp.predictor.workload import Tiling, Workload
 from cdmpp.zoo.catalogue import Device
 
-INPUT_NAMES = ("leaves", "positions", "task", "device")
+INPUT_NAMES = ("leaves", "positions", "task", "device", "scales")
+
+Rows = NDArray[np.intp] | NDArray[np.bool] | slice
+
+_CHUNK = 4096
 
 
 class Query(NamedTuple):
+    """A library's kernel, for which a reference program stands."""
+
     workload: Workload
     tiling: Tiling
     ast: CompactAst
     device: Device
-    runtime: str = "vendor"
+
+
+class Prediction(NamedTuple):
+    latency_us: NDArray[np.float64]
+    # About one in twenty such programs is slower still. Schedules are picked by this: the one that looks quickest is
+    # often next to a cliff, such as running out of registers.
+    cautious_us: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Inputs:
+    runtime: str
     leaves: Floats  # queries by leaves by COLUMNS
     positions: Floats  # queries by leaves; 0, the root's place, marks padding
     task: Floats
     device: Floats
     base_us: NDArray[np.float64]
+    roofline_us: NDArray[np.float64]  # the base as it would be if the schedule were unknown
     floor_us: NDArray[np.float64]
 
     def __len__(self) -> int:
         return len(self.base_us)
 
-    def take(self, rows: NDArray[np.intp] | NDArray[np.bool] | slice) -> "Inputs":
-        return Inputs(*(array[rows] for array in vars(self).values()))
+    @property
+    def scales(self) -> Floats:
+        """The logarithms of the base and of the roofline, which a label transform may need."""
+        return np.log(np.stack([self.base_us, self.roofline_us], axis=1)).astype(np.float32)
 
-    def latency_us(self, log_ratio: Floats) -> NDArray[np.float64]:
-        return np.maximum(self.base_us * np.exp(log_ratio), self.floor_us)
+    def take(self, rows: Rows) -> "Inputs":
+        return replace(self, **taken(self, rows))
+
+    def chunks(self) -> Iterator["Inputs"]:
+        return (self.take(slice(start, start + _CHUNK)) for start in range(0, len(self), _CHUNK))
+
+    def prediction(self, outputs: NDArray[np.floating]) -> Prediction:
+        """From the network's outputs, a row for each query."""
+        latency = np.maximum(self.base_us * np.exp(outputs[:, 0]), self.floor_us)
+        return Prediction(latency, latency * np.exp(outputs[:, 1].clip(min=0)))
 
 
-def to_inputs(queries: Sequence[Query]) -> Inputs:
-    most = max(len(query.ast.positions) for query in queries)
-    leaves, positions = np.zeros((len(queries), most, COLUMNS), np.float32), np.zeros((len(queries), most), np.float32)
-    task, device, base, floor = [], [], [], []
-    for i, query in enumerate(queries):
-        count = len(query.ast.positions)
-        leaves[i, :count], positions[i, :count] = query.ast.leaves, query.ast.positions
-        roof = roofline(query.workload, query.device)
-        task.append(task_features(query.workload, query.tiling, query.device, roof, query.runtime))
-        device.append(device_features(query.device))
-        base.append(roof.base)
-        floor.append(roof.floor)
-    return Inputs(
-        leaves, positions, np.array(task, np.float32), np.array(device, np.float32), np.array(base), np.array(floor)
-    )
+def taken(arrays: object, rows: Rows) -> dict[str, Any]:
+    return {name: value[rows] for name, value in vars(arrays).items() if isinstance(value, np.ndarray)}
+
+
+def library_inputs(queries: Sequence[Query]) -> Inputs:
+    roofs = [roofline(query.workload, query.device) for query in queries]
+    task = [task_features(q.workload, q.tiling, q.device, roof) for q, roof in zip(queries, roofs, strict=True)]
+    device = [device_features(query.device) for query in queries]
+    base, floor = np.array([(roof.base, roof.floor) for roof in roofs]).T
+    programs = _padded([query.ast for query in queries])
+    return Inputs("vendor", *programs, np.array(task, np.float32), np.array(device, np.float32), base, base, floor)
+
+
+def schedule_inputs(asts: Sequence[CompactAst], devices: Sequence[Device]) -> Inputs:
+    leaves, positions = _padded(asts)
+    rows_of = defaultdict(list)
+    for row, device in enumerate(devices):
+        rows_of[device].append(row)
+    parts, order = [], []
+    for device, rows in rows_of.items():
+        order += rows
+        for start in range(0, len(rows), _CHUNK):
+            costs = schedule_costs(leaves[rows[start : start + _CHUNK]], device)
+            figures = np.tile(np.array(device_features(device), np.float32), (len(costs.base), 1))
+            parts.append((costs.features.astype(np.float32), figures, costs.base, costs.roofline, costs.floor))
+    back = np.argsort(order)
+    return Inputs("tvm", leaves, positions, *(np.concatenate(column)[back] for column in zip(*parts, strict=True)))
+
+
+def _padded(asts: Sequence[CompactAst]) -> tuple[Floats, Floats]:
+    most = max(len(ast.positions) for ast in asts)
+    leaves, positions = np.zeros((len(asts), most, COLUMNS), np.float32), np.zeros((len(asts), most), np.float32)
+    for i, ast in enumerate(asts):
+        leaves[i, : len(ast.positions)], positions[i, : len(ast.positions)] = ast.leaves, ast.positions
+    return leaves, positions

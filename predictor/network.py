@@ -1,8 +1,11 @@
 """CDMPP's predictor: a transformer over the compact AST's leaves, a device encoder, and a decoder.
 
-It gives the logarithm of a kernel's latency over its physical base.
+It gives two logarithms: of a kernel's latency over its physical base, and of the factor by which it may be slower.
+The runtimes share the transformer. Each has a head of its own, since what is known of a library's kernel and of a
+schedule differs.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,30 +13,38 @@ import torch
 from torch import Tensor, nn
 
 from cdmpp.predictor.compact_ast import COLUMNS, Floats
-from cdmpp.predictor.inputs import Inputs
+from cdmpp.predictor.labels import label_transform
+from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
 
+_MOST_SPREADS = 8
 
-def positional_encoding(positions: Tensor) -> Tensor:
+
+def positional_encoding(positions: Tensor, width: int) -> Tensor:
     """The textbook sinusoids of each leaf's pre-order position, along a new last axis."""
-    angles = positions[..., None] / 10000 ** (torch.arange(0, COLUMNS, 2) / COLUMNS)
+    angles = positions[..., None] / 10000 ** (torch.arange(0, width, 2) / width)
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
 
 class _Scale(nn.Module):
-    """Map each column's range in training to [-1, 1], and hold it there: the base extrapolates, not the network."""
+    """Standardise each column, and hold it to its range in training: the base extrapolates, not the network."""
 
+    low: Tensor
+    high: Tensor
     middle: Tensor
     gain: Tensor
 
     def __init__(self, table: Floats) -> None:
         super().__init__()
         low, high = table.min(axis=0), table.max(axis=0)
-        self.register_buffer("middle", torch.from_numpy((low + high) / 2))
-        self.register_buffer("gain", torch.from_numpy(np.where(high > low, 2 / np.maximum(high - low, 1e-6), 0)))
+        # A column that is nearly constant must not turn its rare values into huge ones.
+        spread = np.maximum(table.std(axis=0, dtype=np.float64), np.maximum((high - low) / _MOST_SPREADS, 1e-3))
+        figures = {"low": low, "high": high, "middle": table.mean(axis=0, dtype=np.float64), "gain": 1 / spread}
+        for name, values in figures.items():
+            self.register_buffer(name, torch.from_numpy(values).float())
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.middle) * self.gain).clamp(-1, 1)
+        return (x.clamp(self.low, self.high) - self.middle) * self.gain
 
 
 class _Layer(nn.Module):
@@ -53,41 +64,67 @@ class _Layer(nn.Module):
         return x + self.feed(x)  # type: ignore[no-any-return]
 
 
-class Network(nn.Module):
-    def __init__(self, training_inputs: Inputs, settings: Settings) -> None:
-        super().__init__()
-        inputs, width, hidden = training_inputs, settings.width, settings.hidden
-        self.settings = settings
-        self.scale_leaves = _Scale(inputs.leaves[inputs.positions > 0])
-        self.scale_task, self.scale_device = _Scale(inputs.task), _Scale(inputs.device)
-        self.embed = nn.Linear(COLUMNS, width)
-        self.layers = nn.ModuleList(_Layer(width, settings.heads) for _ in range(settings.layers))
-        self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
-        self.task_encoder = _mlp(inputs.task.shape[1], hidden, hidden)
-        self.device_encoder = _mlp(inputs.device.shape[1], width, hidden)
-        self.decoder = nn.Sequential(nn.LayerNorm(hidden), *_mlp(hidden, hidden, hidden, 1))
+class Head(nn.Module):
+    """One runtime's encoders of the task and the device, and its decoder."""
 
-    def forward(self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor) -> Tensor:
-        return self.decode(self.encode(leaves, positions), task, device)
+    def __init__(self, samples: Samples, settings: Settings) -> None:
+        super().__init__()
+        inputs, width, hidden = samples.inputs, settings.width, settings.hidden
+        self.settings, self.task_columns = settings, inputs.task.shape[1]
+        self.noise = settings.task_noise[inputs.runtime]
+        self.scale_task, self.scale_device = _Scale(inputs.task), _Scale(inputs.device)
+        self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
+        self.task_encoder = _mlp(self.task_columns, hidden, hidden)
+        self.device_encoder = _mlp(inputs.device.shape[1], width, hidden)
+        self.norm = nn.LayerNorm(hidden)
+        self.decoder = _mlp(hidden, hidden, hidden, 2)
+        self.label = label_transform(settings.label, samples)
+
+    def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """The two outputs along a last axis, and the code that they were decoded from.
+
+        All but `program` may have a further leading axis, of variants of the same programs.
+        """
+        task = self.scale_task(task[..., : self.task_columns])
+        if self.training:
+            task = task + self.noise * torch.randn(task.shape[-2:])
+        code = program + self.task_encoder(task)
+        if self.settings.device_encoder:
+            device = self.scale_device(device)
+            if self.training:
+                # There are only a few dozen devices. Blurred, they cannot be recognised in place of being understood.
+                device = device + self.settings.device_noise * torch.randn(device.shape[-2:])
+            code = code + self.device_encoder(device)
+        code = self.norm(code)
+        output, margin = self.decoder(code).unbind(-1)
+        return torch.stack([self.label(output, scales), margin], dim=-1), code
+
+
+class Network(nn.Module):
+    def __init__(self, training: Sequence[Samples], settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.scale_leaves = _Scale(np.concatenate([s.inputs.leaves[s.inputs.positions > 0] for s in training]))
+        self.embed = nn.Linear(COLUMNS, settings.width)
+        self.layers = nn.ModuleList(_Layer(settings.width, settings.heads) for _ in range(settings.layers))
+        self.heads = nn.ModuleDict({samples.inputs.runtime: Head(samples, settings) for samples in training})
+
+    def head(self, runtime: str) -> Head:
+        return self.heads[runtime]  # type: ignore[return-value]
+
+    def forward(self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> Tensor:
+        """Runtimes by queries by outputs."""
+        program, heads = self.encode(leaves, positions), map(self.head, self.heads)
+        return torch.stack([head(head.program_encoder(program), task, device, scales)[0] for head in heads])
 
     def encode(self, leaves: Tensor, positions: Tensor) -> Tensor:
         present = (positions > 0).float()
-        x = self.embed(self.scale_leaves(leaves) + positional_encoding(positions))
+        x = self.embed(self.scale_leaves(leaves))
+        if self.settings.positional_encoding:
+            x = x + positional_encoding(positions, self.settings.width)
         for layer in self.layers:
             x = layer(x, present)
-        mean = (x * present[..., None]).sum(1) / present.sum(1, keepdim=True)
-        return self.program_encoder(mean)  # type: ignore[no-any-return]
-
-    def decode(self, program: Tensor, task: Tensor, device: Tensor) -> Tensor:
-        """`task` and `device` may have a further leading axis, of variants of the same programs."""
-        device = self.scale_device(device)
-        if self.training:
-            # There are only a few dozen devices, each with its sources' own shapes. Blurring the one and sometimes
-            # hiding the other stops the network from recognising them in place of learning from their figures.
-            device = device + self.settings.device_noise * torch.randn(device.shape[-2:])
-            program = program * (torch.rand(len(program), 1) >= self.settings.program_dropout)
-        code = program + self.task_encoder(self.scale_task(task)) + self.device_encoder(device)
-        return self.decoder(code).squeeze(-1)  # type: ignore[no-any-return]
+        return (x * present[..., None]).sum(1) / present.sum(1, keepdim=True)  # type: ignore[no-any-return]
 
 
 class Ensemble(nn.Module):
@@ -95,8 +132,11 @@ class Ensemble(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(members)
 
-    def forward(self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor) -> Tensor:
-        return torch.stack([member(leaves, positions, task, device) for member in self.members]).mean(0)
+    def forward(
+        self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor, scales: Tensor
+    ) -> tuple[Tensor, ...]:
+        """An output for each runtime."""
+        return torch.stack([m(leaves, positions, task, device, scales) for m in self.members]).mean(0).unbind()
 
 
 def _mlp(*sizes: int) -> nn.Sequential:

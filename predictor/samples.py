@@ -1,15 +1,16 @@
 """Labelled inputs: what training and evaluation work on."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.predictor.inputs import Inputs, Query, to_inputs
+from cdmpp.predictor.inputs import Inputs, Rows, taken
+from cdmpp.zoo.catalogue import Device
 
-Rows = NDArray[np.intp] | NDArray[np.bool]
+_SPEEDUPS = 2 ** np.linspace(-1.5, 1.5, 16)
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,19 @@ class Samples:
         return len(self.latency_us)
 
     def take(self, rows: Rows) -> "Samples":
-        arrays: dict[str, Any] = {
-            name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
-        }
-        return replace(self, inputs=self.inputs.take(rows), twins=self.twins.take(rows), **arrays)
+        return replace(self, inputs=self.inputs.take(rows), twins=self.twins.take(rows), **taken(self, rows))
 
 
-def make_twins(queries: Sequence[Query]) -> tuple[Inputs, NDArray[np.float64]]:
+def make_twins(
+    devices: Sequence[Device], inputs_on: Callable[[list[Device]], Inputs]
+) -> tuple[Inputs, NDArray[np.float64]]:
     random = np.random.default_rng(0)
-    speedup = 2 ** random.uniform(-1.5, 1.5, len(queries))
-    twins = []
-    for query, factor, arithmetic in zip(queries, speedup.tolist(), random.random(len(queries)) < 0.5, strict=True):
-        device = query.device
-        if arithmetic:
-            device = replace(device, peak_tflops={dtype: peak * factor for dtype, peak in device.peak_tflops.items()})
-        else:
-            device = replace(device, bandwidth_gbs=device.bandwidth_gbs * factor)
-        twins.append(query._replace(device=device))
-    inputs = to_inputs(twins)
-    return replace(inputs, leaves=inputs.leaves[:, :0].copy()), speedup  # the programs are the originals'
+    speedup, arithmetic = random.choice(_SPEEDUPS, len(devices)), random.random(len(devices)) < 0.5
+    twins = inputs_on(list(map(functools.cache(_sped_up), devices, speedup.tolist(), arithmetic.tolist())))
+    return replace(twins, leaves=twins.leaves[:, :0].copy()), speedup  # the programs are the originals'
+
+
+def _sped_up(device: Device, factor: float, arithmetic: bool) -> Device:
+    if arithmetic:
+        return replace(device, peak_tflops={dtype: peak * factor for dtype, peak in device.peak_tflops.items()})
+    return replace(device, bandwidth_gbs=device.bandwidth_gbs * factor)

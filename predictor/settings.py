@@ -1,21 +1,32 @@
 """The choices of a training run. The defaults made the shipped predictor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+# What the network learns: the ratio to the schedule's own bound, the ratio to the roofline, or the latency itself
+# under the paper's transform. A library's schedule is unknown, so there the first two are the same.
+LABELS = ("bound", "roofline", "box-cox")
 
 
 @dataclass(frozen=True)
 class Settings:
     seed: int = 0
-    rows: int = 130_000  # measurements chosen from the store
+    rows: int = 130_000  # measurements chosen from the store, for each runtime
     members: int = 4  # networks that are averaged
     epochs: int = 30
     batch: int = 512
     learning_rate: float = 6e-3
-    weight_decay: float = 0.05
+    matrix_rate: float = 0.012
+    weight_decay: float = 0.03
     width: int = 48  # of the transformer
     heads: int = 4
-    layers: int = 2
-    hidden: int = 192  # of the codes and the decoder
-    device_noise: float = 0.2
-    program_dropout: float = 0.7
+    layers: int = 1
+    hidden: int = 128  # of the codes and the decoder
+    device_noise: float = 0.4
+    program_dropout: dict[str, float] = field(default_factory=lambda: {"vendor": 0.7, "tvm": 0.5})
+    task_noise: dict[str, float] = field(default_factory=lambda: {"vendor": 0.0, "tvm": 0.1})
+    beta: dict[str, float] = field(default_factory=lambda: {"vendor": 0.1, "tvm": 0.02})
     physics_weight: float = 1.0  # of the penalty on answers that no hardware could give
+    cmd_weight: float = 0.0  # of the distance between the codes of measured programs and of the target's
+    label: str = "bound"
+    positional_encoding: bool = True
+    device_encoder: bool = True

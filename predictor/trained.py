@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,13 @@ import numpy as np
 import onnxruntime
 
 from cdmpp import zoo
-from cdmpp.errors import DataError
+from cdmpp.errors import DataError, DeviceError, Error
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
-from cdmpp.predictor.inputs import INPUT_NAMES, Query, to_inputs
+from cdmpp.predictor.inputs import INPUT_NAMES, Inputs, Prediction
 from cdmpp.zoo.catalogue import Device
 
 FORMAT_VERSION = 1
+RUNTIMES = ("vendor", "tvm", "onnxruntime")
 NETWORK_FILE = "network.onnx"
 CARD_FILE = "card.json"
 SHIPPED = Path(zoo.__file__).parent / "predictor"
@@ -39,26 +39,39 @@ class Predictor:
         if self.fingerprint != self.card.get("network_sha256"):
             raise DataError(f"{folder / NETWORK_FILE} is damaged, or is not the network that its card describes.")
 
-    def predict_us(self, queries: Sequence[Query]) -> list[float]:
-        if not queries:
-            return []
-        inputs = to_inputs(queries)
-        (log_ratio,) = self._session.run(None, {name: getattr(inputs, name) for name in INPUT_NAMES})
-        return [float(latency) for latency in inputs.latency_us(log_ratio.astype(np.float64))]
+    @property
+    def runtimes(self) -> tuple[str, ...]:
+        return tuple(self.card["runtimes"])
 
-    def measured(self, device: Device) -> dict[str, dict[str, int]]:
+    def require(self, runtime: str) -> None:
+        if runtime not in RUNTIMES:
+            raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(RUNTIMES)}.")
+        if runtime not in self.runtimes:
+            known = " or ".join(f"--runtime {name}" for name in self.runtimes)
+            raise DeviceError(f"The predictor has no basis for the {runtime} runtime. Use {known}.")
+
+    def predict(self, inputs: Inputs) -> Prediction:
+        columns = {node.name: node.shape[-1] for node in self._session.get_inputs()}
+        parts = []
+        for chunk in inputs.chunks():
+            arrays = {name: getattr(chunk, name) for name in INPUT_NAMES if name in columns}
+            arrays["task"] = np.pad(chunk.task, [(0, 0), (0, columns["task"] - chunk.task.shape[1])])
+            parts += self._session.run([inputs.runtime], arrays)
+        return inputs.prediction(np.concatenate(parts, dtype=np.float64))
+
+    def measured(self, device: Device, runtime: str) -> dict[str, dict[str, int]]:
         """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""
-        entry = self.card["devices"].get(device.name)
+        entry = self.card["runtimes"][runtime]["devices"].get(device.name)
         return dict(entry["rows"]) if entry and entry["spec"] == spec_digest(device) else {}
 
-    def interval(self, device: Device) -> tuple[float, float]:
+    def interval(self, device: Device, runtime: str) -> tuple[float, float]:
         """The factors that span 80% of the error. A vendor with no measurements gets the widest on record."""
-        ranges = self.card["interval"]
+        ranges = self.card["runtimes"][runtime]["interval"]
         lows, highs = zip(*([ranges[device.vendor]] if device.vendor in ranges else ranges.values()), strict=True)
         return min(lows), max(highs)
 
-    def evidence(self, device: Device) -> str:
-        return "kernels" if self.measured(device) else "spec-sheet"
+    def evidence(self, device: Device, runtime: str) -> str:
+        return "kernels" if self.measured(device, runtime) else "spec-sheet"
 
     @functools.cached_property
     def _session(self) -> Any:

@@ -1,49 +1,134 @@
-"""Turn measurements into training arrays, featurising each shape once."""
+"""Turn a store's measurements into training arrays, one set for each runtime."""
 
-import multiprocessing
-import os
-import signal
-import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cdmpp.e2e.ast_cache import Program, compact_asts, read_cached
-from cdmpp.e2e.price import reference_queries
-from cdmpp.predictor.compact_ast import CompactAst
-from cdmpp.predictor.inputs import to_inputs
+from cdmpp.e2e.estimator import reference_queries
+from cdmpp.e2e.programs import Scheduled
+from cdmpp.predictor.inputs import Inputs, Rows, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
 from cdmpp.predictor.samples import Samples, make_twins
-from cdmpp.profiler.selection import grouped, workload_of
+from cdmpp.profiler.featurise import Progress, featurise
+from cdmpp.profiler.selection import grouped, select_kernels, select_schedules, usable, workload_of
 from cdmpp.profiler.sources import has_overhead
-from cdmpp.profiler.store import Measurement
+from cdmpp.profiler.splits import draw, schedule_draw, shape_draw
+from cdmpp.profiler.store import Measurement, ScheduleRecord, open_store
+from cdmpp.zoo.catalogue import Device
 
-Progress = Callable[[str, int, int], None]  # stage, done, total
-
-_CHUNK = 250
+Numbers = NDArray[np.int64]
 
 
-def to_samples(rows: Sequence[Measurement], progress: Progress) -> Samples:
-    cases = [(workload_of(row), row.device, row.runtime) for row in rows]
-    queries = reference_queries(cases, lambda programs: _featurise(programs, progress))
-    harnesses = grouped(rows, _harness)
-    numbers = {key: number for number, key in enumerate(harnesses)}
-    limits = {key: _overhead_limit(members) for key, members in harnesses.items()}
-    sizes = Counter((_harness(row), row.dtype) for row in rows)
-    twins, speedup = make_twins(queries)
-    return Samples(
-        to_inputs(queries),
+@dataclass(frozen=True)
+class Dataset:
+    samples: Samples
+    rows: NDArray[np.object_]  # the Measurement or ScheduleRecord behind each sample
+    devices: NDArray[np.str_]
+    workloads: Numbers  # equal on every device
+    tasks: Numbers  # a workload on one device
+    # From 0 to 1, and the same in every store and under every seed. Splits are cuts through these.
+    workload_draw: NDArray[np.float64]
+    record_draw: NDArray[np.float64]
+
+    @property
+    def runtime(self) -> str:
+        return self.samples.inputs.runtime
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def take(self, rows: Rows) -> "Dataset":
+        return replace(self, samples=self.samples.take(rows), **taken(self, rows))
+
+
+def load_datasets(
+    store: Path, budget: int, seed: int, progress: Progress, runtime: str | None = None, device: Device | None = None
+) -> tuple[list[Dataset], Counter[str]]:
+    """Up to `budget` rows for each runtime that the store has, and a count of the unusable rows by reason."""
+    progress("Choosing measurements", 0, 1)
+    with open_store(store) as opened:
+        kernels = [row for row in opened.measurements("vendor") if device in (None, row.device)] if runtime != "tvm" else []
+        schedules = [row for row in opened.schedules() if device in (None, row.device)] if runtime != "vendor" else []
+    kernels, dropped = usable(kernels)
+    kernels, schedules = select_kernels(kernels, budget, seed), select_schedules(schedules, budget, seed)
+    progress("Choosing measurements", 1, 1)
+    datasets = [kernel_dataset(kernels, progress)] if kernels else []
+    if replayed := schedule_dataset(schedules, progress, dropped):
+        datasets.append(replayed)
+    return datasets, dropped
+
+
+def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
+    cases = [(workload_of(row), row.device) for row in rows]
+    queries = reference_queries(cases, lambda programs: featurise(programs, progress)[0])
+
+    def inputs_on(devices: list[Device]) -> Inputs:
+        return library_inputs([query._replace(device=device) for query, device in zip(queries, devices, strict=True)])
+
+    limits = {key: _overhead_limit(members) for key, members in grouped(rows, _harness).items()}
+    twins, speedup = make_twins([row.device for row in rows], inputs_on)
+    samples = Samples(
+        library_inputs(queries),
         latency_us=np.array([row.latency_us for row in rows]),
-        # A case with a hundredth of the rows gets a tenth of the attention.
-        weight=np.array([sizes[_harness(row), row.dtype] ** -0.5 for row in rows]),
-        harness=np.array([numbers[_harness(row)] for row in rows]),
+        weight=_attention(_numbered((_harness(row), row.dtype) for row in rows)),
+        harness=_numbered(map(_harness, rows)),
         overhead_limit_us=np.array([limits[_harness(row)] for row in rows]),
         twins=twins,
         speedup=speedup,
-        harnesses=len(harnesses),
+        harnesses=len(limits),
     )
+    draws = [shape_draw(row.shape) for row in rows], [draw(str(row.id)) for row in rows]
+    return _dataset(samples, rows, [workload for workload, _ in cases], *draws)
+
+
+def schedule_dataset(records: Sequence[ScheduleRecord], progress: Progress, dropped: Counter[str]) -> Dataset | None:
+    """Records that do not replay are counted in `dropped`."""
+    found, failures = featurise(map(program_of, records), progress)
+    dropped.update(f"no replay: {failures[program]}" for program in map(program_of, records) if program in failures)
+    rows = [row for row in records if program_of(row) in found]
+    if not rows:
+        return None
+    asts, devices = [found[program_of(row)] for row in rows], [row.device for row in rows]
+    twins, speedup = make_twins(devices, lambda others: schedule_inputs(asts, others))
+    samples = Samples(
+        schedule_inputs(asts, devices),
+        latency_us=np.array([row.latency_us for row in rows]),
+        weight=_attention(_numbered((row.workload, row.device.name) for row in rows)),
+        harness=np.zeros(len(rows), np.int64),
+        overhead_limit_us=np.zeros(len(rows)),
+        twins=twins,
+        speedup=speedup,
+        harnesses=1,
+    )
+    # A schedule that was timed twice falls on one side.
+    draws = [schedule_draw(row.format, row.workload) for row in rows], [draw(program_of(row).key) for row in rows]
+    return _dataset(samples, rows, [row.workload for row in rows], *draws)
+
+
+def program_of(record: ScheduleRecord) -> Scheduled:
+    return Scheduled(record.format, record.workload, record.schedule)
+
+
+def _dataset(
+    samples: Samples, rows: Sequence[Measurement | ScheduleRecord], workloads: Sequence[Hashable], *draws: list[float]
+) -> Dataset:
+    devices = [row.device.name for row in rows]
+    numbers = _numbered(workloads), _numbered(zip(workloads, devices, strict=True))
+    return Dataset(samples, np.fromiter(rows, object), np.array(devices), *numbers, *map(np.array, draws))
+
+
+def _numbered(keys: Iterable[Hashable]) -> Numbers:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _attention(cases: Numbers) -> NDArray[np.float64]:
+    """A case with a hundredth of the rows gets a tenth of the attention."""
+    return np.bincount(cases)[cases] ** -0.5
 
 
 def _harness(row: Measurement) -> tuple[str, str, str, bool]:
@@ -56,26 +141,3 @@ def _overhead_limit(rows: Sequence[Measurement]) -> float:
         return 0.0
     quickest = float(np.quantile([row.latency_us for row in rows], 0.005))
     return max(0.0, quickest - LAUNCH_CYCLES / rows[0].device.boost_mhz)
-
-
-def _featurise(programs: list[Program], progress: Progress) -> dict[Program, CompactAst]:
-    """Each finished chunk is in the cache, so an interrupted run loses little."""
-    asts = read_cached(programs)
-    missing = [program for program in programs if program not in asts]
-    if len(missing) <= 2 * _CHUNK:
-        return asts | compact_asts(missing)
-    chunks = [missing[i : i + _CHUNK] for i in range(0, len(missing), _CHUNK)]
-    progress("Featurising", len(asts), len(programs))
-    pool = ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn"), _start_worker)
-    try:
-        for done in pool.map(compact_asts, chunks):
-            asts |= done
-            progress("Featurising", len(asts), len(programs))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return asts
-
-
-def _start_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # TVM would import it

@@ -1,20 +1,24 @@
-"""Choose which measurements to train on, and split them by shape."""
+"""Choose which measurements to train on."""
 
-import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from cdmpp.predictor.roofline import roofline
-from cdmpp.predictor.workload import Shape, Workload, canonical, shape_key
+from cdmpp.predictor.workload import Workload, canonical, shape_key
 from cdmpp.profiler.sources import source_named, unfit
-from cdmpp.profiler.store import Measurement
+from cdmpp.profiler.splits import draw
+from cdmpp.profiler.store import Measurement, ScheduleRecord
 
 # A kernel this many times slower than its roofline ran on a library's fallback path.
 _FALLBACK_RATIO = 30
 _MOST_LAUNCH_US = 200
 
+# Replaying a trace takes twenty times as long as following Ansor's steps.
+_MOST_TRACES = 250  # of one task
+
+Row = TypeVar("Row")
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -38,7 +42,7 @@ def usable(rows: Iterable[Measurement]) -> tuple[list[Measurement], Counter[str]
     return kept, dropped
 
 
-def select(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurement]:
+def select_kernels(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurement]:
     """Share the budget among sources and kinds, then devices and dtypes, then sizes, so that rare cases all stay."""
     families = grouped(rows, lambda row: (row.source, row.shape.kind))
     chosen: list[Measurement] = []
@@ -48,17 +52,20 @@ def select(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurem
                 grouped(part, lambda row: int(math.log(row.latency_us))), part_quota, math.sqrt
             ):
                 # Every device prefers the same shapes, which leaves fewer to featurise.
-                chosen += sorted(size, key=lambda row: _draw(row.shape, f"select {seed}"))[:size_quota]
+                chosen += sorted(size, key=lambda row: draw(f"select {seed} {shape_key(row.shape)}"))[:size_quota]
     return chosen
 
 
-def split_of(shape: Shape) -> str:
-    """A shape falls on one side on every device, in every dtype, with any residual and under every seed."""
-    draw = _draw(canonical(Workload(shape, "fp32")).shape, "split")
-    return "train" if draw < 0.8 else "validation" if draw < 0.9 else "test"
+def select_schedules(rows: Sequence[ScheduleRecord], budget: int, seed: int) -> list[ScheduleRecord]:
+    """Share the budget equally among tasks. Within one, take records at random."""
+    tasks = grouped(rows, lambda row: (row.workload, row.device.name))
+    for key, members in tasks.items():
+        members.sort(key=lambda row: draw(f"select {seed} {row.id}"))
+        tasks[key] = members[:_MOST_TRACES] if members[0].format == "metaschedule" else members
+    return [row for members, quota in _shares(tasks, budget) for row in members[:quota]]
 
 
-def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> dict[Key, list[Measurement]]:
+def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -66,15 +73,11 @@ def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> d
 
 
 def _shares(
-    groups: dict[Key, list[Measurement]], budget: int, weight: Callable[[int], float] = lambda count: 1
-) -> Iterable[tuple[list[Measurement], int]]:
+    groups: dict[Key, list[Row]], budget: int, weight: Callable[[int], float] = lambda count: 1
+) -> Iterable[tuple[list[Row], int]]:
     """Share a budget by weight. What a small group cannot use goes to the larger ones."""
     ordered = sorted(groups.values(), key=len)
     for i, group in enumerate(ordered):
         quota = min(len(group), round(budget * weight(len(group)) / sum(weight(len(rest)) for rest in ordered[i:])))
         budget -= quota
         yield group, quota
-
-
-def _draw(shape: Shape, salt: str) -> float:
-    return int.from_bytes(hashlib.blake2b(f"{salt} {shape_key(shape)}".encode(), digest_size=6).digest()) / 2**48

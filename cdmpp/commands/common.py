@@ -16,6 +16,9 @@ T = TypeVar("T")
 format_option = click.option(
     "--format", "format_name", type=click.Choice(FORMATS, case_sensitive=False), default="table", help="Output format."
 )
+predictor_option = click.option(
+    "--predictor", metavar="DIR", help="A folder from `cdmpp train`.  [default: the shipped one]"
+)
 store_option = click.option(
     "--store", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The measurement store (SQLite)."
 )

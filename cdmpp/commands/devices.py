@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from cdmpp.commands.common import format_option
-from cdmpp.render import Column, Report, show
+from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.catalogue import DTYPES, catalogue, find_device
 
@@ -14,25 +14,27 @@ _LABELS = ("name", "title", "architecture", "target", "notes")
 
 @click.command(short_help="List the devices, or describe one.")
 @click.argument("name", required=False, metavar="[D]")
+@click.option("--runtime", metavar="R", default="vendor", help="Whose evidence to show.  [default: vendor]")
 @format_option
-def devices(name: str | None, format_name: str) -> None:
+def devices(name: str | None, runtime: str, format_name: str) -> None:
     """List the catalogue, or describe the device D, with the evidence behind each entry."""
     from cdmpp.predictor.trained import shipped_predictor
 
     predictor = shipped_predictor()
+    predictor.require(runtime)
     entries = [
         {
             **{label: getattr(device, label) for label in _LABELS},
             "aliases": list(device.aliases),
             **device.figures(),
-            "evidence": predictor.evidence(device),
-            "training_rows": predictor.measured(device),
+            "evidence": predictor.evidence(device, runtime),
+            "training_rows": predictor.measured(device, runtime),
             "sources": dict(device.sources),
         }
         for device in (catalogue() if name is None else [find_device(name)])
     ]
     page = _listing(entries) if name is None else _details(entries[0])
-    data = {"format_version": FORMAT_VERSION, "devices": entries}
+    data = {"format_version": FORMAT_VERSION, "runtime": runtime, "devices": entries}
     show(Report(data, [_record(entry) for entry in entries], **page), format_name)
 
 
@@ -44,19 +46,19 @@ def _record(entry: dict[str, Any]) -> dict[str, object]:
 
 def _listing(entries: list[dict[str, Any]]) -> dict[str, Any]:
     numbers = [Column(title, numeric=True) for title in ("GB", "GB/s", "fp32", "fp16")]
+    rows = [
+        [
+            entry["name"],
+            ", ".join(entry["aliases"]),
+            *(f"{entry[key]:.0f}" for key in ("memory_gb", "bandwidth_gbs")),
+            *(f"{peak:g}" if (peak := entry["peak_tflops"].get(dtype)) else "" for dtype in ("fp32", "fp16")),
+            entry["evidence"],
+        ]
+        for entry in entries
+    ]
     return {
         "title": f"{len(entries)} devices",
-        "columns": [Column("Name"), Column("Aliases", wraps=True), *numbers, Column("Evidence")],
-        "rows": [
-            [
-                entry["name"],
-                ", ".join(entry["aliases"]),
-                *(f"{entry[key]:.0f}" for key in ("memory_gb", "bandwidth_gbs")),
-                *(f"{peak:g}" if (peak := entry["peak_tflops"].get(dtype)) else "" for dtype in ("fp32", "fp16")),
-                entry["evidence"],
-            ]
-            for entry in entries
-        ],
+        "sections": [Section("", [Column("Name"), Column("Aliases", wraps=True), *numbers, Column("Evidence")], rows)],
         "notes": ["fp32 and fp16 are dense peaks in TFLOPS. `cdmpp devices NAME` gives every figure and its source."],
     }
 
@@ -76,9 +78,9 @@ def _details(entry: dict[str, Any]) -> dict[str, Any]:
         ("Measured", measured),
         ("Notes", entry["notes"]),
     ]
+    columns = [Column("Source", wraps=True), Column("Figures", wraps=True)]
     return {
         "title": f"{entry['title']} ({entry['name']})",
         "facts": [(name, value) for name, value in facts if value],
-        "columns": [Column("Source", wraps=True), Column("Figures", wraps=True)],
-        "rows": list(entry["sources"].items()),
+        "sections": [Section("", columns, list(entry["sources"].items()))],
     }

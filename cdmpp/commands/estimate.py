@@ -7,10 +7,11 @@ from typing import Any
 import click
 
 import cdmpp
-from cdmpp.commands.common import format_option, parse_dims, parse_shapes, warn, without_torch
+from cdmpp.commands.common import format_option, parse_dims, parse_shapes, predictor_option, warn, without_torch
+from cdmpp.commands.explain import explanation_report
 from cdmpp.e2e.packing import WEIGHT_DTYPES
 from cdmpp.errors import some_of
-from cdmpp.render import Column, Report, show
+from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import Estimate, Kernel
 from cdmpp.units import format_bytes, format_count, format_number
 from cdmpp.zoo.catalogue import DTYPES
@@ -19,9 +20,11 @@ _EVIDENCE = {
     "kernels": "kernels (some were measured on this part)",
     "spec-sheet": "spec-sheet (nothing was measured on this part)",
 }
+_RUNTIMES = {"vendor": "a compiled engine", "tvm": "TVM's own schedules"}
 _CSV_FIELDS = ("model", "device", "runtime", "dtype", "batch", "latency_ms")
 _CSV_TOTALS = ("throughput_per_s", "macs", "peak_memory_bytes", "fits", "evidence", "estimator_id", "fallback_share")
 _CSV_TOKENS = ("weight_dtype", "prompt_tokens", "output_tokens", "ttft_ms", "tpot_ms", "kv_cache_bytes")
+_COLUMNS = (Column("Kernel"), Column("us", True), Column("Share", True), Column("Bound"), Column("Nodes", wraps=True))
 _NODES_SHOWN = 2
 _INPUTS_SHOWN = 4
 
@@ -42,9 +45,11 @@ _INPUTS_SHOWN = 4
 )
 @click.option("--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]")
 @click.option("--output-tokens", type=int, metavar="N", help="Time a decoder making this many.  [default: 128]")
-@click.option("--runtime", metavar="R", help="What runs the model.  [default: vendor]")
+@click.option("--runtime", metavar="R", help="What runs the model: vendor or tvm.  [default: vendor]")
+@click.option("--database", metavar="DIR", help="Take tvm's schedules from this MetaSchedule database.")
+@click.option("--explain", metavar="KERNEL", help="Show the loop nest and compact AST of a kernel, or of a node.")
 @click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price.")
-@click.option("--predictor", metavar="DIR", help="A folder from `cdmpp train`.  [default: the shipped one]")
+@predictor_option
 @click.option("--top", type=click.IntRange(0), default=10, metavar="N", help="Kernels to list.  [default: 10]")
 @format_option
 def estimate(model: str, device: str, top: int, format_name: str, **options: Any) -> None:
@@ -55,7 +60,7 @@ def estimate(model: str, device: str, top: int, format_name: str, **options: Any
     """
     with without_torch():
         result = cdmpp.estimate(model, device, **options)
-    show(_report(result, top), format_name)
+    show(explanation_report(result) if result.explanation else _report(result, top), format_name)
     for notice in result.warnings:
         warn(notice.message)
 
@@ -77,7 +82,7 @@ def _report(result: Estimate, top: int) -> Report:
         ("Memory", memory if result.fits else f"{memory}: does not fit"),
         ("Work", f"{format_count(result.macs)} multiply-accumulates in {len(result.kernels)} kernels"),
         ("Bound by", shares),
-        ("Runtime", f"{result.runtime} (a compiled engine; device time, no host copies)"),
+        ("Runtime", f"{result.runtime} ({_RUNTIMES[result.runtime]}; device time, no host copies)"),
         ("Dtype", dtype),
         ("Inputs", some_of(inputs, _INPUTS_SHOWN)),
         ("Evidence", _EVIDENCE[result.evidence] + "; never checked on a whole model of this kind" * unchecked),
@@ -90,15 +95,7 @@ def _report(result: Estimate, top: int) -> Report:
         records=[_record(result, kernel) for kernel in result.kernels],
         title=f"{result.model} on {result.device_title} ({result.device})",
         facts=facts,
-        caption="Costliest kernels",
-        columns=[
-            Column("Kernel"),
-            Column("us", True),
-            Column("Share", True),
-            Column("Bound"),
-            Column("Nodes", wraps=True),
-        ],
-        rows=[_row(result, kernel) for kernel in costliest],
+        sections=[Section("Costliest kernels", _COLUMNS, [_row(result, kernel) for kernel in costliest])],
         notes=result.assumptions,
     )
 
@@ -138,4 +135,5 @@ def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
         "kernel": kernel.name,
         **{name: getattr(kernel, name) for name in ("start_us", "latency_us", "bound", "source", "phase", "runs")},
         "nodes": " ".join(kernel.nodes),
+        "schedule": kernel.schedule,
     }

@@ -9,7 +9,7 @@ import click
 
 from cdmpp.commands.common import format_option, progress_bars, store_option, warn
 from cdmpp.errors import DataError
-from cdmpp.render import Column, Report, show
+from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.catalogue import find_device
 
@@ -50,6 +50,9 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
     entries = _entries(outcome.files)
     has_logs = any(file.format != "table" for file in outcome.files)
     labels = {"path": "Input", "device": "Device"} if has_logs else {"path": "Table"}
+    columns = [Column(title, wraps=key == "path") for key, title in labels.items()]
+    columns += [Column(title, True) for title in _COUNTS.values()]
+    rows = [[*(entry[key] or "" for key in labels), *(f"{entry[key]:,}" for key in _COUNTS)] for entry in entries]
     report = Report(
         data={
             "format_version": FORMAT_VERSION,
@@ -60,11 +63,7 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
         },
         records=[{key: entry[key] for key in ("path", *_COUNTS, "device")} for entry in entries],
         title=f"Added {sum(entry['added'] for entry in entries):,} measurements. {store} holds {total:,}.",
-        columns=[
-            *(Column(title, wraps=key == "path") for key, title in labels.items()),
-            *(Column(title, True) for title in _COUNTS.values()),
-        ],
-        rows=[[*(entry[key] or "" for key in labels), *(f"{entry[key]:,}" for key in _COUNTS)] for entry in entries],
+        sections=[Section("", columns, rows)],
         notes=_notes(outcome.files),
     )
     show(report, format_name)

@@ -28,7 +28,7 @@ class Term(NamedTuple):
 
 class Read(NamedTuple):
     stage: str
-    index: tuple[tuple[Term, ...], ...]  # a sum of terms for each dimension
+    indices: tuple[tuple[Term, ...], ...]  # a sum of terms for each dimension
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class _Slide(NamedTuple):
 
 
 def workload_of(module: tvm.IRModule) -> Workload | None:
-    """The canonical workload, as `describe.workload` gives it for a task. None if no shape describes the function."""
+    """The workload, in canonical form. None if no shape describes the function."""
     (function,) = module.functions.values()
     if (program := read_program(function)) is None:
         return None

@@ -56,7 +56,7 @@ def _computed(stage: Stage, sources: list[te.Tensor], neutral: Expr) -> te.Tenso
 
 
 def _load(source: te.Tensor, read: Read, axes: Sequence[Expr]) -> Expr:
-    return source(*(sum(axes[axis] // divisor * scale for axis, scale, divisor in terms) for terms in read.index))
+    return source(*(sum(axes[axis] // divisor * scale for axis, scale, divisor in terms) for terms in read.indices))
 
 
 def _padded(stage: Stage, source: te.Tensor, point: Sequence[Expr], neutral: Expr) -> Expr:

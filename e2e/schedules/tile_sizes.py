@@ -39,14 +39,14 @@ class TileSampler:
     def __init__(self, stage: Stage, dtype: str) -> None:
         self._stage, self._width = stage, np.dtype(dtype).itemsize
         rank = len(stage.shape)
-        terms = [[term for dimension in read.index for term in dimension] for read in stage.reads]
+        terms = [[term for dimension in read.indices for term in dimension] for read in stage.reads]
         left, right = ({term.axis for term in operand} for operand in terms)
         self._last = rank - 1
         # A tile reuses one operand along the last axis, and the other along the axes that the first alone has.
         crossing = left - right if self._last in right else right - left
         self._crossing = [axis for axis in reversed(range(self._last)) if axis in crossing]
         self._others = [axis for axis in reversed(range(self._last)) if axis not in crossing]
-        windows = {term.axis for dimension in stage.reads[0].index if len(dimension) > 1 for term in dimension}
+        windows = {term.axis for dimension in stage.reads[0].indices if len(dimension) > 1 for term in dimension}
         self._channel = next((i for i in range(len(stage.reduction)) if rank + i not in windows), None)
         self._divided = [term for operand in terms for term in operand if term.divisor > 1]
 
@@ -131,7 +131,7 @@ def _two_levels(extent: int, random: Random) -> list[int]:
 
 def _tile(read: Read, extents: Sequence[int]) -> list[int]:
     """The box that holds what the given extents of the axes read."""
-    return [1 + sum([(extents[axis] - 1) // divisor * scale for axis, scale, divisor in terms]) for terms in read.index]
+    return [1 + sum([(extents[axis] - 1) // divisor * scale for axis, scale, divisor in terms]) for terms in read.indices]
 
 
 def _fetch(tile: Sequence[int], threads: int, random: Random) -> tuple[int, int]:

@@ -1,0 +1,54 @@
+"""What `cdmpp estimate --explain` prints."""
+
+from cdmpp.errors import some_of
+from cdmpp.render import Column, Report, Section
+from cdmpp.result import Estimate, ExplainedProgram
+from cdmpp.units import format_count, format_number
+
+_SCHEDULES = {
+    "reference": "the reference tiling, which stands for a library's kernel",
+    "candidate": "the predictor's pick among seeded schedules",
+    "database": "the database's fastest record",
+}
+_NODES_SHOWN = 6
+_WRITTEN_OUT = 10_000  # larger figures get a suffix, so that many leaves fit side by side
+
+
+def explanation_report(result: Estimate) -> Report:
+    names = list(dict.fromkeys(program.kernel for program in result.explanation))
+    kernels = [kernel for kernel in result.kernels if kernel.name in names]
+    latency_us = sum(kernel.latency_us * kernel.runs for kernel in kernels)
+    return Report(
+        data=result.to_dict(),
+        records=[
+            {"kernel": program.kernel, "program": number, "leaf": i, "position": leaf.position, **leaf.features}
+            for number, program in enumerate(result.explanation, 1)
+            for i, leaf in enumerate(program.compact_ast, 1)
+        ],
+        title=f"{', '.join(names)} of {result.model} on {result.device_title} ({result.device})",
+        facts=[
+            ("Latency", f"{format_number(latency_us)} us of the model's {format_number(result.latency_ms)} ms"),
+            ("Runtime", result.runtime),
+            ("Dtype", kernels[0].dtype),
+            ("Nodes", some_of([node for kernel in kernels for node in kernel.nodes], _NODES_SHOWN)),
+        ],
+        sections=[section for program in result.explanation for section in _sections(program)],
+        notes=["The network reads each figure as log2(1 + x). Those that are 0 in every leaf are not listed."],
+    )
+
+
+def _sections(program: ExplainedProgram) -> list[Section]:
+    time = f"{format_number(program.latency_us)} us" + f" x {program.runs}" * (program.runs > 1)
+    leaves = [{"position": leaf.position, **leaf.features} for leaf in program.compact_ast]
+    return [
+        Section(f"Loop nest of {program.kernel} ({time}): {_SCHEDULES[program.schedule]}", lines=program.loop_nest),
+        Section(
+            "Compact AST",
+            [Column("Figure"), *(Column(f"Leaf {i}", True) for i in range(1, len(leaves) + 1))],
+            [[name, *(_figure(leaf[name]) for leaf in leaves)] for name in leaves[0] if any(x[name] for x in leaves)],
+        ),
+    ]
+
+
+def _figure(value: float) -> str:
+    return f"{value:.4g}" if value < _WRITTEN_OUT else format_count(round(value))

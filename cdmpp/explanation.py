@@ -1,0 +1,29 @@
+"""The answer to `--explain`: the programs that were scored for one kernel."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from cdmpp.e2e.explain import leaf_figures, loop_nest
+from cdmpp.e2e.pipeline import Step
+from cdmpp.errors import Error, some_of, suggestion
+from cdmpp.predictor.leaves import compact_ast
+from cdmpp.result import AstLeaf, ExplainedProgram
+
+
+def explained(wanted: str, steps: Mapping[str, Step]) -> Iterator[ExplainedProgram]:
+    """`wanted` names a kernel, or a node, which stands for every kernel that it is in."""
+    names = [wanted] if wanted in steps else [name for name, step in steps.items() if wanted in step.task.node_names]
+    if not names:
+        known = [*steps, *(node for step in steps.values() for node in step.task.node_names)]
+        hint = suggestion(str(wanted), known) or f" The kernels are {some_of(list(steps), 3)}."
+        raise Error(f"--explain: no kernel is called '{wanted}', or holds a node of that name.{hint}")
+    if not any(steps[name].price.programs for name in names):
+        raise Error(f"--explain: {names[0]} has a fallback price, so no program was scored for it.")
+    for name in names:
+        counts = Counter(scored for scored, count in steps[name].price.programs for _ in range(count))
+        for scored, runs in counts.items():
+            tree = scored.program.tree()
+            ast = compact_ast(tree)
+            leaves = tuple(map(AstLeaf, ast.positions, leaf_figures(ast)))
+            latency = round(scored.latency_us, 4)
+            yield ExplainedProgram(name, scored.origin, latency, runs, tuple(loop_nest(tree)), leaves)

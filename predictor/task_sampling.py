@@ -1,0 +1,27 @@
+"""Choose the tasks that are most worth measuring on a new device."""
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.cluster import KMeans
+from sklearn.preprocessing import minmax_scale
+
+from cdmpp.predictor.inputs import Inputs
+
+
+def sample_tasks(programs: Inputs, tasks: NDArray[np.int64], count: int, seed: int) -> list[int]:
+    """CDMPP's rule: cluster the programs, and give each cluster, largest first, its nearest task that is still free.
+
+    `tasks` has the task of each program. No latency is read.
+    """
+    names, members = np.unique(tasks, return_inverse=True)
+    if count >= len(names):
+        return [int(name) for name in names]
+    points = minmax_scale(programs.leaves.reshape(len(programs), -1))
+    clusters = KMeans(count, n_init=1, random_state=seed).fit(points)
+    distances, sizes = clusters.transform(points), np.bincount(members)
+    chosen: list[int] = []
+    for cluster in np.argsort(-np.bincount(clusters.labels_, minlength=count), kind="stable"):
+        mean = np.bincount(members, distances[:, cluster]) / sizes
+        mean[chosen] = np.inf
+        chosen.append(int(mean.argmin()))
+    return [int(name) for name in names[chosen]]
