@@ -10,6 +10,7 @@ import click
 from cdmpp import __version__
 from cdmpp.commands.devices import devices
 from cdmpp.commands.estimate import estimate
+from cdmpp.commands.evaluate import evaluate
 from cdmpp.commands.import_ import import_
 from cdmpp.commands.train import train
 from cdmpp.errors import Error
@@ -43,7 +44,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[estimate, devices, import_, train],
+    commands=[estimate, devices, import_, train, evaluate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="cdmpp")

@@ -67,7 +67,9 @@ def fit(
     for epoch in range(first, settings.epochs):
         random = np.random.default_rng([seed, epoch])
         torch.manual_seed(int(random.integers(2**31)))
-        draws = [random.choice(len(s), (steps, math.ceil(len(s) / steps)), p=s.weight / s.weight.sum()) for s in training]
+        draws = [
+            random.choice(len(s), (steps, math.ceil(len(s) / steps)), p=s.weight / s.weight.sum()) for s in training
+        ]
         for step in range(steps):
             for samples, rows in zip(training, draws, strict=True):
                 runtime = samples.inputs.runtime
@@ -81,7 +83,9 @@ def fit(
         if checkpoint:
             _save(checkpoint, epoch + 1, optimiser)
         on_epoch(epoch + 1)
-    return Fitted(network.eval(), {name: share.detach().sigmoid().double().numpy() for name, share in overheads.items()})
+    return Fitted(
+        network.eval(), {name: share.detach().sigmoid().double().numpy() for name, share in overheads.items()}
+    )
 
 
 def _loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -121,7 +125,9 @@ def _encode(network: Network, inputs: Inputs) -> Tensor:
         counts[torch.rand(len(counts)).numpy() < settings.program_dropout[inputs.runtime]] = 0
     codes = torch.zeros(len(counts), settings.hidden)
     if groups := [(np.flatnonzero(counts == count), count) for count in np.unique(counts) if count]:
-        programs = [network.encode(*(_tensor(x[rows, :n]) for x in (inputs.leaves, inputs.positions))) for rows, n in groups]
+        programs = [
+            network.encode(*(_tensor(x[rows, :n]) for x in (inputs.leaves, inputs.positions))) for rows, n in groups
+        ]
         shown = np.concatenate([rows for rows, _ in groups])
         codes[shown] = network.head(inputs.runtime).program_encoder(torch.cat(programs))
     return codes

@@ -96,7 +96,9 @@ class _Nest:
 
     def __init__(self, leaf: Leaf, storage: dict[Buffer, _Storage]) -> None:
         used = {digit.loop for access in (leaf.write, *leaf.reads) for index in access.indices for digit in index}
-        barrier = frozenset().union(*(s.fixed for a in (leaf.write, *leaf.reads) if (s := storage[a.buffer]).scope == "shared"))
+        barrier = frozenset().union(
+            *(s.fixed for a in (leaf.write, *leaf.reads) if (s := storage[a.buffer]).scope == "shared")
+        )
         self.level: dict[Loop, int] = {}
         self.trips = [1.0] * (_GRID + 1)
         self.serial: list[Loop] = []  # innermost first
@@ -113,7 +115,15 @@ class _Nest:
                 body *= loop.extent
                 self.unrolled = body if body <= leaf.unroll or kind == "unrolled" else self.unrolled
                 surely = body <= max(self.unrolled, _SURELY_UNROLLED)
-                level = _OUTER if loop in barrier else _UNROLLED if surely else _BODY if body <= _PERHAPS_UNROLLED else _STAGE
+                level = (
+                    _OUTER
+                    if loop in barrier
+                    else _UNROLLED
+                    if surely
+                    else _BODY
+                    if body <= _PERHAPS_UNROLLED
+                    else _STAGE
+                )
             elif kind in ("vector", "vthread"):
                 level = _VECTOR if kind == "vector" else _UNROLLED
             else:
@@ -232,4 +242,17 @@ def _access(access: Access, storage: _Storage, nest: _Nest, *, writes: bool) -> 
         rolled = requests if writes else unrolled * trips[_BODY] * trips[_STAGE] * trips[_OUTER]
         traffic = _Traffic(live, shared_requests=requests, shared_turns=cost * requests, rolled_turns=cost * rolled)
     scopes = scope == "global", scope == "shared", scope == "local"
-    return [*scopes, width, unique, block, thread, body, requests, cover(warp)[0], cost, run, block_run, alignment], traffic
+    return [
+        *scopes,
+        width,
+        unique,
+        block,
+        thread,
+        body,
+        requests,
+        cover(warp)[0],
+        cost,
+        run,
+        block_run,
+        alignment,
+    ], traffic

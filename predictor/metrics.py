@@ -24,7 +24,9 @@ def error_summary(predicted: ArrayLike, measured: ArrayLike) -> dict[str, float]
 def ranking_summary(predicted: Prediction, measured: Times, tasks: NDArray[np.int64]) -> dict[str, float | None]:
     """How well the schedules of each task are put in order. A task is a workload on a device; it needs two times."""
     order = np.argsort(tasks, kind="stable")
-    groups = [rows for rows in np.split(order, np.flatnonzero(np.diff(tasks[order])) + 1) if np.ptp(measured[rows])]
+    groups = [
+        rows for rows in np.split(order, np.flatnonzero(np.diff(tasks[order])) + 1) if len(set(measured[rows])) > 1
+    ]
     if not groups:
         return {"ranked_tasks": 0} | dict.fromkeys(("pairwise", "top1", "top5", "top1_by_latency"))
     shares = [_in_order(predicted.latency_us[rows], measured[rows]) for rows in groups]

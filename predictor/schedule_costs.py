@@ -29,9 +29,21 @@ _DIRECT = [
     NAMES.index(name)
     for name in (
         *("threads", "vthreads", "vector", "innermost", "depth", "unroll_limit", "unrolled", "selects"),
-        *("reduction_threads", "independent", "register_steps", "rolled_totals", "kernel_shared_bytes", "kernel_local_bytes", "live_bytes"),
+        *(
+            "reduction_threads",
+            "independent",
+            "register_steps",
+            "rolled_totals",
+            "kernel_shared_bytes",
+            "kernel_local_bytes",
+            "live_bytes",
+        ),
         *("write.thread_unique", "write.body_unique", "write.thread_run"),
-        *(f"{read}.{column}" for read in ("read1", "read2") for column in ("thread_unique", "body_unique", "warp_unique", "warp_cost", "thread_run")),
+        *(
+            f"{read}.{column}"
+            for read in ("read1", "read2")
+            for column in ("thread_unique", "body_unique", "warp_unique", "warp_cost", "thread_run")
+        ),
     )
 ]
 
@@ -80,7 +92,9 @@ def schedule_costs(leaves: Floats, device: Device) -> ScheduleCosts:
 
     totals = column("kernel_local_bytes") / 4
     allowed = np.minimum(_REGISTERS_PER_THREAD, _REGISTERS / (warps * lanes))
-    wanted = _ADDRESS_REGISTERS + totals + np.minimum(column("live_bytes").max(1, keepdims=True) / 4, _MOST_LIVE_REGISTERS)
+    wanted = (
+        _ADDRESS_REGISTERS + totals + np.minimum(column("live_bytes").max(1, keepdims=True) / 4, _MOST_LIVE_REGISTERS)
+    )
     spilt = np.clip((_ADDRESS_REGISTERS + totals - allowed) / np.maximum(totals, 1), 0, 1)
     by_registers = _REGISTERS / (warps * lanes * np.minimum(wanted, allowed))
     by_shared = device.shared_kb_per_sm * 1024 / count("kernel_shared_bytes")
@@ -115,7 +129,14 @@ def schedule_costs(leaves: Floats, device: Device) -> ScheduleCosts:
 
     main = np.arange(len(leaves)), np.argmax(by_leaf.issue * (arithmetic + 1) * (trips > 0), axis=1)
     of_main = (
-        *(resident * warps, resident, fit, waves.clip(max=64), per_sm * device.sm_count / blocks, waves * resident / per_sm),
+        *(
+            resident * warps,
+            resident,
+            fit,
+            waves.clip(max=64),
+            per_sm * device.sm_count / blocks,
+            waves * resident / per_sm,
+        ),
         *(warps * lanes / threads, wanted / allowed, by_registers.clip(max=64), by_shared.clip(max=64), 0.02 + spilt),
         *(trips / count("barriers") + 1, count("barriers").clip(max=256), 0.01 + shared_loads / (trips + 1)),
         (_ADDRESS_REGISTERS + totals) / allowed,
@@ -123,7 +144,9 @@ def schedule_costs(leaves: Floats, device: Device) -> ScheduleCosts:
         np.where(count("rolled_totals") > 1, count("register_steps"), 1),
     )
     shares = [time / base for time in (*limits, launch, compute, memory)]
-    parts = [(time * (column("write.shared") > 0.5)).sum(1) / base for time in (by_leaf.issue, by_leaf.l1, by_leaf.waiting)]
+    parts = [
+        (time * (column("write.shared") > 0.5)).sum(1) / base for time in (by_leaf.issue, by_leaf.l1, by_leaf.waiting)
+    ]
     features = [
         *shares,
         *(np.log(0.01 + share) for share in (*shares, *parts, (turns * column("rolled_turns")).sum(1) / base)),
@@ -131,4 +154,6 @@ def schedule_costs(leaves: Floats, device: Device) -> ScheduleCosts:
         np.log(np.clip(memory * bytes_per_us / (device.l2_mb * 2**20), 1 / 8, 8)),
     ]
     floor = np.maximum.reduce([launch / 2, compute / 2, memory / L2_GAIN])
-    return ScheduleCosts(limits, launch, compute, memory, base, floor, np.column_stack([*features, leaves[main][:, _DIRECT]]))
+    return ScheduleCosts(
+        limits, launch, compute, memory, base, floor, np.column_stack([*features, leaves[main][:, _DIRECT]])
+    )

@@ -4,34 +4,35 @@ import hashlib
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
+from cdmpp.predictor.inputs import Rows
 from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.trained import FORMAT_VERSION, spec_digest
-from cdmpp.profiler.selection import grouped, workload_of
+from cdmpp.profiler.dataset import Dataset
+from cdmpp.profiler.selection import grouped
 from cdmpp.profiler.sources import source_named
-from cdmpp.profiler.store import Measurement
 
 
 def make_card(
-    *,
     network: bytes,
+    weights: int,
     store: Path,
     out: Path,
     settings: Settings,
-    rows: Sequence[Measurement],
+    only: str | None,
+    runtimes: Mapping[str, Mapping[str, Any]],
     dropped: Counter[str],
-    weights: int,
-    errors: Mapping[str, Mapping[str, float]],
-    interval: Mapping[str, tuple[float, float]],
 ) -> dict[str, Any]:
+    """`only` is the runtime that the command named, if any."""
     # Cards are shared, so they keep no absolute path.
     paths = [path.name if path.is_absolute() else path.as_posix() for path in (store, out)]
-    flags = [f"--{name} {getattr(settings, name)}" for name in ("seed", "rows", "epochs", "members")]
+    flags = [f"--{name} {getattr(settings, name)}" for name in ("seed", "rows", "epochs", "members", "label")]
+    flags += [f"--runtime {only}"] if only else []
     return {
         "format_version": FORMAT_VERSION,
         "program_version": PROGRAM_VERSION,
@@ -39,42 +40,50 @@ def make_card(
         "command": f"cdmpp train --store {shlex.quote(paths[0])} --out {shlex.quote(paths[1])} {' '.join(flags)}",
         "settings": asdict(settings),
         "weights": weights,
-        "errors": errors,
-        "interval": interval,
-        "sources": {
-            name: asdict(source_named(name)) | {"rows": len(members)}
-            for name, members in sorted(grouped(rows, lambda row: row.source).items())
-        },
-        "devices": {
-            name: {"spec": spec_digest(members[0].device), "rows": _coverage(members)}
-            for name, members in sorted(grouped(rows, lambda row: row.device.name).items())
-        },
+        "runtimes": runtimes,
         "dropped": dict(dropped.most_common()),
     }
 
 
-def _coverage(rows: Sequence[Measurement]) -> dict[str, dict[str, int]]:
-    kinds = sorted(grouped(rows, lambda row: workload_of(row).shape.kind).items())
-    return {kind: dict(sorted(Counter(row.dtype for row in members).items())) for kind, members in kinds}
+def runtime_entry(
+    train: Dataset, unit: str, errors: Mapping[str, Mapping[str, float]], interval: Mapping[str, tuple[float, float]]
+) -> dict[str, Any]:
+    return {
+        "split": unit,
+        "errors": errors,
+        "interval": interval,
+        "sources": {
+            name: asdict(source_named(name)) | {"rows": count}
+            for name, count in sorted(Counter(row.source for row in train.rows).items())
+        },
+        "devices": {
+            name: {"spec": spec_digest(rows[0].device), "rows": _coverage(train, train.devices == name)}
+            for name, rows in sorted(grouped(train.rows, lambda row: row.device.name).items())
+        },
+    }
+
+
+def _coverage(data: Dataset, rows: Rows) -> dict[str, dict[str, int]]:
+    kinds, dtypes = data.kinds[rows], data.dtypes[rows]
+    return {str(kind): dict(sorted(Counter(dtypes[kinds == kind].tolist()).items())) for kind in sorted(set(kinds))}
 
 
 def card_text(card: Mapping[str, Any]) -> str:
-    sources = [
-        [name, s["project"], s["version"], s["licence"], f"{s['rows']:,}"] for name, s in card["sources"].items()
-    ]
-    errors = [
-        [name, f"{e['records']:,}", f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for name, e in card["errors"].items()
-    ]
-    devices = [
-        [name, "; ".join(f"{kind} ({', '.join(dtypes)})" for kind, dtypes in device["rows"].items())]
-        for name, device in card["devices"].items()
-    ]
-    ranges = [[vendor, str(low), str(high)] for vendor, (low, high) in card["interval"].items()]
+    runtimes = card["runtimes"].items()
+
+    def rows(field: str, cells: Callable[[Any], list[str]]) -> list[list[str]]:
+        return [[runtime, name, *cells(value)] for runtime, entry in runtimes for name, value in entry[field].items()]
+
+    sources = rows("sources", lambda s: [s["project"], s["version"], s["licence"], f"{s['rows']:,}"])
+    errors = rows("errors", lambda e: [f"{e['records']:,}", f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"])
+    devices = rows("devices", lambda d: ["; ".join(f"{kind} ({', '.join(of)})" for kind, of in d["rows"].items())])
+    ranges = rows("interval", lambda factors: list(map(str, factors)))
+    splits = " and ".join(f"by {entry['split']} for `{runtime}`" for runtime, entry in runtimes)
     return f"""\
 # Predictor card
 
-This predictor prices kernels for the `vendor` runtime. It averages {card["settings"]["members"]} networks with \
-{card["weights"]:,} weights in all,
+This predictor prices kernels for {" and ".join(f"`{runtime}`" for runtime, _ in runtimes)}. It averages \
+{card["settings"]["members"]} networks with {card["weights"]:,} weights in all,
 and learned from measured kernels only: no whole-model latency went into it. After `cdmpp import` of the sources
 below, this command made it, and wrote this card:
 
@@ -84,31 +93,33 @@ below, this command made it, and wrote this card:
 
 The measurements are the work of these projects. Rows are those in the training split.
 
-{_table(["Source", "Project", "Version", "Licence", "Rows"], sources)}
+{_table(["Runtime", "Source", "Project", "Version", "Licence", "Rows"], sources)}
 
-Rows that were set aside before sampling:
+Rows that were set aside:
 
 {_table(["Reason", "Rows"], [[reason, f"{count:,}"] for reason, count in card["dropped"].items()])}
 
 ## Error on single kernels
 
-The split is by shape, so no validation or test shape was trained on, on any device or in any dtype. Each prediction
-includes the overhead learned for the row's timing harness. Where a chip is left out, a separate network was trained
-without any part that has its compiler target, and rows dominated by launch overhead are not scored.
+The split is {splits}.
+A split by workload keeps each validation or test shape out of training on every device and in every dtype. Each
+prediction includes the overhead learned for the row's timing harness. Where a chip is left out, a separate network was
+trained, for a third of the epochs, without any part that has its compiler target, and rows dominated by launch overhead
+are not scored.
 
-{_table(["Kernels", "Records", "MAPE", "Median error"], errors)}
+{_table(["Runtime", "Kernels", "Records", "MAPE", "Median error"], errors)}
 
 `interval_ms` is the estimate times these factors: the 10th and 90th percentiles of measured over predicted time on
 validation kernels, with their chip left out if the store has more than one.
 
-{_table(["Vendor", "Low", "High"], ranges)}
+{_table(["Runtime", "Vendor", "Low", "High"], ranges)}
 
 ## What was measured on each device
 
-Every other pair of kind and dtype, and every other device, follows from the roofline and from these. A 1x1
+Every other pair of kind and dtype, and every other device, follows from the physical base and from these. A 1x1
 convolution counts as a matmul.
 
-{_table(["Device", "Kinds of kernel"], devices)}
+{_table(["Runtime", "Device", "Kinds of kernel"], devices)}
 """
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +15,17 @@ from cdmpp.predictor.inputs import Inputs, Rows, library_inputs, schedule_inputs
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
 from cdmpp.predictor.samples import Samples, make_twins
 from cdmpp.profiler.featurise import Progress, featurise
+from cdmpp.profiler.identity import Identity, draw, kernel_identity, schedule_identity
 from cdmpp.profiler.selection import grouped, select_kernels, select_schedules, usable, workload_of
 from cdmpp.profiler.sources import has_overhead
-from cdmpp.profiler.splits import draw, schedule_draw, shape_draw
 from cdmpp.profiler.store import Measurement, ScheduleRecord, open_store
 from cdmpp.zoo.catalogue import Device
 
 Numbers = NDArray[np.int64]
+Row = TypeVar("Row", Measurement, ScheduleRecord)
+
+NOT_CHOSEN = "beyond the budget of --rows"
+_MOST_OVERHEAD = 0.2
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,9 @@ class Dataset:
     samples: Samples
     rows: NDArray[np.object_]  # the Measurement or ScheduleRecord behind each sample
     devices: NDArray[np.str_]
-    workloads: Numbers  # equal on every device
     tasks: Numbers  # a workload on one device
+    kinds: NDArray[np.str_]
+    dtypes: NDArray[np.str_]
     # From 0 to 1, and the same in every store and under every seed. Splits are cuts through these.
     workload_draw: NDArray[np.float64]
     record_draw: NDArray[np.float64]
@@ -38,6 +44,16 @@ class Dataset:
     def runtime(self) -> str:
         return self.samples.inputs.runtime
 
+    @property
+    def chips(self) -> NDArray[np.str_]:
+        """Parts with one compiler target count as one chip."""
+        return np.array([row.device.target or row.device.name for row in self.rows])
+
+    @property
+    def clear_of_overhead(self) -> NDArray[np.bool]:
+        """The other rows say little about their kernel unless their harness's overhead is known."""
+        return self.samples.overhead_limit_us <= _MOST_OVERHEAD * self.samples.latency_us
+
     def __len__(self) -> int:
         return len(self.samples)
 
@@ -45,16 +61,27 @@ class Dataset:
         return replace(self, samples=self.samples.take(rows), **taken(self, rows))
 
 
+def stored_device(store: Path, name: str) -> str | None:
+    """A store may hold devices that the catalogue lacks, such as a CPU or one from a spec file."""
+    with open_store(store) as opened:
+        return next((known for known in opened.devices() if known.lower() == name.strip().lower()), None)
+
+
 def load_datasets(
-    store: Path, budget: int, seed: int, progress: Progress, runtime: str | None = None, device: Device | None = None
+    store: Path, budget: int, seed: int, progress: Progress, runtime: str | None = None, device: str | None = None
 ) -> tuple[list[Dataset], Counter[str]]:
-    """Up to `budget` rows for each runtime that the store has, and a count of the unusable rows by reason."""
+    """Up to `budget` rows for each runtime that the store has, and a count of the other rows by reason."""
+
+    def wanted(rows: Iterable[Row], theirs: str) -> list[Row]:
+        return [row for row in rows if device in (None, row.device.name)] if runtime in (None, theirs) else []
+
     progress("Choosing measurements", 0, 1)
     with open_store(store) as opened:
-        kernels = [row for row in opened.measurements("vendor") if device in (None, row.device)] if runtime != "tvm" else []
-        schedules = [row for row in opened.schedules() if device in (None, row.device)] if runtime != "vendor" else []
+        kernels, schedules = wanted(opened.measurements("vendor"), "vendor"), wanted(opened.schedules(), "tvm")
     kernels, dropped = usable(kernels)
+    available = len(kernels) + len(schedules)
     kernels, schedules = select_kernels(kernels, budget, seed), select_schedules(schedules, budget, seed)
+    dropped += Counter({NOT_CHOSEN: available - len(kernels) - len(schedules)})
     progress("Choosing measurements", 1, 1)
     datasets = [kernel_dataset(kernels, progress)] if kernels else []
     if replayed := schedule_dataset(schedules, progress, dropped):
@@ -81,8 +108,8 @@ def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
         speedup=speedup,
         harnesses=len(limits),
     )
-    draws = [shape_draw(row.shape) for row in rows], [draw(str(row.id)) for row in rows]
-    return _dataset(samples, rows, [workload for workload, _ in cases], *draws)
+    identities = [kernel_identity(row.shape, row.dtype) for row in rows]
+    return _dataset(samples, rows, [workload for workload, _ in cases], identities, [str(row.id) for row in rows])
 
 
 def schedule_dataset(records: Sequence[ScheduleRecord], progress: Progress, dropped: Counter[str]) -> Dataset | None:
@@ -104,9 +131,8 @@ def schedule_dataset(records: Sequence[ScheduleRecord], progress: Progress, drop
         speedup=speedup,
         harnesses=1,
     )
-    # A schedule that was timed twice falls on one side.
-    draws = [schedule_draw(row.format, row.workload) for row in rows], [draw(program_of(row).key) for row in rows]
-    return _dataset(samples, rows, [row.workload for row in rows], *draws)
+    identities = [schedule_identity(row.format, row.workload) for row in rows]
+    return _dataset(samples, rows, [row.workload for row in rows], identities, [program_of(row).key for row in rows])
 
 
 def program_of(record: ScheduleRecord) -> Scheduled:
@@ -114,11 +140,17 @@ def program_of(record: ScheduleRecord) -> Scheduled:
 
 
 def _dataset(
-    samples: Samples, rows: Sequence[Measurement | ScheduleRecord], workloads: Sequence[Hashable], *draws: list[float]
+    samples: Samples,
+    rows: Sequence[Measurement | ScheduleRecord],
+    workloads: Sequence[Hashable],
+    identities: Sequence[Identity],
+    records: Sequence[str],
 ) -> Dataset:
+    """Rows with equal `records`, as when a schedule was timed twice, fall on one side of a split by record."""
     devices = [row.device.name for row in rows]
-    numbers = _numbered(workloads), _numbered(zip(workloads, devices, strict=True))
-    return Dataset(samples, np.fromiter(rows, object), np.array(devices), *numbers, *map(np.array, draws))
+    kinds, dtypes, draws = map(np.array, zip(*identities, strict=True))
+    tasks, record_draws = _numbered(zip(workloads, devices, strict=True)), np.array(list(map(draw, records)))
+    return Dataset(samples, np.fromiter(rows, object), np.array(devices), tasks, kinds, dtypes, draws, record_draws)
 
 
 def _numbered(keys: Iterable[Hashable]) -> Numbers:

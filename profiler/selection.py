@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.workload import Workload, canonical, shape_key
+from cdmpp.profiler.identity import draw
 from cdmpp.profiler.sources import source_named, unfit
-from cdmpp.profiler.splits import draw
 from cdmpp.profiler.store import Measurement, ScheduleRecord
 
 # A kernel this many times slower than its roofline ran on a library's fallback path.
@@ -16,7 +16,7 @@ _FALLBACK_RATIO = 30
 _MOST_LAUNCH_US = 200
 
 # Replaying a trace takes twenty times as long as following Ansor's steps.
-_MOST_TRACES = 250  # of one task
+_MOST_TRACES = 250  # of one task, where records must be left out anyway
 
 Row = TypeVar("Row")
 Key = TypeVar("Key", bound=Hashable)
@@ -58,6 +58,8 @@ def select_kernels(rows: Sequence[Measurement], budget: int, seed: int) -> list[
 
 def select_schedules(rows: Sequence[ScheduleRecord], budget: int, seed: int) -> list[ScheduleRecord]:
     """Share the budget equally among tasks. Within one, take records at random."""
+    if len(rows) <= budget:
+        return list(rows)
     tasks = grouped(rows, lambda row: (row.workload, row.device.name))
     for key, members in tasks.items():
         members.sort(key=lambda row: draw(f"select {seed} {row.id}"))

@@ -112,8 +112,12 @@ class Store:
 
         return self._insert("schedules VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows(), devices)
 
+    def devices(self) -> dict[str, Device]:
+        specs = self._database.execute("SELECT name, spec FROM devices")
+        return {name: parse_device(json.loads(spec), name, (*VENDORS, CPU_VENDOR)) for name, spec in specs}
+
     def measurements(self, runtime: str) -> Iterator[Measurement]:
-        devices, shape = self._devices(), functools.cache(parse_shape)
+        devices, shape = self.devices(), functools.cache(parse_shape)
         for row in self._database.execute("SELECT * FROM measurements WHERE runtime = ? ORDER BY id", (runtime,)):
             yield Measurement._make((*row[:2], devices[row[2]], *row[3:5], shape(row[5]), *row[6:]))
 
@@ -123,7 +127,7 @@ class Store:
             return
         # While this query is open, the next two see the same state of the file, even during another's import.
         rows = self._database.execute("SELECT * FROM schedules ORDER BY id")
-        devices = self._devices()
+        devices = self.devices()
         workloads = {key: unpack_text(packed) for key, packed in self._database.execute("SELECT * FROM workloads")}
         for key, source, device, form, workload, schedule, latency, repeats in rows:
             program = sys.intern(form), workloads[workload], unpack_text(schedule)
@@ -149,14 +153,10 @@ class Store:
                 self._add_device(device)
         return max(added, 0)
 
-    def _devices(self) -> dict[str, Device]:
-        specs = self._database.execute("SELECT name, spec FROM devices")
-        return {name: parse_device(json.loads(spec), name, (*VENDORS, CPU_VENDOR)) for name, spec in specs}
-
     def _add_device(self, device: Device) -> None:
         spec = json.dumps(device.figures() | {"target": device.target})
         self._database.execute("INSERT OR IGNORE INTO devices VALUES (?, ?)", (device.name, spec))
-        if self._devices()[device.name] != device:
+        if self.devices()[device.name] != device:
             raise DataError(f"The store already has a device '{device.name}' with other figures. Rename the new one.")
 
 

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,75 +17,56 @@ from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.export import to_onnx
 from cdmpp.predictor.fit import Fitted, as_measured, fit
 from cdmpp.predictor.metrics import error_summary
-from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.trained import CARD_FILE, NETWORK_FILE
-from cdmpp.profiler.card import card_text, make_card
-from cdmpp.profiler.dataset import Progress, to_samples
-from cdmpp.profiler.selection import grouped, select, split_of, usable
-from cdmpp.profiler.store import Measurement, open_store
-
-Mask = NDArray[np.bool]
+from cdmpp.profiler.card import card_text, make_card, runtime_entry
+from cdmpp.profiler.dataset import Dataset, load_datasets
+from cdmpp.profiler.featurise import Progress
+from cdmpp.profiler.splits import TRAINED_BELOW, VALIDATED_BELOW, draws_of
 
 _FOLDS = 3
 _LEAST_PER_SPLIT = 3
-# A row says little about its kernel where the harness's overhead may be more than this share of it.
-_MOST_OVERHEAD = 0.2
 
 
-def train_predictor(store: Path, out: Path, settings: Settings, progress: Progress) -> dict[str, Any]:
+class _Parts(NamedTuple):
+    unit: str  # of the split: workload or record
+    train: Dataset
+    validation: Dataset
+    test: Dataset
+
+
+def train_predictor(
+    store: Path, out: Path, settings: Settings, progress: Progress, runtime: str | None = None
+) -> dict[str, Any]:
     """Write the predictor and return its card. An earlier predictor in `out` stays until the new one is complete."""
-    progress("Choosing measurements", 0, 1)
-    with open_store(store) as opened:
-        candidates, dropped = usable(opened.measurements("vendor"))
-    rows = select(candidates, settings.rows, settings.seed)
-    split = np.array([split_of(row.shape) for row in rows])
-    train, validation, test = (split == name for name in ("train", "validation", "test"))
-    if min(train.sum(), validation.sum(), test.sum()) < _LEAST_PER_SPLIT:
-        raise DataError(
-            f"{len(rows)} usable measurements from {store} are too few to train on. Use at least 100 shapes."
-        )
-    checkpoints = _checkpoint_folder(out, rows, settings)
-    progress("Choosing measurements", 1, 1)
-    samples = to_samples(rows, progress)
+    datasets, dropped = load_datasets(store, settings.rows, settings.seed, progress, runtime)
+    splits = {data.runtime: parts for data in datasets if (parts := _split(data, dropped))}
+    if not splits:
+        count = f"{sum(map(len, datasets))} usable {f'{runtime} ' if runtime else ''}measurements"
+        raise DataError(f"{count} from {store} are too few to train on. Use at least 100 shapes or schedules.")
+    checkpoints = _checkpoint_folder(out, datasets, settings)
 
-    folds = _device_folds(rows, train, validation)
-    jobs = [train] * settings.members + [train & ~fold for fold in folds]
-    fitted = []
-    for job, mask in enumerate(jobs):
+    folds = {name: _chip_folds(parts) for name, parts in splits.items()}
+    brief = replace(settings, epochs=-(-settings.epochs // _FOLDS))
+    total = settings.members * settings.epochs + sum(map(len, folds.values())) * brief.epochs
+    finished: list[int] = []
 
-        def on_epoch(done: int, job: int = job) -> None:
-            progress("Training", job * settings.epochs + done, len(jobs) * settings.epochs)
+    def run(training: Sequence[Dataset], recipe: Settings) -> Fitted:
+        def on_epoch(done: int) -> None:
+            progress("Training", sum(finished) + done, total)
 
-        seed = settings.seed * len(jobs) + job
-        fitted.append(fit(samples.take(mask), settings, seed, checkpoints / f"{job}.npz", on_epoch))
-    members, probes = fitted[: settings.members], fitted[settings.members :]
+        seed, checkpoint = settings.seed * 1000 + len(finished), checkpoints / f"{len(finished)}.npz"
+        fitted = fit([data.samples for data in training], recipe, seed, checkpoint, on_epoch)
+        finished.append(recipe.epochs)
+        return fitted
 
-    errors = {name: _score(members, samples.take(split == name)) for name in ("validation", "test")}
-    # The interval comes from the harder case where it can be had: shapes and chips that training never saw.
-    predicted = np.full(len(samples), np.nan)
-    for models, mask in [([probe], fold) for probe, fold in zip(probes, folds, strict=True)] or [(members, validation)]:
-        predicted[mask & validation] = as_measured(models, samples.take(mask & validation))
-    scored = _clear_of_overhead(samples, ~np.isnan(predicted))
-    if folds:
-        errors["validation, chip left out"] = error_summary(predicted[scored], samples.latency_us[scored])
-    vendors = np.array([row.device.vendor for row in rows])
-    interval = {
-        str(name): _interval(samples, predicted, scored & (vendors == name)) for name in np.unique(vendors[scored])
+    members = [run([parts.train for parts in splits.values()], settings) for _ in range(settings.members)]
+    runtimes = {
+        name: _assess(members, parts, folds[name], lambda data: run([data], brief)) for name, parts in splits.items()
     }
-
-    network = to_onnx([member.network for member in members], samples.inputs)
-    card = make_card(
-        network=network,
-        store=store,
-        out=out,
-        settings=settings,
-        rows=[row for row, used in zip(rows, train, strict=True) if used],
-        dropped=dropped,
-        weights=sum(p.numel() for member in members for p in member.network.parameters()),
-        errors=errors,
-        interval=interval,
-    )
+    network = to_onnx([member.network for member in members])
+    weights = sum(p.numel() for member in members for p in member.network.parameters())
+    card = make_card(network, weights, store, out, settings, runtime, runtimes, dropped)
     files = {
         NETWORK_FILE: network,
         CARD_FILE: f"{json.dumps(card, indent=1)}\n".encode(),
@@ -97,10 +80,20 @@ def train_predictor(store: Path, out: Path, settings: Settings, progress: Progre
     return card
 
 
-def _checkpoint_folder(out: Path, rows: Sequence[Measurement], settings: Settings) -> Path:
+def _split(data: Dataset, dropped: Counter[str]) -> _Parts | None:
+    """A tuning log may have many records of only a few workloads. Then the split is by record."""
+    for unit in ("workload", "record") if data.runtime == "tvm" else ("workload",):
+        sides = np.digitize(draws_of(data, unit), (TRAINED_BELOW, VALIDATED_BELOW))
+        if np.bincount(sides, minlength=3).min() >= _LEAST_PER_SPLIT:
+            return _Parts(unit, *(data.take(sides == side) for side in range(3)))
+    dropped[f"too few to train the {data.runtime} runtime on"] = len(data)
+    return None
+
+
+def _checkpoint_folder(out: Path, datasets: Sequence[Dataset], settings: Settings) -> Path:
     """Named by all that decides the weights, so that a run never resumes from another's."""
-    digest = hashlib.sha256(repr((PROGRAM_VERSION, settings, [row.id for row in rows])).encode()).hexdigest()
-    folder = out / f"unfinished-{digest[:12]}"
+    rows = [row.id for data in datasets for row in data.rows]
+    folder = out / f"unfinished-{hashlib.sha256(repr((PROGRAM_VERSION, settings, rows)).encode()).hexdigest()[:12]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -108,30 +101,38 @@ def _checkpoint_folder(out: Path, rows: Sequence[Measurement], settings: Setting
     return folder
 
 
-def _device_folds(rows: Sequence[Measurement], train: Mask, validation: Mask) -> list[Mask]:
-    """Deal the chips, largest first, into folds. Parts with one compiler target count as one chip."""
-
-    def chip(row: Measurement) -> str:
-        return row.device.target or row.device.name
-
-    sizes = {name: len(members) for name, members in grouped(rows, chip).items()}
-    fold_of = {name: i % _FOLDS for i, name in enumerate(sorted(sizes, key=lambda name: (-sizes[name], name)))}
-    numbers = np.array([fold_of[chip(row)] for row in rows])
-    folds = [numbers == number for number in range(_FOLDS)]
-    return [fold for fold in folds if (fold & validation).any() and (train & ~fold).any()]
+def _chip_folds(parts: _Parts) -> list[list[str]]:
+    """Deal the chips, largest first, into folds."""
+    sizes, validated = Counter(parts.train.chips), set(parts.validation.chips)
+    order = sorted({*sizes, *validated}, key=lambda chip: (-sizes[chip], chip))
+    folds = [order[i::_FOLDS] for i in range(_FOLDS)]
+    return [fold for fold in folds if validated & set(fold) and set(sizes) - set(fold)]
 
 
-def _score(members: list[Fitted], samples: Samples) -> dict[str, float]:
-    return error_summary(as_measured(members, samples), samples.latency_us)
+def _assess(
+    members: list[Fitted], parts: _Parts, folds: list[list[str]], probe: Callable[[Dataset], Fitted]
+) -> dict[str, Any]:
+    """The interval comes from the harder case where it can be had: workloads and chips that training never saw."""
+    errors = {
+        name: error_summary(as_measured(members, data.samples).latency_us, data.samples.latency_us)
+        for name, data in (("validation", parts.validation), ("test", parts.test))
+    }
+    data = parts.validation
+    predicted = np.full(len(data), np.nan) if folds else as_measured(members, data.samples).latency_us
+    for fold in folds:
+        fitted, unseen = probe(parts.train.take(~np.isin(parts.train.chips, fold))), np.isin(data.chips, fold)
+        predicted[unseen] = as_measured([fitted], data.samples.take(unseen)).latency_us
+    scored = ~np.isnan(predicted)
+    if (scored & data.clear_of_overhead).sum() >= _LEAST_PER_SPLIT:
+        scored &= data.clear_of_overhead
+    if folds:
+        errors["validation, chip left out"] = error_summary(predicted[scored], data.samples.latency_us[scored])
+    ratio, vendors = data.samples.latency_us / predicted, np.array([row.device.vendor for row in data.rows])
+    groups = {str(vendor): scored & (vendors == vendor) for vendor in np.unique(vendors[scored])}
+    interval = {vendor: _interval(ratio[rows], data.samples.weight[rows]) for vendor, rows in groups.items()}
+    return runtime_entry(parts.train, parts.unit, errors, interval)
 
 
-def _clear_of_overhead(samples: Samples, rows: Mask) -> Mask:
-    """The overhead of a harness that was left out with its chip is unknown, so rows that it may dominate are too."""
-    clear = rows & (samples.overhead_limit_us <= _MOST_OVERHEAD * samples.latency_us)
-    return clear if clear.sum() >= _LEAST_PER_SPLIT else rows
-
-
-def _interval(samples: Samples, predicted: NDArray[np.float64], rows: Mask) -> tuple[float, float]:
-    ratio = samples.latency_us[rows] / predicted[rows]
-    low, high = np.quantile(ratio, [0.1, 0.9], weights=samples.weight[rows], method="inverted_cdf")
+def _interval(ratio: NDArray[np.float64], weight: NDArray[np.float64]) -> tuple[float, float]:
+    low, high = np.quantile(ratio, [0.1, 0.9], weights=weight, method="inverted_cdf")
     return round(min(float(low), 1), 3), round(max(float(high), 1), 3)

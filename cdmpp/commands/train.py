@@ -1,40 +1,50 @@
 """`cdmpp train`."""
 
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
-from cdmpp.commands.common import format_option, progress_bars, store_option
-from cdmpp.errors import Error
+from cdmpp.commands.common import format_option, progress_bars, store_option, warn
+from cdmpp.commands.training_flags import require_extra, training_options
 from cdmpp.predictor.settings import Settings
-from cdmpp.render import Column, Report, show
+from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
+
+_COLUMNS = (
+    Column("Runtime"),
+    Column("Kernels"),
+    *(Column(title, True) for title in ("Records", "MAPE", "Median error")),
+)
 
 
 @click.command(short_help="Train a predictor on a store.", context_settings={"show_default": True})
 @store_option
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The predictor's folder.")
-@click.option("--seed", type=click.IntRange(0, 2**31), default=Settings.seed)
-@click.option("--rows", type=click.IntRange(1), default=Settings.rows, help="The most measurements to use.")
-@click.option("--epochs", type=click.IntRange(1), default=Settings.epochs)
-@click.option("--members", type=click.IntRange(1), default=Settings.members, help="Networks to average.")
+@training_options
 @format_option
-def train(store: Path, out: Path, format_name: str, seed: int, rows: int, epochs: int, members: int) -> None:
+def train(store: Path, out: Path, runtime: str | None, format_name: str, **settings: Any) -> None:
     """Train a predictor on a store's measurements. After an interruption, the same command goes on where it was."""
-    if not (find_spec("torch") and find_spec("onnxscript")):
-        raise Error('Training needs PyTorch and onnxscript. In a clone of cdmpp, run: pip install ".[train]"')
+    require_extra("train", "Training")
     from cdmpp.profiler.training import train_predictor
 
     with progress_bars() as progress:
-        card = train_predictor(store, out, Settings(seed=seed, rows=rows, epochs=epochs, members=members), progress)
-    records = [{"split": split, **scores} for split, scores in card["errors"].items()]
+        card = train_predictor(store, out, Settings(**settings), progress, runtime)
+    errors = {name: entry["errors"] for name, entry in card["runtimes"].items()}
+    records = [{"runtime": name, "split": split, **scores} for name in errors for split, scores in errors[name].items()]
+    rows = [
+        [r["runtime"], r["split"], f"{r['records']:,}", f"{r['mape']:.1%}", f"{r['median_ape']:.1%}"] for r in records
+    ]
     report = Report(
-        data={"format_version": FORMAT_VERSION, "predictor": str(out), "errors": card["errors"]},
+        data={"format_version": FORMAT_VERSION, "predictor": str(out), "errors": errors, "skipped": card["dropped"]},
         records=records,
         title=f"Trained a predictor in {out}",
-        columns=[Column("Kernels"), *(Column(title, True) for title in ("Records", "MAPE", "Median error"))],
-        rows=[[r["split"], f"{r['records']:,}", f"{r['mape']:.1%}", f"{r['median_ape']:.1%}"] for r in records],
-        notes=[f"Use it with: cdmpp estimate MODEL --device D --predictor {out}"],
+        sections=[Section("", _COLUMNS, rows)],
+        notes=[
+            *(f"Set aside {count:,}: {reason}." for reason, count in card["dropped"].items()),
+            f"Use it with: cdmpp estimate MODEL --device D --predictor {out}",
+        ],
     )
     show(report, format_name)
+    for name in (name for name, entry in card["runtimes"].items() if entry["split"] == "record"):
+        warn(f"The {name} records have too few workloads to hold some out. Errors on new workloads will be larger.")

@@ -51,6 +51,15 @@ def workload_key(workload: Workload) -> str:
     raise ValueError(f"No computation stands for a kernel of the kind {shape.kind}.")
 
 
+def kind_of(key: str) -> str:
+    """The kind of task that a computation stands for. As in `canonical`, a 1x1 convolution is a product."""
+    builder, _, *arguments = json.loads(key)
+    if builder == "conv":
+        _, _, kernel, _, _, _, groups, _ = arguments
+        return "grouped-conv" if groups > 1 else "conv" if prod(kernel) > 1 else "matmul"
+    return "depthwise-conv" if builder.startswith("depthwise") else "rows" if builder == "reduce" else str(builder)
+
+
 def _image(shape: Window, dilation: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
     """The input, and pads that give the window's output. Where several do, models mostly have the even ones."""
     image, pads = [shape.batch, shape.channels], []

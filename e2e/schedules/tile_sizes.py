@@ -131,7 +131,9 @@ def _two_levels(extent: int, random: Random) -> list[int]:
 
 def _tile(read: Read, extents: Sequence[int]) -> list[int]:
     """The box that holds what the given extents of the axes read."""
-    return [1 + sum([(extents[axis] - 1) // divisor * scale for axis, scale, divisor in terms]) for terms in read.indices]
+    return [
+        1 + sum([(extents[axis] - 1) // divisor * scale for axis, scale, divisor in terms]) for terms in read.indices
+    ]
 
 
 def _fetch(tile: Sequence[int], threads: int, random: Random) -> tuple[int, int]:

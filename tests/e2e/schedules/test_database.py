@@ -2,7 +2,6 @@ import tarfile
 
 import pytest
 import tvm
-from tuning import dense, module_of, write_database, write_old_database
 from tvm import te, topi
 
 from cdmpp.e2e import describe
@@ -14,6 +13,7 @@ from cdmpp.errors import DataError
 from cdmpp.predictor.workload import Conv, MatMul, Pool, Rows, Workload
 from cdmpp.zoo.cnns import resnet
 from helpers import SHARED, kernels_of, model, needs_shared
+from tuning import dense, module_of, write_database, write_old_database
 
 DENSE = Workload(MatMul(1, 16, 24, 8), "fp32", 1)
 CONV = Conv(2, 4, (12, 8), (12, 8), (3, 3), (1, 1), 6)

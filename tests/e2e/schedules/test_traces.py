@@ -3,12 +3,12 @@ import json
 import pytest
 import tvm
 import tvm_ffi
-from tuning import dense, encode, gpu_schedule, module_of, old_graph, old_trace, write_database, write_old_database
 from tvm import s_tir, te, topi
 
 from cdmpp.e2e.schedules.traces import load_workload, replay_trace
 from cdmpp.e2e.schedules.tuning_records import RECORD_FILE, WORKLOAD_FILE, read_records
 from cdmpp.errors import DataError
+from tuning import dense, encode, gpu_schedule, module_of, old_graph, old_trace, write_database, write_old_database
 
 MODULE = module_of(dense())
 OLD = encode(old_graph(MODULE))

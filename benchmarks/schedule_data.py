@@ -1,0 +1,65 @@
+"""What the benchmarks of the schedule predictor share: their arguments, their records and their tables."""
+
+import argparse
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cdmpp.commands.common import progress_bars
+from cdmpp.errors import Error
+from cdmpp.predictor.settings import Settings
+from cdmpp.profiler.dataset import Dataset, load_datasets
+from cdmpp.profiler.splits import TRAINED_BELOW, Split, by_workload
+
+GPUS = ("v100-sxm2-16gb", "k80", "mi50")
+VALIDATED_FROM = 0.65  # workloads with draws from here to TRAINED_BELOW chose every setting
+
+
+def arguments(description: str | None, **counts: int) -> argparse.Namespace:
+    """`data` holds the store's records. Each keyword is a further flag, with its default."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("store", type=Path, help="from: cdmpp import ../shared/data/schedules --store STORE")
+    for name, default in {"rows": Settings.rows, **counts}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    args = parser.parse_args()
+    try:
+        with progress_bars() as progress:
+            datasets, _ = load_datasets(args.store, args.rows, 0, progress, "tvm")
+    except Error as error:
+        parser.error(str(error))
+    if not datasets or not set(GPUS) <= set(datasets[0].devices):
+        parser.error(f"{args.store} needs schedules timed on {', '.join(GPUS)}")
+    args.data = datasets[0]
+    return args
+
+
+def validation_split(data: Dataset) -> Split:
+    """It leaves out the workloads that a split by workload tests on."""
+    return by_workload(by_workload(data).train, VALIDATED_FROM)
+
+
+def without_validation(data: Dataset) -> Dataset:
+    return data.take((data.workload_draw < VALIDATED_FROM) | (data.workload_draw >= TRAINED_BELOW))
+
+
+def quiet(stage: str, done: int, total: int) -> None:
+    pass
+
+
+def percent(scores: Mapping[str, Any], *names: str) -> list[str]:
+    return [f"{scores[name]:.1%}" for name in names]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> None:
+    """Markdown, a row at a time. The columns after the first `labels` are numbers."""
+    print(f"| {' | '.join(header)} |\n|{'---|' * labels}{'--:|' * (len(header) - labels)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+    print()
+
+
+def verdict(targets: Mapping[str, bool]) -> int:
+    """The exit code: 1 if a target is missed."""
+    for target, met in targets.items():
+        print(f"{'Met' if met else 'Missed'}: {target}.")
+    return int(not all(targets.values()))

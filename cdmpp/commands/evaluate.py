@@ -1,0 +1,157 @@
+"""`cdmpp evaluate`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from cdmpp.commands.common import format_option, predictor_option, progress_bars, store_option, warn
+from cdmpp.commands.training_flags import require_extra, training_options
+from cdmpp.errors import DataError, Error
+from cdmpp.predictor.settings import Settings
+from cdmpp.render import Column, Report, Section, show
+from cdmpp.result import FORMAT_VERSION
+from cdmpp.zoo.catalogue import find_device
+
+if TYPE_CHECKING:
+    from cdmpp.profiler.evaluation import Outcomes
+
+_ERRORS = {"mape": "MAPE", "median_ape": "Median", "within_10": "In 10%", "within_20": "In 20%"}
+_RANKINGS = {"pairwise": "Pairs", "top1": "Top-1", "top5": "Top-5"}
+_TRAINING_FLAGS = ("epochs", "members", "label", "cmd_weight")
+
+
+@click.command(short_help="Score a predictor on a store's measurements.", context_settings={"show_default": True})
+@store_option
+@predictor_option
+@click.option(
+    "--split",
+    type=click.Choice(("record", "workload", "device"), case_sensitive=False),
+    help="Train afresh on one side, and score the other.",
+)
+@click.option("--device", metavar="D", help="Score only this device. Under --split device, it is the one left out.")
+@click.option("--tasks", type=click.IntRange(0), default=0, help="Fine-tune on this many of the left-out device.")
+@click.option(
+    "--sampling",
+    type=click.Choice(("kmeans", "random"), case_sensitive=False),
+    default="kmeans",
+    help="How --tasks are chosen.",
+)
+@click.option("--cmd", "cmd_weight", type=click.FloatRange(0, 100), default=0.0, help="The CMD regulariser's weight.")
+@training_options
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw predicted against measured here.")
+@format_option
+def evaluate(
+    store: Path,
+    predictor: str | None,
+    split: str | None,
+    device: str | None,
+    tasks: int,
+    sampling: str,
+    runtime: str | None,
+    plot: Path | None,
+    format_name: str,
+    **choices: Any,
+) -> None:
+    """Score a predictor on a store's measurements, or score the training recipe under a split.
+
+    With both --predictor and --split workload, only workloads that the predictor's training held out are scored.
+    """
+    from cdmpp.predictor.trained import Predictor, shipped_predictor
+    from cdmpp.profiler.dataset import load_datasets, stored_device
+    from cdmpp.profiler.evaluation import MAYBE_TRAINED, joined, score_predictor
+
+    afresh, settings = split is not None and predictor is None, Settings(**choices)
+    _check_flags(split, afresh)
+    if plot:
+        require_extra("plot", "--plot")
+        from cdmpp.plot import check_path, draw
+
+        check_path(plot)
+    trained = None if afresh else shipped_predictor() if predictor is None else Predictor(Path(predictor))
+    name = device and (stored_device(store, device) or find_device(device).name)
+    with progress_bars() as progress:
+        only = None if split == "device" else name
+        datasets, skipped = load_datasets(store, settings.rows, settings.seed, progress, runtime, only)
+        if trained:
+            parts = score_predictor(trained, datasets, split is not None, skipped)
+        else:
+            from cdmpp.profiler.holdout import Protocol, score_protocol
+
+            parts = score_protocol(datasets, Protocol(str(split), name, tasks, sampling), settings, progress, skipped)
+    if not parts:
+        what = " ".join(filter(None, (runtime, "measurement", name and f"of {name}")))
+        why = "".join(f" Skipped {count:,}: {reason}." for reason, count in skipped.most_common(2))
+        raise DataError(f"{store} has no {what} that can be scored.{why}")
+
+    outcomes, subject = joined(parts), None if afresh else predictor or "shipped"
+    run = {"store": str(store), "predictor": subject, "split": split, "tasks": tasks}
+    report = _report(outcomes, run, skipped)
+    show(report, format_name)
+    if seen := int((outcomes.exposure == MAYBE_TRAINED).sum()):
+        warn(f"The predictor may have been trained on {seen:,} of these records. Judge it by those held out.")
+    if plot:
+        draw(outcomes, f"{report.title} (MAPE {report.data['mape']:.1%})", plot)
+
+
+def _check_flags(split: str | None, afresh: bool) -> None:
+    context = click.get_current_context()
+    given = {
+        parameter.name: parameter.opts[0]
+        for parameter in context.command.params
+        if context.get_parameter_source(str(parameter.name)) is not ParameterSource.DEFAULT
+    }
+    if split and not afresh and split != "workload":
+        raise Error(f"--split {split} trains afresh, so it cannot score --predictor. Leave one of the two out.")
+    if not afresh and (flag := next((given[name] for name in _TRAINING_FLAGS if name in given), None)):
+        raise Error(f"{flag} applies to training afresh, which takes --split and no --predictor.")
+    if "tasks" in given and split != "device":
+        raise Error("--tasks applies to --split device.")
+    if "sampling" in given and not context.params["tasks"]:
+        raise Error("--sampling applies to --tasks.")
+    if afresh:
+        require_extra("train", "--split")
+
+
+def _report(outcomes: "Outcomes", run: dict[str, Any], skipped: Counter[str]) -> Report:
+    from cdmpp.profiler.evaluation import BREAKDOWNS
+
+    total, breakdown = outcomes.scores(), {column: outcomes.scores_by(column) for column in BREAKDOWNS}
+    figures = _ERRORS | (_RANKINGS if total["ranked_tasks"] else {})
+    numbers = [Column(title, True) for title in ("Records", *figures.values())]
+
+    def row(name: str, scores: dict[str, Any]) -> list[str]:
+        forms = {key: ".1%" if key in _ERRORS else ".3f" for key in figures}
+        return [
+            name,
+            f"{scores['records']:,}",
+            *("" if scores[k] is None else f"{scores[k]:{forms[k]}}" for k in forms),
+        ]
+
+    sections = [Section("", [Column(""), *numbers], [row("all", total)])]
+    sections += [
+        Section("", [Column(column.capitalize(), wraps=True), *numbers], [row(*group) for group in groups.items()])
+        for column, groups in breakdown.items()
+        if len(groups) > 1
+    ]
+    subject = {None: "Fresh networks", "shipped": "The shipped predictor"}.get(run["predictor"], run["predictor"])
+    protocol = f", split by {run['split']}" * bool(run["split"]) + f", with {run['tasks']} tasks" * bool(run["tasks"])
+    notes = [f"Skipped {count:,}: {reason}." for reason, count in skipped.most_common()]
+    if total["ranked_tasks"]:
+        notes.append(
+            f"Pairs is the share of two schedules of a task put in the right order, over {total['ranked_tasks']:,} tasks."
+            " Top-k is the best time over the best of the predictor's first k picks."
+        )
+    return Report(
+        data={"format_version": FORMAT_VERSION, **total, **run, "breakdown": breakdown, "skipped": dict(skipped)},
+        records=[
+            {"by": column, "name": name, **scores}
+            for column, groups in {"all": {"all": total}, **breakdown}.items()
+            for name, scores in groups.items()
+        ],
+        title=f"{subject} on {run['store']}{protocol}",
+        sections=sections,
+        notes=notes,
+    )
