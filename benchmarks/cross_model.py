@@ -1,0 +1,58 @@
+"""Score the predictor's recipe on unseen records and on unseen workloads, beside XGBoost.
+
+    python benchmarks/cross_model.py STORE
+
+The exit code is 1 if a target is missed.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from boosted_trees import grow, predict_with_trees
+from cdmpp.predictor.settings import Settings
+from cdmpp.profiler.holdout import predict, train_members
+from cdmpp.profiler.splits import Split, by_record, by_workload
+from schedule_data import GPUS, arguments, percent, print_table, quiet, verdict
+
+Scores = Mapping[str, Mapping[str, Any]]  # by device
+
+_ERRORS = ("mape", "median_ape", "within_10", "within_20")
+_RANKINGS = ("pairwise", "top1", "top5", "top1_by_latency")
+_HEADER = ("Device", "Model", "Records", "MAPE", "Median", "In 10%", "In 20%", "Pairs", "Top-1", "Top-5", "By time")
+
+
+def compare(title: str, split: Split, settings: Settings) -> list[Scores]:
+    """The network's scores, and then XGBoost's."""
+    members = train_members(split, settings, quiet, title)
+    results = predict(members, split.test), predict_with_trees(grow(split.train), split.test)
+    both: list[Scores] = [{"all": result.scores(), **result.scores_by("device")} for result in results]
+
+    def rows() -> Iterator[list[str]]:
+        for device in both[0]:
+            for model, scores in zip(("cdmpp", "XGBoost"), (side[device] for side in both), strict=True):
+                rankings = (f"{scores[name] or 0:.3f}" for name in _RANKINGS)
+                yield [device, model, f"{scores['records']:,}", *percent(scores, *_ERRORS), *rankings]
+
+    print(f"{title}: {len(split.train):,} records to train on, {both[0]['all']['ranked_tasks']} tasks to rank.\n")
+    print_table(_HEADER, rows(), labels=2)
+    return both
+
+
+def main() -> int:
+    args = arguments(__doc__, epochs=Settings.epochs, members=Settings.members)
+    settings = Settings(epochs=args.epochs, members=args.members)
+    records, _ = compare("Split by record", by_record(args.data), settings)
+    ours, trees = (side["all"] for side in compare("Split by workload", by_workload(args.data), settings))
+    return verdict(
+        {
+            **{f"by record, a MAPE under 10% on {gpu}": records[gpu]["mape"] < 0.1 for gpu in GPUS},
+            "by workload, a median error of at most 20%": ours["median_ape"] <= 0.2,
+            "by workload, a MAPE at least a quarter below XGBoost's": ours["mape"] <= 0.75 * trees["mape"],
+            "by workload, a top-1 score of at least 0.85": ours["top1"] >= 0.85,
+        }
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
