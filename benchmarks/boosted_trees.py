@@ -19,12 +19,12 @@ _PARAMETERS = {
 TREES = 400
 
 
-def grow(train: Dataset, seed: int = 0, start: xgboost.Booster | None = None, trees: int = TREES) -> xgboost.Booster:
+def grow(train: Dataset, start: xgboost.Booster | None = None, trees: int = TREES) -> xgboost.Booster:
     """With `start`, further trees learn what it gets wrong."""
     samples = train.samples
     label, weight = np.log(samples.latency_us / samples.inputs.base_us), samples.weight / samples.weight.mean()
     table = xgboost.DMatrix(_flat(samples.inputs), label, weight=weight)
-    return xgboost.train(_PARAMETERS | {"seed": seed}, table, trees, xgb_model=start)
+    return xgboost.train(_PARAMETERS, table, trees, xgb_model=start)
 
 
 def predict_with_trees(trees: xgboost.Booster, test: Dataset) -> Outcomes:

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cdmpp.commands.common import progress_bars
 from cdmpp.errors import Error
 from cdmpp.predictor.settings import Settings
@@ -38,8 +41,8 @@ def validation_split(data: Dataset) -> Split:
     return by_workload(by_workload(data).train, VALIDATED_FROM)
 
 
-def without_validation(data: Dataset) -> Dataset:
-    return data.take((data.workload_draw < VALIDATED_FROM) | (data.workload_draw >= TRAINED_BELOW))
+def in_validation(data: Dataset) -> NDArray[np.bool]:
+    return (data.workload_draw >= VALIDATED_FROM) & (data.workload_draw < TRAINED_BELOW)
 
 
 def quiet(stage: str, done: int, total: int) -> None:

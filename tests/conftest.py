@@ -7,6 +7,8 @@ from click.testing import CliRunner
 from cdmpp.cli import main
 from helpers import ROOT
 
+STAGES = ("Importing", "Choosing", "Featurising", "Training")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_home(tmp_path_factory):
@@ -42,7 +44,7 @@ def refusal(cli):
     def run(*args):
         result = cli(*args)
         assert (result.exit_code, result.stdout) == (2, ""), result.stderr
-        (line,) = (line for line in result.stderr.splitlines() if not line.startswith(("Importing", "Choosing")))
+        (line,) = (line for line in result.stderr.splitlines() if not line.startswith(STAGES))
         assert line.startswith("Error: ")
         return line
 

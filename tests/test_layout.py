@@ -22,7 +22,7 @@ MAY_IMPORT = {
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_folder_imports_only_those_below_it(folder):
     names = set()
-    for path in (ROOT / folder).glob("*.py"):
+    for path in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 assert node.level == 0, path
@@ -46,7 +46,7 @@ def heavy_modules_after(*args):
     return ast.literal_eval(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("command", [[], ["estimate"], ["train"], ["import"], ["devices"]])
+@pytest.mark.parametrize("command", [[], ["estimate"], ["train"], ["evaluate"], ["import"], ["devices"]])
 def test_help_imports_nothing_heavy(command):
     assert heavy_modules_after(*command, "--help") == []
 

@@ -141,8 +141,8 @@ def _report(outcomes: "Outcomes", run: dict[str, Any], skipped: Counter[str]) ->
     notes = [f"Skipped {count:,}: {reason}." for reason, count in skipped.most_common()]
     if total["ranked_tasks"]:
         notes.append(
-            f"Pairs is the share of two schedules of a task put in the right order, over {total['ranked_tasks']:,} tasks."
-            " Top-k is the best time over the best of the predictor's first k picks."
+            f"Over {total['ranked_tasks']:,} tasks, Pairs is the share of pairs of schedules put in the right order,"
+            " and Top-k is the best time over the best of the predictor's first k picks."
         )
     return Report(
         data={"format_version": FORMAT_VERSION, **total, **run, "breakdown": breakdown, "skipped": dict(skipped)},

@@ -181,7 +181,7 @@ def test_bad_files(tmp_path, refusal, content, message):
         ("--device t4 --dtype bf16", "t4 (Tesla T4) has no bf16. It has fp32, fp16, int8."),
         ("--device a100 --dtype fp8", "has no fp8"),
         ("--device a100 --dtype fp64", "'fp64' is not one of"),
-        ("--device a100 --runtime tvm", "no basis for the tvm runtime"),
+        ("--device a100 --runtime onnxruntime", "no basis for the onnxruntime runtime"),
         ("--device a100 --runtime eager", "Unknown runtime"),
         ("--device a100 --dim seq", "not of the form NAME=N"),
         ("--device a100 --dim seq=8", "matches no dimension"),

@@ -6,11 +6,14 @@ import tvm
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from cdmpp.e2e import describe
-from cdmpp.e2e.ast_cache import cache_folder, compact_asts, featurise, read_cached
+from cdmpp.e2e.ast_cache import cache_folder, compact_asts, read_cached
+from cdmpp.e2e.explain import leaf_figures
 from cdmpp.e2e.lower import lower
+from cdmpp.e2e.programs import Reference
 from cdmpp.e2e.reference import reference_program
 from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
+from cdmpp.predictor.leaves import compact_ast
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows
 from helpers import kernels_of, model
 
@@ -22,7 +25,11 @@ SHAPES = [
     Rows(100, 768, 2),
     Pointwise(5000, 10000),
 ]
-PROGRAMS = [(shape, reference_tiling(shape)) for shape in SHAPES]
+PROGRAMS = [Reference(shape, reference_tiling(shape)) for shape in SHAPES]
+
+
+def figures(shape):
+    return leaf_figures(compact_ast(Reference(shape, reference_tiling(shape)).tree()))
 
 
 @pytest.mark.parametrize(
@@ -51,25 +58,24 @@ def test_flops_equal_the_runnable_task_up_to_tile_padding(inputs, body, padding)
 
 
 def test_a_convolution_touches_all_of_its_image_and_weights():
-    shape = Conv(8, 64, (16, 16), (16, 16), (3, 3), (1, 1), 128)
-    unique_bytes = 2.0 ** featurise((shape, reference_tiling(shape))).leaves[0, [61, 79]] - 1
-    assert sorted(unique_bytes) == pytest.approx([2 * 128 * 64 * 9, 2 * 8 * 18 * 18 * 64], rel=1e-4)
+    product = figures(Conv(8, 64, (16, 16), (16, 16), (3, 3), (1, 1), 128))[0]
+    assert [product["read1.unique"], product["read2.unique"]] == pytest.approx([8 * 18 * 18 * 64, 128 * 64 * 9], rel=1e-4)
 
 
 def test_leaves_and_thread_bindings():
-    asts = [featurise(program) for program in PROGRAMS]
-    assert [len(ast.positions) for ast in asts] == [2, 2, 2, 6, 3, 1]
-    assert np.round(2.0 ** asts[0].leaves[0, 50:55] - 1).tolist() == [1, 2, 2, 16, 16]
+    leaves = [figures(shape) for shape in SHAPES]
+    assert list(map(len, leaves)) == [2, 2, 2, 6, 3, 1]
+    assert (leaves[0][0]["blocks"], leaves[0][0]["threads"]) == (4, 256)
 
 
 def test_tensors_past_32_bit_sizes_have_features():
-    shape = Pointwise(2**33, 2**33)
-    assert featurise((shape, reference_tiling(shape))).leaves[0, 161] == pytest.approx(33)
+    assert figures(Pointwise(2**33, 2**33))[0]["write.unique"] == pytest.approx(2**33, rel=1e-4)
 
 
 def test_a_change_to_the_programs_raises_their_version():
-    text = "".join(f"{ast.positions}{np.round(ast.leaves.sum(axis=1)).tolist()}" for ast in map(featurise, PROGRAMS))
-    assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (1, "b3549e53994d")
+    asts = (compact_ast(program.tree()) for program in PROGRAMS)
+    text = "".join(f"{ast.positions}{np.round(ast.leaves.sum(axis=1)).tolist()}" for ast in asts)
+    assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (2, "b3549e53994d")
 
 
 def test_the_cache_returns_what_was_computed_and_recovers_from_damage(tmp_path, monkeypatch):

@@ -7,9 +7,10 @@ import onnx
 import pytest
 
 from cdmpp.e2e.ast_cache import compact_asts
+from cdmpp.e2e.programs import Reference
 from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.errors import DataError
-from cdmpp.predictor.inputs import Query
+from cdmpp.predictor.inputs import Query, library_inputs
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.trained import SHIPPED, Predictor, shipped_predictor
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Tiling, Workload
@@ -20,12 +21,16 @@ PRODUCT = MatMul(1, 2048, 1024, 1024)
 
 
 def query(shape, device="a100", dtype="fp16", tiling=None):
-    program = shape, tiling or reference_tiling(shape)
-    return Query(Workload(shape, dtype), program[1], compact_asts([program])[program], find_device(device))
+    program = Reference(shape, tiling or reference_tiling(shape))
+    return Query(Workload(shape, dtype), program.tiling, compact_asts([program])[program], find_device(device))
+
+
+def predict_all(queries):
+    return shipped_predictor().predict(library_inputs(queries)).latency_us
 
 
 def predict(query):
-    return shipped_predictor().predict_us([query])[0]
+    return predict_all([query])[0]
 
 
 @pytest.mark.parametrize("change", [{"device": "t4"}, {"dtype": "fp32"}, {"dtype": "int8"}, {"tiling": Tiling(16, 16)}])
@@ -46,7 +51,7 @@ def test_the_device_reaches_the_network_and_not_only_the_base():
 
 
 def test_a_prediction_does_not_depend_on_its_companions():
-    together = shipped_predictor().predict_us([query(PRODUCT), query(Attention(1, 8, 8, 64, 64, 64, 64))])
+    together = predict_all([query(PRODUCT), query(Attention(1, 8, 8, 64, 64, 64, 64))])
     assert together[0] == pytest.approx(predict(query(PRODUCT)), rel=1e-5)
 
 
@@ -71,7 +76,7 @@ def test_no_kernel_goes_under_the_hard_floor():
         queries = [
             q._replace(workload=Workload(q.workload.shape, t), device=device) for q in bases for t in device.dtypes
         ]
-        for q, predicted in zip(queries, shipped_predictor().predict_us(queries), strict=True):
+        for q, predicted in zip(queries, predict_all(queries), strict=True):
             roof = roofline(q.workload, device)
             assert 0 < roof.floor <= predicted < 50 * roof.base, q.workload
 
@@ -90,8 +95,12 @@ def test_the_floor_of_a_large_copy_is_the_bandwidth_less_one_l2():
 def test_the_card_credits_its_sources_and_matches_the_catalogue():
     predictor = shipped_predictor()
     assert (SHIPPED / "CARD.md").read_text() == card_text(predictor.card)
-    assert all(source["licence"] != "not stated" for source in predictor.card["sources"].values())
-    assert all(predictor.evidence(find_device(name)) == "kernels" for name in predictor.card["devices"])
+    assert predictor.runtimes == ("vendor", "tvm")
+    for runtime, entry in predictor.card["runtimes"].items():
+        assert all(source["licence"] != "not stated" for source in entry["sources"].values())
+        gpus = [device for device in catalogue() if device.name in entry["devices"]]
+        assert len(entry["devices"]) - len(gpus) == (runtime == "tvm")  # a CPU
+        assert all(predictor.evidence(device, runtime) == "kernels" for device in gpus)
     assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 10e6
     assert not any(node.metadata_props or node.doc_string for node in onnx.load(SHIPPED / "network.onnx").graph.node)
 

@@ -56,6 +56,8 @@ def test_every_row_imports_and_is_physically_possible(tmp_path, cli_json):
     cli_json("import", FOLDER, "--store", tmp_path / "own.db")
     with open_store(tmp_path / "own.db") as store:
         rows = list(store.measurements("vendor"))
+        schedules = list(store.schedules())
+    assert (len(schedules), {record.device.name for record in schedules}) == (2494, {"h200-sxm"})
     assert len(rows) == sum(json.loads((FOLDER / "cdmpp" / "run.json").read_text())["rows"].values())
     assert {source_named(row.source).licence for row in rows} == {"Apache-2.0"}
     assert not any(map(has_overhead, rows))

@@ -10,7 +10,7 @@ from cdmpp.e2e.schedules.recognise import workload_of
 from cdmpp.e2e.schedules.traces import replay_trace
 from cdmpp.e2e.schedules.tuning_records import RECORD_FILE, WORKLOAD_FILE
 from cdmpp.errors import DataError
-from cdmpp.predictor.workload import Conv, MatMul, Pool, Rows, Workload
+from cdmpp.predictor.workload import Conv, MatMul, Pool, Rows, Workload, canonical
 from cdmpp.zoo.cnns import resnet
 from helpers import SHARED, kernels_of, model, needs_shared
 from tuning import dense, module_of, write_database, write_old_database
@@ -44,7 +44,7 @@ NCHW, NHWC = (2, 4, 12, 8), (2, 12, 8, 4)
 )  # fmt: skip
 def test_a_lowered_task_is_recognised_as_it_is_described(text, weights):
     (task,) = kernels_of(model(f"g {text}", **weights))
-    assert workload_of(module_of(task)) == describe.workload(task, describe.own_dtype(task))
+    assert workload_of(module_of(task)) == canonical(describe.workload(task, describe.own_dtype(task)))
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,16 @@ import sys
 from math import prod
 from statistics import median
 
+import numpy as np
 import pytest
 import tvm
 
+from cdmpp.e2e.schedules import steps
 from cdmpp.e2e.schedules.ansor_tir import replay_steps
 from cdmpp.e2e.schedules.computation import computation, computation_key
 from cdmpp.e2e.schedules.sketches import candidates, workload_key
+from cdmpp.predictor.extract import loop_tree
+from cdmpp.predictor.leaves import compact_ast
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Workload
 
 
@@ -137,3 +141,11 @@ def test_keys_name_the_builder_dtype_and_epilogue():
 def test_sketches_import_no_tvm():
     script = "import sys, cdmpp.e2e.schedules.sketches; sys.exit('tvm' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("key", ORDINARY.values(), ids=ORDINARY)
+def test_following_the_steps_gives_the_compact_ast_of_the_tir(key):
+    for text in candidates(key, 6):
+        direct, replayed = compact_ast(steps.loop_tree(key, text)), compact_ast(loop_tree(replay_steps(key, text)))
+        assert direct.positions == replayed.positions
+        np.testing.assert_allclose(direct.leaves, replayed.leaves, atol=0.05)

@@ -1,0 +1,94 @@
+"""Take each idea of the paper out of the recipe, or put it in, over three seeds.
+
+    python benchmarks/ablations.py STORE
+
+Each run trains one network. All are scored on the validation workloads, since these tables choose the defaults. A cell
+is the mean over the seeds and its standard deviation. With a device left out, a seed's figure is the mean of the GPUs.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean, stdev
+from typing import Any
+
+from cdmpp.predictor.settings import Settings
+from cdmpp.profiler.dataset import Dataset, schedule_dataset
+from cdmpp.profiler.holdout import fine_tune, predict, train_members
+from cdmpp.profiler.splits import Split, by_device, by_sampled_tasks
+from cdmpp.zoo.catalogue import find_device
+from schedule_data import GPUS, arguments, in_validation, print_table, quiet, validation_split
+
+Scores = Mapping[str, Any]
+
+_CMD_WEIGHT = 0.05
+_NOMINAL = "p100"  # it has no records
+_HEADER = ("MAPE", "Median", "Top-1")
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "The default": {},
+    "No positional encoding": {"positional_encoding": False},
+    "No device encoder": {"device_encoder": False},
+    "With CMD": {"cmd_weight": _CMD_WEIGHT},
+    "Label: ratio to the roofline": {"label": "roofline"},
+    "Label: Box-Cox": {"label": "box-cox"},
+}
+
+
+def without_device_features(data: Dataset) -> Dataset:
+    """Every device gets the same figures, so neither the encoder nor the physical base can tell them apart."""
+    nominal = find_device(_NOMINAL)
+    blanks = {d: replace(nominal, name=d.name, target=d.target) for d in {row.device for row in data.rows}}
+    blind = schedule_dataset([row._replace(device=blanks[row.device]) for row in data.rows], quiet, Counter())
+    assert blind
+    return blind
+
+
+def new_workloads(data: Dataset, seeds: Sequence[Settings]) -> Iterator[list[str]]:
+    split = validation_split(data)
+    for name, changes in _VARIANTS.items():
+        trained = (train_members(split, replace(settings, **changes), quiet, name) for settings in seeds)
+        yield [name, *_cells([[predict(members, split.test).scores()] for members in trained])]
+
+
+def new_device(data: Dataset, blind: Dataset, gpu: str, settings: Settings, tasks: int) -> Iterator[tuple[str, Scores]]:
+    def sides(records: Dataset) -> tuple[Split, Dataset]:
+        """The split, and the device's other records."""
+        sources, target = by_device(records, gpu)
+        return Split(sources, target.take(in_validation(target))), target.take(~in_validation(target))
+
+    split, _ = sides(blind)
+    yield "No device features", predict(train_members(split, settings, quiet, gpu), split.test).scores()
+    split, measurable = sides(data)
+    samplings = {"The default": ("kmeans", "random"), "With CMD": ("kmeans",), "No device encoder": ()}
+    for name in samplings:
+        recipe = replace(settings, **_VARIANTS[name])
+        members = train_members(split, recipe, quiet, gpu)
+        yield name, predict(members, split.test).scores()
+        for sampling in samplings[name]:
+            measured, _ = by_sampled_tasks(measurable, tasks, sampling, settings.seed)
+            tuned = fine_tune(members, split.train, Split(measured, split.test), recipe)
+            yield f"{name}, tuned on {tasks} tasks ({sampling})", predict(tuned, split.test).scores()
+
+
+def _cells(by_seed: Sequence[Sequence[Scores]]) -> Iterator[str]:
+    for name, form in (("mape", ".1%"), ("median_ape", ".1%"), ("top1", ".3f")):
+        figures = [fmean(scores[name] for scores in runs) for runs in by_seed]
+        yield f"{fmean(figures):{form}} ± {stdev(figures):{form}}"
+
+
+def main() -> None:
+    args = arguments(__doc__, epochs=8, tasks=20)
+    seeds = [Settings(seed=seed, epochs=args.epochs, members=1) for seed in range(3)]
+    print_table(("New workloads", *_HEADER), new_workloads(args.data, seeds))
+
+    blind = without_device_features(args.data)
+    results: dict[str, list[list[Scores]]] = defaultdict(lambda: [[] for _ in seeds])
+    for settings in seeds:
+        for gpu in GPUS:
+            for name, scores in new_device(args.data, blind, gpu, settings, args.tasks):
+                results[name][settings.seed].append(scores)
+    print_table(("New device", *_HEADER), ([name, *_cells(by_seed)] for name, by_seed in results.items()))
+
+
+if __name__ == "__main__":
+    main()

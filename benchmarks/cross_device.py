@@ -1,0 +1,72 @@
+"""Leave each GPU out in turn, and score it with none of its records and after fine-tuning, beside XGBoost.
+
+    python benchmarks/cross_device.py STORE
+
+KMeans samples the tasks to fine-tune on, and the device's other tasks are scored, but for those of the validation
+workloads. By the paper's easier protocol, fine-tuning sees eight tenths of the records of every task. XGBoost adapts by
+growing further trees on the same records. The exit code is 1 if the target is missed.
+"""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from boosted_trees import grow, predict_with_trees
+from cdmpp.predictor.settings import Settings
+from cdmpp.profiler.dataset import Dataset
+from cdmpp.profiler.evaluation import Outcomes
+from cdmpp.profiler.holdout import fine_tune, predict, train_members
+from cdmpp.profiler.splits import Split, by_device, by_record, by_sampled_tasks
+from schedule_data import GPUS, arguments, in_validation, percent, print_table, quiet, verdict
+
+PAPER_MAPE = 0.1085
+_COUNTS = (10, 20, 40)
+_PAPER = "all, by record (the paper's)"
+_PAPER_STEPS = 8  # times those for sampled tasks, as there are many more records
+_FURTHER_TREES = 150
+
+
+class Result(NamedTuple):
+    gpu: str
+    tasks: str
+    ours: Outcomes
+    trees: Outcomes
+
+
+def left_out(data: Dataset, gpu: str, settings: Settings) -> Iterator[Result]:
+    sources, target = by_device(data, gpu)
+    members, trees = train_members(Split(sources, target), settings, quiet, gpu), grow(sources)
+
+    def adapted(tasks: str, split: Split, recipe: Settings) -> Result:
+        ours = predict(fine_tune(members, sources, split, recipe), split.test)
+        return Result(gpu, tasks, ours, predict_with_trees(grow(split.train, trees, _FURTHER_TREES), split.test))
+
+    fresh = target.take(~in_validation(target))
+    yield Result(gpu, "0", predict(members, fresh), predict_with_trees(trees, fresh))
+    for count in _COUNTS:
+        measured, others = by_sampled_tasks(target, count, "kmeans", settings.seed)
+        yield adapted(str(count), Split(measured, others.take(~in_validation(others))), settings)
+    yield adapted(_PAPER, by_record(target), replace(settings, tuning_steps=_PAPER_STEPS * settings.tuning_steps))
+
+
+def main() -> int:
+    args = arguments(__doc__, epochs=Settings.epochs, members=2)
+    settings, errors = Settings(epochs=args.epochs, members=args.members), {}
+
+    def rows() -> Iterator[list[str]]:
+        for gpu in GPUS:
+            for _, tasks, ours, trees in left_out(args.data, gpu, settings):
+                scores = ours.scores()
+                errors[gpu, tasks] = scores["mape"]
+                both = (percent(side, "mape", "median_ape") for side in (scores, trees.scores()))
+                yield [gpu, tasks, str(len(set(ours.task))), *(cell for cells in both for cell in cells)]
+
+    header = ("Left out", "Tasks tuned on", "Tasks scored", "MAPE", "Median", "XGBoost MAPE", "XGBoost median")
+    print_table(header, rows(), labels=2)
+    best = {gpu: min(errors[gpu, str(count)] for count in _COUNTS) for gpu in GPUS}
+    return verdict({f"a MAPE under {PAPER_MAPE:.2%} on other tasks of {gpu}": best[gpu] < PAPER_MAPE for gpu in GPUS})
+
+
+if __name__ == "__main__":
+    sys.exit(main())
