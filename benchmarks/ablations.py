@@ -66,7 +66,7 @@ def new_device(data: Dataset, blind: Dataset, gpu: str, settings: Settings, task
         yield name, predict(members, split.test).scores()
         for sampling in samplings[name]:
             measured, _ = by_sampled_tasks(measurable, tasks, sampling, settings.seed)
-            tuned = fine_tune(members, split.train, Split(measured, split.test), recipe)
+            tuned = fine_tune(members, Split(measured, split.test), recipe)
             yield f"{name}, tuned on {tasks} tasks ({sampling})", predict(tuned, split.test).scores()
 
 
@@ -77,7 +77,7 @@ def _cells(by_seed: Sequence[Sequence[Scores]]) -> Iterator[str]:
 
 
 def main() -> None:
-    args = arguments(__doc__, epochs=8, tasks=20)
+    args = arguments(__doc__, epochs=6, tasks=20)
     seeds = [Settings(seed=seed, epochs=args.epochs, members=1) for seed in range(3)]
     print_table(("New workloads", *_HEADER), new_workloads(args.data, seeds))
 

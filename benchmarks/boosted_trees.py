@@ -9,8 +9,9 @@ from cdmpp.profiler.dataset import Dataset
 from cdmpp.profiler.evaluation import Outcomes, outcomes
 
 _LEAVES = 4  # Ansor's GPU programs have no more
+# On the validation workloads, this beat squared and Huber errors, and shallower trees.
 _PARAMETERS = {
-    "objective": "reg:squarederror",
+    "objective": "reg:absoluteerror",
     "max_depth": 8,
     "learning_rate": 0.08,
     "colsample_bytree": 0.3,

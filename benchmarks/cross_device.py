@@ -23,7 +23,7 @@ from schedule_data import GPUS, arguments, in_validation, percent, print_table, 
 PAPER_MAPE = 0.1085
 _COUNTS = (10, 20, 40)
 _PAPER = "all, by record (the paper's)"
-_PAPER_STEPS = 8  # times those for sampled tasks, as there are many more records
+_PAPER_STEPS = 30  # times those for sampled tasks, as there are many more records
 _FURTHER_TREES = 150
 
 
@@ -39,7 +39,7 @@ def left_out(data: Dataset, gpu: str, settings: Settings) -> Iterator[Result]:
     members, trees = train_members(Split(sources, target), settings, quiet, gpu), grow(sources)
 
     def adapted(tasks: str, split: Split, recipe: Settings) -> Result:
-        ours = predict(fine_tune(members, sources, split, recipe), split.test)
+        ours = predict(fine_tune(members, split, recipe), split.test)
         return Result(gpu, tasks, ours, predict_with_trees(grow(split.train, trees, _FURTHER_TREES), split.test))
 
     fresh = target.take(~in_validation(target))

@@ -9,10 +9,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from boosted_trees import grow, predict_with_trees
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.holdout import predict, train_members
 from cdmpp.profiler.splits import Split, by_record, by_workload
+from cdmpp.zoo.catalogue import CPU_VENDOR
 from schedule_data import GPUS, arguments, percent, print_table, quiet, verdict
 
 Scores = Mapping[str, Mapping[str, Any]]  # by device
@@ -26,7 +29,11 @@ def compare(title: str, split: Split, settings: Settings) -> list[Scores]:
     """The network's scores, and then XGBoost's."""
     members = train_members(split, settings, quiet, title)
     results = predict(members, split.test), predict_with_trees(grow(split.train), split.test)
-    both: list[Scores] = [{"all": result.scores(), **result.scores_by("device")} for result in results]
+    on_gpu = np.array([row.device.vendor != CPU_VENDOR for row in split.test.rows])
+    both: list[Scores] = [
+        {"all": result.scores(), "all GPUs": result.take(on_gpu).scores(), **result.scores_by("device")}
+        for result in results
+    ]
 
     def rows() -> Iterator[list[str]]:
         for device in both[0]:
@@ -43,13 +50,18 @@ def main() -> int:
     args = arguments(__doc__, epochs=Settings.epochs, members=Settings.members)
     settings = Settings(epochs=args.epochs, members=args.members)
     records, _ = compare("Split by record", by_record(args.data), settings)
-    ours, trees = (side["all"] for side in compare("Split by workload", by_workload(args.data), settings))
+    ours, trees = compare("Split by workload", by_workload(args.data), settings)
     return verdict(
         {
             **{f"by record, a MAPE under 10% on {gpu}": records[gpu]["mape"] < 0.1 for gpu in GPUS},
-            "by workload, a median error of at most 20%": ours["median_ape"] <= 0.2,
-            "by workload, a MAPE at least a quarter below XGBoost's": ours["mape"] <= 0.75 * trees["mape"],
-            "by workload, a top-1 score of at least 0.85": ours["top1"] >= 0.85,
+            "by workload, a median error of at most 20%": ours["all"]["median_ape"] <= 0.2,
+            **{
+                f"by workload, a MAPE at least a quarter below XGBoost's on {part}": (
+                    ours[part]["mape"] <= 0.75 * trees[part]["mape"]
+                )
+                for part in ("all", "all GPUs")
+            },
+            "by workload, a top-1 score of at least 0.85": ours["all"]["top1"] >= 0.85,
         }
     )
 

@@ -71,7 +71,6 @@ class Head(nn.Module):
         super().__init__()
         inputs, width, hidden = samples.inputs, settings.width, settings.hidden
         self.settings, self.task_columns = settings, inputs.task.shape[1]
-        self.noise = settings.task_noise[inputs.runtime]
         self.scale_task, self.scale_device = _Scale(inputs.task), _Scale(inputs.device)
         self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
         self.task_encoder = _mlp(self.task_columns, hidden, hidden)
@@ -87,7 +86,7 @@ class Head(nn.Module):
         """
         task = self.scale_task(task[..., : self.task_columns])
         if self.training:
-            task = task + self.noise * torch.randn(task.shape[-2:])
+            task = task + self.settings.task_noise * torch.randn(task.shape[-2:])
         code = program + self.task_encoder(task)
         if self.settings.device_encoder:
             device = self.scale_device(device)

@@ -21,14 +21,15 @@ class Settings:
     heads: int = 4
     layers: int = 1
     hidden: int = 128  # of the codes and the decoder
-    device_noise: float = 0.4
+    device_noise: float = 0.2  # in training, in standard deviations of each figure
+    task_noise: float = 0.1  # the same for the task's features
+    # For each runtime: the share of rows whose AST is hidden, and the error below which the loss is quadratic.
     program_dropout: dict[str, float] = field(default_factory=lambda: {"vendor": 0.7, "tvm": 0.5})
-    task_noise: dict[str, float] = field(default_factory=lambda: {"vendor": 0.0, "tvm": 0.1})
     beta: dict[str, float] = field(default_factory=lambda: {"vendor": 0.1, "tvm": 0.02})
     physics_weight: float = 1.0  # of the penalty on answers that no hardware could give
     cmd_weight: float = 0.0  # of the distance between the codes of measured programs and of the target's
-    tuning_steps: int = 400  # of fine-tuning on a new device
-    tuning_rate: float = 0.3  # its share of the rates above
+    tuning_steps: int = 100  # of fine-tuning on a new device
+    tuning_rate: float = 0.2  # its share of the rates above
     label: str = "bound"
     positional_encoding: bool = True
     device_encoder: bool = True

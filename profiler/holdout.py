@@ -34,7 +34,7 @@ def score_protocol(
             if test := scorable(test, skipped):
                 members = train_members(Split(train, test), settings, progress, f"Training for {name}")
                 if measured:
-                    members = fine_tune(members, train, Split(measured, test), settings)
+                    members = fine_tune(members, Split(measured, test), settings)
                 parts.append(predict(members, test))
     return parts
 
@@ -61,7 +61,7 @@ def train_members(split: Split, settings: Settings, progress: Progress, stage: s
     return [member(number) for number in range(settings.members)]
 
 
-def fine_tune(members: Sequence[Fitted], sources: Dataset, split: Split, settings: Settings) -> list[Fitted]:
+def fine_tune(members: Sequence[Fitted], split: Split, settings: Settings) -> list[Fitted]:
     """The results serve the new device alone."""
     epochs = max(1, round(settings.tuning_steps * min(settings.batch / len(split.train), 1)))
     rates = {name: getattr(settings, name) * settings.tuning_rate for name in ("learning_rate", "matrix_rate")}

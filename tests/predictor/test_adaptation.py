@@ -49,5 +49,5 @@ def test_fine_tuning_learns_a_slower_device_and_leaves_the_original_alone():
     members = [fit([sources.samples], replace(settings, epochs=10), seed=0)]
     before = predict(members, split.test).scores()
     assert before["median_ape"] > 0.4
-    assert predict(fine_tune(members, sources, split, settings), split.test).scores()["median_ape"] < 0.2
+    assert predict(fine_tune(members, split, settings), split.test).scores()["median_ape"] < 0.2
     assert predict(members, split.test).scores() == before
