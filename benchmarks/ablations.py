@@ -12,12 +12,13 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
 
+from schedule_data import GPUS, arguments, in_validation, print_table, quiet, validation_split
+
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset, schedule_dataset
 from cdmpp.profiler.holdout import fine_tune, predict, train_members
 from cdmpp.profiler.splits import Split, by_device, by_sampled_tasks
 from cdmpp.zoo.catalogue import find_device
-from schedule_data import GPUS, arguments, in_validation, print_table, quiet, validation_split
 
 Scores = Mapping[str, Any]
 

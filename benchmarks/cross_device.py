@@ -13,12 +13,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from boosted_trees import grow, predict_with_trees
+from schedule_data import GPUS, arguments, in_validation, percent, print_table, quiet, verdict
+
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset
 from cdmpp.profiler.evaluation import Outcomes
 from cdmpp.profiler.holdout import fine_tune, predict, train_members
 from cdmpp.profiler.splits import Split, by_device, by_record, by_sampled_tasks
-from schedule_data import GPUS, arguments, in_validation, percent, print_table, quiet, verdict
 
 PAPER_MAPE = 0.1085
 _COUNTS = (10, 20, 40)
@@ -51,7 +52,7 @@ def left_out(data: Dataset, gpu: str, settings: Settings) -> Iterator[Result]:
 
 
 def main() -> int:
-    args = arguments(__doc__, epochs=Settings.epochs, members=2)
+    args = arguments(__doc__, epochs=15, members=2)
     settings, errors = Settings(epochs=args.epochs, members=args.members), {}
 
     def rows() -> Iterator[list[str]]:

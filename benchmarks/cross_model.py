@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-
 from boosted_trees import grow, predict_with_trees
+from schedule_data import GPUS, arguments, percent, print_table, quiet, verdict
+
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.holdout import predict, train_members
 from cdmpp.profiler.splits import Split, by_record, by_workload
 from cdmpp.zoo.catalogue import CPU_VENDOR
-from schedule_data import GPUS, arguments, percent, print_table, quiet, verdict
 
 Scores = Mapping[str, Mapping[str, Any]]  # by device
 

@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from schedule_data import print_table, verdict
+
 from cdmpp.commands.common import progress_bars, without_torch
 from cdmpp.errors import DataError
 from cdmpp.predictor.leaves import compact_ast
@@ -22,7 +24,6 @@ from cdmpp.profiler.dataset import program_of
 from cdmpp.profiler.importing import find_inputs, import_inputs
 from cdmpp.profiler.selection import grouped
 from cdmpp.profiler.store import ScheduleRecord, open_store
-from schedule_data import print_table, verdict
 
 LEAST_REPLAYED = 0.95
 _FAILED = 1e10  # the cost that TVM logs for a run that failed
@@ -79,11 +80,10 @@ def main() -> int:
             tried[key], replayed[key] = len(sample), sum(map(replays, sample))
             progress("Replaying", len(tried), len(workloads))
     shares = {key: replayed[key] / tried[key] for key in workloads}
-    rows = (
-        [form, *(f"{n:,}" for n in (len(keys), sum(tried[k] for k in keys), sum(replayed[k] for k in keys)))]
-        + [f"{min(shares[key] for key in keys):.0%}"]
-        for form, keys in sorted(grouped(workloads, lambda key: key[0]).items())
-    )
+    rows = []
+    for form, keys in sorted(grouped(workloads, lambda key: key[0]).items()):
+        counts = len(keys), sum(tried[key] for key in keys), sum(replayed[key] for key in keys)
+        rows.append([form, *(f"{count:,}" for count in counts), f"{min(shares[key] for key in keys):.0%}"])
     print_table(["Format", "Workloads", "Sampled", "Replayed", "Worst workload"], rows)
     return verdict(
         {

@@ -1,8 +1,8 @@
 """The CDMPP paper's configuration and recipe, on our inputs: the baseline for training speed.
 
 It is given every figure that our network gets, as its leaves have room for them. As in the authors' default run, it
-trains on programs of one leaf count, and has no physical base. Its MAPE term is on latencies, not on transformed labels,
-where it can explode.
+trains on programs of one leaf count, and has no physical base. Its MAPE term is on latencies, not on transformed
+labels, where it can explode.
 """
 
 import time
@@ -80,5 +80,5 @@ def _columns(inputs: Inputs) -> Floats:
 
 
 def _mlp(*sizes: int) -> list[nn.Module]:
-    layers = [(nn.Linear(a, b), nn.BatchNorm1d(b), nn.ReLU()) for a, b in pairwise(sizes)]
+    layers: list[tuple[nn.Module, ...]] = [(nn.Linear(a, b), nn.BatchNorm1d(b), nn.ReLU()) for a, b in pairwise(sizes)]
     return [layer for three in layers for layer in three][:-2]

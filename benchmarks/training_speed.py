@@ -11,14 +11,14 @@ import time
 from typing import NamedTuple
 
 import torch
-
 from boosted_trees import TREES, grow, predict_with_trees
+from paper_network import LEAVES, PaperNetwork, train_for
+from schedule_data import arguments, percent, print_table, verdict
+
 from cdmpp.predictor.fit import as_measured, fit
 from cdmpp.predictor.metrics import Times, error_summary
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.splits import by_workload
-from paper_network import LEAVES, PaperNetwork, train_for
-from schedule_data import arguments, percent, print_table, verdict
 
 
 class Run(NamedTuple):
@@ -51,14 +51,11 @@ def main() -> int:
     runs = {"cdmpp, one network": ours, "The paper's configuration": paper, "XGBoost, a pass for each tree": trees}
     errors = {name: error_summary(run.predicted_us, test.samples.latency_us) for name, run in runs.items()}
     print(f"{len(train):,} records to train on and {len(test):,} to test on, with {torch.get_num_threads()} threads.\n")
-    print_table(
-        ["Model", "Weights", "Seconds", "Samples a second", "MAPE", "Median"],
-        (
-            [name, run.weights, f"{run.seconds:.0f}", f"{run.samples / run.seconds:,.0f}"]
-            + percent(errors[name], "mape", "median_ape")
-            for name, run in runs.items()
-        ),
-    )
+    rows = []
+    for name, run in runs.items():
+        speed = f"{run.seconds:.0f}", f"{run.samples / run.seconds:,.0f}"
+        rows.append([name, run.weights, *speed, *percent(errors[name], "mape", "median_ape")])
+    print_table(["Model", "Weights", "Seconds", "Samples a second", "MAPE", "Median"], rows)
     ratio = ours.samples / ours.seconds / (paper.samples / paper.seconds)
     our_mape, paper_mape, _ = (scores["mape"] for scores in errors.values())
     return verdict(

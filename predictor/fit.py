@@ -58,8 +58,9 @@ def fit(
     torch.manual_seed(seed)
     network = copy.deepcopy(start.network).train() if start else Network(training, settings)
     overheads = {samples.inputs.runtime: nn.Parameter(torch.zeros(samples.harnesses)) for samples in training}
-    for runtime, overhead in overheads.items() if start else ():
-        overhead.data.copy_(_tensor(start.overhead_share[runtime]).logit(1e-6))
+    if start:
+        for runtime, overhead in overheads.items():
+            overhead.data.copy_(_tensor(start.overhead_share[runtime]).logit(1e-6))
     optimiser = Optimiser([*network.parameters(), *overheads.values()], settings)
     first = _restore(checkpoint, optimiser) if checkpoint else 0
     steps = math.ceil(max(map(len, training)) / settings.batch)

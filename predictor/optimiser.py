@@ -42,7 +42,7 @@ class Optimiser:
 
     def state(self) -> dict[str, Tensor]:
         """The weights, and all else that the next step depends on."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for i, p in enumerate(self._parameters):
             own = {"momentum": self._momenta[p]} if p in self._momenta else self._adam.state[p]
             state |= {f"{i}.{name}": tensor.detach() for name, tensor in {"value": p, **own}.items()}

@@ -160,7 +160,7 @@ def _numbered(keys: Iterable[Hashable]) -> Numbers:
 
 def _attention(cases: Numbers) -> NDArray[np.float64]:
     """A case with a hundredth of the rows gets a tenth of the attention."""
-    return np.bincount(cases)[cases] ** -0.5
+    return np.asarray(np.bincount(cases)[cases] ** -0.5, np.float64)
 
 
 def _harness(row: Measurement) -> tuple[str, str, str, bool]:

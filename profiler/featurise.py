@@ -21,7 +21,7 @@ _CHUNK = 250
 def featurise(programs: Iterable[Program], progress: Progress) -> tuple[dict[Program, CompactAst], dict[Program, str]]:
     """The ASTs, and the reason for each program that has none."""
     wanted = list(dict.fromkeys(programs))
-    asts, failures = read_cached(wanted), {}
+    asts, failures = read_cached(wanted), dict[Program, str]()
     missing = [program for program in wanted if program not in asts]
     chunks = [missing[i : i + _CHUNK] for i in range(0, len(missing), _CHUNK)]
     if missing:

@@ -1,5 +1,6 @@
 """`cdmpp evaluate`."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -111,6 +112,8 @@ def _check_flags(split: str | None, afresh: bool) -> None:
         raise Error("--tasks applies to --split device.")
     if "sampling" in given and not context.params["tasks"]:
         raise Error("--sampling applies to --tasks.")
+    if math.isnan(context.params["cmd_weight"]):
+        raise Error("--cmd must be a number from 0 to 100.")
     if afresh:
         require_extra("train", "--split")
 

@@ -40,7 +40,7 @@ class _Cut:
 class _Node:
     buffer: Buffer
     reduction: Sequence[int]
-    reads: list[tuple["_Node", Sequence[Sequence[Term]]]]
+    reads: Sequence[tuple["_Node", Sequence[Sequence[Term]]]]
     operations: int = 0
     selects: bool = False
     unroll: int = 0

@@ -6,10 +6,10 @@ import json
 
 import numpy as np
 import pytest
+from timings import SHAPES, kernel_rows, schedule_records, schedules_of, write_store
 
 from cdmpp.predictor.trained import SHIPPED, shipped_predictor
 from cdmpp.profiler.splits import by_record, by_workload
-from timings import SHAPES, kernel_rows, schedule_records, schedules_of, write_store
 from tuning import write_database
 
 BRIEF = ("--runtime", "tvm", "--epochs", 1, "--members", 1)
@@ -56,7 +56,9 @@ def test_records_that_the_predictor_may_have_seen_are_set_apart(tmp_path, cli, c
 
 
 def test_a_metaschedule_database_is_scored_and_a_bad_record_is_counted(tmp_path, cli_json):
-    store = write_store(tmp_path / "s.db", [], [schedule_records("t4", SHAPES[-1:], 1)[0]._replace(schedule='[["XX"]]')])
+    store = write_store(
+        tmp_path / "s.db", [], [schedule_records("t4", SHAPES[-1:], 1)[0]._replace(schedule='[["XX"]]')]
+    )
     cli_json("import", write_database(tmp_path / "tuned"), "--store", store, "--device", "a100")
     report = cli_json("evaluate", "--store", store)
     assert (report["records"], report["ranked_tasks"]) == (3, 1)

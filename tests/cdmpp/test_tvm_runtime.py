@@ -71,7 +71,9 @@ def test_the_fastest_record_of_a_database_is_the_program_that_is_scored(tmp_path
 
 
 def test_a_database_of_another_model_or_chip_is_said_to_be(tmp_path):
-    assert "record-not-used" in codes(cdmpp.estimate(LAYERS, "a100", database=write_database(tmp_path / "a", [dense()])))
+    assert "record-not-used" in codes(
+        cdmpp.estimate(LAYERS, "a100", database=write_database(tmp_path / "a", [dense()]))
+    )
     elsewhere = cdmpp.estimate(LAYERS, "t4", database=write_database(tmp_path / "b", kernels_of(LAYERS)))
     assert any("tuned for sm_80" in line for line in elsewhere.assumptions)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from timings import SMALL, quiet, schedule_records, schedules_of
 
 from cdmpp.predictor.cmd import central_moment_discrepancy
 from cdmpp.predictor.fit import _forward, fit
@@ -13,7 +14,6 @@ from cdmpp.predictor.task_sampling import sample_tasks
 from cdmpp.profiler.dataset import schedule_dataset
 from cdmpp.profiler.holdout import fine_tune, predict
 from cdmpp.profiler.splits import by_sampled_tasks
-from timings import SMALL, quiet, schedule_records, schedules_of
 
 
 def test_cmd_is_the_sum_of_the_gaps_between_central_moments():

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
+from timings import SHAPES, SMALL, kernel_rows, quiet, schedule_records, schedules_of, write_store
 
 import cdmpp
 from cdmpp.predictor.export import to_onnx
@@ -18,7 +19,6 @@ from cdmpp.profiler.dataset import kernel_dataset
 from cdmpp.profiler.identity import kernel_identity
 from cdmpp.profiler.selection import select_kernels, select_schedules, usable
 from cdmpp.profiler.training import train_predictor
-from timings import SHAPES, SMALL, kernel_rows, quiet, schedule_records, schedules_of, write_store
 
 
 @pytest.fixture(scope="module")
