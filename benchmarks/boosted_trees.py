@@ -3,13 +3,14 @@
 import numpy as np
 import xgboost
 
-from cdmpp.predictor.compact_ast import Floats
+from cdmpp.predictor.compact_ast import NAMES, Floats
 from cdmpp.predictor.inputs import Inputs
 from cdmpp.profiler.dataset import Dataset
 from cdmpp.profiler.evaluation import Outcomes, outcomes
 
-_LEAVES = 4  # Ansor's GPU programs have no more
-# On the validation workloads, this beat squared and Huber errors, and shallower trees.
+_LEAVES = 4  # Ansor's GPU programs have no more. Of a larger program, the trees get those with the most stores.
+_STORES = [NAMES.index(name) for name in ("blocks", "threads", "trips")]
+# On the validation workloads, this beat squared and Huber errors, and shallower trees. More trees gained nothing.
 _PARAMETERS = {
     "objective": "reg:absoluteerror",
     "max_depth": 8,
@@ -20,20 +21,27 @@ _PARAMETERS = {
 TREES = 400
 
 
-def grow(train: Dataset, start: xgboost.Booster | None = None, trees: int = TREES) -> xgboost.Booster:
-    """With `start`, further trees learn what it gets wrong."""
+def grow(
+    train: Dataset, start: xgboost.Booster | None = None, trees: int = TREES, *, ast: bool = True
+) -> xgboost.Booster:
+    """With `start`, further trees learn what it gets wrong. Without the `ast`, trees have less to memorise."""
     samples = train.samples
     label, weight = np.log(samples.latency_us / samples.inputs.base_us), samples.weight / samples.weight.mean()
-    table = xgboost.DMatrix(_flat(samples.inputs), label, weight=weight)
-    return xgboost.train(_PARAMETERS, table, trees, xgb_model=start)
+    booster = xgboost.train(
+        _PARAMETERS, xgboost.DMatrix(_flat(samples.inputs, ast), label, weight=weight), trees, xgb_model=start
+    )
+    booster.set_attr(ast=str(ast))
+    return booster
 
 
 def predict_with_trees(trees: xgboost.Booster, test: Dataset) -> Outcomes:
     inputs = test.samples.inputs
-    log_ratio = trees.inplace_predict(_flat(inputs))
+    log_ratio = trees.inplace_predict(_flat(inputs, trees.attr("ast") == "True"))
     return outcomes(test, inputs.prediction(np.column_stack([log_ratio, np.zeros(len(test))])))
 
 
-def _flat(inputs: Inputs) -> Floats:
-    leaves = inputs.leaves[:, :_LEAVES].reshape(len(inputs), -1)
-    return np.column_stack([leaves, inputs.positions[:, :_LEAVES], inputs.task, inputs.device, inputs.scales])
+def _flat(inputs: Inputs, ast: bool) -> Floats:
+    busiest = np.sort(np.argsort(-inputs.leaves[..., _STORES].sum(-1), kind="stable")[:, :_LEAVES])
+    chosen = np.arange(len(inputs))[:, None], busiest
+    program = [inputs.leaves[chosen].reshape(len(inputs), -1), inputs.positions[chosen]] if ast else []
+    return np.column_stack([*program, inputs.task, inputs.device, inputs.scales])

@@ -2,9 +2,9 @@
 
     python benchmarks/cross_device.py STORE
 
-KMeans samples the tasks to fine-tune on, and the device's other tasks are scored, but for those of the validation
-workloads. By the paper's easier protocol, fine-tuning sees eight tenths of the records of every task. XGBoost adapts by
-growing further trees on the same records. The exit code is 1 if the target is missed.
+KMeans samples the tasks to fine-tune on. Every row of a GPU is scored on the same tasks: those that no sample took,
+less the validation workloads. By the paper's easier protocol, fine-tuning sees eight tenths of the records of every
+task. XGBoost adapts by growing further trees on the same records. The exit code is 1 if 40 tasks miss the target.
 """
 
 import sys
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 from boosted_trees import grow, predict_with_trees
 from schedule_data import GPUS, arguments, in_validation, percent, print_table, quiet, verdict
 
@@ -43,11 +44,12 @@ def left_out(data: Dataset, gpu: str, settings: Settings) -> Iterator[Result]:
         ours = predict(fine_tune(members, split, recipe), split.test)
         return Result(gpu, tasks, ours, predict_with_trees(grow(split.train, trees, _FURTHER_TREES), split.test))
 
-    fresh = target.take(~in_validation(target))
+    samples = {count: by_sampled_tasks(target, count, "kmeans", settings.seed) for count in _COUNTS}
+    others = [np.isin(target.tasks, sample.test.tasks) for sample in samples.values()]
+    fresh = target.take(np.all([*others, ~in_validation(target)], axis=0))
     yield Result(gpu, "0", predict(members, fresh), predict_with_trees(trees, fresh))
-    for count in _COUNTS:
-        measured, others = by_sampled_tasks(target, count, "kmeans", settings.seed)
-        yield adapted(str(count), Split(measured, others.take(~in_validation(others))), settings)
+    for count, sample in samples.items():
+        yield adapted(str(count), Split(sample.train, fresh), settings)
     yield adapted(_PAPER, by_record(target), replace(settings, tuning_steps=_PAPER_STEPS * settings.tuning_steps))
 
 
@@ -65,8 +67,8 @@ def main() -> int:
 
     header = ("Left out", "Tasks tuned on", "Tasks scored", "MAPE", "Median", "XGBoost MAPE", "XGBoost median")
     print_table(header, rows(), labels=2)
-    best = {gpu: min(errors[gpu, str(count)] for count in _COUNTS) for gpu in GPUS}
-    return verdict({f"a MAPE under {PAPER_MAPE:.2%} on other tasks of {gpu}": best[gpu] < PAPER_MAPE for gpu in GPUS})
+    most = str(max(_COUNTS))
+    return verdict({f"a MAPE under {PAPER_MAPE:.2%} on {gpu}": errors[gpu, most] < PAPER_MAPE for gpu in GPUS})
 
 
 if __name__ == "__main__":

@@ -20,44 +20,45 @@ from cdmpp.zoo.catalogue import CPU_VENDOR
 
 Scores = Mapping[str, Mapping[str, Any]]  # by device
 
+_MODELS = ("cdmpp", "XGBoost", "XGBoost, no AST")
 _ERRORS = ("mape", "median_ape", "within_10", "within_20")
 _RANKINGS = ("pairwise", "top1", "top5", "top1_by_latency")
 _HEADER = ("Device", "Model", "Records", "MAPE", "Median", "In 10%", "In 20%", "Pairs", "Top-1", "Top-5", "By time")
 
 
 def compare(title: str, split: Split, settings: Settings) -> list[Scores]:
-    """The network's scores, and then XGBoost's."""
-    members = train_members(split, settings, quiet, title)
-    results = predict(members, split.test), predict_with_trees(grow(split.train), split.test)
+    """The scores of each of _MODELS."""
+    results = [predict(train_members(split, settings, quiet, title), split.test)]
+    results += [predict_with_trees(grow(split.train, ast=ast), split.test) for ast in (True, False)]
     on_gpu = np.array([row.device.vendor != CPU_VENDOR for row in split.test.rows])
-    both: list[Scores] = [
+    models: list[Scores] = [
         {"all": result.scores(), "all GPUs": result.take(on_gpu).scores(), **result.scores_by("device")}
         for result in results
     ]
 
     def rows() -> Iterator[list[str]]:
-        for device in both[0]:
-            for model, scores in zip(("cdmpp", "XGBoost"), (side[device] for side in both), strict=True):
+        for device in models[0]:
+            for model, scores in zip(_MODELS, (side[device] for side in models), strict=True):
                 rankings = (f"{scores[name] or 0:.3f}" for name in _RANKINGS)
                 yield [device, model, f"{scores['records']:,}", *percent(scores, *_ERRORS), *rankings]
 
-    print(f"{title}: {len(split.train):,} records to train on, {both[0]['all']['ranked_tasks']} tasks to rank.\n")
+    print(f"{title}: {len(split.train):,} records to train on, {models[0]['all']['ranked_tasks']} tasks to rank.\n")
     print_table(_HEADER, rows(), labels=2)
-    return both
+    return models
 
 
 def main() -> int:
     args = arguments(__doc__, epochs=Settings.epochs, members=Settings.members)
     settings = Settings(epochs=args.epochs, members=args.members)
-    records, _ = compare("Split by record", by_record(args.data), settings)
-    ours, trees = compare("Split by workload", by_workload(args.data), settings)
+    records, *_ = compare("Split by record", by_record(args.data), settings)
+    ours, *trees = compare("Split by workload", by_workload(args.data), settings)
     return verdict(
         {
             **{f"by record, a MAPE under 10% on {gpu}": records[gpu]["mape"] < 0.1 for gpu in GPUS},
             "by workload, a median error of at most 20%": ours["all"]["median_ape"] <= 0.2,
             **{
-                f"by workload, a MAPE at least a quarter below XGBoost's on {part}": (
-                    ours[part]["mape"] <= 0.75 * trees[part]["mape"]
+                f"by workload, a MAPE at least a quarter below either XGBoost's on {part}": (
+                    ours[part]["mape"] <= 0.75 * min(scores[part]["mape"] for scores in trees)
                 )
                 for part in ("all", "all GPUs")
             },

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from cdmpp.e2e.estimator import Scored
 from cdmpp.e2e.explain import leaf_figures, loop_nest
 from cdmpp.e2e.pipeline import Step
 from cdmpp.errors import Error, some_of, suggestion
@@ -14,13 +15,15 @@ def explained(wanted: str, steps: Mapping[str, Step]) -> Iterator[ExplainedProgr
     """`wanted` names a kernel, or a node, which stands for every kernel that it is in."""
     names = [wanted] if wanted in steps else [name for name, step in steps.items() if wanted in step.task.node_names]
     if not names:
-        known = [*steps, *(node for step in steps.values() for node in step.task.node_names)]
+        known = [*steps, *dict.fromkeys(node for step in steps.values() for node in step.task.node_names)]
         hint = suggestion(str(wanted), known) or f" The kernels are {some_of(list(steps), 3)}."
         raise Error(f"--explain: no kernel is called '{wanted}', or holds a node of that name.{hint}")
     if not any(steps[name].price.programs for name in names):
         raise Error(f"--explain: {names[0]} has a fallback price, so no program was scored for it.")
     for name in names:
-        counts = Counter(scored for scored, count in steps[name].price.programs for _ in range(count))
+        counts = Counter[Scored]()
+        for scored, count in steps[name].price.programs:
+            counts[scored] += count * steps[name].runs
         for scored, runs in counts.items():
             tree = scored.program.tree()
             ast = compact_ast(tree)

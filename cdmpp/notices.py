@@ -75,8 +75,8 @@ def _schedule_sources(request: Request, run: Timeline) -> Iterator[str]:
 def _schedule_warnings(request: Request, run: Timeline) -> Iterator[Notice]:
     device, programs = request.precision.device, _main_programs(run)
     if refusals := [scored.refusal for scored in programs if scored.refusal]:
-        count = f"{len(refusals)} of the kernels"
-        yield Notice("record-not-used", f"The database's best record could not be scored for {count}: {refusals[0]}.")
+        count, reason = f"{len(refusals)} of the kernels", refusals[0].rstrip(".")
+        yield Notice("record-not-used", f"The database's best record could not be scored for {count}: {reason}.")
     elif request.estimator.database and not any(scored.origin == "database" for scored in programs):
         yield Notice("record-not-used", "No record of the database has the shape and dtype of a kernel of this model.")
     products = [step.price.workload for step in run.steps if step.price.workload.shape.kind in MATRIX_KINDS]

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from cdmpp.errors import Error
@@ -14,7 +13,7 @@ _MOST_COLOURS = 10
 
 
 def check_path(path: Path) -> None:
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise Error(f"--plot: cannot tell an image format from '{path.name}'. End the name in .png, .svg or .pdf.")
     if not path.parent.is_dir():
         raise Error(f"--plot: there is no folder {path.parent}.")

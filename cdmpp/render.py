@@ -12,6 +12,8 @@ import click
 
 FORMATS = ("table", "json", "csv", "markdown")
 
+_NARROWEST = 8  # of a column that wraps, with the gap beside it
+
 
 class Column(NamedTuple):
     title: str
@@ -87,11 +89,13 @@ def _markdown(report: Report) -> str:
 
 def _print_table(report: Report) -> None:
     from rich import box
+    from rich.cells import cell_len
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     console = Console(highlight=False)
+    width = console.width
     console.begin_capture()
     console.print(Text(plain(report.title), style="bold"))
     if report.facts:
@@ -111,7 +115,12 @@ def _print_table(report: Report) -> None:
                 table.add_column(column.title, justify=justify, no_wrap=not column.wraps, overflow="fold")  # type: ignore[arg-type]
             for cells in rows:
                 table.add_row(*(Text(plain(cell)) for cell in cells))
+            # In too narrow a terminal, rich would cut the ends off numbers.
+            fixed = [i for i, column in enumerate(columns) if not column.wraps]
+            needed = sum(max(cell_len(plain(row[i])) for row in [[c.title for c in columns], *rows]) for i in fixed)
+            console.width = max(width, needed + 2 * (len(fixed) - 1) + _NARROWEST * (len(columns) - len(fixed)))
             console.print(table)
+            console.width = width
         for line in lines:
             console.print(Text(plain(line)), soft_wrap=True)
     if report.notes:

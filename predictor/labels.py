@@ -5,6 +5,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
+from cdmpp.errors import DataError
 from cdmpp.predictor.samples import Samples
 
 
@@ -24,6 +25,8 @@ class BoxCox(nn.Module):
 
     def __init__(self, samples: Samples) -> None:
         super().__init__()
+        if np.ptp(samples.latency_us) == 0:
+            raise DataError("The box-cox label needs two different latencies to train on.")
         transformed, power = stats.boxcox(samples.latency_us)
         self.power, self.mean, self.spread = float(power) or 1e-6, float(transformed.mean()), float(np.std(transformed))
 

@@ -63,7 +63,6 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class ScheduleCosts:
-    limits: Limits
     launch: Table
     compute: Table  # at the peak rate
     memory: Table  # each tensor once
@@ -154,6 +153,4 @@ def schedule_costs(leaves: Floats, device: Device) -> ScheduleCosts:
         np.log(np.clip(memory * bytes_per_us / (device.l2_mb * 2**20), 1 / 8, 8)),
     ]
     floor = np.maximum.reduce([launch / 2, compute / 2, memory / L2_GAIN])
-    return ScheduleCosts(
-        limits, launch, compute, memory, base, floor, np.column_stack([*features, leaves[main][:, _DIRECT]])
-    )
+    return ScheduleCosts(launch, compute, memory, base, floor, np.column_stack([*features, leaves[main][:, _DIRECT]]))

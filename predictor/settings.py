@@ -28,7 +28,7 @@ class Settings:
     beta: dict[str, float] = field(default_factory=lambda: {"vendor": 0.1, "tvm": 0.02})
     physics_weight: float = 1.0  # of the penalty on answers that no hardware could give
     cmd_weight: float = 0.0  # of the distance between the codes of measured programs and of the target's
-    tuning_steps: int = 100  # of fine-tuning on a new device
+    tuning_steps: int = 100  # of fine-tuning on a new device, rounded to whole epochs
     tuning_rate: float = 0.2  # its share of the rates above
     label: str = "bound"
     positional_encoding: bool = True

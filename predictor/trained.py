@@ -45,7 +45,7 @@ class Predictor:
 
     def require(self, runtime: str) -> None:
         if runtime not in RUNTIMES:
-            raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(RUNTIMES)}.")
+            raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(self.runtimes)}.")
         if runtime not in self.runtimes:
             known = " or ".join(f"--runtime {name}" for name in self.runtimes)
             raise DeviceError(f"The predictor has no basis for the {runtime} runtime. Use {known}.")

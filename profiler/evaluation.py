@@ -63,7 +63,7 @@ def scorable(data: Dataset, skipped: Counter[str]) -> Dataset:
 def score_predictor(
     predictor: Predictor, datasets: Sequence[Dataset], held_out_only: bool, skipped: Counter[str]
 ) -> list[Outcomes]:
-    """A card lists no records. So a record counts as trained on if its source was, and its draw is on that side."""
+    """A card lists no records. So a record counts as trained on if its device was, and its draw is on that side."""
     parts = []
     for data in datasets:
         if not (entry := predictor.card["runtimes"].get(data.runtime)):
@@ -75,7 +75,7 @@ def score_predictor(
             skipped += Counter({"the predictor may have been trained on the workload": int((~unseen).sum())})
             data = data.take(unseen)
         if data := scorable(data, skipped):
-            known = np.isin([row.source for row in data.rows], list(entry["sources"]))
+            known = np.isin(data.devices, list(entry["devices"]))
             maybe_trained = known & (draws_of(data, entry["split"]) < TRAINED_BELOW)
             parts.append(outcomes(data, predictor.predict(data.samples.inputs), maybe_trained))
     return parts

@@ -1,11 +1,12 @@
 """Train afresh on one side of a split, and predict the other."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cdmpp.errors import DataError
 from cdmpp.predictor.fit import Fitted, as_measured, fit
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset
@@ -17,7 +18,7 @@ from cdmpp.profiler.splits import Split, by_device, by_record, by_sampled_tasks,
 @dataclass(frozen=True)
 class Protocol:
     split: str  # record, workload or device
-    device: str | None = None  # the one to leave out, or else each in turn
+    device: str | None = None  # the only one to score
     tasks: int = 0  # of the device that is left out, to fine-tune on
     sampling: str = "kmeans"
 
@@ -25,31 +26,38 @@ class Protocol:
 def score_protocol(
     datasets: Sequence[Dataset], protocol: Protocol, settings: Settings, progress: Progress, skipped: Counter[str]
 ) -> list[Outcomes]:
+    """A part that cannot be split is counted in `skipped`, and does not cost the others their result."""
     parts = []
     for data in datasets:
-        for name, (train, test) in _splits(data, protocol):
-            measured = None
-            if protocol.tasks:
-                measured, test = by_sampled_tasks(test, protocol.tasks, protocol.sampling, settings.seed)
+        wanted = [name for name in np.unique(data.devices).tolist() if protocol.device in (None, name)]
+        for names in [[name] for name in wanted] if protocol.split == "device" else filter(None, [wanted]):
+            try:
+                train, measured, test = _sides(data, names, protocol, settings.seed)
+            except DataError as error:
+                skipped[str(error)] += int(np.isin(data.devices, names).sum())
+                continue
             if test := scorable(test, skipped):
-                members = train_members(Split(train, test), settings, progress, f"Training for {name}")
+                stage = f"Training for {data.runtime}" + f" on {names[0]}" * (len(names) == 1)
+                members = train_members(Split(train, test), settings, progress, stage)
                 if measured:
                     members = fine_tune(members, Split(measured, test), settings)
                 parts.append(predict(members, test))
     return parts
 
 
-def _splits(data: Dataset, protocol: Protocol) -> Iterator[tuple[str, Split]]:
+def _sides(data: Dataset, scored: list[str], protocol: Protocol, seed: int) -> tuple[Dataset, Dataset | None, Dataset]:
+    """What to train on, what to fine-tune on, and the records of the `scored` devices to test on."""
     if protocol.split != "device":
-        yield data.runtime, by_record(data) if protocol.split == "record" else by_workload(data)
-        return
-    for name in np.unique(data.devices).tolist():
-        if protocol.device in (None, name):
-            yield f"{data.runtime} on {name}", by_device(data, name)
+        train, test = by_record(data) if protocol.split == "record" else by_workload(data)
+        return train, None, test.take(np.isin(test.devices, scored))
+    train, test = by_device(data, *scored)
+    if not protocol.tasks:
+        return train, None, test
+    return train, *by_sampled_tasks(test, protocol.tasks, protocol.sampling, seed)
 
 
 def train_members(split: Split, settings: Settings, progress: Progress, stage: str) -> list[Fitted]:
-    """Of the test side only the programs are read, and only by CMD."""
+    """Training reads only the programs of the test side, and only for CMD."""
 
     def member(number: int) -> Fitted:
         def on_epoch(done: int) -> None:

@@ -14,7 +14,9 @@ _LABELS = ("name", "title", "architecture", "target", "notes")
 
 @click.command(short_help="List the devices, or describe one.")
 @click.argument("name", required=False, metavar="[D]")
-@click.option("--runtime", metavar="R", default="vendor", help="Whose evidence to show.  [default: vendor]")
+@click.option(
+    "--runtime", type=str.lower, metavar="R", default="vendor", help="Whose evidence to show.  [default: vendor]"
+)
 @format_option
 def devices(name: str | None, runtime: str, format_name: str) -> None:
     """List the catalogue, or describe the device D, with the evidence behind each entry."""

@@ -45,7 +45,7 @@ _INPUTS_SHOWN = 4
 )
 @click.option("--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]")
 @click.option("--output-tokens", type=int, metavar="N", help="Time a decoder making this many.  [default: 128]")
-@click.option("--runtime", metavar="R", help="What runs the model: vendor or tvm.  [default: vendor]")
+@click.option("--runtime", type=str.lower, metavar="R", help="What runs the model: vendor or tvm.  [default: vendor]")
 @click.option("--database", metavar="DIR", help="Take tvm's schedules from this MetaSchedule database.")
 @click.option("--explain", metavar="KERNEL", help="Show the loop nest and compact AST of a kernel, or of a node.")
 @click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price.")

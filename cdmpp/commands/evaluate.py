@@ -61,7 +61,7 @@ def evaluate(
     With both --predictor and --split workload, only workloads that the predictor's training held out are scored.
     """
     from cdmpp.predictor.trained import Predictor, shipped_predictor
-    from cdmpp.profiler.dataset import load_datasets, stored_device
+    from cdmpp.profiler.dataset import NOT_CHOSEN, load_datasets, stored_device
     from cdmpp.profiler.evaluation import MAYBE_TRAINED, joined, score_predictor
 
     afresh, settings = split is not None and predictor is None, Settings(**choices)
@@ -72,9 +72,9 @@ def evaluate(
 
         check_path(plot)
     trained = None if afresh else shipped_predictor() if predictor is None else Predictor(Path(predictor))
-    name = device and (stored_device(store, device) or find_device(device).name)
+    name = None if device is None else stored_device(store, device) or find_device(device).name
     with progress_bars() as progress:
-        only = None if split == "device" else name
+        only = None if afresh else name
         datasets, skipped = load_datasets(store, settings.rows, settings.seed, progress, runtime, only)
         if trained:
             parts = score_predictor(trained, datasets, split is not None, skipped)
@@ -83,12 +83,13 @@ def evaluate(
 
             parts = score_protocol(datasets, Protocol(str(split), name, tasks, sampling), settings, progress, skipped)
     if not parts:
+        reasons = sorted(skipped.items(), key=lambda item: (item[0] == NOT_CHOSEN, -item[1]))
         what = " ".join(filter(None, (runtime, "measurement", name and f"of {name}")))
-        why = "".join(f" Skipped {count:,}: {reason}." for reason, count in skipped.most_common(2))
+        why = "".join(f" Skipped {count:,}: {reason}." for reason, count in reasons[:2])
         raise DataError(f"{store} has no {what} that can be scored.{why}")
 
     outcomes, subject = joined(parts), None if afresh else predictor or "shipped"
-    run = {"store": str(store), "predictor": subject, "split": split, "tasks": tasks}
+    run = {"store": str(store), "predictor": subject, "split": split, "device": name, "tasks": tasks}
     report = _report(outcomes, run, skipped)
     show(report, format_name)
     if seen := int((outcomes.exposure == MAYBE_TRAINED).sum()):
@@ -141,6 +142,7 @@ def _report(outcomes: "Outcomes", run: dict[str, Any], skipped: Counter[str]) ->
     ]
     subject = {None: "Fresh networks", "shipped": "The shipped predictor"}.get(run["predictor"], run["predictor"])
     protocol = f", split by {run['split']}" * bool(run["split"]) + f", with {run['tasks']} tasks" * bool(run["tasks"])
+    protocol += f", scored on {run['device']}" * bool(run["device"])
     notes = [f"Skipped {count:,}: {reason}." for reason, count in skipped.most_common()]
     if total["ranked_tasks"]:
         notes.append(

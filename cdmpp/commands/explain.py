@@ -1,5 +1,7 @@
 """What `cdmpp estimate --explain` prints."""
 
+from collections.abc import Iterator
+
 from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, Section
 from cdmpp.result import Estimate, ExplainedProgram
@@ -11,6 +13,7 @@ _SCHEDULES = {
     "database": "the database's fastest record",
 }
 _NODES_SHOWN = 6
+_LEAVES_ABREAST = 6
 _WRITTEN_OUT = 10_000  # larger figures get a suffix, so that many leaves fit side by side
 
 
@@ -30,24 +33,23 @@ def explanation_report(result: Estimate) -> Report:
             ("Latency", f"{format_number(latency_us)} us of the model's {format_number(result.latency_ms)} ms"),
             ("Runtime", result.runtime),
             ("Dtype", kernels[0].dtype),
-            ("Nodes", some_of([node for kernel in kernels for node in kernel.nodes], _NODES_SHOWN)),
+            ("Nodes", some_of(list(dict.fromkeys(node for kernel in kernels for node in kernel.nodes)), _NODES_SHOWN)),
         ],
         sections=[section for program in result.explanation for section in _sections(program)],
-        notes=["The network reads each figure as log2(1 + x). Those that are 0 in every leaf are not listed."],
+        notes=["The network reads each figure as log2(1 + x). Rows of zeros are not listed.", *result.assumptions],
     )
 
 
-def _sections(program: ExplainedProgram) -> list[Section]:
+def _sections(program: ExplainedProgram) -> Iterator[Section]:
     time = f"{format_number(program.latency_us)} us" + f" x {program.runs}" * (program.runs > 1)
-    leaves = [{"position": leaf.position, **leaf.features} for leaf in program.compact_ast]
-    return [
-        Section(f"Loop nest of {program.kernel} ({time}): {_SCHEDULES[program.schedule]}", lines=program.loop_nest),
-        Section(
+    yield Section(f"Loop nest of {program.kernel} ({time}): {_SCHEDULES[program.schedule]}", lines=program.loop_nest)
+    for first in range(0, len(program.compact_ast), _LEAVES_ABREAST):
+        leaves = [{"position": x.position, **x.features} for x in program.compact_ast[first : first + _LEAVES_ABREAST]]
+        yield Section(
             "Compact AST",
-            [Column("Figure"), *(Column(f"Leaf {i}", True) for i in range(1, len(leaves) + 1))],
+            [Column("Figure"), *(Column(f"Leaf {first + i + 1}", True) for i in range(len(leaves)))],
             [[name, *(_figure(leaf[name]) for leaf in leaves)] for name in leaves[0] if any(x[name] for x in leaves)],
-        ),
-    ]
+        )
 
 
 def _figure(value: float) -> str:

@@ -45,9 +45,18 @@ def test_each_device_is_left_out_in_turn_and_sampled_tasks_are_not_scored(store,
     assert tuned["ranked_tasks"] == devices["t4"]["ranked_tasks"] - 5
 
 
-def test_records_that_the_predictor_may_have_seen_are_set_apart(tmp_path, cli, cli_json):
-    source = next(iter(shipped_predictor().card["runtimes"]["tvm"]["sources"]))
-    store = write_store(tmp_path / "s.db", [], [record._replace(source=source) for record in schedule_records("t4")])
+def test_a_device_limits_what_is_scored_and_not_what_is_trained_on(store, cli_json):
+    command = "evaluate", "--store", store, "--split", "workload", *BRIEF
+    assert cli_json(*command, "--device", "k80")["mape"] == cli_json(*command)["breakdown"]["device"]["k80"]["mape"]
+
+
+def test_a_part_that_cannot_be_split_does_not_lose_the_others(store, cli_json):
+    report = cli_json("evaluate", "--store", store, "--split", "device", "--epochs", 1, "--members", 1)
+    assert (list(report["breakdown"]["runtime"]), list(report["skipped"].values())) == (["tvm"], [len(SHAPES)])
+
+
+def test_records_that_the_predictor_may_have_seen_are_set_apart_whatever_their_source(tmp_path, cli, cli_json):
+    store = write_store(tmp_path / "s.db", [], schedule_records("k80"))
     result = cli("evaluate", "--store", store, "--format", "json")
     assert "may have been trained on" in result.stderr
     held_out = json.loads(result.stdout)["breakdown"]["exposure"]["held out"]
@@ -85,7 +94,7 @@ def test_the_table_the_sheet_and_the_plot(store, tmp_path, cli):
         ("--split workload --cmd nan", "--cmd"),
         ("--device h100", "no measurement of h100-sxm"),
         ("--device nonsense", "Unknown device"),
-        ("--plot errors.docx", "image format"),
+        ("--plot errors.pgf", "image format"),
         ("--plot nowhere/errors.png", "no folder"),
     ],
 )

@@ -92,6 +92,16 @@ def test_explain_shows_the_loop_nest_and_the_compact_ast(cli, cli_json, runtime)
     assert [int(row["position"]) for row in sheet] == [leaf["position"] for leaf in program["compact_ast"]]
 
 
+def test_a_narrow_terminal_cuts_no_figure_short(cli, monkeypatch):
+    def last_rows():
+        lines = cli(*RESNET, "--runtime", "TVM", "--explain", "conv_0").stdout.splitlines()
+        return [line.split() for line in lines if line.startswith(("read", "kernel_"))]
+
+    wide = last_rows()
+    monkeypatch.setenv("COLUMNS", "30")
+    assert wide and last_rows() == wide
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

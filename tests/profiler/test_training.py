@@ -10,6 +10,7 @@ import pytest
 from timings import SHAPES, SMALL, kernel_rows, quiet, schedule_records, schedules_of, write_store
 
 import cdmpp
+from cdmpp.errors import DataError
 from cdmpp.predictor.export import to_onnx
 from cdmpp.predictor.fit import as_measured, fit
 from cdmpp.predictor.inputs import INPUT_NAMES
@@ -76,6 +77,11 @@ def test_every_label_transform_learns_the_latencies(label):
     samples = schedules_of("t4").samples
     fitted = fit([samples], replace(SMALL, epochs=25, hidden=32, label=label), seed=0)
     assert np.median(abs(as_measured([fitted], samples).latency_us / samples.latency_us - 1)) < 0.2
+
+
+def test_box_cox_refuses_a_constant_latency():
+    with pytest.raises(DataError, match="two different latencies"):
+        fit([schedules_of("t4").samples.take(slice(1))], replace(SMALL, label="box-cox"), seed=0)
 
 
 def test_the_exported_network_equals_the_trained_one_and_the_seed_matters():
