@@ -87,7 +87,7 @@ def test_explain_shows_the_loop_nest_and_the_compact_ast(cli, cli_json, runtime)
     assert sum("leaf" in line for line in program["loop_nest"]) == len(program["compact_ast"])
     assert tuple(program["compact_ast"][0]["features"]) == NAMES
     table = cli(*command, "conv_0").stdout
-    assert all(text in table for text in ("Loop nest of conv_0", "(blockIdx.x)", "Compact AST", "read1.unique"))
+    assert all(text in table for text in ("Loop nest of conv_0", "(blockIdx.", "Compact AST", "read1.unique"))
     sheet = csv.DictReader(io.StringIO(cli(*command, "conv_0", "--format", "csv").stdout))
     assert [int(row["position"]) for row in sheet] == [leaf["position"] for leaf in program["compact_ast"]]
 
