@@ -30,7 +30,7 @@ class Fitted:
 
     def outputs(self, inputs: Inputs) -> Floats:
         with torch.no_grad():
-            return torch.cat([_forward(self.network, chunk)[0][0] for chunk in inputs.chunks()]).numpy()
+            return torch.cat([_forward(self.network, chunk)[0][0, :, :2] for chunk in inputs.chunks()]).numpy()
 
 
 def as_measured(members: Sequence[Fitted], samples: Samples) -> Prediction:
@@ -95,9 +95,10 @@ def _loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings
     outputs, codes = _forward(network, batch.inputs, *twins)
     log_us = outputs[..., 0] + _tensor(np.log([inputs.base_us for inputs in (batch.inputs, *twins)]))
     predicted = log_us[0].exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
-    # Nearly the absolute error of the logarithm: relative, like MAPE, and deaf to a library's odd bad kernel.
-    error = _tensor(batch.latency_us).log() - predicted.log()
-    loss = nn.functional.smooth_l1_loss(error, torch.zeros_like(error), beta=settings.beta[batch.inputs.runtime])
+    error, runtime = _tensor(batch.latency_us).log() - predicted.log(), batch.inputs.runtime
+    miss = _percentage(error) if runtime in settings.percentage_loss else error
+    loss = nn.functional.smooth_l1_loss(miss, torch.zeros_like(miss), beta=settings.beta[runtime])
+    loss = loss + settings.strain_weight * outputs[..., 2].mean()
     beyond = error.detach() - outputs[0, :, 1]
     loss = loss + torch.maximum(_CAUTION * beyond, (_CAUTION - 1) * beyond).mean()
     if twins:
@@ -106,6 +107,16 @@ def _loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings
         impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
         loss = loss + settings.physics_weight * impossible.mean()
     return loss, codes[0]
+
+
+def _percentage(log_error: Tensor) -> Tensor:
+    """Predicted over measured, less one.
+
+    Beyond a factor of e it follows its tangent. Otherwise a row that is far too high would rule a step, and one that is
+    far too low would teach nothing.
+    """
+    near = (-log_error).clamp(-1, 1)
+    return near.expm1() - near.exp() * (log_error + near)
 
 
 def _tensor(array: NDArray[np.floating]) -> Tensor:

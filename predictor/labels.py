@@ -1,4 +1,4 @@
-"""Label transforms. Each turns the decoder's output into the logarithm of the latency over the base."""
+"""Label transforms. Each turns the decoder's outputs into the logarithm of the latency over the base."""
 
 import numpy as np
 import torch
@@ -7,20 +7,48 @@ from torch import Tensor, nn
 
 from cdmpp.errors import DataError
 from cdmpp.predictor.samples import Samples
+from cdmpp.predictor.schedule_costs import Limits
+
+_SHARPNESS = 4  # of the norm over the resources: 1 would add their times, and infinity take the longest
 
 
-class Ratio(nn.Module):
+class Label(nn.Module):
+    width = 1  # the outputs that it reads, along the last axis
+
+    def strain(self, outputs: Tensor) -> Tensor:
+        """How far the outputs are from what physics suggests. Training keeps it small."""
+        return torch.zeros_like(outputs[..., 0])
+
+
+class ByResource(Label):
+    """An output is the logarithm of a factor on one resource's time, or on the launch's.
+
+    So what slows the arithmetic down leaves a kernel alone for as long as that kernel waits for memory.
+    """
+
+    width = len(Limits._fields) + 1
+
+    def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
+        times = task[..., : self.width].clamp(min=1e-6).log() + outputs
+        running = (_SHARPNESS * times[..., :-1]).logsumexp(-1) / _SHARPNESS
+        return torch.stack([running, times[..., -1]], dim=-1).logsumexp(-1)
+
+    def strain(self, outputs: Tensor) -> Tensor:
+        return nn.functional.smooth_l1_loss(outputs, torch.zeros_like(outputs), reduction="none", beta=0.5).mean(-1)
+
+
+class Ratio(Label):
     """The output is that logarithm already, or it is taken over the roofline."""
 
     def __init__(self, *, to_roofline: bool) -> None:
         super().__init__()
         self.to_roofline = to_roofline
 
-    def forward(self, output: Tensor, scales: Tensor) -> Tensor:
-        return output + scales[..., 1] - scales[..., 0] if self.to_roofline else output
+    def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
+        return outputs[..., 0] + scales[..., 1] - scales[..., 0] if self.to_roofline else outputs[..., 0]
 
 
-class BoxCox(nn.Module):
+class BoxCox(Label):
     """The paper's: the output is (latency ** power - 1) / power, standardised."""
 
     def __init__(self, samples: Samples) -> None:
@@ -30,10 +58,12 @@ class BoxCox(nn.Module):
         transformed, power = stats.boxcox(samples.latency_us)
         self.power, self.mean, self.spread = float(power) or 1e-6, float(transformed.mean()), float(np.std(transformed))
 
-    def forward(self, output: Tensor, scales: Tensor) -> Tensor:
-        powered = 1 + self.power * (output * self.spread + self.mean)
+    def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
+        powered = 1 + self.power * (outputs[..., 0] * self.spread + self.mean)
         return torch.log(powered.clamp(min=1e-3)) / self.power - scales[..., 0]
 
 
-def label_transform(name: str, samples: Samples) -> nn.Module:
+def label_transform(name: str, samples: Samples) -> Label:
+    if name == "resources" and samples.inputs.runtime == "tvm":
+        return ByResource()
     return BoxCox(samples) if name == "box-cox" else Ratio(to_roofline=name == "roofline")

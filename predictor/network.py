@@ -76,18 +76,19 @@ class Head(nn.Module):
         self.task_encoder = _mlp(self.task_columns, hidden, hidden)
         self.device_encoder = _mlp(inputs.device.shape[1], width, hidden)
         self.norm = nn.LayerNorm(hidden)
-        self.decoder = _mlp(hidden, hidden, hidden, 2)
         self.label = label_transform(settings.label, samples)
+        self.decoder = _mlp(hidden, hidden, hidden, self.label.width + 1)
+        self.decoder.get_parameter(f"{len(self.decoder) - 1}.weight").data *= 0.1  # training starts near the base
 
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """The two outputs along a last axis, and the code that they were decoded from.
+        """The two outputs and the label's strain along a last axis, and the code that they were decoded from.
 
         All but `program` may have a further leading axis, of variants of the same programs.
         """
-        task = self.scale_task(task[..., : self.task_columns])
+        scaled = self.scale_task(task[..., : self.task_columns])
         if self.training:
-            task = task + self.settings.task_noise * torch.randn(task.shape[-2:])
-        code = program + self.task_encoder(task)
+            scaled = scaled + self.settings.task_noise * torch.randn(scaled.shape[-2:])
+        code = program + self.task_encoder(scaled)
         if self.settings.device_encoder:
             device = self.scale_device(device)
             if self.training:
@@ -95,8 +96,8 @@ class Head(nn.Module):
                 device = device + self.settings.device_noise * torch.randn(device.shape[-2:])
             code = code + self.device_encoder(device)
         code = self.norm(code)
-        output, margin = self.decoder(code).unbind(-1)
-        return torch.stack([self.label(output, scales), margin], dim=-1), code
+        outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
+        return torch.stack([self.label(outputs, task, scales), margin[..., 0], self.label.strain(outputs)], -1), code
 
 
 class Network(nn.Module):
@@ -114,7 +115,7 @@ class Network(nn.Module):
     def forward(self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> Tensor:
         """Runtimes by queries by outputs."""
         program, heads = self.encode(leaves, positions), map(self.head, self.heads)
-        return torch.stack([head(head.program_encoder(program), task, device, scales)[0] for head in heads])
+        return torch.stack([head(head.program_encoder(program), task, device, scales)[0] for head in heads])[..., :2]
 
     def encode(self, leaves: Tensor, positions: Tensor) -> Tensor:
         present = (positions > 0).float()

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-# What the network learns: the ratio to the schedule's own bound, the ratio to the roofline, or the latency itself
-# under the paper's transform. A library's schedule is unknown, so there the first two are the same.
-LABELS = ("bound", "roofline", "box-cox")
+# What the network learns: a factor on each resource's time, the ratio to the base, the ratio to the roofline, or the
+# latency itself under the paper's transform. A library's schedule is unknown, so there the first three are the same.
+LABELS = ("resources", "base", "roofline", "box-cox")
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,16 @@ class Settings:
     # For each runtime: the share of rows whose AST is hidden, and the error below which the loss is quadratic.
     program_dropout: dict[str, float] = field(default_factory=lambda: {"vendor": 0.7, "tvm": 0.5})
     beta: dict[str, float] = field(default_factory=lambda: {"vendor": 0.1, "tvm": 0.02})
+    # The runtimes whose loss is MAPE. The others' is the error of the logarithm.
+    percentage_loss: tuple[str, ...] = ("tvm",)
+    strain_weight: float = 0.1  # of the penalty on a resource's factor that is far from 1
     physics_weight: float = 1.0  # of the penalty on answers that no hardware could give
     cmd_weight: float = 0.0  # of the distance between the codes of measured programs and of the target's
     tuning_steps: int = 100  # of fine-tuning on a new device, rounded to whole epochs
     tuning_rate: float = 0.2  # its share of the rates above
-    label: str = "bound"
-    positional_encoding: bool = True
+    label: str = "resources"
+    positional_encoding: bool = False
     device_encoder: bool = True
+
+    def seed_of(self, network: int) -> int:
+        return self.seed * 1000 + network

@@ -1,5 +1,6 @@
 """Train afresh on one side of a split, and predict the other."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -58,27 +59,24 @@ def _sides(data: Dataset, scored: list[str], protocol: Protocol, seed: int) -> t
 
 def train_members(split: Split, settings: Settings, progress: Progress, stage: str) -> list[Fitted]:
     """Training reads only the programs of the test side, and only for CMD."""
+    target = split.test.samples.inputs
 
     def member(number: int) -> Fitted:
         def on_epoch(done: int) -> None:
             progress(stage, number * settings.epochs + done, settings.members * settings.epochs)
 
-        seed = settings.seed * 1000 + number
-        return fit([split.train.samples], settings, seed, None, on_epoch, target=split.test.samples.inputs)
+        return fit([split.train.samples], settings, settings.seed_of(number), None, on_epoch, target=target)
 
     return [member(number) for number in range(settings.members)]
 
 
 def fine_tune(members: Sequence[Fitted], split: Split, settings: Settings) -> list[Fitted]:
     """The results serve the new device alone."""
-    epochs = max(1, round(settings.tuning_steps * min(settings.batch / len(split.train), 1)))
+    epochs = max(1, round(settings.tuning_steps / math.ceil(len(split.train) / settings.batch)))
     rates = {name: getattr(settings, name) * settings.tuning_rate for name in ("learning_rate", "matrix_rate")}
     recipe = replace(settings, epochs=epochs, **rates)
     samples, target = split.train.samples, split.test.samples.inputs
-    seeds = (settings.seed * 1000 + number for number in range(len(members)))
-    return [
-        fit([samples], recipe, seed, start=member, target=target) for member, seed in zip(members, seeds, strict=True)
-    ]
+    return [fit([samples], recipe, settings.seed_of(n), start=old, target=target) for n, old in enumerate(members)]
 
 
 def predict(members: Sequence[Fitted], test: Dataset) -> Outcomes:

@@ -55,7 +55,7 @@ def train_predictor(
         def on_epoch(done: int) -> None:
             progress("Training", sum(finished) + done, total)
 
-        seed, checkpoint = settings.seed * 1000 + len(finished), checkpoints / f"{len(finished)}.npz"
+        seed, checkpoint = settings.seed_of(len(finished)), checkpoints / f"{len(finished)}.npz"
         fitted = fit([data.samples for data in training], recipe, seed, checkpoint, on_epoch)
         finished.append(recipe.epochs)
         return fitted

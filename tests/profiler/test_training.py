@@ -84,10 +84,27 @@ def test_box_cox_refuses_a_constant_latency():
         fit([schedules_of("t4").samples.take(slice(1))], replace(SMALL, label="box-cox"), seed=0)
 
 
-def test_the_exported_network_equals_the_trained_one_and_the_seed_matters():
+def test_a_device_far_slower_than_its_base_is_learned():
+    samples = schedules_of("t4").samples
+    slow = replace(samples, latency_us=500 * samples.latency_us)
+    fitted = fit([slow], replace(SMALL, epochs=40, hidden=32), seed=0)
+    assert np.median(abs(as_measured([fitted], slow).latency_us / slow.latency_us - 1)) < 0.2
+
+
+@pytest.mark.parametrize(("runtimes", "factor"), [(("tvm",), 1), ((), 2)])
+def test_the_percentage_loss_guesses_low_where_one_program_has_two_times(runtimes, factor):
+    """Of 4 times of 1 and 6 of 2, the median is 2, and 1 has the lowest MAPE."""
+    samples = schedules_of("t4").samples.take(np.zeros(200, np.intp))
+    torn = replace(samples, latency_us=samples.latency_us * np.where(np.arange(200) < 80, 1, 2))
+    fitted = fit([torn], replace(SMALL, epochs=60, percentage_loss=runtimes), seed=0)
+    assert as_measured([fitted], samples).latency_us[0] / samples.latency_us[0] == pytest.approx(factor, rel=0.15)
+
+
+@pytest.mark.parametrize("label", ["resources", "box-cox"])
+def test_the_exported_network_equals_the_trained_one_and_the_seed_matters(label):
     rows = kernel_rows("mine", "t4", shapes=[*SHAPES[:20], Attention(1, 2, 2, 8, 8, 64, 64)])
     training = [kernel_dataset(rows, quiet).samples, schedules_of("t4").samples]
-    members = [fit(training, replace(SMALL, label="box-cox"), seed) for seed in (0, 1)]
+    members = [fit(training, replace(SMALL, label=label), seed) for seed in (0, 1)]
     session = onnxruntime.InferenceSession(to_onnx([member.network for member in members]))
     for inputs in (samples.inputs for samples in training):
         first, second = (member.outputs(inputs) for member in members)
