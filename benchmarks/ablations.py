@@ -27,11 +27,20 @@ _NOMINAL = "p100"  # it has no records
 _HEADER = ("MAPE", "Median", "Top-1")
 _VARIANTS: dict[str, dict[str, Any]] = {
     "The default": {},
-    "No positional encoding": {"positional_encoding": False},
+    "With positional encoding": {"positional_encoding": True},
     "No device encoder": {"device_encoder": False},
     "With CMD": {"cmd_weight": _CMD_WEIGHT},
+    "Loss: error of the logarithm": {"percentage_loss": ()},
+    "Label: ratio to the base": {"label": "base"},
     "Label: ratio to the roofline": {"label": "roofline"},
     "Label: Box-Cox": {"label": "box-cox"},
+}
+# The variants that are tried on a new device, and how the tasks to fine-tune each on are sampled.
+_SAMPLINGS = {
+    "The default": ("kmeans", "random"),
+    "With CMD": ("kmeans",),
+    "No device encoder": (),
+    "Label: ratio to the base": ("kmeans",),
 }
 
 
@@ -60,12 +69,11 @@ def new_device(data: Dataset, blind: Dataset, gpu: str, settings: Settings, task
     split, _ = sides(blind)
     yield "No device features", predict(train_members(split, settings, quiet, gpu), split.test).scores()
     split, measurable = sides(data)
-    samplings = {"The default": ("kmeans", "random"), "With CMD": ("kmeans",), "No device encoder": ()}
-    for name in samplings:
+    for name, samplings in _SAMPLINGS.items():
         recipe = replace(settings, **_VARIANTS[name])
         members = train_members(split, recipe, quiet, gpu)
         yield name, predict(members, split.test).scores()
-        for sampling in samplings[name]:
+        for sampling in samplings:
             measured, _ = by_sampled_tasks(measurable, tasks, sampling, settings.seed)
             tuned = fine_tune(members, Split(measured, split.test), recipe)
             yield f"{name}, tuned on {tasks} tasks ({sampling})", predict(tuned, split.test).scores()

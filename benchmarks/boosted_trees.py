@@ -1,4 +1,4 @@
-"""The baseline: XGBoost with the network's inputs, label, physical base and row weights."""
+"""The baseline: XGBoost with the network's inputs, physical base and row weights."""
 
 import numpy as np
 import xgboost
@@ -10,7 +10,7 @@ from cdmpp.profiler.evaluation import Outcomes, outcomes
 
 _LEAVES = 4  # Ansor's GPU programs have no more. Of a larger program, the trees get those with the most stores.
 _STORES = [NAMES.index(name) for name in ("blocks", "threads", "trips")]
-# On the validation workloads, this beat squared and Huber errors, and shallower trees. More trees gained nothing.
+# On the validation workloads, this beat squared and Huber errors, and shallower trees.
 _PARAMETERS = {
     "objective": "reg:absoluteerror",
     "max_depth": 8,
@@ -18,18 +18,19 @@ _PARAMETERS = {
     "colsample_bytree": 0.3,
     "max_bin": 64,
 }
+# MAPE forgives a low guess more than a high one. Trees that aim low, and have no AST to memorise, scored best there.
+_AIMING_LOW = {"objective": "reg:quantileerror", "quantile_alpha": 0.22}
 TREES = 400
 
 
 def grow(
-    train: Dataset, start: xgboost.Booster | None = None, trees: int = TREES, *, ast: bool = True
+    train: Dataset, start: xgboost.Booster | None = None, trees: int = TREES, *, for_mape: bool = False
 ) -> xgboost.Booster:
-    """With `start`, further trees learn what it gets wrong. Without the `ast`, trees have less to memorise."""
-    samples = train.samples
+    """With `start`, further trees learn what it gets wrong."""
+    samples, ast = train.samples, not for_mape
     label, weight = np.log(samples.latency_us / samples.inputs.base_us), samples.weight / samples.weight.mean()
-    booster = xgboost.train(
-        _PARAMETERS, xgboost.DMatrix(_flat(samples.inputs, ast), label, weight=weight), trees, xgb_model=start
-    )
+    table = xgboost.DMatrix(_flat(samples.inputs, ast), label, weight=weight)
+    booster = xgboost.train(_PARAMETERS | (_AIMING_LOW if for_mape else {}), table, trees, xgb_model=start)
     booster.set_attr(ast=str(ast))
     return booster
 

@@ -2,8 +2,8 @@
 
     python benchmarks/cross_device.py STORE
 
-KMeans samples the tasks to fine-tune on. Every row of a GPU is scored on the same tasks: those that no sample took,
-less the validation workloads. By the paper's easier protocol, fine-tuning sees eight tenths of the records of every
+The GPU's tasks are split by workload. KMeans samples those to fine-tune on from one side, and the other side, which
+chose no setting, is scored. By the paper's easier protocol, fine-tuning sees eight tenths of the records of every
 task. XGBoost adapts by growing further trees on the same records. The exit code is 1 if 40 tasks miss the target.
 """
 
@@ -12,15 +12,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 from boosted_trees import grow, predict_with_trees
-from schedule_data import GPUS, arguments, in_validation, percent, print_table, quiet, verdict
+from schedule_data import GPUS, arguments, percent, print_table, quiet, verdict
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset
 from cdmpp.profiler.evaluation import Outcomes
 from cdmpp.profiler.holdout import fine_tune, predict, train_members
-from cdmpp.profiler.splits import Split, by_device, by_record, by_sampled_tasks
+from cdmpp.profiler.splits import Split, by_device, by_record, by_sampled_tasks, by_workload
 
 PAPER_MAPE = 0.1085
 _COUNTS = (10, 20, 40)
@@ -30,7 +29,6 @@ _FURTHER_TREES = 150
 
 
 class Result(NamedTuple):
-    gpu: str
     tasks: str
     ours: Outcomes
     trees: Outcomes
@@ -38,18 +36,18 @@ class Result(NamedTuple):
 
 def left_out(data: Dataset, gpu: str, settings: Settings) -> Iterator[Result]:
     sources, target = by_device(data, gpu)
-    members, trees = train_members(Split(sources, target), settings, quiet, gpu), grow(sources)
+    members, trees = train_members(Split(sources, target), settings, quiet, gpu), grow(sources, for_mape=True)
 
     def adapted(tasks: str, split: Split, recipe: Settings) -> Result:
         ours = predict(fine_tune(members, split, recipe), split.test)
-        return Result(gpu, tasks, ours, predict_with_trees(grow(split.train, trees, _FURTHER_TREES), split.test))
+        further = grow(split.train, trees, _FURTHER_TREES, for_mape=True)
+        return Result(tasks, ours, predict_with_trees(further, split.test))
 
-    samples = {count: by_sampled_tasks(target, count, "kmeans", settings.seed) for count in _COUNTS}
-    others = [np.isin(target.tasks, sample.test.tasks) for sample in samples.values()]
-    fresh = target.take(np.all([*others, ~in_validation(target)], axis=0))
-    yield Result(gpu, "0", predict(members, fresh), predict_with_trees(trees, fresh))
-    for count, sample in samples.items():
-        yield adapted(str(count), Split(sample.train, fresh), settings)
+    measurable, fresh = by_workload(target)
+    yield Result("0", predict(members, fresh), predict_with_trees(trees, fresh))
+    for count in _COUNTS:
+        measured, _ = by_sampled_tasks(measurable, count, "kmeans", settings.seed)
+        yield adapted(str(count), Split(measured, fresh), settings)
     yield adapted(_PAPER, by_record(target), replace(settings, tuning_steps=_PAPER_STEPS * settings.tuning_steps))
 
 
@@ -59,7 +57,7 @@ def main() -> int:
 
     def rows() -> Iterator[list[str]]:
         for gpu in GPUS:
-            for _, tasks, ours, trees in left_out(args.data, gpu, settings):
+            for tasks, ours, trees in left_out(args.data, gpu, settings):
                 scores = ours.scores()
                 errors[gpu, tasks] = scores["mape"]
                 both = (percent(side, "mape", "median_ape") for side in (scores, trees.scores()))

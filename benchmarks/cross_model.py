@@ -20,7 +20,7 @@ from cdmpp.zoo.catalogue import CPU_VENDOR
 
 Scores = Mapping[str, Mapping[str, Any]]  # by device
 
-_MODELS = ("cdmpp", "XGBoost", "XGBoost, no AST")
+_MODELS = ("cdmpp", "XGBoost", "XGBoost for MAPE")
 _ERRORS = ("mape", "median_ape", "within_10", "within_20")
 _RANKINGS = ("pairwise", "top1", "top5", "top1_by_latency")
 _HEADER = ("Device", "Model", "Records", "MAPE", "Median", "In 10%", "In 20%", "Pairs", "Top-1", "Top-5", "By time")
@@ -29,7 +29,7 @@ _HEADER = ("Device", "Model", "Records", "MAPE", "Median", "In 10%", "In 20%", "
 def compare(title: str, split: Split, settings: Settings) -> list[Scores]:
     """The scores of each of _MODELS."""
     results = [predict(train_members(split, settings, quiet, title), split.test)]
-    results += [predict_with_trees(grow(split.train, ast=ast), split.test) for ast in (True, False)]
+    results += [predict_with_trees(grow(split.train, for_mape=tuned), split.test) for tuned in (False, True)]
     on_gpu = np.array([row.device.vendor != CPU_VENDOR for row in split.test.rows])
     models: list[Scores] = [
         {"all": result.scores(), "all GPUs": result.take(on_gpu).scores(), **result.scores_by("device")}
@@ -57,9 +57,10 @@ def main() -> int:
             **{f"by record, a MAPE under 10% on {gpu}": records[gpu]["mape"] < 0.1 for gpu in GPUS},
             "by workload, a median error of at most 20%": ours["all"]["median_ape"] <= 0.2,
             **{
-                f"by workload, a MAPE at least a quarter below either XGBoost's on {part}": (
-                    ours[part]["mape"] <= 0.75 * min(scores[part]["mape"] for scores in trees)
+                f"by workload on {part}, a MAPE at least a quarter below that of {model}": (
+                    ours[part]["mape"] <= 0.75 * scores[part]["mape"]
                 )
+                for model, scores in zip(_MODELS[1:], trees, strict=True)
                 for part in ("all", "all GPUs")
             },
             "by workload, a top-1 score of at least 0.85": ours["all"]["top1"] >= 0.85,
