@@ -39,10 +39,9 @@ def test_device_dtype_and_schedule_each_change_the_prediction(change):
 
 
 def test_the_ast_alone_changes_the_prediction():
-    plain = query(PRODUCT)
-    assert predict(plain._replace(ast=query(PRODUCT, tiling=Tiling(16, 16)).ast)) != pytest.approx(
-        predict(plain), rel=1e-3
-    )
+    asts = [query(PRODUCT, tiling=Tiling(side, side)).ast for side in (16, 64, 256)]
+    times = predict_all([query(PRODUCT)._replace(ast=ast) for ast in asts])
+    assert times.max() > 1.01 * times.min()
 
 
 def test_the_device_reaches_the_network_and_not_only_the_base():
