@@ -12,7 +12,7 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
 
-from schedule_data import GPUS, arguments, in_validation, print_table, quiet, validation_split
+from schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, print_table, quiet, validation_split
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset, schedule_dataset
@@ -22,14 +22,13 @@ from cdmpp.zoo.catalogue import find_device
 
 Scores = Mapping[str, Any]
 
-_CMD_WEIGHT = 0.05
 _NOMINAL = "p100"  # it has no records
 _HEADER = ("MAPE", "Median", "Top-1")
 _VARIANTS: dict[str, dict[str, Any]] = {
     "The default": {},
     "With positional encoding": {"positional_encoding": True},
     "No device encoder": {"device_encoder": False},
-    "With CMD": {"cmd_weight": _CMD_WEIGHT},
+    "With CMD": {"cmd_weight": CMD_WEIGHT},
     "Loss: error of the logarithm": {"percentage_loss": ()},
     "Label: ratio to the base": {"label": "base"},
     "Label: ratio to the roofline": {"label": "roofline"},

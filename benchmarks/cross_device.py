@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from boosted_trees import grow, predict_with_trees
-from schedule_data import GPUS, arguments, percent, print_table, quiet, verdict
+from schedule_data import CMD_WEIGHT, GPUS, arguments, percent, print_table, quiet, verdict
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset
@@ -44,7 +44,10 @@ def left_out(data: Dataset, gpu: str, settings: Settings) -> Iterator[Result]:
         return Result(tasks, ours, predict_with_trees(further, split.test))
 
     measurable, fresh = by_workload(target)
-    yield Result("0", predict(members, fresh), predict_with_trees(trees, fresh))
+    unadapted = predict_with_trees(trees, fresh)
+    yield Result("0", predict(members, fresh), unadapted)
+    aligned = train_members(Split(sources, fresh), replace(settings, cmd_weight=CMD_WEIGHT), quiet, gpu)
+    yield Result("0, with CMD", predict(aligned, fresh), unadapted)
     for count in _COUNTS:
         measured, _ = by_sampled_tasks(measurable, count, "kmeans", settings.seed)
         yield adapted(str(count), Split(measured, fresh), settings)

@@ -15,7 +15,8 @@ from cdmpp.profiler.dataset import Dataset, load_datasets
 from cdmpp.profiler.splits import TRAINED_BELOW, Split, by_workload
 
 GPUS = ("v100-sxm2-16gb", "k80", "mi50")
-VALIDATED_FROM = 0.65  # workloads with draws from here to TRAINED_BELOW chose every setting
+CMD_WEIGHT = 0.05
+VALIDATED_FROM = 0.65  # ablations are scored on the workloads with draws from here to TRAINED_BELOW
 
 
 def arguments(description: str | None, **counts: int) -> argparse.Namespace:
