@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from cdmpp.predictor.cmd import central_moment_discrepancy
 from cdmpp.predictor.compact_ast import Floats
 from cdmpp.predictor.inputs import Inputs, Prediction
-from cdmpp.predictor.network import Network
+from cdmpp.predictor.network import Network, pooled
 from cdmpp.predictor.optimiser import Optimiser
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
@@ -35,7 +35,8 @@ class Fitted:
 
 def as_measured(members: Sequence[Fitted], samples: Samples) -> Prediction:
     """What each row's own harness would show: the ensemble's kernel time, plus that harness's overhead."""
-    kernel = samples.inputs.prediction(np.mean([member.outputs(samples.inputs) for member in members], axis=0))
+    outputs = _tensor(np.stack([member.outputs(samples.inputs) for member in members]))
+    kernel = samples.inputs.prediction(pooled(outputs).numpy())
     share = np.mean([member.overhead_share[samples.inputs.runtime] for member in members], axis=0)
     return Prediction(*(time + share[samples.harness] * samples.overhead_limit_us for time in kernel))
 

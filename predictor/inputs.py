@@ -66,7 +66,7 @@ class Inputs:
     def prediction(self, outputs: NDArray[np.floating]) -> Prediction:
         """From the network's outputs, a row for each query."""
         latency = np.maximum(self.base_us * np.exp(outputs[:, 0]), self.floor_us)
-        return Prediction(latency, latency * np.exp(outputs[:, 1].clip(min=0)))
+        return Prediction(latency, latency * np.exp(outputs[:, 1]))
 
 
 def taken(arrays: object, rows: Rows) -> dict[str, Any]:

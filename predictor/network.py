@@ -136,7 +136,15 @@ class Ensemble(nn.Module):
         self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor, scales: Tensor
     ) -> tuple[Tensor, ...]:
         """An output for each runtime."""
-        return torch.stack([m(leaves, positions, task, device, scales) for m in self.members]).mean(0).unbind()
+        return pooled(torch.stack([m(leaves, positions, task, device, scales) for m in self.members])).unbind()
+
+
+def pooled(outputs: Tensor) -> Tensor:
+    """The mean of the members, along the first axis. The margin grows by how far their cautious latencies disagree."""
+    ratio, margin = outputs[..., 0], outputs[..., 1].relu()
+    cautious = ratio + margin
+    spread = (cautious - cautious.mean(0)).square().mean(0).sqrt()
+    return torch.stack([ratio.mean(0), margin.mean(0) + spread], dim=-1)
 
 
 def _mlp(*sizes: int) -> nn.Sequential:

@@ -110,7 +110,11 @@ def test_the_exported_network_equals_the_trained_one_and_the_seed_matters(label)
         first, second = (member.outputs(inputs) for member in members)
         arrays = {name: getattr(inputs, name) for name in INPUT_NAMES}
         arrays["task"] = np.pad(inputs.task, [(0, 0), (0, training[1].inputs.task.shape[1] - inputs.task.shape[1])])
-        np.testing.assert_allclose(session.run([inputs.runtime], arrays)[0], (first + second) / 2, atol=1e-4)
+        ratio, margin = session.run([inputs.runtime], arrays)[0].T
+        np.testing.assert_allclose(ratio, (first + second)[:, 0] / 2, atol=1e-4)
+        # Of two values, the mean plus the standard deviation is the larger.
+        cautious = np.maximum(*(outputs[:, 0] + outputs[:, 1].clip(min=0) for outputs in (first, second)))
+        np.testing.assert_allclose(ratio + margin, cautious, atol=1e-4)
         assert not np.allclose(first, second)
 
 
