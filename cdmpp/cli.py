@@ -11,7 +11,11 @@ from cdmpp import __version__
 from cdmpp.commands.devices import devices
 from cdmpp.commands.estimate import estimate
 from cdmpp.commands.evaluate import evaluate
+from cdmpp.commands.export import export
+from cdmpp.commands.farm import farm
 from cdmpp.commands.import_ import import_
+from cdmpp.commands.measure import measure
+from cdmpp.commands.profile import profile
 from cdmpp.commands.train import train
 from cdmpp.errors import Error
 from cdmpp.render import plain
@@ -23,6 +27,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.exceptions.NoArgsIsHelpError:
+            raise
         except (Error, click.UsageError) as error:
             message = error.format_message() if isinstance(error, click.UsageError) else str(error)
             click.echo(f"Error: {plain(message)}", err=True)
@@ -44,7 +50,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[estimate, devices, import_, train, evaluate],
+    commands=[estimate, devices, measure, profile, farm, import_, export, train, evaluate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="cdmpp")

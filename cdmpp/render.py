@@ -4,9 +4,9 @@ import csv
 import io
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import click
 
@@ -51,19 +51,23 @@ def show(report: Report, format_name: str) -> None:
 
 def plain(text: str) -> str:
     """One line, with nothing in it that a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _csv(records: Sequence[Mapping[str, object]]) -> str:
+def write_csv(records: Iterable[Mapping[str, object]], file: TextIO) -> None:
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return str(value).lower() if isinstance(value, bool) else value
         # A spreadsheet would run these as formulas.
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + plain(value)
 
-    out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerows([*records[:1], *(map(cell, record.values()) for record in records)])
+    writer = csv.writer(file, lineterminator="\n")
+    for number, record in enumerate(records):
+        writer.writerows([*[record] * (not number), map(cell, record.values())])
+
+
+def _csv(records: Sequence[Mapping[str, object]]) -> str:
+    write_csv(records, out := io.StringIO())
     return out.getvalue()
 
 

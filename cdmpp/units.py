@@ -9,6 +9,13 @@ def format_number(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def format_duration(seconds: float) -> str:
+    value, unit = (
+        (seconds, "s") if seconds < 120 else (seconds / 60, "min") if seconds < 7200 else (seconds / 3600, "h")
+    )
+    return f"{value:.0f} {unit}"
+
+
 def format_bytes(count: int) -> str:
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{format_number(count / 1024**power)} {'KMGT'[power - 1]}iB" if power else f"{count} B"

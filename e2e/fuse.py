@@ -176,7 +176,10 @@ RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
         _pointwise,
         _alone,
     ),
-    "tvm": (_convolutions_and_products, _row_reductions, _pools, _cache_appends, _pointwise, _alone),
+    **dict.fromkeys(
+        ["tvm", "onnxruntime"],
+        (_convolutions_and_products, _row_reductions, _pools, _cache_appends, _pointwise, _alone),
+    ),
 }
 
 

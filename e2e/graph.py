@@ -82,6 +82,12 @@ class Graph:
                 consumers[name].append(node)
         return consumers
 
+    @property
+    def leaves(self) -> list[str]:
+        """The inputs, and then every other tensor that is used and that no node writes."""
+        used = [*self.inputs, *(name for node in self.nodes for name in node.inputs), *self.outputs]
+        return [name for name in dict.fromkeys(used) if name not in self.producer]
+
     def pruned(self) -> "Graph":
         """The graph without the nodes that no output needs."""
         needed, live = set(self.outputs), []

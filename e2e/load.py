@@ -1,7 +1,9 @@
 """From an ONNX model and the user's sizes to a graph."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx
 
@@ -13,12 +15,20 @@ from cdmpp.e2e.order import Wiring
 from cdmpp.e2e.packing import pack_activations
 from cdmpp.e2e.rebatch import rebatch
 from cdmpp.e2e.site import MismatchError
-from cdmpp.e2e.sizes import Binding, Sizes, bind, check_names
+from cdmpp.e2e.sizes import Binding, Sizes, StrayFlagError, bind, check_names
 from cdmpp.e2e.trace import Frame, Tracer, check_text, opsets_of
 from cdmpp.e2e.weights import fold_weights, weight_inputs
 from cdmpp.errors import ModelError, some_of
+from cdmpp.zoo.networks import Network
 
 _MOST_RETRIES = 6
+
+
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph  # with the nodes that work on weights alone
+    values: Mapping[str, Value]
+    guesses: Guesses
 
 
 @dataclass(frozen=True)
@@ -27,13 +37,7 @@ class Loaded:
     batch: int
     assumptions: tuple[str, ...]
     warnings: tuple[tuple[str, str], ...]  # each a code and a message
-
-
-@dataclass(frozen=True)
-class Traced:
-    graph: Graph  # with the nodes that work on weights alone
-    values: Mapping[str, Value]
-    guesses: Guesses
+    traced: Traced
 
 
 def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:
@@ -81,7 +85,25 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
         binding.assumptions.append(
             f"The model was exported for a batch of {binding.exported_batch}, and was re-batched."
         )
-    return Loaded(graph, binding.batch, tuple(binding.assumptions), tuple(traced.guesses.warnings()))
+    return Loaded(graph, binding.batch, tuple(binding.assumptions), tuple(traced.guesses.warnings()), traced)
+
+
+def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
+    """Each takes the sizes whose names it has. One that none of them has is an error."""
+    loaded, strays = [], Counter[tuple[str, str]]()
+    for network in networks:
+        own = replace(sizes, defaults=network.default_dims)
+        while True:
+            try:
+                loaded.append(load(network.model, own))
+                break
+            except StrayFlagError as error:
+                (field, name), strays[error.flag] = error.flag, strays[error.flag] + 1
+                if strays[error.flag] == len(networks):
+                    raise
+                others: Any = {field: {key: value for key, value in getattr(own, field).items() if key != name}}
+                own = replace(own, **others)
+    return loaded
 
 
 def trace(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Sizes) -> Traced:

@@ -21,20 +21,7 @@ class Precision:
     tf32: bool = False  # fp32 products run as tf32
 
     def convert(self, graph: Graph) -> Graph:
-        """The graph as if it had been converted. Casts between float types then do nothing."""
-        if self.storage is None:
-            return graph
-        tensors = {
-            name: replace(tensor, dtype=_NUMPY_NAMES[self.storage]) if tensor.dtype in _CONVERTED else tensor
-            for name, tensor in graph.tensors.items()
-        }
-        nodes = tuple(
-            replace(node, op="Reshape")
-            if node.op == "Cast" and tensors[node.inputs[0]].dtype == tensors[node.output].dtype
-            else node
-            for node in graph.nodes
-        )
-        return Graph(nodes, tensors, graph.inputs, graph.outputs)
+        return graph if self.storage is None else converted(graph, self.storage)
 
     def dtype_of(self, kind: Kind, own: str) -> str:
         if WIDTH[own] == 1:  # a quantised model's own kernels stay so, unless another 8-bit type is asked for
@@ -49,6 +36,21 @@ class Precision:
         if self.products is None:
             return "tf32" if own == "fp32" and self.tf32 else own
         return own if kind in ("attention", "routine") and WIDTH[self.products] == 1 else self.products
+
+
+def converted(graph: Graph, storage: str) -> Graph:
+    """The graph with every float tensor in one dtype. Casts between float types then do nothing."""
+    tensors = {
+        name: replace(tensor, dtype=_NUMPY_NAMES[storage]) if tensor.dtype in _CONVERTED else tensor
+        for name, tensor in graph.tensors.items()
+    }
+    nodes = tuple(
+        replace(node, op="Reshape")
+        if node.op == "Cast" and tensors[node.inputs[0]].dtype == tensors[node.output].dtype
+        else node
+        for node in graph.nodes
+    )
+    return Graph(nodes, tensors, graph.inputs, graph.outputs)
 
 
 def _half(device: Device) -> str:

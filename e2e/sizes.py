@@ -22,6 +22,14 @@ class OpenSizeError(ModelError):
     """The user has to give a size."""
 
 
+class StrayFlagError(ModelError):
+    """A size is given for a name that this model lacks, though another of the same command may have it."""
+
+    def __init__(self, message: str, flag: tuple[str, str]) -> None:
+        super().__init__(message)
+        self.flag = flag  # the field of `Sizes`, and the name
+
+
 @dataclass(frozen=True)
 class Sizes:
     """What the user asked for."""
@@ -118,11 +126,11 @@ def check_names(inputs: Mapping[str, Declared], sizes: Sizes, inner: Collection[
         if dim not in usable:
             listed = ", ".join([*sorted(names), *list(inner)[:8]])
             known = f"Its open dimensions are {listed}." if listed else "It has no named open ones."
-            raise ModelError(f"--dim {dim} matches no dimension of the model. {known}")
+            raise StrayFlagError(f"--dim {dim} matches no dimension of the model. {known}", ("dims", dim))
     for name in sizes.shapes:
         if name not in inputs and name not in inner:
             known = suggestion(name, inputs) or f" Its inputs are {', '.join(list(inputs)[:8])}."
-            raise ModelError(f"--shape {name} matches no input of the model.{known}")
+            raise StrayFlagError(f"--shape {name} matches no input of the model.{known}", ("shapes", name))
 
 
 def _check(inputs: Mapping[str, Declared], sizes: Sizes) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from cdmpp.e2e.graph import Node, Tensor
+from cdmpp.e2e.graph import Graph, Node, Tensor
 
 Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
 
@@ -26,6 +26,10 @@ class Task:
     @property
     def node_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node.name for node in self.nodes))
+
+    @property
+    def graph(self) -> Graph:
+        return Graph(self.nodes, self.tensors, self.inputs, self.outputs)
 
     def having(self, operators: frozenset[str]) -> list[Node]:
         return [node for node in self.nodes if node.op in operators]

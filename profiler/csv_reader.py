@@ -6,9 +6,11 @@ import io
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from cdmpp.errors import DataError
 from cdmpp.zoo.text import decode
 
 _HEADER_WITHIN = 20  # lines
@@ -34,6 +36,10 @@ class Table:
             whole = len(cells) >= used and not any(cells[len(self.columns) :])
             yield reader.line_num, dict(zip(self.columns, cells, strict=False)) if whole else None
 
+    def refuse_repeated_columns(self, path: str) -> None:
+        if repeated := [column for column, count in Counter(self.columns).items() if column and count > 1]:
+            raise DataError(f"{path} has two columns named {repeated[0]}.")
+
     def number(self, cell: str, *, whole: bool = False) -> float:
         """Read a number with either decimal mark and any thousands separators. An ambiguous one is a ValueError."""
         if cell.isdecimal():
@@ -49,8 +55,12 @@ class Table:
     @functools.cached_property
     def _decimal_comma(self) -> bool:
         """Semicolons imply it if any number has a comma. Elsewhere it takes a comma that cannot be for thousands."""
-        pattern = {";": r"\d,\d", ",": r'"[\d. ]+,(\d\d?|\d{4,})"'}.get(self.separator, r"\d,(\d\d?|\d{4,})\b")
-        return bool(re.search(pattern, self.text))
+        decimals = r"\d+" if self.separator == ";" else r"(\d\d?|\d{4,})"
+        # Only a cell that is one number counts, since a text or a list can have a comma between digits too.
+        pattern = re.compile(rf"[-+]?[\d. ]+,{decimals}([eE][-+]?\d+)?")
+        return any(
+            pattern.fullmatch(cell) for _, cells in self.rows() for cell in (cells or {}).values() if "," in cell
+        )
 
 
 def parse_table(data: bytes, key_column: str) -> Table | None:

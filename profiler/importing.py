@@ -1,5 +1,6 @@
 """Tell what each input file is, and hand it to its importer."""
 
+import csv
 import itertools
 import re
 from collections.abc import Callable, Iterable
@@ -13,11 +14,12 @@ from cdmpp.profiler.csv_reader import parse_table
 from cdmpp.profiler.input_files import InputFile, files_under, unpack
 from cdmpp.profiler.kernel_tables import import_table
 from cdmpp.profiler.store import Store
+from cdmpp.profiler.store_csv import import_export, is_export
 from cdmpp.profiler.tally import Tally
 from cdmpp.profiler.tuning_logs import Timings, ansor_timings, import_log, metaschedule_timings
 from cdmpp.zoo.catalogue import Device
 
-Format = Literal["table", "ansor", "metaschedule"]
+Format = Literal["table", "export", "ansor", "metaschedule"]
 
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.(gz|xz|bz2))?$", re.IGNORECASE)
 _LINE_STARTS = {
@@ -108,7 +110,13 @@ class _Importer:
             raise DataError(f"Cannot read {file}: {damage[0]}.")
         if data and (table := parse_table(data, "latency_us")):
             source = file.folders[-1] if file.members else file.path.resolve().parent.name
-            self._add(file, "table", import_table(table, str(file), source, self._store, self._device))
+            try:
+                if is_export(table):
+                    self._add(file, "export", import_export(table, str(file), self._store))
+                else:
+                    self._add(file, "table", import_table(table, str(file), source, self._store, self._device))
+            except csv.Error as error:
+                raise DataError(f"{file} is not valid CSV: {error}.") from None
 
     def _read_database_file(self, file: InputFile, kind: str, alone: bool) -> None:
         database = _database(str(file))

@@ -1,6 +1,5 @@
 """Import tables of measured library kernels. docs/importing.md gives their columns."""
 
-import csv
 import functools
 import math
 from collections import Counter
@@ -109,16 +108,12 @@ _FAMILIES: dict[str, tuple[str, Callable[[_Row], Shape]]] = {
 def import_table(table: Table, path: str, source: str, store: Store, device: Device | None) -> Tally:
     """`device` stands in for a missing or empty device column."""
     result = Tally(source)
-    try:
-        result.added = store.add(_measurements(table, _family(path, table, device), device, result))
-    except csv.Error as error:
-        raise DataError(f"{path} is not valid CSV: {error}.") from None
+    result.added = store.add(_measurements(table, _family(path, table, device), device, result))
     return result
 
 
 def _family(path: str, table: Table, device: Device | None) -> Callable[[_Row], Shape]:
-    if repeated := [column for column, count in Counter(table.columns).items() if column and count > 1]:
-        raise DataError(f"{path} has two columns named {repeated[0]}.")
+    table.refuse_repeated_columns(path)
     if "device" not in table.columns and device is None:
         raise DataError(f"{path} has no device column. Name the device with --device.")
     lacking = {

@@ -22,7 +22,7 @@ class Target(NamedTuple):
         if self.kind and _VENDORS.get(self.kind) != device.vendor:
             return False
         if device.vendor == CPU_VENDOR:
-            return self.cores > 0 and device == _nominal_cpu(self.cores, self.vector_bytes)
+            return self.cores > 0 and device == nominal_cpu(self.cores, self.vector_bytes)
         return not (self.architecture and device.target) or _plain(self.architecture) == _plain(device.target)
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class LogDevice:
         if target.kind == "llvm":
             if not (0 < target.cores < 2**16 and 0 < target.vector_bytes < 2**16):
                 raise SkipError("an llvm target without its number of cores or vector width")
-            return _nominal_cpu(target.cores, target.vector_bytes)
+            return nominal_cpu(target.cores, target.vector_bytes)
         if target.kind and target.kind not in _VENDORS:
             raise SkipError(f"the target {target.kind} is not one of {', '.join(_VENDORS)}")
         for devices in self._named:
@@ -77,7 +77,7 @@ def _devices_in(name: str) -> list[Device]:
 
 
 @functools.cache
-def _nominal_cpu(cores: int, vector_bytes: int) -> Device:
+def nominal_cpu(cores: int, vector_bytes: int) -> Device:
     """All but the cores and the vector width is assumed. Stores hold these figures, so they must not change."""
     spec = {
         "vendor": CPU_VENDOR,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import cdmpp
-from cdmpp.commands.common import format_option, parse_dims, parse_shapes, predictor_option, warn, without_torch
+from cdmpp.commands.common import format_option, predictor_option, size_options, warn, without_torch
 from cdmpp.commands.explain import explanation_report
 from cdmpp.e2e.packing import WEIGHT_DTYPES
 from cdmpp.errors import some_of
@@ -32,11 +32,7 @@ _INPUTS_SHOWN = 4
 @click.command(short_help="Estimate one model on one device.")
 @click.argument("model")
 @click.option("--device", required=True, metavar="D", help="A name from `cdmpp devices`, or a TOML spec file.")
-@click.option("--batch", type=int, metavar="N", help="The batch size.  [default: the model's, or 1]")
-@click.option("--dim", "dims", multiple=True, callback=parse_dims, metavar="NAME=N", help="Fix an open dimension.")
-@click.option(
-    "--shape", "shapes", multiple=True, callback=parse_shapes, metavar="INPUT:1x3x224x224", help="Fix an input."
-)
+@size_options
 @click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it.")
 @click.option(
     "--weight-dtype",

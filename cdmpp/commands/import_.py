@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _COUNTS = {"added": "Added", "already_stored": "Already stored", "skipped": "Skipped"}
 _MOST_REASONS = 20
+_TABLES = ("table", "export")
 
 
 @click.command("import", short_help="Add kernel latencies and tuning logs to a store.")
@@ -28,7 +29,7 @@ _MOST_REASONS = 20
 )
 @format_option
 def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_name: str) -> None:
-    """Add CSV tables of measured kernels, Ansor logs and MetaSchedule databases to a store.
+    """Add CSV tables of measured kernels, exported stores, Ansor logs and MetaSchedule databases to a store.
 
     A path is a file, a folder, or a tar or zip archive. Importing a measurement again adds nothing.
     """
@@ -48,7 +49,7 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
     for message in [*(f"{message} What could be read is kept." for message in damage), *skips]:
         warn(message)
     entries = _entries(outcome.files)
-    has_logs = any(file.format != "table" for file in outcome.files)
+    has_logs = any(file.format not in _TABLES for file in outcome.files)
     labels = {"path": "Input", "device": "Device"} if has_logs else {"path": "Table"}
     columns = [Column(title, wraps=key == "path") for key, title in labels.items()]
     columns += [Column(title, True) for title in _COUNTS.values()]
@@ -104,7 +105,7 @@ def _skips(files: list["ImportedFile"]) -> list[str]:
     logs: dict[str, list[ImportedFile]] = {}
     for file in files:
         for reason, count in file.tally.skipped.items():
-            if file.format == "table":
+            if file.format in _TABLES:
                 line = file.tally.first_line[reason]
                 messages.append(f"{file.name}: skipped {count:,} of its rows, from line {line}: {reason}.")
             else:

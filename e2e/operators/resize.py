@@ -5,6 +5,8 @@ import numpy as np
 from cdmpp.e2e.site import Rule, Site, UnsupportedError
 from cdmpp.errors import ModelError
 
+COORDINATES = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric")
+
 
 def _resize(s: Site) -> str:
     shape, out, legacy = s.shape(), list(s.out), s.opset < 11
@@ -33,13 +35,13 @@ def _resize(s: Site) -> str:
         out,
         s.dtype(),
         mode=mode,
-        lines=tuple((i, *_line(coordinates, shape[i], out[i], scale)) for i, scale in enumerate(scales) if scale != 1),
+        lines=tuple((i, *line(coordinates, shape[i], out[i], scale)) for i, scale in enumerate(scales) if scale != 1),
         rounding="floor" if legacy else s.attr("nearest_mode", "round_prefer_floor"),
         cubic=(s.attr("cubic_coeff_a", -0.75), s.attr("exclude_outside", 0)),
     )
 
 
-def _line(coordinates: str, old: int, new: int, scale: float) -> tuple[float, float, float]:
+def line(coordinates: str, old: int, new: int, scale: float) -> tuple[float, float, float]:
     """(a, scale, b), where pixel i lies at (i + a) / scale + b."""
     if min(old, new) <= 1 and coordinates == "align_corners":
         return 0, 1, 0

@@ -1,0 +1,130 @@
+"""The profiler against MetaSchedule's LocalBuilder and LocalRunner, on the same candidates of this machine's CPU.
+
+    python benchmarks/parallel_measuring.py
+
+Run nothing else meanwhile. docs/profiling.md has the method and the figures.
+"""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cdmpp.e2e.sizes import Sizes
+from cdmpp.profiler.measuring.cores import usable_cores
+from cdmpp.profiler.measuring.host import Setup, detect_host
+from cdmpp.profiler.measuring.models import read_models, subjects_of
+from cdmpp.profiler.measuring.profiler import Candidate, Options, streamed
+from cdmpp.profiler.measuring.session import Session
+from cdmpp.profiler.measuring.tvm_backend import TvmBackend
+from cdmpp.profiler.store import open_store
+
+NETWORKS = ("zoo:resnet50", "zoo:mobilenet_v2", "zoo:bert_base")
+SETUP = Setup("tvm", "cpu", threads=1)
+JUDGINGS = 7  # serial timings of each winner
+
+
+class Run(NamedTuple):
+    seconds: float
+    latency_us: NDArray[np.float64]  # of each candidate
+    note: str
+
+
+def draw_candidates(backend: TvmBackend, tasks: int, trials: int, seed: int) -> list[Candidate]:
+    """The networks take turns to give a task at random, of those that have enough schedules."""
+    pools = [subjects_of([model], "tvm") for model in read_models(NETWORKS, Sizes(), None, SETUP)]
+    random, candidates = Random(seed), list[Candidate]()
+    while (count := len(candidates) // trials) < tasks:
+        pool = pools[count % len(pools)]
+        subject = pool.pop(random.randrange(len(pool)))
+        definition, schedules = backend.define(subject.task, subject.inputs), dict[str, None]()
+        for draw in range(4 * trials):
+            if len(schedules) < trials and (schedule := backend.draw(definition, draw)):
+                schedules[schedule] = None
+        if len(schedules) == trials:
+            print(f"  {subject.description}")
+            candidates += [Candidate(subject, definition, schedule) for schedule in schedules]
+    return candidates
+
+
+async def run_ours(candidates: Sequence[Candidate], trials: int, parallel: int | None) -> Run:
+    """The time includes the references, the checks, the writes to the store, and confirming the best."""
+    subjects = list(dict.fromkeys(candidate.subject for candidate in candidates))
+    with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "store.db"), create=True) as store:
+        session = Session(SETUP, Options(trials, parallel, 30), store, lambda *_: None, print)
+        async with session.profiler(subjects) as profiler:
+            start = time.perf_counter()
+            await profiler.doppler.measure(streamed(candidates))
+            await profiler.confirm(subjects)
+            seconds = time.perf_counter() - start
+        stored = {(subject, trial.schedule): trial for subject in subjects for trial in profiler.trials(subject)}
+    rows = [stored[candidate.subject, candidate.schedule] for candidate in candidates]
+    note = f"{np.mean([row.contention is not None for row in rows]):.0%} ran in company"
+    return Run(seconds, np.array([row.latency_us or np.nan for row in rows]), note)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", type=int, default=9, help="default: %(default)s")
+    parser.add_argument("--trials", type=int, default=36, help="for each task (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="which tasks (default: %(default)s)")
+    options = parser.parse_args()
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from stock_tuning import BATCH, Stock
+
+    from cdmpp.e2e.schedules.traces import replay_trace
+
+    cores = len(usable_cores())
+    backend = TvmBackend(SETUP, detect_host(SETUP, cores))
+    print(f"{backend.host.cpu} ({backend.host.llvm_cpu}), {cores} cores. The tasks:")
+    candidates = draw_candidates(backend, options.tasks, options.trials, options.seed)
+    modules = [replay_trace(definition, schedule).mod for _, definition, schedule in candidates]
+    stock, built = Stock(backend.target, cores, modules[0]), []
+
+    def run_stock() -> Run:
+        start, building, times = time.perf_counter(), 0.0, []
+        built.clear()
+        for first in range(0, len(modules), BATCH):
+            before = time.perf_counter()
+            built.extend(stock.build(modules[first : first + BATCH]))
+            building += time.perf_counter() - before
+            times += stock.run(built[first:])
+        return Run(time.perf_counter() - start, np.array(times), f"{building:.0f} s of it building")
+
+    # In this order, a drift of the machine's speed does not favour one side.
+    runs = {"stock": run_stock()}
+    for name, parallel in {"auto": None, "--parallel 1": 1, "auto again": None}.items():
+        runs[name] = asyncio.run(run_ours(candidates, options.trials, parallel))
+    runs["stock again"] = run_stock()
+
+    def winners(run: Run) -> list[int]:
+        fastest = np.nanargmin(run.latency_us.reshape(options.tasks, -1), axis=1)
+        return [int(task * options.trials + trial) for task, trial in enumerate(fastest)]
+
+    finalists = sorted({index for run in runs.values() for index in winners(run)})
+    judgings = [stock.run([built[index] for index in finalists]) for _ in range(JUDGINGS)]
+    judged = dict(zip(finalists, np.median(judgings, axis=0), strict=True))
+    serial, baseline = runs["stock"], (runs["stock"].seconds + runs["stock again"].seconds) / 2
+    print(f"\n{len(candidates)} candidates. Times and winners are set against the first stock run.\n")
+    print("| Run | Wall s | Saved | Failed | Median difference | Median ratio | Within 5% | Winners | Worst | |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|---|")
+    for name, run in runs.items():
+        ratios = (run.latency_us / serial.latency_us)[np.isfinite(run.latency_us + serial.latency_us)]
+        best = np.array([judged[a] / judged[b] for a, b in zip(winners(run), winners(serial), strict=True)])
+        print(
+            f"| {name} | {run.seconds:.1f} | {1 - run.seconds / baseline:.1%} | {np.isnan(run.latency_us).sum()}"
+            f" | {np.median(abs(ratios - 1)):.1%} | {np.median(ratios):.3f} | {np.mean(abs(ratios - 1) <= 0.05):.0%}"
+            f" | {np.exp(np.log(best).mean()):.3f} | {best.max():.3f} | {run.note} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""`cdmpp export`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from cdmpp.commands.common import store_option
+from cdmpp.errors import DataError
+from cdmpp.render import plain, write_csv
+
+
+@click.command(short_help="Write a store as CSV.")
+@store_option
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="The file to write.  [default: stdout]")
+def export(store: Path, out: Path | None) -> None:
+    """Write every record of a store as one CSV table, which `cdmpp import` reads back."""
+    from cdmpp.profiler.store import open_store
+    from cdmpp.profiler.store_csv import export_rows
+
+    with open_store(store) as opened:
+        if not (count := len(opened)):
+            raise DataError(f"The store {store} is empty.")
+        if out is None:
+            write_csv(export_rows(opened), sys.stdout)
+            return
+        if out.exists() and out.samefile(store):
+            raise DataError(f"--out {out} is the store itself.")
+        # A device or a pipe is written in place. A file is whole, or else as it was.
+        target = out.resolve()
+        partial = out if out.exists() and not out.is_file() else target.with_name(f".{target.name}.partial")
+        try:
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                write_csv(export_rows(opened), file)
+            if partial != out:
+                partial.replace(target)
+        except OSError as error:
+            raise DataError(f"Cannot write {out}: {error.strerror}.") from None
+        finally:
+            if partial != out and partial.is_file():
+                partial.unlink()
+    click.echo(plain(f"Wrote {count:,} records to {out}."), err=True)

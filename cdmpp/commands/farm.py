@@ -1,0 +1,72 @@
+"""`cdmpp farm`."""
+
+import contextlib
+import ipaddress
+import socket
+from collections.abc import Iterable
+
+import click
+
+from cdmpp.commands.common import warn, without_torch
+from cdmpp.commands.running import TRACKER_PORT, parse_address, parse_key, require_posix
+
+_WORKER_PORTS = range(9091, 9190)
+
+_host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="The address to listen on. Any other lets strangers in."
+)
+
+
+@click.group(short_help="Start the parts of a device farm.")
+def farm() -> None:
+    """Start the parts of a device farm, for `cdmpp profile --tracker`.
+
+    TVM's RPC has no authentication: whoever reaches a worker can run any code on it. So both parts listen on loopback,
+    and other machines reach them through SSH tunnels.
+    """
+    require_posix()
+
+
+@farm.command()
+@_host_option
+@click.option("--port", type=click.IntRange(0, 65535), default=TRACKER_PORT, show_default=True, help="0 takes any.")
+def tracker(host: str, port: int) -> None:
+    """Match runs with workers, until Ctrl-C."""
+    from cdmpp.profiler.measuring.farm_server import run_tracker
+
+    with without_torch(), _listening("tracker", host, [port]) as listener, contextlib.suppress(KeyboardInterrupt):
+        run_tracker(listener)
+
+
+@farm.command()
+@click.option(
+    "--tracker",
+    "address",
+    default=f"127.0.0.1:{TRACKER_PORT}",
+    show_default=True,
+    callback=parse_address,
+    metavar="HOST:PORT",
+    help="Where to register.",
+)
+@click.option("--key", required=True, callback=parse_key, help="The name that runs ask for. Equal machines share one.")
+@_host_option
+@click.option("--port", type=click.IntRange(0, 65535), help="0 takes any.  [default: the first free from 9091]")
+def worker(address: tuple[str, int], key: str, host: str, port: int | None) -> None:
+    """Lend this machine to one run at a time, until Ctrl-C."""
+    from cdmpp.profiler.measuring.farm_client import Farm
+    from cdmpp.profiler.measuring.farm_server import run_worker
+
+    ports = _WORKER_PORTS if port is None else [port]
+    with without_torch(), _listening("worker", host, ports) as listener, contextlib.suppress(KeyboardInterrupt):
+        run_worker(listener, Farm(*address, key), warn)
+
+
+def _listening(part: str, host: str, ports: Iterable[int]) -> socket.socket:
+    from cdmpp.profiler.measuring.farm_server import listen
+
+    listener = listen(host, ports)
+    address, port = listener.getsockname()[:2]
+    if not ipaddress.ip_address(address).is_loopback:
+        warn(f"There is no authentication. Whoever can reach {address} port {port} can run any code on the workers.")
+    click.echo(f"The {part} listens on {f'[{address}]' if ':' in address else address}:{port}")
+    return listener

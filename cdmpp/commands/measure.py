@@ -1,0 +1,143 @@
+"""`cdmpp measure`."""
+
+import contextlib
+import statistics
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import cdmpp
+from cdmpp.commands import running
+from cdmpp.commands.common import format_option, warn, without_torch
+from cdmpp.e2e.graph import format_shape
+from cdmpp.errors import Error, ModelError, some_of
+from cdmpp.render import Report, show
+from cdmpp.result import FORMAT_VERSION, Estimate
+from cdmpp.units import format_number
+from cdmpp.zoo.catalogue import find_device
+
+if TYPE_CHECKING:
+    from cdmpp.profiler.measuring.whole_model import Measured, Plan
+
+_WEIGHTS = {"stored": "the model's own", "random": "random", "mixed": "the model's own, and random where it has none"}
+
+
+@click.command(short_help="Really run a model here, beside its estimate.")
+@click.argument("model")
+@running.run_options("onnxruntime", "all")
+@click.option("--device", metavar="D", help="Show the estimate for it.  [default: the GPU that runs the model]")
+@click.option(
+    "--store",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Take tvm's schedules from `cdmpp profile`'s store.",
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0.01, 3600), default=1, metavar="S", help="The least time to run.  [default: 1]"
+)
+@click.option("--strict", is_flag=True, help="Fail if a task has no profiled schedule, or the estimate has a fallback.")
+@format_option
+def measure(model: str, store: Path | None, seconds: float, format_name: str, **flags: Any) -> None:
+    """Run MODEL on this machine and print the median time, beside the estimate where the device is known.
+
+    The inputs are random, and so are the weights that the model lacks.
+    """
+    running.require_posix()
+    from cdmpp.e2e.sizes import Sizes
+    from cdmpp.profiler.measuring import whole_model, workers
+    from cdmpp.profiler.measuring.cores import usable_cores
+    from cdmpp.profiler.measuring.host import device_of
+    from cdmpp.profiler.measuring.models import read_models
+    from cdmpp.profiler.measuring.session import local_host
+    from cdmpp.profiler.store import open_store
+
+    setup = running.setup_of(flags["runtime"], flags["provider"], flags["threads"] or 1, flags["dtype"])
+    if not flags["threads"] and not setup.on_nvidia:
+        setup = setup._replace(threads=len(usable_cores()))
+    if store and setup.runtime != "tvm":
+        raise Error("--store holds TVM's schedules, which ONNX Runtime does not run. Use --runtime tvm.")
+    given = flags["device"] and find_device(flags["device"])
+    with without_torch():
+        (read,) = read_models([model], Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
+    host = workers.run(local_host(setup))
+    warnings, schedules = dict(read.warnings), dict[str, str]()
+    if setup.runtime == "tvm":
+        with open_store(store) if store else contextlib.nullcontext() as opened:
+            schedules, tasks = whole_model.best_schedules(read, setup, host, opened)
+        if untuned := tasks - len(schedules):
+            warnings["untuned"] = (
+                f"{untuned} of {tasks} tasks run a random schedule, which is many times slower than a tuned one."
+                f" Run `cdmpp profile --threads {setup.threads}` on this machine, and give its --store."
+            )
+            if flags["strict"]:
+                raise ModelError(warnings["untuned"])
+
+    here = device_of(host, setup, None) if host.gpu else None
+    estimate = _estimate(model, flags["device"] or (here and here.name), flags, warnings)
+    plan = whole_model.Plan(read, setup, host, schedules)
+    measured = workers.run(whole_model.measure(plan, seconds, warn))
+    if measured.rewritten and read.quantised:
+        warnings["dequantised"] = "The model is quantised, but its kernels ran in floating point."
+    comparable = bool(host.gpu) and (not given or not here or given == here)
+    show(_report(plan, measured, estimate, comparable, warnings), format_name)
+    for message in warnings.values():
+        warn(message)
+
+
+def _estimate(model: str, device: str | None, flags: dict[str, Any], warnings: dict[str, str]) -> Estimate | None:
+    if not device:
+        return None
+    options = {name: flags[name] for name in ("batch", "dims", "shapes", "dtype", "strict")}
+    try:
+        with without_torch():
+            return cdmpp.estimate(model, device, runtime="tvm" if flags["runtime"] == "tvm" else None, **options)
+    except Error as error:
+        if flags["device"] or flags["strict"]:
+            raise
+        warnings["no-estimate"] = f"There is no estimate. {error}"
+        return None
+
+
+def _report(
+    plan: "Plan", measured: "Measured", estimate: Estimate | None, comparable: bool, warnings: dict[str, str]
+) -> Report:
+    model, repeats, median = plan.model, measured.timing.repeats_us, measured.timing.latency_us / 1e3
+    deciles = statistics.quantiles(repeats, n=10, method="inclusive") if len(repeats) > 1 else repeats
+    low, high = deciles[0] / 1e3, deciles[-1] / 1e3
+    inputs = {name: model.graph.tensors[name] for name in model.graph.inputs}
+    shapes = {name: tensor.shape for name, tensor in inputs.items() if not tensor.constant}
+    error = estimate.latency_ms / median - 1 if estimate and comparable else None
+    data = {
+        "format_version": FORMAT_VERSION,
+        "model": model.label,
+        "measured_ms": round(median, 6),
+        "p10_ms": round(low, 6),
+        "p90_ms": round(high, 6),
+        "repeats": len(repeats),
+        "batch": model.batch,
+        "inputs": shapes,
+        "weights": measured.weights,
+        "rewritten": measured.rewritten,
+        **running.setup_fields(plan.setup, plan.host),
+        "device": estimate and estimate.device,
+        "estimated_ms": estimate and estimate.latency_ms,
+        "estimate_error": error,
+        "warnings": [{"code": code, "message": message} for code, message in warnings.items()],
+    }
+    spread = f"80% of {len(repeats):,} repeats from {format_number(low)} to {format_number(high)} ms"
+    facts = [("Measured", f"{format_number(median)} ms ({spread})")]
+    if estimate:
+        verdict = "which is not this machine" if error is None else f"{error:+.0%}"
+        on = f"{estimate.device} under {estimate.runtime}"
+        facts.append(("Estimated", f"{format_number(estimate.latency_ms)} ms on {on}, {verdict}"))
+    facts += [
+        *running.setup_facts(plan.setup, plan.host),
+        ("Inputs", some_of([f"{name} {format_shape(shape)}" for name, shape in shapes.items()], 4)),
+        ("Weights", _WEIGHTS[measured.weights]),
+    ]
+    notes = list(model.assumptions)
+    if measured.rewritten and plan.setup.runtime == "onnxruntime":
+        notes.append("ONNX Runtime cannot take the file as it is asked for, so it ran cdmpp's rewriting of it.")
+    flat = {name: value for name, value in data.items() if name not in ("format_version", "inputs", "warnings")}
+    record = flat | {"host": plan.host.title}
+    return Report(data=data, records=[record], title=f"{model.label} on this machine", facts=facts, notes=notes)

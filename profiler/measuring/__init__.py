@@ -1,0 +1,1 @@
+"""Build programs and time them on real hardware. docs/profiling.md describes the method."""

@@ -1,0 +1,89 @@
+"""What a runtime has to offer the profiler, and the one way in which its programs are checked and timed."""
+
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cdmpp.e2e.task import Task
+from cdmpp.profiler.measuring import nvidia
+from cdmpp.profiler.measuring.checking import Check, sketch, tolerance
+from cdmpp.profiler.measuring.host import Host, Setup
+from cdmpp.profiler.measuring.operands import Array, Operand, arrays
+from cdmpp.profiler.measuring.timing import Budget, Timing, repeat
+
+_inputs = functools.lru_cache(2)(arrays)
+
+
+class Job(NamedTuple):
+    binary: bytes
+    check: Check
+
+
+class Failure(NamedTuple):
+    status: Literal["build", "error", "crash", "timeout", "wrong"]
+    message: str
+
+
+Outcome = Timing | Failure
+
+
+class Program(NamedTuple):
+    run: Callable[[int], float]  # makes some calls, waits for the device, and returns their seconds
+    outputs: Callable[[], list[Array]]
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """The methods run in workers, which import the runtime. All but `load` and `time` need no device."""
+
+    setup: Setup
+    host: Host
+
+    @staticmethod
+    @abstractmethod
+    def prepare() -> None:
+        """Import what the other methods need."""
+
+    @abstractmethod
+    def define(self, task: Task, inputs: Sequence[Operand]) -> str:
+        """The task in the runtime's own form, as the store keeps it."""
+
+    @abstractmethod
+    def draw(self, definition: str, seed: int) -> str | None:
+        """A schedule, which is the same for the same seed. None if this draw is not valid."""
+
+    @abstractmethod
+    def build(self, definition: str, schedule: str) -> bytes: ...
+
+    @abstractmethod
+    def reference(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[Array]:
+        """The right outputs, worked out on the CPU."""
+
+    @abstractmethod
+    def load(self, binary: bytes, inputs: Sequence[Array], outputs: Sequence[Operand]) -> Program: ...
+
+    def first_schedule(self, definition: str) -> str:
+        return next(schedule for seed in itertools.count() if (schedule := self.draw(definition, seed)) is not None)
+
+    def check(self, task: Task, definition: str, inputs: tuple[Operand, ...]) -> Check:
+        outputs = tuple(Operand(task.tensors[name].shape, task.tensors[name].dtype) for name in task.outputs)
+        names = [*task.inputs, *(name for node in task.nodes for name in node.outputs)]
+        sketches = tuple(map(sketch, self.reference(task, definition, arrays(inputs))))
+        return Check(inputs, outputs, sketches, tolerance(task.tensors[name].dtype for name in names))
+
+    def time(self, job: Job, budget: Budget) -> Outcome:
+        clock = nvidia.kernel_clock() if self.setup.on_nvidia else None
+        program = self.load(job.binary, _inputs(job.check.inputs), job.check.outputs)
+        program.run(1)  # This also warms up. The check comes last, since it would empty the caches.
+        timing = repeat(functools.partial(clock.seconds, program.run) if clock else program.run, budget)
+        return Failure("wrong", fault) if (fault := job.check.fault(program.outputs())) else timing
+
+
+def backend_type(runtime: str) -> type[Backend]:
+    from cdmpp.profiler.measuring.onnxruntime_backend import OnnxRuntimeBackend
+    from cdmpp.profiler.measuring.tvm_backend import TvmBackend
+
+    return TvmBackend if runtime == "tvm" else OnnxRuntimeBackend

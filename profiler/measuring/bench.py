@@ -1,0 +1,69 @@
+"""A device that times a wave of built candidates at once."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from cdmpp.profiler.measuring.backend import Backend, Failure, Job, Outcome
+from cdmpp.profiler.measuring.builders import Builders
+from cdmpp.profiler.measuring.host import Host
+from cdmpp.profiler.measuring.timing import Budget
+from cdmpp.profiler.measuring.workers import Worker, WorkerError
+
+Report = Callable[[int, Outcome], None]  # takes a job's place in its wave
+
+_GPU_BYTES_FOR_WORKER = 2**31  # Its CUDA context alone takes about a quarter of this.
+
+
+class BenchLostError(Exception):
+    """The device has gone. What it had not reported has to run elsewhere."""
+
+
+class Bench(Protocol):
+    host: Host
+    capacity: int  # the most jobs in a wave
+
+    async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
+        """A wave of one job has the device to itself."""
+
+
+class LocalBench:
+    """A worker for each place in a wave, on cores of its own."""
+
+    def __init__(
+        self, backend: Backend, cores: Sequence[int], timeout_s: float, builders: Builders | None = None
+    ) -> None:
+        self._backend, self._timeout_s, self._builders = backend, timeout_s, builders
+        self.host, threads = backend.host, backend.setup.threads
+        self.capacity = len(cores) // threads
+        if backend.setup.on_nvidia:
+            self.capacity = min(self.capacity, max(1, self.host.gpu_bytes // _GPU_BYTES_FOR_WORKER))
+        self._workers = [Worker(cores[i * threads :][:threads], backend.prepare) for i in range(self.capacity)]
+
+    async def start(self, count: int) -> None:
+        await asyncio.gather(*(worker.start() for worker in self._workers[:count]))
+
+    async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
+        await self.start(len(jobs))
+        async with asyncio.TaskGroup() as wave:
+            for place, job in enumerate(jobs):
+                wave.create_task(self._time(place, job, budget, report, alone=len(jobs) == 1))
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    async def _time(self, place: int, job: Job, budget: Budget, report: Report, *, alone: bool) -> None:
+        worker = self._workers[place]
+        # A builder on another core shares the last cache and the memory with a CPU's candidate, but not with a GPU's.
+        quiet = None if alone and not self._backend.setup.on_nvidia else worker.cores
+        outcome: Outcome
+        try:
+            with self._builders.paused(quiet) if self._builders else contextlib.nullcontext():
+                outcome = await worker.call(self._backend.time, job, budget, timeout_s=self._timeout_s)
+        except WorkerError as error:
+            outcome = Failure(error.kind, str(error))
+        if isinstance(outcome, Failure):
+            worker.close()  # The candidate may have damaged its memory or its CUDA context.
+        report(place, outcome)

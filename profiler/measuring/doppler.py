@@ -1,0 +1,172 @@
+"""DOPpler's loop: build ahead, time in waves on every bench, and time a sample alone to see what company costs."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Generic, TypeVar
+
+from cdmpp.profiler.measuring import controller
+from cdmpp.profiler.measuring.backend import Failure, Job, Outcome
+from cdmpp.profiler.measuring.bench import Bench, BenchLostError
+from cdmpp.profiler.measuring.host import Host
+from cdmpp.profiler.measuring.timing import CAREFUL, QUICK, Budget, Timing
+
+C = TypeVar("C")  # a candidate, which only its owner looks into
+
+_MOST_LOST_BENCHES = 3  # before the candidate that each was running counts as the cause
+
+
+@dataclass(eq=False)
+class Result(Generic[C]):
+    candidate: C
+    job: Job | None = None
+    outcome: Outcome | None = None
+    host: Host | None = None  # None if it never reached one
+    degree: int = 1  # how many ran at once when the outcome was found
+    contention: float | None = None  # of its round, once that has been judged
+    confirmed: bool = False  # timed alone and at length
+    lost_benches: int = 0
+
+
+class Doppler(Generic[C]):
+    """Run `serve` for each bench, and then call `measure` any number of times.
+
+    `record` gets each result as soon as it exists, and again whenever it changes.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[C], Awaitable[Job | Failure]],
+        record: Callable[[Sequence[Result[C]]], None],
+        builders: int,
+        parallel: int | None = None,
+    ) -> None:
+        self._build, self._record, self._builders, self._parallel = build, record, builders, parallel
+        self._ready: deque[Result[C]] = deque()
+        self._degrees: dict[Bench, controller.Degree] = {}
+        self._building = self._in_rounds = 0
+        self._feeding = self._confirming = False
+        self._changed = asyncio.Event()
+        self._random = Random(0)
+
+    async def measure(self, candidates: AsyncIterable[C], *, confirm: bool = False) -> None:
+        """With `confirm`, each runs alone and at length."""
+        self._feeding, self._confirming = True, confirm
+        async with asyncio.TaskGroup() as builds:
+            async for candidate in candidates:
+                await self._until(lambda: self._building + len(self._ready) < self._ahead)
+                self._building += 1
+                builds.create_task(self._prepare(candidate))
+        self._feeding = False
+        self._changed.set()
+        await self._until(lambda: not self._ready and not self._in_rounds)
+
+    async def serve(self, bench: Bench) -> None:
+        """It ends only with a BenchLostError, or when it is cancelled."""
+        most = min(bench.capacity, self._parallel or bench.capacity)
+        degree = self._degrees[bench] = controller.Degree(most, fixed=self._parallel is not None)
+        try:
+            while True:
+                await self._until(lambda: bool(self._ready))
+                self._in_rounds += 1
+                try:
+                    await (self._confirm(bench) if self._confirming else self._round(bench, degree))
+                finally:
+                    self._in_rounds -= 1
+                    self._changed.set()
+        finally:
+            del self._degrees[bench]
+
+    @property
+    def _ahead(self) -> int:
+        """Enough to keep each builder busy while a round is judged, and to fill the next waves."""
+        return 4 * self._builders + 2 * sum(degree.value for degree in self._degrees.values())
+
+    async def _prepare(self, candidate: C) -> None:
+        built = await self._build(candidate)
+        if isinstance(built, Failure):
+            self._record([Result(candidate, outcome=built)])
+        else:
+            self._ready.append(Result(candidate, built))
+        self._building -= 1
+        self._changed.set()
+
+    async def _confirm(self, bench: Bench) -> None:
+        await self._wave(bench, await self._take(1), CAREFUL)
+
+    async def _round(self, bench: Bench, degree: controller.Degree) -> None:
+        count, failures, together = 0, 0, list[Result[C]]()
+        while count < degree.round_size and (wave := await self._take(degree.value)):
+            await self._wave(bench, wave, QUICK)
+            count += len(wave)
+            together += [result for result in wave if result.degree > 1]
+            failures += sum(result.degree < len(wave) and isinstance(result.outcome, Timing) for result in wave)
+        if together or failures or degree.value == 1:
+            degree.update(await self._judge(bench, together), failures)
+
+    async def _wave(self, bench: Bench, wave: list[Result[C]], budget: Budget) -> None:
+        """What fails in company gets a second chance alone."""
+
+        def report(place: int, outcome: Outcome) -> None:
+            if isinstance(outcome, Timing) or len(wave) == 1:
+                self._settle(wave[place], outcome, bench, len(wave))
+
+        try:
+            await bench.time([result.job for result in wave if result.job], budget, report)
+            for result in wave:
+                if result.outcome is None:
+                    self._settle(result, await _alone(bench, result, budget), bench, 1)
+        except BenchLostError as error:
+            for result in wave:
+                result.lost_benches += 1
+                if result.outcome is None and result.lost_benches < _MOST_LOST_BENCHES:
+                    self._ready.appendleft(result)
+                elif result.outcome is None:
+                    self._settle(result, Failure("crash", f"every device that ran it was lost: {error}"), bench, 1)
+            raise
+
+    async def _judge(self, bench: Bench, together: list[Result[C]]) -> float:
+        """No time is corrected by a formula. If company cost too much, the whole round runs again alone."""
+        timings = [result.outcome for result in together if isinstance(result.outcome, Timing)]
+        sample, pairs = controller.to_time_again(timings, self._random), []
+        for index in sample:
+            if alone := await self._again(bench, together[index]):
+                pairs.append((timings[index], alone))
+        contention = controller.contention(pairs)
+        for result in together:
+            result.contention = contention
+        self._record(together)
+        if contention > controller.MOST_CONTENTION:
+            for index in sorted(set(range(len(together))) - set(sample)):
+                await self._again(bench, together[index])
+        return contention
+
+    async def _again(self, bench: Bench, result: Result[C]) -> Timing | None:
+        """A disturbance only ever adds time, so the smaller of the two stays."""
+        alone, earlier = await _alone(bench, result, QUICK), result.outcome
+        if isinstance(alone, Failure) or (isinstance(earlier, Timing) and alone.latency_us < earlier.latency_us):
+            self._settle(result, alone, bench, 1)
+        return alone if isinstance(alone, Timing) else None
+
+    def _settle(self, result: Result[C], outcome: Outcome, bench: Bench, degree: int) -> None:
+        result.outcome, result.host, result.degree, result.confirmed = outcome, bench.host, degree, self._confirming
+        self._record([result])
+
+    async def _take(self, count: int) -> list[Result[C]]:
+        """Fewer only when no more are coming."""
+        await self._until(lambda: len(self._ready) >= count or not self._feeding)
+        self._changed.set()
+        return [self._ready.popleft() for _ in range(min(count, len(self._ready)))]
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+
+async def _alone(bench: Bench, result: Result[C], budget: Budget) -> Outcome:
+    outcomes: dict[int, Outcome] = {}
+    await bench.time([result.job] if result.job else [], budget, outcomes.__setitem__)
+    return outcomes[0]

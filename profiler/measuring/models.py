@@ -1,0 +1,70 @@
+"""A model as it is to be run: read, sized and converted, with what it takes to find its weights."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from cdmpp.e2e.formats.sources import open_model
+from cdmpp.e2e.fuse import fuse
+from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.inference import Value
+from cdmpp.e2e.load import Loaded, load_several
+from cdmpp.e2e.precision import converted
+from cdmpp.e2e.sizes import Sizes
+from cdmpp.errors import Error
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.subjects import Subject, subject_of
+from cdmpp.zoo.networks import Network
+
+
+@dataclass(frozen=True)
+class Model:
+    label: str
+    proto: onnx.ModelProto  # without its large weights
+    graph: Graph
+    unfolded: Graph  # with the nodes that work on weights alone
+    known: Mapping[str, Value]  # the small constants
+    batch: int
+    converted: bool
+    assumptions: tuple[str, ...]
+    warnings: tuple[tuple[str, str], ...]  # each a code and a message
+
+    @property
+    def quantised(self) -> bool:
+        return any(tensor.packed for tensor in self.graph.tensors.values())
+
+
+def read_models(names: Iterable[str], sizes: Sizes, dtype: str | None, setup: Setup) -> list[Model]:
+    if dtype in ("int8", "fp8"):
+        raise Error(f"--dtype {dtype} cannot apply: a real run needs the scales of a model that was quantised.")
+    if dtype == "tf32" and not (setup.runtime == "onnxruntime" and setup.on_nvidia):
+        raise Error("--dtype tf32 cannot apply: only ONNX Runtime on an NVIDIA GPU runs it. Use --dtype fp32.")
+    opened = [open_model(name) for name in names]
+    loaded = load_several([network for _, network in opened], sizes)
+    return [_model(*source, one, dtype) for source, one in zip(opened, loaded, strict=True)]
+
+
+def _model(label: str, network: Network, loaded: Loaded, dtype: str | None) -> Model:
+    graph = converted(loaded.graph, dtype.replace("tf32", "fp32")) if dtype else loaded.graph
+    return Model(
+        label=label,
+        proto=network.model,
+        graph=graph,
+        unfolded=loaded.traced.graph,
+        known=dict(loaded.traced.values),
+        batch=loaded.batch,
+        converted=graph.tensors != loaded.graph.tensors,
+        assumptions=(*network.assumptions, *loaded.assumptions),
+        warnings=(*network.warnings, *loaded.warnings),
+    )
+
+
+def subjects_of(models: Iterable[Model], runtime: str) -> list[Subject]:
+    """The distinct tasks that launch a kernel."""
+    subjects: dict[str, Subject] = {}
+    for model in models:
+        for task in fuse(model.graph, runtime):
+            if task.kind != "view" and task.key not in subjects:
+                subjects[task.key] = subject_of(task, model.known)
+    return list(subjects.values())

@@ -1,0 +1,129 @@
+"""ONNX Runtime as a back end: each task is a small model, and the runtime chooses its kernels."""
+
+import base64
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+
+from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.precision import converted
+from cdmpp.e2e.task import Task
+from cdmpp.e2e.to_onnx import elem_type, to_onnx
+from cdmpp.errors import DeviceError
+from cdmpp.profiler.measuring.backend import Backend, Program
+from cdmpp.profiler.measuring.host import Setup, provider_name
+from cdmpp.profiler.measuring.operands import Array, Operand
+from cdmpp.profiler.measuring.timing import looped
+
+_MOST_INLINE = 4096  # elements; shape inference cannot read a weight that lies outside the model
+
+
+class OnnxRuntimeBackend(Backend):
+    @staticmethod
+    def prepare() -> None:
+        importlib.import_module("onnxruntime")
+
+    def define(self, task: Task, inputs: Sequence[Operand]) -> str:
+        """Every input of the task is one of the model. A weight is an initialiser as well, without its values."""
+        model = to_onnx(task.graph)
+        for name in task.inputs:
+            if (tensor := task.tensors[name]).constant:
+                model.graph.initializer.add(name=name, dims=tensor.shape, data_type=elem_type(tensor.dtype))
+        return base64.b64encode(model.SerializeToString()).decode()
+
+    def draw(self, definition: str, seed: int) -> str:
+        return ""
+
+    def build(self, definition: str, schedule: str) -> bytes:
+        return base64.b64decode(definition)
+
+    def reference(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[Array]:
+        return run_plainly(task.graph, inputs)
+
+    def load(self, binary: bytes, inputs: Sequence[Array], outputs: Sequence[Operand]) -> Program:
+        model = onnx.ModelProto.FromString(binary)
+        feeds = {info.name: array for info, array in zip(model.graph.input, inputs, strict=True)}
+        weights = {tensor.name: feeds.pop(tensor.name) for tensor in model.graph.initializer}
+        return load_model(self.setup, model, weights, feeds, wholly=True)
+
+
+def run_plainly(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """On the CPU, in fp32, and with no optimisation of the graph."""
+    import onnxruntime
+
+    graph, options = converted(graph, "fp32"), _options(threads=1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    model = to_onnx(graph).SerializeToString()
+    feeds = {name: x.astype(graph.tensors[name].dtype) for name, x in zip(graph.leaves, inputs, strict=True)}
+    return list(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, feeds))
+
+
+def load_model(
+    setup: Setup, model: onnx.ModelProto, weights: Mapping[str, Array], feeds: Mapping[str, Array], *, wholly: bool
+) -> Program:
+    """`model` is changed. With `wholly`, no node may fall back to the CPU; in a whole model, shape arithmetic does."""
+    import onnxruntime
+
+    options = _options(setup.threads)
+    large = {name: _value(weights[name], "cpu") for name in _declare(model, weights)}
+    if large:
+        options.add_external_initializers(list(large), list(large.values()))
+    if wholly and setup.provider != "cpu":
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    names = {provider_name(name): name for name in onnxruntime.get_available_providers()}
+    providers: list[Any] = [] if setup.provider == "cuda" else [names[setup.provider]]
+    if setup.on_nvidia and "cuda" in names:  # TensorRT leaves to it what it cannot run.
+        onnxruntime.preload_dlls()
+        providers.append((names["cuda"], {"use_tf32": int(setup.tf32)}))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+    if names[setup.provider] not in session.get_providers():
+        raise DeviceError(
+            f"ONNX Runtime cannot load its provider {setup.provider}. A library that it needs is missing."
+        )
+
+    place, binding = "cuda" if setup.on_nvidia else "cpu", session.io_binding()
+    values = {name: _value(array, place) for name, array in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for info in session.get_outputs():
+        binding.bind_output(info.name, place)
+
+    def run(calls: int, _alive: object = (large, values)) -> float:
+        return looped(lambda: session.run_with_iobinding(binding), calls, binding.synchronize_outputs)
+
+    return Program(run, lambda: list(binding.copy_outputs_to_cpu()))
+
+
+def _options(threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    return options
+
+
+def _declare(model: onnx.ModelProto, weights: Mapping[str, Array]) -> list[str]:
+    """Make initialisers of the weights, and return those that stay outside, since a model holds 2 GB at most."""
+    graph = model.graph
+    for entries in (graph.input, graph.initializer):
+        for position in reversed([i for i, entry in enumerate(entries) if entry.name in weights]):
+            del entries[position]
+    model.ir_version = max(model.ir_version, 4)  # before that, each had to be an input too
+    large = [name for name, array in weights.items() if array.size > _MOST_INLINE and array.dtype.isbuiltin == 1]
+    for name, array in weights.items():
+        if name in large:
+            tensor = graph.initializer.add(name=name, dims=array.shape, data_type=elem_type(array.dtype))
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value="memory")
+        else:
+            graph.initializer.append(numpy_helper.from_array(array, name))
+    return large
+
+
+def _value(array: Array, place: str) -> Any:
+    from onnxruntime import OrtValue
+
+    return OrtValue.ortvalue_from_numpy(array if array.flags.c_contiguous else array.copy(), place, 0)

@@ -1,0 +1,215 @@
+"""Fill a store with trials of tasks: sample what it lacks, have DOPpler time it, and confirm each task's best."""
+
+import asyncio
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple, TypeVar
+
+from cdmpp.profiler.measuring.backend import Backend, Failure, Job
+from cdmpp.profiler.measuring.builders import Builders
+from cdmpp.profiler.measuring.checking import Check
+from cdmpp.profiler.measuring.doppler import Doppler, Result
+from cdmpp.profiler.measuring.subjects import Subject
+from cdmpp.profiler.measuring.timing import Timing
+from cdmpp.profiler.measuring.workers import WorkerError
+from cdmpp.profiler.store import Store, Trial, digest
+from cdmpp.zoo.catalogue import Device
+
+T = TypeVar("T")
+
+_REPEATS_TO_END = 32  # draws in a row that bring no new schedule, after which a design space counts as exhausted
+_REJECTIONS_TO_END = 1000
+_FINALISTS, _LEAST_FINALISTS, _FINALIST_MARGIN = 0.01, 3, 1.1
+_PREPARING_TIMEOUTS = 10  # how many of a candidate's timeouts a task's design space or reference may take
+
+
+@dataclass(frozen=True)
+class Options:
+    trials: int
+    parallel: int | None  # None adapts
+    timeout_s: float
+    retry: bool = False
+
+
+class Candidate(NamedTuple):
+    subject: Subject
+    definition: str
+    schedule: str
+
+
+class Profiler:
+    def __init__(
+        self,
+        backend: Backend,
+        builders: Builders,
+        device: Device,
+        store: Store,
+        options: Options,
+        progress: Callable[[str, int, int], None],
+    ) -> None:
+        self.doppler = Doppler(self._build, self._record, len(builders), options.parallel)
+        self.measured: set[int] = set()  # the ids of the trials that this run made
+        self.skipped: dict[Subject, str] = {}  # why a task has no schedule
+        self.backend, self.device = backend, device
+        self._builders, self._store, self._options, self._progress = builders, store, options, progress
+        self._checks: dict[Subject, asyncio.Task[Check]] = {}
+        self._fastest: dict[Subject, dict[str, tuple[float, Job]]] = defaultdict(dict)  # saves building them again
+        self._stage, self._done, self._expected = "Measuring", self.measured, 0
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        return list(self._store.trials(self._series(subject)))
+
+    def has_work(self, subjects: Sequence[Subject]) -> bool:
+        return any(self._lacking(subject) or self._finalists(subject) for subject in subjects)
+
+    async def profile(self, subjects: Sequence[Subject]) -> None:
+        self._expected = sum(map(self._lacking, subjects))
+        self._show_progress()
+        await self.doppler.measure(self.candidates(subjects))
+        await self.confirm(subjects)
+
+    async def confirm(self, subjects: Sequence[Subject]) -> None:
+        """A confirmed time may be longer than the first, which leaves another candidate in the lead to confirm."""
+        self._stage, self._done, self._expected = "Confirming the best", set(), 0
+        while finalists := [candidate for subject in subjects for candidate in self._finalists(subject)]:
+            self._expected += len(finalists)
+            self._show_progress()
+            await self.doppler.measure(streamed(finalists), confirm=True)
+
+    async def candidates(self, subjects: Iterable[Subject]) -> AsyncIterator[Candidate]:
+        for subject in subjects:
+            stored, lacking = self.trials(subject), self._lacking(subject)
+            for trial in stored:
+                if self._options.retry and trial.status != "ok":
+                    lacking -= 1
+                    yield Candidate(subject, trial.workload, trial.schedule)
+            if not lacking:
+                continue
+            try:
+                definition = await self._prepare(self.backend.define, subject.task, subject.inputs)
+                async for schedule in self._draws(definition, {trial.schedule for trial in stored}, lacking):
+                    lacking -= 1
+                    # Another run on this store may have got here first.
+                    if self._store.has_trial(self._id(subject, schedule)):
+                        self._expected -= 1
+                    else:
+                        yield Candidate(subject, definition, schedule)
+            except WorkerError as error:
+                self.skipped[subject] = str(error)
+            self._expected -= lacking
+            self._show_progress()
+
+    async def _draws(self, definition: str, stored: set[str], wanted: int) -> AsyncIterator[str]:
+        """New schedules, in an order that is the same in every run."""
+        seeds, seen, repeats, rejections = itertools.count(), set(), 0, 0
+        while wanted:
+            batch = itertools.islice(seeds, min(wanted, 2 * len(self._builders)))
+            draws = [self._prepare(self.backend.draw, definition, seed) for seed in batch]
+            for schedule in await asyncio.gather(*draws, return_exceptions=True):
+                if isinstance(schedule, BaseException):
+                    raise schedule
+                rejections = 0 if schedule is not None else rejections + 1
+                repeats = repeats + 1 if schedule in seen else repeats if schedule is None else 0
+                if repeats >= _REPEATS_TO_END or rejections >= _REJECTIONS_TO_END:
+                    return
+                if schedule is not None and schedule not in seen:
+                    seen.add(schedule)
+                    if schedule not in stored:
+                        wanted -= 1
+                        yield schedule
+
+    def _lacking(self, subject: Subject) -> int:
+        stored = self.trials(subject)
+        failed = sum(trial.status != "ok" for trial in stored)
+        return max(0, self._options.trials - len(stored)) + failed * self._options.retry
+
+    def _finalists(self, subject: Subject) -> list[Candidate]:
+        timed = sorted((trial.latency_us, trial.id, trial) for trial in self.trials(subject) if trial.latency_us)
+        if len(timed) < 2 or timed[0][2].confirmed:
+            return []
+        close = [
+            trial for latency, _, trial in timed[: self._finalist_count] if latency <= _FINALIST_MARGIN * timed[0][0]
+        ]
+        return [Candidate(subject, trial.workload, trial.schedule) for trial in close if not trial.confirmed]
+
+    @property
+    def _finalist_count(self) -> int:
+        return max(_LEAST_FINALISTS, math.ceil(_FINALISTS * self._options.trials))
+
+    async def _build(self, candidate: Candidate) -> Job | Failure:
+        subject, definition, schedule = candidate
+        if kept := self._fastest[subject].get(schedule):
+            return kept[1]
+        if subject not in self._checks:
+            check = self._prepare(self.backend.check, subject.task, definition, subject.inputs)
+            self._checks[subject] = asyncio.create_task(check)
+        what = "it does not build"
+        try:
+            binary = await self._builders.call(
+                self.backend.build, definition, schedule, timeout_s=self._options.timeout_s
+            )
+            what = "its task has no reference to check it against"
+            return Job(binary, await self._checks[subject])
+        except WorkerError as error:
+            return Failure("build", f"{what}: {error}")
+
+    async def _prepare(self, function: Callable[..., T], *arguments: object) -> T:
+        return await self._builders.call(function, *arguments, timeout_s=_PREPARING_TIMEOUTS * self._options.timeout_s)
+
+    def _record(self, results: Sequence[Result[Candidate]]) -> None:
+        trials = list(map(self._trial, results))
+        self._store.add_trials(trials, replace=True)
+        for result, trial in zip(results, trials, strict=True):
+            if result.job and trial.latency_us:
+                fastest = self._fastest[result.candidate.subject]
+                fastest[trial.schedule] = trial.latency_us, result.job
+                if len(fastest) > self._finalist_count:
+                    del fastest[max(fastest, key=lambda schedule: fastest[schedule][0])]
+        self._done.update(trial.id for trial in trials)
+        self._show_progress()
+
+    def _trial(self, result: Result[Candidate]) -> Trial:
+        (subject, definition, schedule), outcome, setup = result.candidate, result.outcome, self.backend.setup
+        timing = outcome if isinstance(outcome, Timing) else None
+        status, error = outcome if isinstance(outcome, Failure) else ("ok", "")
+        return Trial(
+            id=self._id(subject, schedule),
+            series=self._series(subject),
+            device=self.device,
+            host=json.dumps((result.host or self.backend.host)._asdict()),
+            workload=definition,
+            schedule=schedule,
+            repeats_us=timing.repeats_us if timing else (),
+            runtime=setup.runtime,
+            provider=setup.provider,
+            threads=setup.threads,
+            task=subject.task.key,
+            description=subject.description,
+            status=status,
+            error=error,
+            latency_us=timing.latency_us if timing else None,
+            degree=result.degree,
+            contention=result.contention,
+            confirmed=result.confirmed,
+            measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+
+    def _series(self, subject: Subject) -> int:
+        return subject.series(self.backend.setup, self.backend.host)
+
+    def _id(self, subject: Subject, schedule: str) -> int:
+        return digest(f"{self._series(subject)} {schedule}")
+
+    def _show_progress(self) -> None:
+        if self._expected:
+            self._progress(self._stage, len(self._done), self._expected)
+
+
+async def streamed(items: Iterable[T]) -> AsyncIterator[T]:
+    for item in items:
+        yield item

@@ -1,0 +1,35 @@
+"""The tasks of models, in the form in which they go to workers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cdmpp.e2e.graph import format_shape
+from cdmpp.e2e.task import Task
+from cdmpp.profiler.measuring.host import Host, Setup
+from cdmpp.profiler.measuring.operands import Operand, operands_of
+from cdmpp.profiler.store import digest
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    task: Task  # with only its own tensors
+    inputs: tuple[Operand, ...]
+
+    @property
+    def description(self) -> str:
+        task = self.task
+        large = [task.tensors[name] for name in task.inputs if len(task.tensors[name].shape) > 1]
+        out = task.tensors[task.outputs[0]]
+        shapes = ", ".join(format_shape(tensor.shape) for tensor in large or [task.tensors[x] for x in task.inputs])
+        return f"{'+'.join(task.ops)} {shapes} to {format_shape(out.shape)} {out.dtype}"
+
+    def series(self, setup: Setup, host: Host) -> int:
+        """Trials with the same number are comparable, so one run can go on where another stopped."""
+        return digest(f"{self.task.key} {host.kind} {setup.runtime} {setup.provider} {setup.threads} {setup.tf32}")
+
+
+def subject_of(task: Task, known: Mapping[str, Any]) -> Subject:
+    names = [*task.inputs, *(name for node in task.nodes for name in node.outputs)]
+    own = replace(task, tensors={name: task.tensors[name] for name in names})
+    return Subject(own, operands_of(own.graph, own.inputs, known))

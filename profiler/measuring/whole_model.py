@@ -1,0 +1,121 @@
+"""Run a whole model for real: in ONNX Runtime, or in TVM's virtual machine over its tasks."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx
+
+from cdmpp.e2e.fuse import fuse
+from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.load import model_inputs
+from cdmpp.e2e.operators import RELAX, RELAY
+from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
+from cdmpp.errors import ModelError
+from cdmpp.profiler.measuring import weights
+from cdmpp.profiler.measuring.backend import Program
+from cdmpp.profiler.measuring.cores import holding, usable_cores
+from cdmpp.profiler.measuring.host import Host, Setup
+from cdmpp.profiler.measuring.models import Model
+from cdmpp.profiler.measuring.onnxruntime_backend import load_model
+from cdmpp.profiler.measuring.operands import Array, Operand, arrays, operands_of
+from cdmpp.profiler.measuring.subjects import subject_of
+from cdmpp.profiler.measuring.timing import Budget, Timing, repeat
+from cdmpp.profiler.measuring.tvm_backend import TvmBackend
+from cdmpp.profiler.measuring.workers import Worker, WorkerError
+from cdmpp.profiler.store import Store
+
+_WARM_UP = Budget(repeat_s=0, least_repeats=3, precision=1, most_s=1, least_s=0.2)
+_REPEAT_S = 0.001
+
+
+class Ready(NamedTuple):
+    program: Program
+    weights: weights.Origin
+    rewritten: bool  # it runs from the graph that cdmpp made of it
+
+
+class Measured(NamedTuple):
+    timing: Timing
+    weights: weights.Origin
+    rewritten: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    setup: Setup
+    host: Host
+    schedules: Mapping[str, str] = field(default_factory=dict)  # for tvm, by the key of the task
+
+    def ready(self) -> Ready:
+        graph, stored = self.model.graph, weights.read_stored(self.model)
+        data = [name for name in graph.leaves if not graph.tensors[name].constant]
+        feeds = dict(zip(data, arrays(operands_of(graph, data, {})), strict=True))
+        if self.setup.runtime == "onnxruntime" and self._runs_as_it_is(stored.model):
+            return self._as_it_is(stored, feeds)
+        constants, origin = weights.constants_of(self.model, stored)
+        if self.setup.runtime == "tvm":
+            from cdmpp.profiler.measuring.tvm_model import virtual_machine
+
+            program = virtual_machine(graph, TvmBackend(self.setup, self.host), self.schedules, feeds | constants)
+            return Ready(program, origin, rewritten=True)
+        return Ready(load_model(self.setup, _written(graph), constants, feeds, wholly=False), origin, rewritten=True)
+
+    def _runs_as_it_is(self, proto: onnx.ModelProto) -> bool:
+        """Unless it was converted, resized, or read into operators that only cdmpp knows."""
+        tensors = self.model.graph.tensors
+        resized = any(
+            isinstance(stated, int) and stated > 0 and stated != size
+            for name, typed in model_inputs(proto).items()
+            if name in self.model.graph.inputs
+            for stated, size in zip(typed.shape or (), tensors[name].shape, strict=False)
+        )
+        ours = any(node.domain in (RELAY, RELAX) for node in proto.graph.node)
+        return not (resized or ours or self.model.converted)
+
+    def _as_it_is(self, stored: weights.Stored, feeds: dict[str, Array]) -> Ready:
+        graph, inputs = self.model.graph, model_inputs(stored.model)
+        given = [name for name in inputs if name in graph.inputs and name not in feeds]  # weights that are inputs
+        feeds |= dict(zip(given, arrays(operands_of(graph, given, {})), strict=True))
+        for name, typed in inputs.items():
+            if name not in feeds:  # Nothing reads it, but ONNX Runtime insists on it.
+                shape = tuple(size if isinstance(size, int) else 1 for size in typed.shape or ())
+                feeds[name] = Operand(shape, typed.dtype).array(0)
+        program = load_model(self.setup, stored.model, stored.outside, {x: feeds[x] for x in inputs}, wholly=False)
+        return Ready(program, stored.origin(more_random=bool(given)), rewritten=False)
+
+
+def best_schedules(model: Model, setup: Setup, host: Host, store: Store | None) -> tuple[dict[str, str], int]:
+    """The fastest stored schedule of each task, and how many tasks there are."""
+    tasks, best = {task.key: task for task in fuse(model.graph, "tvm") if task.kind != "view"}, {}
+    for key, task in tasks.items():
+        trials = store.trials(subject_of(task, {}).series(setup, host)) if store else ()
+        if timed := [(trial.latency_us, trial.schedule) for trial in trials if trial.latency_us]:
+            best[key] = min(timed)[1]
+    return best, len(tasks)
+
+
+async def measure(plan: Plan, seconds: float, warn: Callable[[str], None]) -> Measured:
+    cores = usable_cores()
+    with holding(cores, warn), contextlib.closing(Worker(cores[: plan.setup.threads])) as worker:
+        try:
+            return await worker.call(_measure, plan, seconds, timeout_s=float("inf"))
+        except WorkerError as error:
+            raise ModelError(f"{plan.model.label} does not run under {plan.setup.runtime}: {error}.") from None
+
+
+def _measure(plan: Plan, seconds: float) -> Measured:
+    """By the host's clock even on a GPU, since the gaps between its kernels are part of a model's latency."""
+    program, origin, rewritten = plan.ready()
+    repeat(program.run, _WARM_UP)
+    budget = Budget(_REPEAT_S, least_repeats=10, precision=0.005, most_s=5 * seconds, least_s=seconds)
+    return Measured(repeat(program.run, budget), origin, rewritten)
+
+
+def _written(graph: Graph) -> onnx.ModelProto:
+    try:
+        return to_onnx(graph)
+    except UnwritableError as error:
+        raise RuntimeError(f"it has to be rewritten for these flags or this format, and {error}") from None

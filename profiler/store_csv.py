@@ -1,0 +1,175 @@
+"""A whole store as one CSV table, and back. docs/store.md gives the columns."""
+
+import base64
+import csv
+import functools
+import json
+import math
+import re
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cdmpp.errors import DataError, DeviceError
+from cdmpp.predictor.workload import WIDTH, parse_shape, shape_key
+from cdmpp.profiler.csv_reader import Table
+from cdmpp.profiler.packing import pack_text, unpack_text
+from cdmpp.profiler.store import Measurement, ScheduleRecord, Store, Trial, digest, read_spec, write_spec
+from cdmpp.profiler.tally import SkipError, Tally
+
+FORMAT_VERSION = 1
+Record = Measurement | ScheduleRecord | Trial
+
+_KINDS: dict[str, type[Record]] = {"kernel": Measurement, "schedule": ScheduleRecord, "trial": Trial}
+COLUMNS = (
+    *("record", "device", "runtime", "description", "status", "latency_us", "repeats_us", "degree", "contention"),
+    *("confirmed", "error", "provider", "threads", "host", "measured_at", "source", "library", "shape", "dtype"),
+    *("operation", "layout", "format", "task", "series", "id", "workload", "schedule", "definition", "spec"),
+    "format_version",
+)
+# A spreadsheet would round these, or take them for dates or formulas. Behind this mark they are text.
+_ID_MARK, _TEXT_MARK = "x", "'"
+
+
+def export_rows(store: Store) -> Iterator[dict[str, object]]:
+    """A workload's definition and a device's spec stand only in the first row that has them."""
+    written: set[object] = set()
+    for kind, records in zip(_KINDS, (store.measurements(), store.imported_schedules(), store.trials()), strict=True):
+        for record in records:
+            row: dict[str, Any] = dict.fromkeys(COLUMNS, "") | {"runtime": "tvm", "status": "ok"} | record._asdict()
+            row |= {
+                "record": kind,
+                "device": record.device.name,
+                "id": _id(record.id),
+                "format_version": FORMAT_VERSION,
+            }
+            if record.device.name not in written:
+                row["spec"] = write_spec(record.device)
+            if isinstance(record, Measurement):
+                row["shape"] = shape_key(record.shape)
+            else:
+                row["definition"] = "" if record.workload in written else _packed(record.workload)
+                row["workload"], row["repeats_us"] = _id(_digest(record.workload)), json.dumps(record.repeats_us)
+                written.add(record.workload)
+            if isinstance(record, Trial):
+                row["series"], row["task"] = _id(record.series), _ID_MARK + record.task
+            written.add(record.device.name)
+            yield row
+
+
+def is_export(table: Table) -> bool:
+    return {"record", "id", "format_version"} <= set(table.columns)
+
+
+def import_export(table: Table, path: str, store: Store) -> Tally:
+    """The rows may have been sorted or thinned, as long as those with a definition or a spec are still there."""
+    csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
+    table.refuse_repeated_columns(path)
+    if lacking := [column for column in COLUMNS if column not in table.columns]:
+        raise DataError(f"{path} is an exported store, but lacks the columns {', '.join(lacking)}.")
+    reader, tally, records = _Reader(table, store), Tally("export"), defaultdict[type, list[Any]](list)
+    for line, cells in table.rows():
+        try:
+            record = reader.record(cells)
+        except SkipError as reason:
+            tally.skip(str(reason), line)
+        except DataError as error:
+            raise DataError(f"{path}, line {line}: {error}") from None
+        else:
+            tally.valid += 1
+            records[type(record)].append(record)
+    tally.added = store.add(records[Measurement]) + store.add_schedules(records[ScheduleRecord])
+    tally.added += store.add_trials(records[Trial])
+    return tally
+
+
+class _Reader:
+    def __init__(self, table: Table, store: Store) -> None:
+        self._table, self._devices, self._workloads = table, store.devices(), dict[str, str]()
+        for cells in (cells for _, cells in table.rows() if cells):
+            try:
+                if cells["spec"]:
+                    name = _text(cells["device"])
+                    self._devices[name] = read_spec(cells["spec"], name)
+                if cells["definition"]:
+                    workload = unpack_text(base64.b64decode(cells["definition"].removeprefix(_ID_MARK)))
+                    self._workloads[_id(digest(workload))] = workload
+            except (ValueError, TypeError, AttributeError, zlib.error, DeviceError):
+                continue  # The rows that need it are skipped, and say so.
+        self._readers: dict[str, Callable[[str], object]] = {
+            **dict.fromkeys(["id", "series"], _read_id),
+            **dict.fromkeys(["threads", "degree"], lambda cell: int(table.number(cell, whole=True))),
+            "confirmed": lambda cell: {"true": True, "false": False, "1": True, "0": False}[cell.lower()],
+            "contention": lambda cell: table.number(cell) if cell else None,
+            "device": lambda cell: self._devices[_text(cell)],
+            "dtype": lambda cell: _one_of(cell, WIDTH),
+            "format": lambda cell: _one_of(cell, ("ansor", "metaschedule")),
+            "host": _json,
+            "latency_us": lambda cell: _positive(table.number(cell)) if cell else None,
+            "repeats_us": lambda cell: tuple(map(_positive, json.loads(cell))),
+            "runtime": str.lower,
+            "schedule": lambda cell: cell and _json(cell),
+            "shape": parse_shape,
+            "status": str.lower,
+            "task": lambda cell: cell.lower().removeprefix(_ID_MARK),
+            "workload": lambda cell: self._workloads[cell.lower()],
+        }
+
+    def record(self, cells: dict[str, str] | None) -> Record:
+        if cells is None:
+            raise SkipError("the number of cells differs from the header's")
+        if self._cell(cells, "format_version", self._table.number) > FORMAT_VERSION:
+            raise DataError(f"it has format {cells['format_version']}; this cdmpp reads {FORMAT_VERSION}. Upgrade it.")
+        kind = self._cell(cells, "record", lambda cell: _KINDS[cell.lower()])
+        record: Record = kind._make(self._cell(cells, name, self._readers.get(name, _text)) for name in kind._fields)
+        if (record.latency_us is None) != (isinstance(record, Trial) and record.status != "ok"):
+            raise SkipError("latency_us does not fit the status")
+        return record
+
+    def _cell(self, cells: dict[str, str], column: str, read: Callable[[str], Any]) -> Any:
+        try:
+            return read(cells[column])
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+            if needed := {"device": "spec", "workload": "definition"}.get(column):
+                raise SkipError(f"no row has the {needed} of its {column}, or that cell is damaged") from None
+            raise SkipError(f"{column} is damaged") from None
+
+
+_digest = functools.lru_cache(1024)(digest)
+
+
+def _id(number: int) -> str:
+    return _ID_MARK + number.to_bytes(8, signed=True).hex()
+
+
+def _read_id(cell: str) -> int:
+    if not re.fullmatch(f"{_ID_MARK}[0-9a-f]{{16}}", cell.lower()):
+        raise ValueError(cell)
+    return int.from_bytes(bytes.fromhex(cell[1:]), signed=True)
+
+
+def _packed(workload: str) -> str:
+    return _ID_MARK + base64.b64encode(pack_text(workload)).decode()
+
+
+def _text(cell: str) -> str:
+    return re.sub(rf"^{_TEXT_MARK}(?=\s*[=+@-])", "", cell)
+
+
+def _json(cell: str) -> str:
+    json.loads(cell)
+    return cell
+
+
+def _one_of(cell: str, choices: Any) -> str:
+    if cell.lower() not in choices:
+        raise ValueError(cell)
+    return cell.lower()
+
+
+def _positive(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(value)
+    return float(value)
