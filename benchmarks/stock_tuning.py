@@ -1,5 +1,6 @@
 """MetaSchedule's LocalBuilder and LocalRunner with their default settings, but without their start-up."""
 
+import math
 import os
 import sys
 import types
@@ -25,11 +26,12 @@ class Stock:
         # LocalBuilder starts new workers for each batch, and each imports every intrinsic. Here one warm pool serves.
         self._pool = PopenPoolExecutor(workers, timeout=30, initializer=exec, initargs=(_START,))
         self._kept = mock.patch.object(local_builder, "PopenPoolExecutor", lambda **_: self._pool)
-        self._pool.shutdown = lambda: None
+        self._pool.shutdown = lambda **_: None
         with self._kept:
             self._builder = ms.builder.LocalBuilder(max_workers=workers)
         self._runner = ms.runner.LocalRunner()
-        self.run(self.build([first] * 2 * workers))
+        if any(map(math.isnan, self.run(self.build([first] * 2 * workers)))):
+            raise RuntimeError("MetaSchedule cannot time the first candidate.")
 
     def build(self, modules: Sequence[Any]) -> list[Any]:
         """None for a module that does not build."""
@@ -37,11 +39,11 @@ class Stock:
             results = self._builder.build([ms.builder.BuilderInput(module, self._target) for module in modules])
         return [
             result.artifact_path
-            and ms.runner.RunnerInput(result.artifact_path, "llvm", ms.arg_info.ArgInfo.from_prim_func(module["main"]))
+            and ms.runner.RunnerInput(result.artifact_path, "cpu", ms.arg_info.ArgInfo.from_prim_func(module["main"]))
             for module, result in zip(modules, results, strict=True)
         ]
 
     def run(self, built: Sequence[Any]) -> list[float]:
         """Microseconds, or NaN."""
         seconds = [entry and self._runner.run([entry])[0].result().run_secs for entry in built]
-        return [fmean(map(float, costs)) * 1e6 if costs else float("nan") for costs in seconds]
+        return [fmean(map(float, costs)) * 1e6 if costs else math.nan for costs in seconds]

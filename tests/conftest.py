@@ -1,4 +1,5 @@
 import json
+import os
 
 import jsonschema
 import pytest
@@ -7,7 +8,7 @@ from click.testing import CliRunner
 from cdmpp.cli import main
 from helpers import ROOT
 
-STAGES = ("Importing", "Choosing", "Featurising", "Training")
+STAGES = ("Importing", "Choosing", "Featurising", "Training", "Measuring", "Confirming")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -15,6 +16,7 @@ def _own_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDMPP_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("COLUMNS", "80")
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/support"), prepend=os.pathsep)  # for worker processes
         yield
 
 

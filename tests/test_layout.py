@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 import cdmpp
+from cdmpp.cli import main
 from helpers import ROOT
 
 MAY_IMPORT = {
@@ -46,7 +47,7 @@ def heavy_modules_after(*args):
     return ast.literal_eval(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("command", [[], ["estimate"], ["train"], ["evaluate"], ["import"], ["devices"]])
+@pytest.mark.parametrize("command", [[], *([name] for name in main.commands)])
 def test_help_imports_nothing_heavy(command):
     assert heavy_modules_after(*command, "--help") == []
 
@@ -68,4 +69,4 @@ def test_wheel_holds_one_package_with_its_data(tmp_path):
     names = zipfile.ZipFile(next((source / "dist").iterdir())).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"cdmpp"}
     wanted = ["zoo/predictor/network.onnx", "zoo/predictor/card.json", "zoo/devices/t4.toml", "schemas/estimate.json"]
-    assert {f"cdmpp/{name}" for name in [*wanted, "e2e/fuse.py", "commands/train.py"]} <= set(names)
+    assert {f"cdmpp/{name}" for name in [*wanted, "e2e/fuse.py", "profiler/measuring/serve.py", "commands/train.py"]} <= set(names)

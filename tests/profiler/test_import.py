@@ -108,7 +108,7 @@ def test_unusable_files(tmp_path, refusal, content, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("PRAGMA user_version = 3", "has format 3"), ("PRAGMA application_id = 1", "not a cdmpp store")],
+    [("PRAGMA user_version = 4", "has format 4"), ("PRAGMA application_id = 1", "not a cdmpp store")],
 )
 def test_a_newer_or_foreign_store_is_refused_untouched(imported, tmp_path, refusal, change, message):
     imported(TABLE)

@@ -15,6 +15,7 @@ from cdmpp.e2e.load import load, model_inputs, trace
 from cdmpp.e2e.order import Wiring
 from cdmpp.e2e.sizes import Sizes, bind
 from cdmpp.e2e.task import Task
+from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -90,8 +91,21 @@ def run_tasks(tasks, values):
         values.update({name: array.numpy() for name, array in zip(task.outputs, outputs, strict=True)})
 
 
-def run_model(proto, feeds):
-    """The model's outputs, in order, from our own tasks. `feeds` has a value for every input."""
+def run_rewritten(graph, values):
+    """The graph's outputs from ONNX Runtime, on our own writing of it. None if it has an operator of ours alone."""
+    try:
+        proto = to_onnx(graph)
+    except UnwritableError:
+        return None
+    found = run_onnxruntime(proto, {name: np.asarray(values[name]) for name in graph.leaves}, list(graph.outputs))
+    return [found[name] for name in graph.outputs]
+
+
+def run_model(proto, feeds, tolerance=1e-4):
+    """The model's outputs, in order, from our own tasks. `feeds` has a value for every input.
+
+    The graph, written back as ONNX, has to give the same.
+    """
     sizes = Sizes(shapes={name: value.shape for name, value in feeds.items()})
     types = model_inputs(proto)
     traced = trace(Wiring(proto), types, bind({name: typed.shape for name, typed in types.items()}, sizes), sizes)
@@ -107,6 +121,8 @@ def run_model(proto, feeds):
             inputs = tuple(dict.fromkeys(node.inputs))
             run_tasks([Task("pointwise", (node,), inputs, node.outputs, traced.graph.tensors)], values)
     run_tasks(fuse(graph), values)
+    for name, rewritten in zip(graph.outputs, run_rewritten(graph, values) or (), strict=False):
+        np.testing.assert_allclose(rewritten, values[name], tolerance, tolerance, strict=True, err_msg=f"rewritten {name}")
     return [values[name] for name in graph.outputs[: len(proto.graph.output)]]
 
 
@@ -120,6 +136,6 @@ def assert_tasks_match_onnxruntime(proto, tolerance=1e-4, feeds=None, **sizes):
         feeds.setdefault(name, np.asarray(random.normal(size=shape) if "float" in dtype else whole).astype(dtype))
     expected = run_onnxruntime(proto, feeds, [info.name for info in proto.graph.output])
     selects = any(node.op_type in ("Compress", "NonMaxSuppression", "NonZero") for node in proto.graph.node)
-    for actual, (name, wanted) in zip(run_model(proto, feeds), expected.items(), strict=True):
+    for actual, (name, wanted) in zip(run_model(proto, feeds, tolerance), expected.items(), strict=True):
         actual = actual[tuple(map(slice, wanted.shape))] if selects else actual
         np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=tolerance, strict=True, err_msg=name)

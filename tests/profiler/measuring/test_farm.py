@@ -1,0 +1,94 @@
+"""A real tracker and real workers, on loopback."""
+
+import contextlib
+import json
+import signal
+import socket
+
+import psutil
+import pytest
+
+from cdmpp.profiler.measuring import farm_client
+from processes import Command, eventually, on_core, products, trials
+
+
+def address_of(part):
+    return part.process.stdout.readline().split()[-1]
+
+
+def registered(tracker):
+    return len(farm_client._listed_keys(farm_client.Farm("127.0.0.1", int(tracker.rpartition(":")[2]), "")))
+
+
+@pytest.fixture(scope="module")
+def tracker():
+    with Command("farm", "tracker", "--port", 0) as part:
+        yield address_of(part)
+        part.process.send_signal(signal.SIGINT)
+        assert part.finish() == (0, "", "")
+
+
+@contextlib.contextmanager
+def farm_workers(tracker, count):
+    with contextlib.ExitStack() as stack:
+        command = "farm", "worker", "--tracker", tracker, "--key", "pc", "--port", 0
+        parts = [stack.enter_context(Command(*command, before=on_core(place))) for place in range(count)]
+        eventually(lambda: registered(tracker) == count)
+        yield parts
+    eventually(lambda: not registered(tracker))
+
+
+def test_one_of_two_workers_dies_and_nothing_is_lost(tracker, tmp_path):
+    store = tmp_path / "store.db"
+    command = "profile", products(tmp_path / "m.onnx", 2), "--store", store, "--trials", 20, "--format", "json"
+    with farm_workers(tracker, 2) as (victim, survivor), Command(*command, "--tracker", tracker, "--key", "pc") as run:
+        for part in (victim, survivor):
+            listening = [c for c in psutil.Process(part.process.pid).net_connections() if c.status == "LISTEN"]
+            assert [connection.laddr.ip for connection in listening] == ["127.0.0.1"]
+        run.wait_for(1)
+        # The worker, its session, and the process that times: both have been given candidates.
+        eventually(lambda: len(victim.alive()) == len(survivor.alive()) == 3 and all(map(is_timing, (victim, survivor))))
+        before = trials(store)
+        victim.process.kill()
+        victim.finish()
+        code, out, err = run.finish()
+    assert code == 0 and err.count("is lost") == 1, err
+    after = trials(store)
+    assert len(before) < len(after) == json.loads(out)["measured"] == 40
+    assert before.keys() <= after.keys() and {trial.status for trial in after.values()} == {"ok"}
+    assert {json.loads(trial.host)["cores"] for trial in after.values()} == {1}
+
+
+def is_timing(part):
+    with contextlib.suppress(psutil.Error):
+        return any("libtvm" in m.path for p in part.alive() if "-P" in p.cmdline() for m in p.memory_maps())
+
+
+def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does(tracker, tmp_path, refusal, monkeypatch):
+    store = tmp_path / "store.db"
+    command = "profile", products(tmp_path / "m.onnx", 100), "--store", store, "--runtime", "onnxruntime"
+    command += "--tracker", tracker, "--key"
+    with farm_workers(tracker, 1) as (worker,):
+        assert "no worker for the key 'pcc'. Did you mean pc?" in refusal(*command, "pcc")
+        with Command(*command, "pc") as run:
+            run.wait_for(1)
+            run.process.kill()
+            run.finish()
+        with Command(*command, "pc") as run:
+            run.wait_for(1)
+            worker.process.kill()
+            code, _, err = run.finish()
+    assert code == 2 and "No worker for 'pc' is left" in err
+    assert 2 <= len(trials(store)) < 100
+
+
+def test_a_tracker_that_is_not_there_or_a_port_that_is_taken(tmp_path, refusal):
+    command = "profile", products(tmp_path / "m.onnx", 1), "--store", tmp_path / "store.db"
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as taken:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert f"tracker at {address}: Connection refused" in refusal(*command, "--tracker", address, "--key", "pc")
+        assert "already in use" in refusal("farm", "tracker", "--port", taken.getsockname()[1])
+    assert "go together" in refusal(*command, "--key", "pc")
+    assert "HOST:PORT" in refusal(*command, "--tracker", "localhost:99999", "--key", "pc")
+    assert "only letters" in refusal("farm", "worker", "--key", "a b")

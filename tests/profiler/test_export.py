@@ -1,0 +1,88 @@
+"""A store as CSV, and back. The latencies here are made up: they test reading, and train nothing."""
+
+import csv
+import io
+import json
+import re
+
+import pytest
+
+from cdmpp.predictor.workload import Conv
+from cdmpp.profiler.log_devices import nominal_cpu
+from cdmpp.profiler.store import Measurement, ScheduleRecord, Trial, open_store
+from cdmpp.zoo.catalogue import find_device
+
+CONV = Conv(2, 8, (9, 10), (5, 10), (3, 1), (2, 1), 16, 4, (1, 1), 1)
+TIMED = Trial(
+    *(-(2**63), 2**63 - 1, nominal_cpu(1, 32), json.dumps({"name": "b\u00fcro"}), "+QUJD", '[[["Split",[1,2]]],[]]'),
+    *((1.5, 2.25), "tvm", "cpu", 1, "1234e5", "=cmd|' /C calc'!A0", "ok", "", 1.875, 2, -0.0125, False),
+    "2026-01-02T03:04:05+00:00",
+)
+FAILED = TIMED._replace(id=7, status="wrong", error='a "b", c; d', latency_us=None, repeats_us=(), contention=None)
+
+
+def contents(path):
+    with open_store(path) as store:
+        return list(store.measurements()), list(store.imported_schedules()), list(store.trials())
+
+
+@pytest.fixture
+def store(tmp_path):
+    with open_store(tmp_path / "store.db", create=True) as opened:
+        t4 = find_device("t4")
+        opened.add([Measurement(1, "@mine", t4, "vendor", "cudnn", CONV, "fp16", "add", "NHWC", 1200.25)])
+        opened.add_schedules([ScheduleRecord(2, "roller", t4, "ansor", "key", '[["SP",2,0]]', 3.5, (3.0, 4.0))])
+        opened.add_trials([TIMED, FAILED])
+    return tmp_path / "store.db"
+
+
+def resaved(text, change=lambda rows: rows, separator=",", cell=str, encoding="utf-8"):
+    header, *rows = csv.reader(io.StringIO(text))
+    csv.writer(out := io.StringIO(), delimiter=separator).writerows([header, *(map(cell, row) for row in change(rows))])
+    return out.getvalue().encode(encoding)
+
+
+def german(cell):
+    return cell.replace(".", ",") if re.fullmatch(r"-?\d+\.\d+", cell) else {"false": "FALSE"}.get(cell, cell)
+
+
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {},
+        {"change": reversed, "encoding": "utf-8-sig"},
+        {"separator": ";", "cell": german, "encoding": "cp1252"},
+        {"separator": ";"},
+        {"separator": "\t", "encoding": "utf-16"},
+    ],
+)
+def test_every_kind_of_record_comes_back_as_it_was(store, tmp_path, cli, cli_json, saving):
+    (tmp_path / "t.csv").write_bytes(resaved(cli("export", "--store", store).stdout, **saving))
+    assert cli_json("import", tmp_path / "t.csv", "--store", tmp_path / "copy.db")["records"] == 4
+    assert contents(tmp_path / "copy.db") == contents(store)
+    assert cli_json("import", tmp_path / "t.csv", "--store", store)["tables"][0]["already_stored"] == 4
+
+
+def test_no_cell_is_a_formula_or_a_number_that_a_spreadsheet_would_round(store, tmp_path, cli):
+    assert cli("export", "--store", store, "--out", tmp_path / "t.csv").exit_code == 0
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "t.csv").read_text())))
+    assert [row["latency_us"] for row in rows] == ["1200.25", "3.5", "1.875", ""]
+    assert [cell for row in rows for cell in row.values() if re.match(r"[=+@-]|\d{10}|\d+e\d", cell)] == ["-0.0125"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["store.db", "t.csv"]
+
+
+def test_rows_that_lost_something_are_skipped_by_name(store, tmp_path, cli, cli_json):
+    text = cli("export", "--store", store).stdout.replace("1200.25", "fast")
+    (tmp_path / "t.csv").write_bytes(resaved(text, lambda rows: [rows[0], rows[1], rows[3]]))
+    (table,) = cli_json("import", tmp_path / "t.csv", "--store", tmp_path / "copy.db")["tables"]
+    assert table["added"] == 1
+    assert list(table["reasons"]) == ["latency_us is damaged", "no row has the spec of its device, or that cell is damaged"]
+
+
+def test_refusals(store, tmp_path, cli, refusal):
+    before = store.read_bytes()
+    assert "the store itself" in refusal("export", "--store", store, "--out", store)
+    assert "No such file" in refusal("export", "--store", store, "--out", tmp_path / "missing/t.csv")
+    (tmp_path / "t.csv").write_text(cli("export", "--store", store).stdout.replace(",1\n", ",2\n"))
+    assert "has format 2" in refusal("import", tmp_path / "t.csv", "--store", store)
+    assert store.read_bytes() == before

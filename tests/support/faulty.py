@@ -1,0 +1,28 @@
+"""TVM, with some candidates replaced by compiled programs that really crash, hang or give wrong numbers."""
+
+import tvm
+from tvm import te, tirx
+
+from cdmpp.e2e.schedules.traces import load_workload
+from cdmpp.profiler.measuring.tvm_backend import TvmBackend
+
+FAULTS = {1: "crash", 2: "hang", 3: "wrong", 4: "idle", 5: "unbuildable"}
+
+
+class Faulty(TvmBackend):
+    def draw(self, definition, seed):
+        return FAULTS.get(seed) or super().draw(definition, seed)
+
+    def compile(self, definition, schedule):
+        if schedule not in FAULTS.values():
+            return super().compile(definition, schedule)
+        if schedule == "unbuildable":
+            raise RuntimeError("no such program")
+        function = load_workload(definition)["main"]
+        *inputs, out = (te.placeholder(buffer.shape, buffer.dtype) for buffer in function.params)
+        call = {"crash": ("raise", 11), "hang": ("pause",), "idle": ("getpid",)}.get(schedule)
+        if call:
+            result = te.extern(out.shape, inputs, lambda *_: tirx.call_extern("int32", *call), dtype=out.dtype)
+        else:
+            result = te.compute(out.shape, lambda *_: tirx.const(1, out.dtype))
+        return tvm.tirx.build(te.create_prim_func([*inputs, result]), "llvm")
