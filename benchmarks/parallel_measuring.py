@@ -87,7 +87,7 @@ def main() -> None:
     print(f"{backend.host.cpu} ({backend.host.llvm_cpu}), {cores} cores. The tasks:")
     candidates = draw_candidates(backend, options.tasks, options.trials, options.seed)
     modules = [replay_trace(definition, schedule).mod for _, definition, schedule in candidates]
-    stock, built = Stock(backend.target, cores, modules[0]), []
+    stock, built = Stock(backend.target, cores, modules[0]), list[object]()
 
     def run_stock() -> Run:
         start, building, times = time.perf_counter(), 0.0, []
@@ -99,11 +99,14 @@ def main() -> None:
             times += stock.run(built[first:])
         return Run(time.perf_counter() - start, np.array(times), f"{building:.0f} s of it building")
 
-    # In this order, a drift of the machine's speed does not favour one side.
-    runs = {"stock": run_stock()}
-    for name, parallel in {"auto": None, "--parallel 1": 1, "auto again": None}.items():
-        runs[name] = asyncio.run(run_ours(candidates, options.trials, parallel))
-    runs["stock again"] = run_stock()
+    # The sides take turns, so that a drift of the machine's speed favours neither.
+    runs = {}
+    for turn in (1, 2, 3):
+        runs[f"stock, {turn}"] = run_stock()
+        runs[f"auto, {turn}"] = asyncio.run(run_ours(candidates, options.trials, None))
+        if turn == 2:
+            runs["--parallel 1"] = asyncio.run(run_ours(candidates, options.trials, 1))
+        print(f"Turn {turn} of 3 is done.", file=sys.stderr)
 
     def winners(run: Run) -> list[int]:
         fastest = np.nanargmin(run.latency_us.reshape(options.tasks, -1), axis=1)
@@ -112,17 +115,19 @@ def main() -> None:
     finalists = sorted({index for run in runs.values() for index in winners(run)})
     judgings = [stock.run([built[index] for index in finalists]) for _ in range(JUDGINGS)]
     judged = dict(zip(finalists, np.median(judgings, axis=0), strict=True))
-    serial, baseline = runs["stock"], (runs["stock"].seconds + runs["stock again"].seconds) / 2
-    print(f"\n{len(candidates)} candidates. Times and winners are set against the first stock run.\n")
+    best = np.min([[judged[index] for index in winners(run)] for run in runs.values()], axis=0)
+    serial = [run for name, run in runs.items() if name.startswith("stock")]
+    baseline = np.mean([run.seconds for run in serial])
+    print(f"\n{len(candidates)} candidates. Each run's times are set against those of every other stock run.\n")
     print("| Run | Wall s | Saved | Failed | Median difference | Median ratio | Within 5% | Winners | Worst | |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|---|")
-    for name, run in runs.items():
-        ratios = (run.latency_us / serial.latency_us)[np.isfinite(run.latency_us + serial.latency_us)]
-        best = np.array([judged[a] / judged[b] for a, b in zip(winners(run), winners(serial), strict=True)])
+    for name, run in sorted(runs.items(), key=lambda entry: entry[0].strip("-")):
+        ratios = np.concatenate([run.latency_us / other.latency_us for other in serial if other is not run])
+        ratios, lost = ratios[np.isfinite(ratios)], np.array([judged[index] for index in winners(run)]) / best
         print(
             f"| {name} | {run.seconds:.1f} | {1 - run.seconds / baseline:.1%} | {np.isnan(run.latency_us).sum()}"
             f" | {np.median(abs(ratios - 1)):.1%} | {np.median(ratios):.3f} | {np.mean(abs(ratios - 1) <= 0.05):.0%}"
-            f" | {np.exp(np.log(best).mean()):.3f} | {best.max():.3f} | {run.note} |"
+            f" | {np.exp(np.log(lost).mean()):.3f} | {lost.max():.3f} | {run.note} |"
         )
 
 

@@ -36,7 +36,8 @@ _ID_MARK, _TEXT_MARK = "x", "'"
 def export_rows(store: Store) -> Iterator[dict[str, object]]:
     """A workload's definition and a device's spec stand only in the first row that has them."""
     written: set[object] = set()
-    for kind, records in zip(_KINDS, (store.measurements(), store.imported_schedules(), store.trials()), strict=True):
+    tables: list[Iterator[Record]] = [store.measurements(), store.imported_schedules(), store.trials()]
+    for kind, records in zip(_KINDS, tables, strict=True):
         for record in records:
             row: dict[str, Any] = dict.fromkeys(COLUMNS, "") | {"runtime": "tvm", "status": "ok"} | record._asdict()
             row |= {

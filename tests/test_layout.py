@@ -69,4 +69,6 @@ def test_wheel_holds_one_package_with_its_data(tmp_path):
     names = zipfile.ZipFile(next((source / "dist").iterdir())).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"cdmpp"}
     wanted = ["zoo/predictor/network.onnx", "zoo/predictor/card.json", "zoo/devices/t4.toml", "schemas/estimate.json"]
-    assert {f"cdmpp/{name}" for name in [*wanted, "e2e/fuse.py", "profiler/measuring/serve.py", "commands/train.py"]} <= set(names)
+    assert {
+        f"cdmpp/{name}" for name in [*wanted, "e2e/fuse.py", "profiler/measuring/serve.py", "commands/train.py"]
+    } <= set(names)

@@ -73,7 +73,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
                 raise ModelError(warnings["untuned"])
 
     here = device_of(host, setup, None) if host.gpu else None
-    estimate = _estimate(model, flags["device"] or (here and here.name), flags, warnings)
+    estimate = _estimate(model, flags["device"] or (here.name if here else None), flags, warnings)
     plan = whole_model.Plan(read, setup, host, schedules)
     measured = workers.run(whole_model.measure(plan, seconds, warn))
     if measured.rewritten and read.quantised:

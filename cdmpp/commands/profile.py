@@ -78,7 +78,7 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
     trials = 1 if setup.runtime == "onnxruntime" else flags["trials"] or _TRIALS
     options = Options(trials, flags["parallel"], flags["timeout"], flags["retry"])
     device = find_device(flags["device"]) if flags["device"] else None
-    farm = Farm(*flags["tracker"], flags["key"]) if flags["key"] else None
+    farm = Farm._make((*flags["tracker"], flags["key"])) if flags["key"] else None
     with without_torch():
         read = read_models(models, Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
     subjects, unknown = _split(read, setup.runtime, flags["strict"])

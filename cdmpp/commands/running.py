@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import click
 
-from cdmpp.commands.common import size_options, together
+from cdmpp.commands.common import Command, size_options, together
 from cdmpp.errors import Error
 from cdmpp.zoo.catalogue import DTYPES
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 TRACKER_PORT = 9190
 
 
-def run_options(runtime: str, threads: str) -> Any:
+def run_options(runtime: str, threads: str) -> Callable[[Command], Command]:
     return together(
         click.option(
             "--runtime",

@@ -41,6 +41,7 @@ class Backend(ABC):
 
     setup: Setup
     host: Host
+    remote: bool = False  # programs are built on one machine and loaded on another
 
     @staticmethod
     @abstractmethod
@@ -77,7 +78,6 @@ class Backend(ABC):
     def time(self, job: Job, budget: Budget) -> Outcome:
         clock = nvidia.kernel_clock() if self.setup.on_nvidia else None
         program = self.load(job.binary, _inputs(job.check.inputs), job.check.outputs)
-        program.run(1)  # This also warms up. The check comes last, since it would empty the caches.
         timing = repeat(functools.partial(clock.seconds, program.run) if clock else program.run, budget)
         return Failure("wrong", fault) if (fault := job.check.fault(program.outputs())) else timing
 

@@ -11,6 +11,7 @@ from cdmpp.profiler.measuring.operands import Array, Operand
 
 _BUCKETS = 251  # a prime, so that no row length sends a whole column to one bucket
 _BLOCK = 512 * _BUCKETS
+_SEED = 2**40  # not that of any operand, whose values the signs would follow
 # A schedule changes the order of a sum, and TVM accumulates in the narrow types themselves. The least allows for tf32.
 _TOLERANCES = {"float16": 0.05, "bfloat16": 0.3}
 _NARROW_TOLERANCE, _LEAST_TOLERANCE = 0.05, 0.003
@@ -51,4 +52,4 @@ def sketch(array: Array) -> tuple[float, ...]:
 
 @functools.cache
 def _signs() -> Array:
-    return np.random.default_rng(0).integers(0, 2, _BLOCK) * 2.0 - 1
+    return np.random.default_rng(_SEED).integers(0, 2, _BLOCK) * 2.0 - 1

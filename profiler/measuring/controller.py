@@ -38,12 +38,15 @@ class Degree:
         if contention > MOST_CONTENTION or failures > math.floor(_MOST_FAILURES * old):
             self._ceiling = math.floor(probe * (1 - _BETA / 2)) if probe < self._ceiling else probe
             self.value = max(1, min(old - 1, math.floor(probe * (1 - _BETA))))
-            # At 1 nothing can go wrong, so a device that suffers any company would be probed at every other round.
-            self._hold = min(_LONGEST_HOLD, max(_ROUND, 2 * self._hold)) if self.value == 1 else 1
+            # At 1 nothing can go wrong, so a device that suffers from any company would be probed at every other round.
+            if self.value == 1:
+                self._hold = min(_LONGEST_HOLD, max(_ROUND, 2 * self._hold))
+        elif old == 1 and self._hold > 1:
+            self.value = 2
         else:
             step = (self._ceiling - probe) / 2 if probe < self._ceiling else probe - self._ceiling
             self.value = min(self._most, math.floor(probe + min(max(step, _STEPS[0]), _STEPS[1])))
-            self._hold = self._hold if old == 1 else 1
+            self._hold = 1
 
 
 def outliers(timings: Sequence[Timing]) -> list[int]:

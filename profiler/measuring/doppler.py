@@ -130,11 +130,13 @@ class Doppler(Generic[C]):
     async def _judge(self, bench: Bench, together: list[Result[C]]) -> float:
         """No time is corrected by a formula. If company cost too much, the whole round runs again alone."""
         timings = [result.outcome for result in together if isinstance(result.outcome, Timing)]
-        sample, pairs = controller.to_time_again(timings, self._random), []
+        sample, alone = controller.to_time_again(timings, self._random), {}
         for index in sample:
-            if alone := await self._again(bench, together[index]):
-                pairs.append((timings[index], alone))
-        contention = controller.contention(pairs)
+            if timing := await self._again(bench, together[index]):
+                alone[together[index]] = timings[index], timing
+        contention = controller.contention(list(alone.values()))
+        if contention > controller.MOST_CONTENTION:
+            contention = min(contention, await self._reproduced(bench, together, alone))
         for result in together:
             result.contention = contention
         self._record(together)
@@ -142,6 +144,20 @@ class Doppler(Generic[C]):
             for index in sorted(set(range(len(together))) - set(sample)):
                 await self._again(bench, together[index])
         return contention
+
+    async def _reproduced(
+        self, bench: Bench, together: list[Result[C]], sample: dict[Result[C], tuple[Timing, Timing]]
+    ) -> float:
+        """The sample's contention in new waves. What its own company caused comes back, and a stranger's does not."""
+        degree, pairs = self._degrees[bench].value, []
+        queue = [*sample, *(result for result in together if result not in sample)]
+        for start in range(0, len(sample), degree):
+            wave, outcomes = (queue * degree)[start : start + degree], dict[int, Outcome]()
+            await bench.time([result.job for result in wave if result.job], QUICK, outcomes.__setitem__)
+            for place, result in enumerate(wave[: len(sample) - start]):
+                first, alone = sample[result]
+                pairs.append((again if isinstance(again := outcomes[place], Timing) else first, alone))
+        return controller.contention(pairs)
 
     async def _again(self, bench: Bench, result: Result[C]) -> Timing | None:
         """A disturbance only ever adds time, so the smaller of the two stays."""

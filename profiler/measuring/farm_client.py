@@ -17,7 +17,7 @@ from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.timing import Budget
 from cdmpp.profiler.measuring.workers import START_S, Worker, WorkerError
 
-PATIENCE_S = 20  # with no worker, before a run gives up
+_PATIENCE_S = 10  # with no worker, before a run gives up
 _CONNECT_S = 10
 _SLACK_S = 60  # beyond a candidate's timeout: for the transfer, and for starting the processes of a wave
 _MOST_REFUSALS = 3  # in a row; the tracker may hand out a worker that has just died
@@ -89,7 +89,7 @@ class Recruiter:
                         f"The tracker lists a worker for '{self._farm.key}', but it cannot be reached: {error}."
                         " One that listens on loopback on another machine needs a tunnel."
                     ) from None
-                await asyncio.sleep(min(refusals, PATIENCE_S))
+                await asyncio.sleep(min(refusals, _PATIENCE_S))
                 continue
             host = None if "error" in answer else Host(**answer["host"])
             if host and host.kind == (self._first or host).kind:
@@ -131,7 +131,7 @@ class Recruiter:
             idle = 0
             while not (await asyncio.wait([request], timeout=1))[0]:
                 idle = 0 if self._serving else idle + 1
-                if idle >= PATIENCE_S:
+                if idle >= _PATIENCE_S:
                     await self._check_listed()
                     if not told:
                         self._warn(f"Every worker for '{self._farm.key}' serves another run. This one waits its turn.")

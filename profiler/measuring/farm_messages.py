@@ -20,7 +20,7 @@ def write_wave(jobs: Sequence[Job], budget: Budget) -> str:
 
 def read_wave(text: str) -> tuple[list[Job], Budget]:
     def operands(entries: list[Any]) -> tuple[Operand, ...]:
-        return tuple(Operand(tuple(shape), *rest, tuple(values)) for shape, *rest, values in entries)
+        return tuple(Operand._make((tuple(shape), *rest, tuple(values))) for shape, *rest, values in entries)
 
     entries, budget = json.loads(text)
     jobs = [

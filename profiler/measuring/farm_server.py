@@ -59,13 +59,13 @@ def run_worker(listener: socket.socket, farm: Farm, warn: Callable[[str], None])
     import tvm_ffi
     from tvm.rpc import server
 
-    lender = _Lender()
+    host, port = listener.getsockname()[:2]
+    lender = _Lender(port)
     tvm_ffi.register_global_func(farm_messages.OPEN, _answering(lender.open))
     tvm_ffi.register_global_func(farm_messages.TIME, _answering(lender.time))
     multiprocessing.set_start_method("fork", force=True)
     os.register_at_fork(after_in_child=die_with_parent)
     server.logger.setLevel(logging.ERROR)
-    host, port = listener.getsockname()[:2]
     advertised = None if host in ("0.0.0.0", "::") else host  # None leaves it to the tracker, which sees the way in
     complaint = None
     while True:
@@ -82,6 +82,9 @@ def run_worker(listener: socket.socket, farm: Farm, warn: Callable[[str], None])
 
 
 class _Lender:
+    def __init__(self, port: int) -> None:
+        self._port = port
+
     def open(self, request: str) -> dict[str, Any]:
         protocol, *rest = json.loads(request)
         if protocol != farm_messages.PROTOCOL:
@@ -89,7 +92,8 @@ class _Lender:
         setup, timeout_s = Setup(*rest[0]), rest[1]
         self._runner, self._cores = asyncio.Runner(), usable_cores()
         host = workers.run(local_host(setup), self._runner.run)
-        self._bench = LocalBench(backend_type(setup.runtime)(setup, host), self._cores, timeout_s)
+        host = host._replace(name=f"{host.name}:{self._port}")  # A machine with several GPUs has a worker for each.
+        self._bench = LocalBench(backend_type(setup.runtime)(setup, host, remote=True), self._cores, timeout_s)
         return {"host": host._asdict(), "capacity": self._bench.capacity}
 
     def time(self, request: str) -> dict[str, Any]:

@@ -108,7 +108,8 @@ def _options(threads: int) -> Any:
 def _declare(model: onnx.ModelProto, weights: Mapping[str, Array]) -> list[str]:
     """Make initialisers of the weights, and return those that stay outside, since a model holds 2 GB at most."""
     graph = model.graph
-    for entries in (graph.input, graph.initializer):
+    lists: list[Any] = [graph.input, graph.initializer]
+    for entries in lists:
         for position in reversed([i for i, entry in enumerate(entries) if entry.name in weights]):
             del entries[position]
     model.ir_version = max(model.ir_version, 4)  # before that, each had to be an input too

@@ -43,6 +43,7 @@ def _serve(connection: Connection, cores: list[int]) -> None:
         os.sched_setaffinity(0, cores)
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would import it
     connection.send(None)
+    reply: tuple[object, Error | str | None]
     while True:
         try:
             function, arguments = connection.recv()

@@ -56,9 +56,10 @@ class Session:
                 raise DeviceError(f"The catalogue has no {bench.host.gpu}. Describe it in a spec file, for --device.")
             if (self.options.parallel or 0) > bench.capacity:
                 self.warn(f"{bench.host.title} has room for {bench.capacity} at once, so --parallel is that.")
-            profiler = Profiler(kind(setup, bench.host), builders, device, self.store, self.options, self.progress)
+            backend = kind(setup, bench.host, remote=self.farm is not None)
+            profiler = Profiler(backend, builders, device, self.store, self.options, self.progress)
             if profiler.has_work(subjects):
-                await _try_out(profiler.backend, builders, bench)
+                await _try_out(backend, builders, bench)
             async with asyncio.TaskGroup() as group:
                 serve = profiler.doppler.serve
                 serving = group.create_task(

@@ -19,8 +19,8 @@ class Budget(NamedTuple):
     least_s: float = 0
 
 
-QUICK = Budget(repeat_s=0.002, least_repeats=3, precision=0.01, most_s=0.05)
-CAREFUL = Budget(repeat_s=0.01, least_repeats=9, precision=0.005, most_s=0.3)
+QUICK = Budget(repeat_s=0.002, least_repeats=2, precision=0.01, most_s=0.03)
+CAREFUL = Budget(repeat_s=0.01, least_repeats=7, precision=0.005, most_s=0.2)
 
 
 class Timing(NamedTuple):
@@ -33,17 +33,26 @@ class Timing(NamedTuple):
 
 
 def repeat(run: Callable[[int], float], budget: Budget, clock: Callable[[], float] = time.perf_counter) -> Timing:
-    """`run` makes a number of calls of a program that is warm, and returns the seconds that they took on the device."""
-    calls, repeats, spent = 1, list[float](), 0.0
-    while not repeats or not _enough(repeats, spent, budget):
+    """`run` makes a number of calls of a program, and returns the seconds that they took on the device.
+
+    The first call warms up. It counts only if it was long enough for a repeat, and the next one bears it out.
+    """
+
+    def timed(calls: int) -> tuple[float, float]:
         start = clock()
-        seconds = run(calls)
-        elapsed = clock() - start
-        if not repeats and elapsed < budget.repeat_s:
-            calls = math.ceil(calls * min(_MOST_GROWTH, 1.2 * budget.repeat_s / max(elapsed, 1e-9)))
-        else:
-            repeats.append(seconds / calls)
-            spent += elapsed
+        return run(calls) / calls, clock() - start
+
+    calls, cold, runs = 1, timed(1), [timed(1)]
+    while (elapsed := runs[0][1]) < budget.repeat_s:
+        calls = math.ceil(calls * min(_MOST_GROWTH, 1.2 * budget.repeat_s / max(elapsed, 1e-9)))
+        runs = [timed(calls)]
+    if calls == 1 and cold[0] <= runs[0][0] * (1 + 2 * budget.precision):
+        runs.insert(0, cold)
+    repeats, spent = [seconds for seconds, _ in runs], sum(elapsed for _, elapsed in runs)
+    while not _enough(repeats, spent, budget):
+        seconds, elapsed = timed(calls)
+        repeats.append(seconds)
+        spent += elapsed
     share = statistics.median(repeats) * calls * len(repeats) / spent
     return Timing(tuple(seconds * 1e6 for seconds in repeats), share)
 

@@ -73,7 +73,7 @@ class TvmBackend(Backend):
             return tvm.tirx.build(replay_trace(definition, schedule).mod, target)
 
     def build(self, definition: str, schedule: str) -> bytes:
-        """A zip archive of object files. The device links them, so the builder needs no cross-linker."""
+        """A shared library. For a farm, a zip archive of object files, so that no cross-linker is needed."""
         module, packed = self.compile(definition, schedule), io.BytesIO()
 
         def pack(_: str, objects: list[str]) -> None:
@@ -83,7 +83,7 @@ class TvmBackend(Backend):
 
         with tempfile.TemporaryDirectory(prefix="cdmpp-") as folder:
             module.export_library("unused", fcompile=pack, workspace_dir=folder)
-        return packed.getvalue()
+        return packed.getvalue() if self.remote else _linked(packed.getvalue())
 
     def reference(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[Array]:
         """The function without a schedule, unless that would take long."""
@@ -102,9 +102,9 @@ class TvmBackend(Backend):
         import tvm_ffi
 
         device = self.device
-        with tempfile.TemporaryDirectory(prefix="cdmpp-") as folder, zipfile.ZipFile(io.BytesIO(binary)) as archive:
+        with tempfile.TemporaryDirectory(prefix="cdmpp-") as folder:
             library = Path(folder, "program.so")
-            _link([archive.extract(name, folder) for name in archive.namelist()], library)
+            library.write_bytes(_linked(binary) if self.remote else binary)
             module = tvm_ffi.load_module(library, keep_module_alive=False)
         return _bound(module, device, inputs, outputs)
 
@@ -124,14 +124,16 @@ def _bound(module: Any, device: Any, inputs: Sequence[Array], outputs: Sequence[
     return Program(run, lambda: [tensor.numpy() for tensor in tensors[len(inputs) :]])
 
 
-def _link(objects: list[str], library: Path) -> None:
-    """The process that loads the library has all that it calls. Linking against nothing takes a fifth of the time."""
+def _linked(objects: bytes) -> bytes:
+    """Without the maths library by name, `expf` would bind to its oldest version, which is much slower."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    flags = ["-undefined", "dynamic_lookup"] if os.uname().sysname == "Darwin" else ["-nostdlib", "-lgcc"]
-    try:
-        subprocess.run([*compiler, "-shared", *objects, *flags, "-o", library], check=True, capture_output=True)
-    except FileNotFoundError:
-        raise DeviceError(f"Linking TVM's programs needs a C compiler, and there is no {compiler[0]}.") from None
-    except subprocess.CalledProcessError as error:
-        cause = error.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise DeviceError(f"Cannot link a program: {cause}.") from None
+    with tempfile.TemporaryDirectory(prefix="cdmpp-") as folder, zipfile.ZipFile(io.BytesIO(objects)) as archive:
+        paths, library = [archive.extract(name, folder) for name in archive.namelist()], Path(folder, "program.so")
+        try:
+            subprocess.run([*compiler, "-shared", *paths, "-lm", "-o", library], check=True, capture_output=True)
+        except FileNotFoundError:
+            raise DeviceError(f"Linking TVM's programs needs a C compiler, and there is no {compiler[0]}.") from None
+        except subprocess.CalledProcessError as error:
+            cause = error.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise DeviceError(f"Cannot link a program: {cause}.") from None
+        return library.read_bytes()

@@ -30,7 +30,7 @@ def virtual_machine(
 
 
 def compile_model(graph: Graph, backend: TvmBackend, schedules: Mapping[str, str]) -> Any:
-    builder, functions = relax.BlockBuilder(), {}
+    builder, functions = relax.BlockBuilder(), dict[str, Any]()
 
     def typed(name: str) -> Any:
         return relax.TensorType(graph.tensors[name].shape, graph.tensors[name].dtype)

@@ -12,7 +12,7 @@ from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.load import model_inputs
 from cdmpp.e2e.operators import RELAX, RELAY
 from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
-from cdmpp.errors import ModelError
+from cdmpp.errors import ModelError, some_of
 from cdmpp.profiler.measuring import weights
 from cdmpp.profiler.measuring.backend import Program
 from cdmpp.profiler.measuring.cores import holding, usable_cores
@@ -90,6 +90,10 @@ class Plan:
 def best_schedules(model: Model, setup: Setup, host: Host, store: Store | None) -> tuple[dict[str, str], int]:
     """The fastest stored schedule of each task, and how many tasks there are."""
     tasks, best = {task.key: task for task in fuse(model.graph, "tvm") if task.kind != "view"}, {}
+    if unknown := [op for task in tasks.values() if task.kind == "opaque" for op in task.ops]:
+        raise ModelError(
+            f"{model.label} does not run under tvm: cdmpp cannot lower {some_of(sorted(set(unknown)), 3)}."
+        )
     for key, task in tasks.items():
         trials = store.trials(subject_of(task, {}).series(setup, host)) if store else ()
         if timed := [(trial.latency_us, trial.schedule) for trial in trials if trial.latency_us]:

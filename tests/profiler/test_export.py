@@ -76,7 +76,10 @@ def test_rows_that_lost_something_are_skipped_by_name(store, tmp_path, cli, cli_
     (tmp_path / "t.csv").write_bytes(resaved(text, lambda rows: [rows[0], rows[1], rows[3]]))
     (table,) = cli_json("import", tmp_path / "t.csv", "--store", tmp_path / "copy.db")["tables"]
     assert table["added"] == 1
-    assert list(table["reasons"]) == ["latency_us is damaged", "no row has the spec of its device, or that cell is damaged"]
+    assert list(table["reasons"]) == [
+        "latency_us is damaged",
+        "no row has the spec of its device, or that cell is damaged",
+    ]
 
 
 def test_refusals(store, tmp_path, cli, refusal):

@@ -22,7 +22,7 @@ class Faulty(TvmBackend):
         *inputs, out = (te.placeholder(buffer.shape, buffer.dtype) for buffer in function.params)
         call = {"crash": ("raise", 11), "hang": ("pause",), "idle": ("getpid",)}.get(schedule)
         if call:
-            result = te.extern(out.shape, inputs, lambda *_: tirx.call_extern("int32", *call), dtype=out.dtype)
+            result = te.extern([out.shape], inputs, lambda *_: tirx.call_extern("int32", *call), dtype="float32")
         else:
-            result = te.compute(out.shape, lambda *_: tirx.const(1, out.dtype))
+            result = te.compute(out.shape, lambda *_: tirx.const(1, "float32"))
         return tvm.tirx.build(te.create_prim_func([*inputs, result]), "llvm")

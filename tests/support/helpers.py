@@ -122,7 +122,9 @@ def run_model(proto, feeds, tolerance=1e-4):
             run_tasks([Task("pointwise", (node,), inputs, node.outputs, traced.graph.tensors)], values)
     run_tasks(fuse(graph), values)
     for name, rewritten in zip(graph.outputs, run_rewritten(graph, values) or (), strict=False):
-        np.testing.assert_allclose(rewritten, values[name], tolerance, tolerance, strict=True, err_msg=f"rewritten {name}")
+        np.testing.assert_allclose(
+            rewritten, values[name], tolerance, tolerance, strict=True, err_msg=f"rewritten {name}"
+        )
     return [values[name] for name in graph.outputs[: len(proto.graph.output)]]
 
 

@@ -103,6 +103,12 @@ def test_noise_that_cancels_is_no_contention():
     assert bench.degrees[-2] == 64
 
 
+def test_a_passing_disturbance_is_no_contention_since_it_does_not_come_back():
+    seen = set()
+    measured(600, bench := FakeBench(lambda number, _: 1 if number in seen or seen.add(number) or number > 60 else 1.4))
+    assert bench.degrees[:8] == [1, 14, 14, 27, 40, 53, 64, 64]
+
+
 def test_failures_that_only_company_causes_lower_the_degree_and_are_not_recorded():
     out_of_memory = Failure("error", "out of memory")
     bench = FakeBench(lambda number, degree: out_of_memory if degree > 4 and number % 3 == 0 else 1)
@@ -168,6 +174,10 @@ def test_a_steady_program_stops_early_and_a_noisy_one_goes_on():
     assert noisy.latency_us == pytest.approx(10, rel=0.2)
 
 
-def test_a_slow_program_runs_once_and_a_least_time_is_kept():
-    assert fake_repeat(lambda: 2)[0].repeats_us == (2e6,)
+def test_a_slow_program_runs_twice_and_its_first_call_counts_only_if_it_was_not_cold():
+    assert fake_repeat(iter([2, 2]).__next__)[0].repeats_us == (2e6, 2e6)
+    assert fake_repeat(iter([3, 2]).__next__)[0].repeats_us == (2e6,)
+
+
+def test_a_least_time_is_kept():
     assert 1 <= fake_repeat(lambda: 0.01, Budget(0, 3, 0.01, 5, least_s=1))[1] < 1.02

@@ -46,7 +46,7 @@ def subjects():
 @pytest.mark.parametrize("arch", ["sm_70", "sm_80", "sm_90"])
 def test_cuda_source_builds_without_a_gpu(arch, subjects, tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")  # as on a machine without one
-    backend = TvmBackend(CUDA, gpu_host(arch=arch))
+    backend = TvmBackend(CUDA, gpu_host(arch=arch), remote=True)
     assert {subject.task.kind for subject in subjects} >= {"conv", "matmul", "pool", "rows", "pointwise"}
     for subject in subjects:
         definition = backend.define(subject.task, subject.inputs)
@@ -126,7 +126,10 @@ def test_without_a_gpu_nothing_falls_back_to_the_cpu(tmp_path, refusal):
 @pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU and the extra `cuda`")
 @pytest.mark.parametrize("runtime", ["tvm", "onnxruntime"])
 def test_on_a_gpu(runtime, tmp_path, cli_json):
-    if runtime == "onnxruntime" and "CUDAExecutionProvider" not in pytest.importorskip(runtime).get_available_providers():
+    if (
+        runtime == "onnxruntime"
+        and "CUDAExecutionProvider" not in pytest.importorskip(runtime).get_available_providers()
+    ):
         pytest.skip("needs onnxruntime-gpu")
     flags = products(tmp_path / "m.onnx", 3), "--runtime", runtime, "--provider", "cuda"
     report = cli_json("profile", *flags, "--store", tmp_path / "store.db", "--trials", 8)

@@ -40,31 +40,31 @@ def farm_workers(tracker, count):
 
 def test_one_of_two_workers_dies_and_nothing_is_lost(tracker, tmp_path):
     store = tmp_path / "store.db"
-    command = "profile", products(tmp_path / "m.onnx", 2), "--store", store, "--trials", 20, "--format", "json"
+    command = "profile", products(tmp_path / "m.onnx", 2), "--store", store, "--trials", 32, "--format", "json"
     with farm_workers(tracker, 2) as (victim, survivor), Command(*command, "--tracker", tracker, "--key", "pc") as run:
         for part in (victim, survivor):
             listening = [c for c in psutil.Process(part.process.pid).net_connections() if c.status == "LISTEN"]
             assert [connection.laddr.ip for connection in listening] == ["127.0.0.1"]
         run.wait_for(1)
-        # The worker, its session, and the process that times: both have been given candidates.
-        eventually(lambda: len(victim.alive()) == len(survivor.alive()) == 3 and all(map(is_timing, (victim, survivor))))
+        eventually(lambda: len(hosts_in(store)) == 2)
         before = trials(store)
         victim.process.kill()
         victim.finish()
         code, out, err = run.finish()
     assert code == 0 and err.count("is lost") == 1, err
     after = trials(store)
-    assert len(before) < len(after) == json.loads(out)["measured"] == 40
+    assert len(before) < len(after) == json.loads(out)["measured"] == 64
     assert before.keys() <= after.keys() and {trial.status for trial in after.values()} == {"ok"}
     assert {json.loads(trial.host)["cores"] for trial in after.values()} == {1}
 
 
-def is_timing(part):
-    with contextlib.suppress(psutil.Error):
-        return any("libtvm" in m.path for p in part.alive() if "-P" in p.cmdline() for m in p.memory_maps())
+def hosts_in(store):
+    return {json.loads(trial.host)["name"] for trial in trials(store).values()}
 
 
-def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does(tracker, tmp_path, refusal, monkeypatch):
+def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does(
+    tracker, tmp_path, refusal, monkeypatch
+):
     store = tmp_path / "store.db"
     command = "profile", products(tmp_path / "m.onnx", 100), "--store", store, "--runtime", "onnxruntime"
     command += "--tracker", tracker, "--key"

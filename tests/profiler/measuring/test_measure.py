@@ -60,7 +60,7 @@ def test_the_answer_and_the_estimate_beside_it(tmp_path, cli, cli_json):
     assert report["estimated_ms"] == cli_json("estimate", path, "--device", "t4")["latency_ms"]
     assert (report["estimate_error"], report["rewritten"], report["weights"]) == (None, False, "stored")
     table = cli("measure", path, *BRIEF, "--dtype", "fp16").stdout
-    assert "Measured" in table and "Estimated" not in table and "cdmpp's rewriting" in table
+    assert "Measured" in table and "Estimated" not in table and "rewriting" in table
 
 
 def test_relay_text_runs(tmp_path, cli_json):

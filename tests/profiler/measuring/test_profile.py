@@ -53,15 +53,22 @@ def test_tvm_trials_are_stored_whole_can_be_added_to_and_teach_the_predictor(sav
 
 
 def test_onnxruntime_times_each_distinct_task_of_several_models_once(saved, tmp_path, cli_json):
-    text = saved(model("g (float[2,seq] x) => (float[2,seq] y) { s = Softmax(x) y = Softmax(s) }"), "text.onnx")
+    text = saved(
+        model(
+            "g (float[2,seq] x) => (float[2,seq] y) { s = Softmax<axis=0>(x) t = Softmax(s) y = Softmax<axis=0>(t) }"
+        ),
+        "text.onnx",
+    )
     store = tmp_path / "store.db"
     report = cli_json("profile", saved(CNN), text, "--dim", "seq=9", "--store", store, "--runtime", "onnxruntime")
     assert [task["description"] for task in report["tasks"]] == [
         "Conv+Relu 1x4x12x12, 8x4x3x3 to 1x8x12x12 float32",
         "Softmax 1x8x12x12 to 1x8x12x12 float32",
-        "Softmax 2x9 to 2x9 float32",
+        *["Softmax 2x9 to 2x9 float32"] * 2,
     ]
-    assert {(trial.runtime, trial.provider, trial.status) for trial in trials(store).values()} == {("onnxruntime", "cpu", "ok")}
+    assert {(trial.runtime, trial.provider, trial.status) for trial in trials(store).values()} == {
+        ("onnxruntime", "cpu", "ok")
+    }
 
 
 def test_a_task_that_cannot_be_lowered_is_named_and_left_out(saved, tmp_path, cli_json, refusal):
@@ -98,8 +105,19 @@ def test_a_task_that_metaschedules_tiling_fails_on_still_gets_schedules():
     assert drawn[0] == drawn[-1] and len(set(drawn) - {None}) > 1
 
 
+def test_a_program_calls_the_same_exp_as_one_that_tvm_links(saved):
+    """The C library keeps a slower one for programs that name no version."""
+    setup = Setup("tvm", "cpu", 1)
+    softmax = subjects_of(read_models([str(saved(CNN))], Sizes(), None, setup), "tvm")[-1]
+    backend = TvmBackend(setup, detect_host(setup, 1))
+    definition = backend.define(softmax.task, softmax.inputs)
+    assert b"libm.so" in backend.build(definition, backend.first_schedule(definition))
+
+
 def test_random_operands_are_valid_indices_and_known_constants_keep_their_values():
-    graph = graph_of(model("g (int64[500] i, float[1] p) => (float[500,4] y) { g = Gather(w, i) y = Pow(g, p) }", w=(7, 4)))
+    graph = graph_of(
+        model("g (int64[500] i, float[1] p) => (float[500,4] y) { g = Gather(w, i) y = Pow(g, p) }", w=(7, 4))
+    )
     indices, power = (operand.array(0) for operand in operands_of(graph, ["i", "p"], {"p": np.array([2.0])}))
     assert (set(indices.tolist()), power.tolist(), power.dtype) == (set(range(7)), [2], np.float32)
 
