@@ -112,7 +112,7 @@ class _Importer:
             source = file.folders[-1] if file.members else file.path.resolve().parent.name
             try:
                 if is_export(table):
-                    self._add(file, "export", import_export(table, str(file), self._store))
+                    self._add(file, "export", import_export(table, str(file), self._store, self._device))
                 else:
                     self._add(file, "table", import_table(table, str(file), source, self._store, self._device))
             except csv.Error as error:

@@ -58,6 +58,7 @@ CREATE TABLE IF NOT EXISTS trials (
     runtime TEXT NOT NULL,
     provider TEXT NOT NULL,
     threads INTEGER NOT NULL,
+    tf32 INTEGER NOT NULL,
     task TEXT NOT NULL,
     description TEXT NOT NULL,
     status TEXT NOT NULL,
@@ -101,7 +102,7 @@ class ScheduleRecord(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What became of one candidate in the profiler. docs/profiling.md explains the fields."""
+    """What became of one candidate in the profiler. docs/store.md explains the fields."""
 
     id: int  # a digest of the series and the schedule
     series: int  # a digest of the task, the kind of host, and the runtime with its settings
@@ -113,6 +114,7 @@ class Trial(NamedTuple):
     runtime: str
     provider: str
     threads: int
+    tf32: bool
     task: str  # its key
     description: str
     status: str
@@ -222,11 +224,18 @@ class Store:
         for row in rows:
             program = definition(row[4]), unpack_text(row[5]), unpack_times(row[6])
             trial = Trial._make((*row[:2], devices[row[2]], hosts[row[3]], *program, *row[7:]))
-            yield trial._replace(confirmed=bool(trial.confirmed))
+            yield trial._replace(tf32=bool(trial.tf32), confirmed=bool(trial.confirmed))
 
-    def has_trial(self, key: int) -> bool:
-        query = "SELECT 1 FROM trials WHERE id = ?"
-        return "trials" in self._tables and bool(self._database.execute(query, (key,)).fetchall())
+    def has_trial(self, key: int, *, timed: bool = False) -> bool:
+        query = "SELECT 1 FROM trials WHERE id = ? AND (status = 'ok' OR NOT ?)"
+        return "trials" in self._tables and bool(self._database.execute(query, (key, timed)).fetchall())
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator["Store"]:
+        """A temporary copy, for a reader that may be slow. Reading the store itself keeps its writers waiting."""
+        with contextlib.closing(sqlite3.connect("")) as copy:
+            self._database.backup(copy)
+            yield Store(copy)
 
     def __len__(self) -> int:
         return sum(self._database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in self._tables)

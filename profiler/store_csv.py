@@ -18,6 +18,7 @@ from cdmpp.profiler.csv_reader import Table
 from cdmpp.profiler.packing import pack_text, unpack_text
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Store, Trial, digest, read_spec, write_spec
 from cdmpp.profiler.tally import SkipError, Tally
+from cdmpp.zoo.catalogue import Device
 
 FORMAT_VERSION = 1
 Record = Measurement | ScheduleRecord | Trial
@@ -25,12 +26,13 @@ Record = Measurement | ScheduleRecord | Trial
 _KINDS: dict[str, type[Record]] = {"kernel": Measurement, "schedule": ScheduleRecord, "trial": Trial}
 COLUMNS = (
     *("record", "device", "runtime", "description", "status", "latency_us", "repeats_us", "degree", "contention"),
-    *("confirmed", "error", "provider", "threads", "host", "measured_at", "source", "library", "shape", "dtype"),
-    *("operation", "layout", "format", "task", "series", "id", "workload", "schedule", "definition", "spec"),
-    "format_version",
+    *("confirmed", "error", "provider", "threads", "tf32", "host", "measured_at", "source", "library", "shape"),
+    *("dtype", "operation", "layout", "format", "task", "series", "id", "workload", "schedule", "definition"),
+    *("spec", "format_version"),
 )
 # A spreadsheet would round these, or take them for dates or formulas. Behind this mark they are text.
 _ID_MARK, _TEXT_MARK = "x", "'"
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def export_rows(store: Store) -> Iterator[dict[str, object]]:
@@ -64,13 +66,13 @@ def is_export(table: Table) -> bool:
     return {"record", "id", "format_version"} <= set(table.columns)
 
 
-def import_export(table: Table, path: str, store: Store) -> Tally:
-    """The rows may have been sorted or thinned, as long as those with a definition or a spec are still there."""
+def import_export(table: Table, path: str, store: Store, device: Device | None) -> Tally:
+    """The rows may have been sorted or thinned, if each definition is left, and each spec but that of `device`."""
     csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
     table.refuse_repeated_columns(path)
     if lacking := [column for column in COLUMNS if column not in table.columns]:
         raise DataError(f"{path} is an exported store, but lacks the columns {', '.join(lacking)}.")
-    reader, tally, records = _Reader(table, store), Tally("export"), defaultdict[type, list[Any]](list)
+    reader, tally, records = _Reader(table, store, device), Tally("export"), defaultdict[type, list[Any]](list)
     for line, cells in table.rows():
         try:
             record = reader.record(cells)
@@ -87,8 +89,10 @@ def import_export(table: Table, path: str, store: Store) -> Tally:
 
 
 class _Reader:
-    def __init__(self, table: Table, store: Store) -> None:
+    def __init__(self, table: Table, store: Store, device: Device | None) -> None:
         self._table, self._devices, self._workloads = table, store.devices(), dict[str, str]()
+        if device:
+            self._devices.setdefault(device.name, device)
         for cells in (cells for _, cells in table.rows() if cells):
             try:
                 if cells["spec"]:
@@ -101,8 +105,8 @@ class _Reader:
                 continue  # The rows that need it are skipped, and say so.
         self._readers: dict[str, Callable[[str], object]] = {
             **dict.fromkeys(["id", "series"], _read_id),
-            **dict.fromkeys(["threads", "degree"], lambda cell: int(table.number(cell, whole=True))),
-            "confirmed": lambda cell: {"true": True, "false": False, "1": True, "0": False}[cell.lower()],
+            **dict.fromkeys(["threads", "degree"], lambda cell: _count(table.number(cell, whole=True))),
+            **dict.fromkeys(["confirmed", "tf32"], lambda cell: _TRUTHS[cell.lower()]),
             "contention": lambda cell: table.number(cell) if cell else None,
             "device": lambda cell: self._devices[_text(cell)],
             "dtype": lambda cell: _one_of(cell, WIDTH),
@@ -168,6 +172,12 @@ def _one_of(cell: str, choices: Any) -> str:
     if cell.lower() not in choices:
         raise ValueError(cell)
     return cell.lower()
+
+
+def _count(value: float) -> int:
+    if not 0 < value < 2**31 or value % 1:
+        raise ValueError(value)
+    return int(value)
 
 
 def _positive(value: float) -> float:

@@ -18,7 +18,7 @@ def export(store: Path, out: Path | None) -> None:
     from cdmpp.profiler.store import open_store
     from cdmpp.profiler.store_csv import export_rows
 
-    with open_store(store) as opened:
+    with open_store(store) as live, live.snapshot() as opened:
         if not (count := len(opened)):
             raise DataError(f"The store {store} is empty.")
         if out is None:

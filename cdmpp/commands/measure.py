@@ -25,7 +25,7 @@ _WEIGHTS = {"stored": "the model's own", "random": "random", "mixed": "the model
 
 @click.command(short_help="Really run a model here, beside its estimate.")
 @click.argument("model")
-@running.run_options("onnxruntime", "all")
+@running.run_options("onnxruntime", "all, or 1 with --store")
 @click.option("--device", metavar="D", help="Show the estimate for it.  [default: the GPU that runs the model]")
 @click.option(
     "--store",
@@ -52,7 +52,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     from cdmpp.profiler.store import open_store
 
     setup = running.setup_of(flags["runtime"], flags["provider"], flags["threads"] or 1, flags["dtype"])
-    if not flags["threads"] and not setup.on_nvidia:
+    if not (flags["threads"] or store or setup.on_nvidia):
         setup = setup._replace(threads=len(usable_cores()))
     if store and setup.runtime != "tvm":
         raise Error("--store holds TVM's schedules, which ONNX Runtime does not run. Use --runtime tvm.")

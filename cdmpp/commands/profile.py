@@ -37,7 +37,9 @@ def _parse_parallel(ctx: click.Context, param: click.Parameter, text: str) -> in
 @click.command(short_help="Time a model's tasks on real hardware, into a store.")
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @store_option
-@click.option("--trials", type=click.IntRange(1), metavar="N", help=f"Schedules for each task.  [default: {_TRIALS}]")
+@click.option(
+    "--trials", type=click.IntRange(1, 10**6), metavar="N", help=f"Schedules for each task.  [default: {_TRIALS}]"
+)
 @click.option(
     "--parallel", default="auto", callback=_parse_parallel, metavar="auto|N", help="Candidates to time at once."
 )
@@ -47,7 +49,7 @@ def _parse_parallel(ctx: click.Context, param: click.Parameter, text: str) -> in
 @click.option("--key", callback=running.parse_key, help="Which of the farm's workers.")
 @click.option(
     "--timeout",
-    type=click.IntRange(1),
+    type=click.IntRange(1, 86400),
     default=30,
     show_default=True,
     metavar="S",

@@ -63,9 +63,9 @@ def parse_key(ctx: click.Context, param: click.Parameter, text: str | None) -> s
 
 
 def setup_fields(setup: "Setup", host: "Host") -> Mapping[str, object]:
-    return {"runtime": setup.runtime, "provider": setup.provider, "threads": setup.threads, "host": host._asdict()}
+    return setup._asdict() | {"host": host._asdict()}
 
 
 def setup_facts(setup: "Setup", host: "Host") -> list[tuple[str, str]]:
-    threads = "" if host.gpu else f", {setup.threads} thread{'s' * (setup.threads > 1)}"
-    return [("Runtime", f"{host.library} on {setup.provider}{threads}"), ("Host", host.title)]
+    how = ", fp32 as tf32" * setup.tf32 if host.gpu else f", {setup.threads} thread{'s' * (setup.threads > 1)}"
+    return [("Runtime", f"{host.library} on {setup.provider}{how}"), ("Host", host.title)]

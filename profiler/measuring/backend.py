@@ -60,8 +60,8 @@ class Backend(ABC):
     def build(self, definition: str, schedule: str) -> bytes: ...
 
     @abstractmethod
-    def reference(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[Array]:
-        """The right outputs, worked out on the CPU."""
+    def references(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[list[Array]]:
+        """The right outputs, worked out on the CPU: in one way, or in several where rounding sets them far apart."""
 
     @abstractmethod
     def load(self, binary: bytes, inputs: Sequence[Array], outputs: Sequence[Operand]) -> Program: ...
@@ -72,8 +72,9 @@ class Backend(ABC):
     def check(self, task: Task, definition: str, inputs: tuple[Operand, ...]) -> Check:
         outputs = tuple(Operand(task.tensors[name].shape, task.tensors[name].dtype) for name in task.outputs)
         names = [*task.inputs, *(name for node in task.nodes for name in node.outputs)]
-        sketches = tuple(map(sketch, self.reference(task, definition, arrays(inputs))))
-        return Check(inputs, outputs, sketches, tolerance(task.tensors[name].dtype for name in names))
+        first, *others = self.references(task, definition, arrays(inputs))
+        check = Check(inputs, outputs, tuple(map(sketch, first)), tolerance(task.tensors[name].dtype for name in names))
+        return functools.reduce(Check.allowing, others, check)
 
     def time(self, job: Job, budget: Budget) -> Outcome:
         clock = nvidia.kernel_clock() if self.setup.on_nvidia else None

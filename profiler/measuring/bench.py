@@ -25,7 +25,7 @@ class Bench(Protocol):
     capacity: int  # the most jobs in a wave
 
     async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
-        """A wave of one job has the device to itself."""
+        """A wave of one job has the device to itself. A DeviceError means that the device is unfit for any job."""
 
 
 class LocalBench:

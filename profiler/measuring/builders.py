@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-from cdmpp.profiler.measuring.workers import Worker
+from cdmpp.profiler.measuring.workers import Worker, WorkerError
 
 T = TypeVar("T")
 
@@ -27,8 +27,13 @@ class Builders:
         await asyncio.gather(*(worker.start() for worker in self._workers))
 
     async def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float) -> T:
+        """A crash gets a second try, since the system kills processes too, as when it runs out of memory."""
         worker = await self._idle.get()
         try:
+            return await worker.call(function, *arguments, timeout_s=timeout_s)
+        except WorkerError as error:
+            if error.kind != "crash":
+                raise
             return await worker.call(function, *arguments, timeout_s=timeout_s)
         finally:
             self._idle.put_nowait(worker)

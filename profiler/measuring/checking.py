@@ -25,18 +25,28 @@ class Check(NamedTuple):
 
     def fault(self, outputs: Sequence[Array]) -> str | None:
         for number, (output, expected) in enumerate(zip(outputs, self.sketches, strict=True)):
-            defined = np.isfinite(wanted := np.array(expected))
-            distance = np.linalg.norm(np.array(sketch(output))[defined] - wanted[defined])
-            size = max(float(np.linalg.norm(wanted[defined])), 1e-6)
-            if not np.isfinite(distance):
+            if (distance := _distance(output, expected)) <= self.tolerance:
+                continue
+            if distance == np.inf:
                 return f"output {number} has elements that are not numbers, or were never written"
-            if distance > self.tolerance * size:
-                return f"output {number} is {distance / size:.1%} off the reference"
+            return f"output {number} is {distance:.1%} off the reference"
         return None
+
+    def allowing(self, outputs: Sequence[Array]) -> "Check":
+        """A check that also passes these outputs, and any that are about as far off."""
+        distance = max(map(_distance, outputs, self.sketches))
+        return self._replace(tolerance=self.tolerance + 2 * distance)
 
 
 def tolerance(dtypes: Iterable[str]) -> float:
     return max(_NARROW_TOLERANCE if is_narrow(dtype) else _TOLERANCES.get(dtype, _LEAST_TOLERANCE) for dtype in dtypes)
+
+
+def _distance(output: Array, expected: Sequence[float]) -> float:
+    """As a share of the expected output's norm."""
+    defined = np.isfinite(wanted := np.array(expected))
+    distance = float(np.linalg.norm(np.array(sketch(output))[defined] - wanted[defined]))
+    return distance / max(float(np.linalg.norm(wanted[defined])), 1e-6) if np.isfinite(distance) else np.inf
 
 
 def sketch(array: Array) -> tuple[float, ...]:

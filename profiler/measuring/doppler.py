@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Generic, TypeVar
 
+from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import controller
 from cdmpp.profiler.measuring.backend import Failure, Job, Outcome
 from cdmpp.profiler.measuring.bench import Bench, BenchLostError
@@ -64,7 +65,7 @@ class Doppler(Generic[C]):
         await self._until(lambda: not self._ready and not self._in_rounds)
 
     async def serve(self, bench: Bench) -> None:
-        """It ends only with a BenchLostError, or when it is cancelled."""
+        """It ends only with a BenchLostError or a DeviceError, or when it is cancelled."""
         most = min(bench.capacity, self._parallel or bench.capacity)
         degree = self._degrees[bench] = controller.Degree(most, fixed=self._parallel is not None)
         try:
@@ -118,11 +119,11 @@ class Doppler(Generic[C]):
             for result in wave:
                 if result.outcome is None:
                     self._settle(result, await _alone(bench, result, budget), bench, 1)
-        except BenchLostError as error:
+        except (BenchLostError, DeviceError) as error:
             for result in wave:
-                result.lost_benches += 1
+                result.lost_benches += isinstance(error, BenchLostError)
                 if result.outcome is None and result.lost_benches < _MOST_LOST_BENCHES:
-                    self._ready.appendleft(result)
+                    (self._ready.appendleft if result.lost_benches else self._ready.append)(result)
                 elif result.outcome is None:
                     self._settle(result, Failure("crash", f"every device that ran it was lost: {error}"), bench, 1)
             raise
@@ -171,10 +172,11 @@ class Doppler(Generic[C]):
         self._record([result])
 
     async def _take(self, count: int) -> list[Result[C]]:
-        """Fewer only when no more are coming."""
+        """Fewer when no more are coming. One that a bench was lost under runs alone, so that no other is blamed."""
         await self._until(lambda: len(self._ready) >= count or not self._feeding)
         self._changed.set()
-        return [self._ready.popleft() for _ in range(min(count, len(self._ready)))]
+        suspect = bool(self._ready and self._ready[0].lost_benches)  # They are all at the front.
+        return [self._ready.popleft() for _ in range(1 if suspect else min(count, len(self._ready)))]
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib
 import json
 import socket
@@ -19,6 +20,7 @@ from cdmpp.profiler.measuring.workers import START_S, Worker, WorkerError
 
 _PATIENCE_S = 10  # with no worker, before a run gives up
 _CONNECT_S = 10
+_BUSY_S = 0.2  # before asking again a worker whose cores another run is timing on
 _SLACK_S = 60  # beyond a candidate's timeout: for the transfer, and for starting the processes of a wave
 _MOST_REFUSALS = 3  # in a row; the tracker may hand out a worker that has just died
 _TRACKER_MAGIC = struct.pack("<i", 0x2F271)
@@ -53,12 +55,14 @@ class RemoteBench:
 
     async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
         request = farm_messages.write_wave(jobs, budget)
+        ask = functools.partial(self.connection.call, _ask, farm_messages.TIME, timeout_s=self._timeout_s + _SLACK_S)
         try:
-            answer = await self.connection.call(_ask, farm_messages.TIME, request, timeout_s=self._timeout_s + _SLACK_S)
+            while "busy" in (answer := await ask(request)):
+                await asyncio.sleep(_BUSY_S)
         except WorkerError as error:
             raise BenchLostError(str(error) if error.kind == "timeout" else "its connection broke") from None
         if "error" in answer:
-            raise BenchLostError(answer["error"].rstrip("."))
+            raise DeviceError(answer["error"])
         for place, entry in enumerate(answer["outcomes"]):
             report(place, farm_messages.read_outcome(entry))
 
@@ -95,12 +99,10 @@ class Recruiter:
             if host and host.kind == (self._first or host).kind:
                 self._first = self._first or host
                 return RemoteBench(connection, host, answer["capacity"], self._timeout_s)
-            self._unfit.append(
+            self._leave_out(
                 answer.get("error")
                 or f"{host and host.title} differs from the first in its hardware or its runtime's version."
             )
-            if self._first:
-                self._warn(f"A worker is left out. {self._unfit[-1]}")
 
     async def serve_all(self, first: RemoteBench, serve: Callable[[Bench], Coroutine[Any, Any, None]]) -> None:
         async def until_lost(bench: RemoteBench) -> None:
@@ -110,6 +112,11 @@ class Recruiter:
                 self._serving -= 1
                 self._warn(f"The worker {bench.host.name} is lost: {error}. Its candidates go to the others.")
                 bench.connection.close()
+            except DeviceError as error:
+                self._serving -= 1
+                self._leave_out(str(error))
+                if not self._serving:
+                    await self._check_listed()
 
         async with asyncio.TaskGroup() as group:
             bench = first
@@ -121,6 +128,11 @@ class Recruiter:
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
+
+    def _leave_out(self, reason: str) -> None:
+        self._unfit.append(reason)
+        if self._first:
+            self._warn(f"A worker is left out. {reason}")
 
     async def _request(self, connection: Worker) -> None:
         """Wait for a free worker, for as long as one may come or another is at work."""

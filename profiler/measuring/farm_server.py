@@ -51,6 +51,7 @@ def listen(host: str, ports: Iterable[int]) -> socket.socket:
 def run_tracker(listener: socket.socket) -> None:
     from tvm.rpc import tracker
 
+    tracker.logger.setLevel(logging.ERROR)  # It warns of each run that ends while it waits for one more worker.
     tracker._tracker_server(listener, secrets.token_hex())
 
 
@@ -81,6 +82,10 @@ def run_worker(listener: socket.socket, farm: Farm, warn: Callable[[str], None])
         time.sleep(_RETRY_S)
 
 
+class _BusyError(Exception):
+    pass
+
+
 class _Lender:
     def __init__(self, port: int) -> None:
         self._port = port
@@ -97,9 +102,19 @@ class _Lender:
         return {"host": host._asdict(), "capacity": self._bench.capacity}
 
     def time(self, request: str) -> dict[str, Any]:
+        """It does not wait for its cores, since the run would take the silence for its death."""
+        try:
+            return workers.run(self._time(request), self._runner.run)
+        except _BusyError:
+            return {"busy": True}
+
+    async def _time(self, request: str) -> dict[str, Any]:
+        def give_way(message: str) -> NoReturn:
+            raise _BusyError(message)
+
         outcomes: dict[int, Outcome] = {}
-        with holding(self._cores):
-            workers.run(self._bench.time(*farm_messages.read_wave(request), outcomes.__setitem__), self._runner.run)
+        async with holding(self._cores, give_way):
+            await self._bench.time(*farm_messages.read_wave(request), outcomes.__setitem__)
         return {"outcomes": [outcomes[place] for place in sorted(outcomes)]}
 
 

@@ -2,7 +2,7 @@
 
 import base64
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -28,6 +28,7 @@ class OnnxRuntimeBackend(Backend):
 
     def define(self, task: Task, inputs: Sequence[Operand]) -> str:
         """Every input of the task is one of the model. A weight is an initialiser as well, without its values."""
+        _refuse_bf16(operand.dtype for operand in inputs)
         model = to_onnx(task.graph)
         for name in task.inputs:
             if (tensor := task.tensors[name]).constant:
@@ -40,8 +41,8 @@ class OnnxRuntimeBackend(Backend):
     def build(self, definition: str, schedule: str) -> bytes:
         return base64.b64decode(definition)
 
-    def reference(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[Array]:
-        return run_plainly(task.graph, inputs)
+    def references(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[list[Array]]:
+        return [run_plainly(task.graph, inputs)]
 
     def load(self, binary: bytes, inputs: Sequence[Array], outputs: Sequence[Operand]) -> Program:
         model = onnx.ModelProto.FromString(binary)
@@ -67,6 +68,7 @@ def load_model(
     """`model` is changed. With `wholly`, no node may fall back to the CPU; in a whole model, shape arithmetic does."""
     import onnxruntime
 
+    _refuse_bf16(array.dtype.name for array in feeds.values())
     options = _options(setup.threads)
     large = {name: _value(weights[name], "cpu") for name in _declare(model, weights)}
     if large:
@@ -95,6 +97,11 @@ def load_model(
         return looped(lambda: session.run_with_iobinding(binding), calls, binding.synchronize_outputs)
 
     return Program(run, lambda: list(binding.copy_outputs_to_cpu()))
+
+
+def _refuse_bf16(dtypes: Iterable[str]) -> None:
+    if "bfloat16" in dtypes:
+        raise RuntimeError("ONNX Runtime takes no bf16 inputs from NumPy")
 
 
 def _options(threads: int) -> Any:

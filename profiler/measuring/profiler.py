@@ -4,12 +4,15 @@ import asyncio
 import itertools
 import json
 import math
+import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
+from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring.backend import Backend, Failure, Job
 from cdmpp.profiler.measuring.builders import Builders
 from cdmpp.profiler.measuring.checking import Check
@@ -26,6 +29,7 @@ _REPEATS_TO_END = 32  # draws in a row that bring no new schedule, after which a
 _REJECTIONS_TO_END = 1000
 _FINALISTS, _LEAST_FINALISTS, _FINALIST_MARGIN = 0.01, 3, 1.1
 _PREPARING_TIMEOUTS = 10  # how many of a candidate's timeouts a task's design space or reference may take
+_LEAST_SCRATCH_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,12 @@ class Profiler:
     ) -> None:
         self.doppler = Doppler(self._build, self._record, len(builders), options.parallel)
         self.measured: set[int] = set()  # the ids of the trials that this run made
-        self.skipped: dict[Subject, str] = {}  # why a task has no schedule
+        self.skipped: dict[Subject, str] = {}  # why a task has no schedule, or no reference
         self.backend, self.device = backend, device
         self._builders, self._store, self._options, self._progress = builders, store, options, progress
         self._checks: dict[Subject, asyncio.Task[Check]] = {}
         self._fastest: dict[Subject, dict[str, tuple[float, Job]]] = defaultdict(dict)  # saves building them again
+        self._unrecorded: set[int] = set()  # the ids of failures that were not stored
         self._stage, self._done, self._expected = "Measuring", self.measured, 0
 
     def trials(self, subject: Subject) -> list[Trial]:
@@ -93,6 +98,8 @@ class Profiler:
             try:
                 definition = await self._prepare(self.backend.define, subject.task, subject.inputs)
                 async for schedule in self._draws(definition, {trial.schedule for trial in stored}, lacking):
+                    if subject in self.skipped:
+                        break
                     lacking -= 1
                     # Another run on this store may have got here first.
                     if self._store.has_trial(self._id(subject, schedule)):
@@ -100,6 +107,7 @@ class Profiler:
                     else:
                         yield Candidate(subject, definition, schedule)
             except WorkerError as error:
+                _require_scratch()
                 self.skipped[subject] = str(error)
             self._expected -= lacking
             self._show_progress()
@@ -130,12 +138,13 @@ class Profiler:
 
     def _finalists(self, subject: Subject) -> list[Candidate]:
         timed = sorted((trial.latency_us, trial.id, trial) for trial in self.trials(subject) if trial.latency_us)
-        if len(timed) < 2 or timed[0][2].confirmed:
+        done = self._unrecorded | {trial.id for *_, trial in timed if trial.confirmed}
+        if len(timed) < 2 or timed[0][2].id in done:
             return []
         close = [
             trial for latency, _, trial in timed[: self._finalist_count] if latency <= _FINALIST_MARGIN * timed[0][0]
         ]
-        return [Candidate(subject, trial.workload, trial.schedule) for trial in close if not trial.confirmed]
+        return [Candidate(subject, trial.workload, trial.schedule) for trial in close if trial.id not in done]
 
     @property
     def _finalist_count(self) -> int:
@@ -148,20 +157,23 @@ class Profiler:
         if subject not in self._checks:
             check = self._prepare(self.backend.check, subject.task, definition, subject.inputs)
             self._checks[subject] = asyncio.create_task(check)
-        what = "it does not build"
         try:
             binary = await self._builders.call(
                 self.backend.build, definition, schedule, timeout_s=self._options.timeout_s
             )
-            what = "its task has no reference to check it against"
+        except WorkerError as error:
+            return Failure("build", f"it does not build: {error}")
+        try:
             return Job(binary, await self._checks[subject])
         except WorkerError as error:
-            return Failure("build", f"{what}: {error}")
+            self.skipped[subject] = f"it has no reference to check its outputs against: {error}"
+            return Failure("build", self.skipped[subject])
 
     async def _prepare(self, function: Callable[..., T], *arguments: object) -> T:
         return await self._builders.call(function, *arguments, timeout_s=_PREPARING_TIMEOUTS * self._options.timeout_s)
 
     def _record(self, results: Sequence[Result[Candidate]]) -> None:
+        results = list(filter(self._is_to_be_stored, results))
         trials = list(map(self._trial, results))
         self._store.add_trials(trials, replace=True)
         for result, trial in zip(results, trials, strict=True):
@@ -172,6 +184,19 @@ class Profiler:
                     del fastest[max(fastest, key=lambda schedule: fastest[schedule][0])]
         self._done.update(trial.id for trial in trials)
         self._show_progress()
+
+    def _is_to_be_stored(self, result: Result[Candidate]) -> bool:
+        """Not a failure that is the task's or the machine's. Only wrong numbers take back a time that was stored."""
+        if not isinstance(result.outcome, Failure) or result.outcome.status == "wrong":
+            return True
+        _require_scratch()
+        subject, _, schedule = result.candidate
+        key = self._id(subject, schedule)
+        if subject not in self.skipped and not self._store.has_trial(key, timed=True):
+            return True
+        self._expected -= key not in self._done
+        self._unrecorded.add(key)
+        return False
 
     def _trial(self, result: Result[Candidate]) -> Trial:
         (subject, definition, schedule), outcome, setup = result.candidate, result.outcome, self.backend.setup
@@ -188,6 +213,7 @@ class Profiler:
             runtime=setup.runtime,
             provider=setup.provider,
             threads=setup.threads,
+            tf32=setup.tf32,
             task=subject.task.key,
             description=subject.description,
             status=status,
@@ -208,6 +234,12 @@ class Profiler:
     def _show_progress(self) -> None:
         if self._expected:
             self._progress(self._stage, len(self._done), self._expected)
+
+
+def _require_scratch() -> None:
+    """LLVM aborts when it cannot write a file, which looks like the fault of a candidate."""
+    if shutil.disk_usage(folder := tempfile.gettempdir()).free < _LEAST_SCRATCH_BYTES:
+        raise DeviceError(f"The disk of {folder} is full, and programs are built there. Make room, or set TMPDIR.")
 
 
 async def streamed(items: Iterable[T]) -> AsyncIterator[T]:

@@ -9,7 +9,7 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from cdmpp.errors import DeviceError, Error
+from cdmpp.errors import DeviceError
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_MESSAGE = 300
@@ -43,14 +43,14 @@ def _serve(connection: Connection, cores: list[int]) -> None:
         os.sched_setaffinity(0, cores)
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would import it
     connection.send(None)
-    reply: tuple[object, Error | str | None]
+    reply: tuple[object, DeviceError | str | None]
     while True:
         try:
             function, arguments = connection.recv()
             reply = function(*arguments), None
         except EOFError:
             return
-        except Error as error:
+        except DeviceError as error:
             reply = None, error
         except OSError as error:  # such as a full disk, which is no candidate's fault
             reply = None, DeviceError(f"A worker cannot go on: {error}.")

@@ -1,5 +1,6 @@
 """TVM as a back end: MetaSchedule's schedules, compiled for a CPU through LLVM or for an NVIDIA GPU."""
 
+import contextlib
 import importlib
 import io
 import json
@@ -16,6 +17,7 @@ import numpy as np
 
 from cdmpp.e2e import describe
 from cdmpp.e2e.task import Task
+from cdmpp.e2e.to_onnx import UnwritableError
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring.backend import Backend, Program
 from cdmpp.profiler.measuring.onnxruntime_backend import run_plainly
@@ -85,18 +87,24 @@ class TvmBackend(Backend):
             module.export_library("unused", fcompile=pack, workspace_dir=folder)
         return packed.getvalue() if self.remote else _linked(packed.getvalue())
 
-    def reference(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[Array]:
-        """The function without a schedule, unless that would take long."""
+    def references(self, task: Task, definition: str, inputs: Sequence[Array]) -> list[list[Array]]:
+        """The function without a schedule, unless that would take long.
+
+        A long sum in 16 bits stalls, and less so the more a schedule splits it. Such a task is worked out in fp32 too.
+        """
         import tvm
 
         from cdmpp.e2e.schedules.traces import load_workload
 
         if task.kind != "routine" and describe.macs(task) > _MOST_UNSCHEDULED_MACS:
-            return run_plainly(task.graph, inputs)
+            return [run_plainly(task.graph, inputs)]
         outputs = [Operand(task.tensors[name].shape, task.tensors[name].dtype) for name in task.outputs]
         program = _bound(tvm.tirx.build(load_workload(definition), "llvm"), tvm.cpu(), inputs, outputs)
         program.run(1)
-        return program.outputs()
+        if task.kind != "routine" and any(array.dtype.name in ("float16", "bfloat16") for array in inputs):
+            with contextlib.suppress(UnwritableError):
+                return [run_plainly(task.graph, inputs), program.outputs()]
+        return [program.outputs()]
 
     def load(self, binary: bytes, inputs: Sequence[Array], outputs: Sequence[Operand]) -> Program:
         import tvm_ffi

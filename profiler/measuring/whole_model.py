@@ -103,9 +103,10 @@ def best_schedules(model: Model, setup: Setup, host: Host, store: Store | None) 
 
 async def measure(plan: Plan, seconds: float, warn: Callable[[str], None]) -> Measured:
     cores = usable_cores()
-    with holding(cores, warn), contextlib.closing(Worker(cores[: plan.setup.threads])) as worker:
+    async with holding(cores, warn):
         try:
-            return await worker.call(_measure, plan, seconds, timeout_s=float("inf"))
+            with contextlib.closing(Worker(cores[: plan.setup.threads])) as worker:
+                return await worker.call(_measure, plan, seconds, timeout_s=float("inf"))
         except WorkerError as error:
             raise ModelError(f"{plan.model.label} does not run under {plan.setup.runtime}: {error}.") from None
 

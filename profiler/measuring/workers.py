@@ -20,7 +20,7 @@ START_S = 300
 
 
 class WorkerError(Exception):
-    """A call raised something other than a `cdmpp.Error`, took too long, or ended its process."""
+    """A call raised something other than a DeviceError, took too long, or ended its process."""
 
     def __init__(self, kind: Literal["error", "timeout", "crash"], message: str) -> None:
         super().__init__(message)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import sqlite3
 
 import pytest
 
@@ -15,7 +16,7 @@ from cdmpp.zoo.catalogue import find_device
 CONV = Conv(2, 8, (9, 10), (5, 10), (3, 1), (2, 1), 16, 4, (1, 1), 1)
 TIMED = Trial(
     *(-(2**63), 2**63 - 1, nominal_cpu(1, 32), json.dumps({"name": "b\u00fcro"}), "+QUJD", '[[["Split",[1,2]]],[]]'),
-    *((1.5, 2.25), "tvm", "cpu", 1, "1234e5", "=cmd|' /C calc'!A0", "ok", "", 1.875, 2, -0.0125, False),
+    *((1.5, 2.25), "tvm", "cpu", 1, True, "1234e5", "=cmd|' /C calc'!A0", "ok", "", 1.875, 2, -0.0125, False),
     "2026-01-02T03:04:05+00:00",
 )
 FAILED = TIMED._replace(id=7, status="wrong", error='a "b", c; d', latency_us=None, repeats_us=(), contention=None)
@@ -80,6 +81,30 @@ def test_rows_that_lost_something_are_skipped_by_name(store, tmp_path, cli, cli_
         "latency_us is damaged",
         "no row has the spec of its device, or that cell is damaged",
     ]
+
+
+@pytest.mark.parametrize("threads", ["0", "1.5", "1e30"])
+def test_a_count_that_cannot_be_is_skipped(store, tmp_path, cli, cli_json, threads):
+    (tmp_path / "t.csv").write_text(cli("export", "--store", store).stdout.replace(",cpu,1,", f",cpu,{threads},", 1))
+    (table,) = cli_json("import", tmp_path / "t.csv", "--store", tmp_path / "copy.db")["tables"]
+    assert (table["added"], list(table["reasons"])) == (3, ["threads is damaged"])
+
+
+def test_device_stands_in_for_a_deleted_spec(store, tmp_path, cli, cli_json):
+    (tmp_path / "t.csv").write_bytes(resaved(cli("export", "--store", store).stdout, lambda rows: rows[1:]))
+    assert cli_json("import", tmp_path / "t.csv", "--store", tmp_path / "copy.db", "--device", "t4")["records"] == 3
+
+
+def test_a_stalled_export_holds_up_no_writer(store, cli, monkeypatch):
+    def stalled(rows, _):
+        next(rows), next(rows), next(rows)
+        with sqlite3.connect(store, timeout=0) as database:
+            database.execute("DELETE FROM trials")
+        assert len(list(rows)) == 1
+
+    monkeypatch.setattr("cdmpp.commands.export.write_csv", stalled)
+    assert cli("export", "--store", store).exit_code == 0
+    assert contents(store)[2] == []
 
 
 def test_refusals(store, tmp_path, cli, refusal):

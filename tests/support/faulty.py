@@ -1,9 +1,15 @@
 """TVM, with some candidates replaced by compiled programs that really crash, hang or give wrong numbers."""
 
+import os
+import signal
+from pathlib import Path
+
 import tvm
 from tvm import te, tirx
 
 from cdmpp.e2e.schedules.traces import load_workload
+from cdmpp.profiler.measuring.backend import Failure
+from cdmpp.profiler.measuring.timing import CAREFUL
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 
 FAULTS = {1: "crash", 2: "hang", 3: "wrong", 4: "idle", 5: "unbuildable"}
@@ -26,3 +32,21 @@ class Faulty(TvmBackend):
         else:
             result = te.compute(out.shape, lambda *_: tirx.const(1, "float32"))
         return tvm.tirx.build(te.create_prim_func([*inputs, result]), "llvm")
+
+
+class Unlucky(TvmBackend):
+    """The first builder is killed, no time can be confirmed, and a task with 16 columns has no reference."""
+
+    def compile(self, definition, schedule):
+        if (mark := Path(os.environ["UNLUCKY_MARK"])).exists():
+            mark.unlink()
+            signal.raise_signal(signal.SIGKILL)
+        return super().compile(definition, schedule)
+
+    def references(self, task, definition, inputs):
+        if task.tensors[task.outputs[0]].shape[-1] == 16:
+            raise RuntimeError("too wide")
+        return super().references(task, definition, inputs)
+
+    def time(self, job, budget):
+        return Failure("timeout", "a busy machine") if budget == CAREFUL else super().time(job, budget)

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import controller
 from cdmpp.profiler.measuring.backend import Failure, Job
 from cdmpp.profiler.measuring.bench import BenchLostError
@@ -43,7 +44,7 @@ def measured(count, *benches, parallel=None):
         return Job(number, None)
 
     async def serve(doppler, bench):
-        with pytest.raises(BenchLostError):
+        with pytest.raises((BenchLostError, DeviceError)):
             await doppler.serve(bench)
 
     async def main():
@@ -143,10 +144,18 @@ def test_the_candidates_of_a_lost_bench_go_to_another():
     assert set(lost.waves[-1]) & {number for wave in other.waves for number in wave}
 
 
-def test_a_candidate_that_takes_every_bench_down_is_given_up():
-    benches = [FakeBench(lambda number, _: lose() if number == 5 else 1, capacity=1) for _ in range(4)]
-    failed = {n: r.outcome.status for n, r in measured(20, *benches).items() if isinstance(r.outcome, Failure)}
-    assert failed == {5: "crash"}
+@pytest.mark.parametrize("parallel", [1, 8])
+def test_a_candidate_that_takes_every_bench_down_is_given_up_and_no_other(parallel):
+    benches = [FakeBench(lambda number, _: lose() if number == 5 else 1) for _ in range(4)]
+    results = measured(40, *benches, parallel=parallel)
+    assert {n: r.outcome.status for n, r in results.items() if isinstance(r.outcome, Failure)} == {5: "crash"}
+
+
+def test_an_unfit_bench_is_not_held_against_its_candidates():
+    def unfit(*_):
+        raise DeviceError("No linker.")
+
+    assert errors(measured(1, *(FakeBench(unfit) for _ in range(4)), FakeBench())) == [0]
 
 
 def test_each_side_of_the_median_has_its_own_spread():

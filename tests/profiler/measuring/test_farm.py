@@ -82,6 +82,17 @@ def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does
     assert 2 <= len(trials(store)) < 100
 
 
+def test_an_unfit_worker_is_left_out_and_no_candidate_is_blamed(tracker, tmp_path, cli, monkeypatch):
+    store = tmp_path / "store.db"
+    with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
+        patch.setenv("CC", "no-such-compiler")
+        stack.enter_context(farm_workers(tracker, 1))
+        patch.undo()
+        run = cli("profile", products(tmp_path / "m.onnx", 1), "--store", store, "--tracker", tracker, "--key", "pc")
+    assert run.exit_code == 2 and "needs a C compiler" in run.stderr and "No worker for 'pc' is left" in run.stderr
+    assert not trials(store)
+
+
 def test_a_tracker_that_is_not_there_or_a_port_that_is_taken(tmp_path, refusal):
     command = "profile", products(tmp_path / "m.onnx", 1), "--store", tmp_path / "store.db"
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as taken:

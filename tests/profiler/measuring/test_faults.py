@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 import time
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from cdmpp.e2e.sizes import Sizes
+from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import workers
 from cdmpp.profiler.measuring.cores import holding, usable_cores
 from cdmpp.profiler.measuring.host import Setup
@@ -19,7 +21,7 @@ from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Options
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.store import open_store
-from faulty import FAULTS, Faulty
+from faulty import FAULTS, Faulty, Unlucky
 from processes import Command, eventually, on_core, products, trials
 
 ORT = ("--runtime", "onnxruntime", "--format", "json")
@@ -30,13 +32,19 @@ def store(tmp_path):
     return tmp_path / "store.db"
 
 
-def test_a_candidate_that_crashes_hangs_or_is_wrong_is_recorded_and_the_run_goes_on(tmp_path, store):
-    setup, before = Setup("tvm", "cpu", 1), psutil.Process().children()
-    subjects = subjects_of(read_models([str(products(tmp_path / "m.onnx", 1))], Sizes(), None, setup), "tvm")
+def profile_with(backend, store, tasks, count):
+    setup, path = Setup("tvm", "cpu", 1), products(store.with_name("m.onnx"), tasks)
+    subjects = subjects_of(read_models([str(path)], Sizes(), None, setup), "tvm")
     with open_store(store, create=True) as opened:
-        session = Session(setup, Options(9, 1, timeout_s=4), opened, lambda *_: None, print, backend=Faulty)
-        workers.run(session.profile(subjects))
-        assert not workers.run(session.profile(subjects)).measured
+        session = Session(setup, Options(count, 1, timeout_s=4), opened, lambda *_: None, print, backend=backend)
+        return workers.run(session.profile(subjects))
+
+
+def test_a_candidate_that_crashes_hangs_or_is_wrong_is_recorded_and_the_run_goes_on(store):
+    before = psutil.Process().children()
+    profile_with(Faulty, store, 1, 9)
+    assert not profile_with(Faulty, store, 1, 9).measured
+    with open_store(store) as opened:
         assert len(list(opened.schedules())) == 4
     failed = {trial.schedule: trial for trial in trials(store).values() if trial.status != "ok"}
     assert [failed[fault].status for fault in FAULTS.values()] == ["crash", "timeout", "wrong", "wrong", "build"]
@@ -44,6 +52,23 @@ def test_a_candidate_that_crashes_hangs_or_is_wrong_is_recorded_and_the_run_goes
     assert all(cause in failed[fault].error for fault, cause in zip(FAULTS.values(), causes, strict=True))
     assert {trial.latency_us for trial in failed.values()} == {None}
     assert psutil.Process().children() == before
+
+
+def test_bad_luck_is_not_stored_as_a_candidates_fault(tmp_path, store, monkeypatch):
+    (mark := tmp_path / "kill").touch()
+    monkeypatch.setenv("UNLUCKY_MARK", str(mark))
+    profiler = profile_with(Unlucky, store, 2, 3)
+    assert [(trial.status, trial.confirmed) for trial in trials(store).values()] == [("ok", False)] * 3
+    assert [reason.endswith("too wide") for reason in profiler.skipped.values()] == [True]
+    assert len(profiler.measured) == 3 and not mark.exists()
+
+
+def test_no_failure_is_stored_while_the_temporary_folder_is_full(store, monkeypatch):
+    full = shutil.disk_usage(store.parent)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    with pytest.raises(DeviceError, match="set TMPDIR"):
+        profile_with(Faulty, store, 1, 2)
+    assert {trial.status for trial in trials(store).values()} <= {"ok"}
 
 
 def assert_resumes(command, store, total):
@@ -108,12 +133,18 @@ def test_two_runs_share_a_store(tmp_path, store):
     assert (counts[0] + counts[2], counts[1], len(trials(store))) == (30, 30, 60)
 
 
-def test_a_run_waits_for_cores_that_another_is_timing_on(tmp_path, store):
-    with Command("profile", products(tmp_path / "m.onnx", 1), "--store", store, *ORT) as run:
-        with holding(usable_cores()):
-            assert "Another run of cdmpp is timing" in run.process.stderr.readline()
-            assert not trials(store)
-        assert run.json()["measured"] == 1
+def test_a_run_waits_for_cores_that_another_is_timing_on_and_can_be_interrupted(tmp_path, store):
+    command = "profile", products(tmp_path / "m.onnx", 1), "--store", store, *ORT
+
+    async def hold(patient, impatient):
+        async with holding(usable_cores(), print):
+            assert all("Another run of cdmpp is timing" in x.process.stderr.readline() for x in (patient, impatient))
+            impatient.process.send_signal(signal.SIGINT)
+            assert impatient.finish()[0] == 130 and not trials(store)
+
+    with Command(*command) as patient, Command(*command) as impatient:
+        asyncio.run(hold(patient, impatient))
+        assert patient.json()["measured"] == 1
 
 
 def test_a_newer_store_is_refused_untouched(tmp_path, store, refusal):

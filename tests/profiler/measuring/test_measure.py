@@ -73,7 +73,7 @@ def test_relay_text_runs(tmp_path, cli_json):
 def test_tvm_takes_its_schedules_from_a_store_or_warns(tmp_path, cli_json, refusal):
     path, store = products(tmp_path / "m.onnx", 1), tmp_path / "store.db"
     cli_json("profile", path, "--store", store, "--trials", 2)
-    command = "measure", path, *BRIEF, "--runtime", "tvm", "--store", store
+    command = "measure", path, "--seconds", 0.05, "--runtime", "tvm", "--store", store
     assert cli_json(*command, "--strict")["warnings"] == []
     assert "1 of 1 tasks run a random schedule" in refusal(*command, "--batch", 2, "--strict")
     assert "Use --runtime tvm" in refusal("measure", path, "--store", store)

@@ -12,7 +12,7 @@ from cdmpp.e2e.sizes import Sizes
 from cdmpp.profiler.measuring.checking import Check, sketch
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models, subjects_of
-from cdmpp.profiler.measuring.operands import operands_of
+from cdmpp.profiler.measuring.operands import arrays, operands_of
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from helpers import graph_of, model
 from processes import products, trials
@@ -83,6 +83,7 @@ def test_a_task_that_cannot_be_lowered_is_named_and_left_out(saved, tmp_path, cl
     ("flags", "message"),
     [
         (["--parallel", "0"], "neither auto nor"),
+        (["--timeout", "9" * 400], "not in the range"),
         (["--dim", "seq=3"], "matches no dimension"),
         (["--dtype", "int8"], "needs the scales"),
         (["--runtime", "onnxruntime", "--threads", "9999"], "each thread needs a core"),
@@ -93,6 +94,25 @@ def test_a_task_that_cannot_be_lowered_is_named_and_left_out(saved, tmp_path, cl
 def test_flags_that_cannot_apply(tmp_path, refusal, flags, message):
     path = products(tmp_path / "m.onnx", 1)
     assert message in refusal("profile", path, path, "--store", tmp_path / "store.db", *flags)
+
+
+def test_a_long_sum_in_fp16_is_not_wrong_for_its_order(saved):
+    setup, path = Setup("tvm", "cpu", 1), saved(model("g (float[2,9000] x) => (float[2,9000] y) { y = Softmax(x) }"))
+    (softmax,) = subjects_of(read_models([str(path)], Sizes(), "fp16", setup), "tvm")
+    backend = TvmBackend(setup, detect_host(setup, 1))
+    definition = backend.define(softmax.task, softmax.inputs)
+    (exact,), (stalled,) = backend.references(softmax.task, definition, arrays(softmax.inputs))
+    check = backend.check(softmax.task, definition, softmax.inputs)
+    assert stalled.sum(dtype=float) > 1.2 * exact.sum()
+    assert check.fault([exact]) is check.fault([stalled]) is None
+    assert "never written" in check.fault([exact * np.nan]) and "off the" in check.fault([exact * 20])
+
+
+def test_bf16_under_onnxruntime_is_refused_by_name_and_stores_no_failure(tmp_path, refusal):
+    flags = products(tmp_path / "m.onnx", 1), "--runtime", "onnxruntime", "--dtype", "bf16"
+    assert "no bf16 inputs" in refusal("profile", *flags, "--store", tmp_path / "store.db")
+    assert "no bf16 inputs" in refusal("measure", *flags)
+    assert not trials(tmp_path / "store.db")
 
 
 def test_a_task_that_metaschedules_tiling_fails_on_still_gets_schedules():
