@@ -1,16 +1,17 @@
 """The profiler against MetaSchedule's LocalBuilder and LocalRunner, on the same candidates of this machine's CPU.
 
-    python benchmarks/parallel_measuring.py
+    python benchmarks/parallel_measuring.py [--back-to-back]
 
 Run nothing else meanwhile. docs/profiling.md has the method and the figures.
 """
 
 import argparse
 import asyncio
+import contextlib
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -19,11 +20,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.sizes import Sizes
+from cdmpp.profiler.measuring.backend import Job, Outcome
+from cdmpp.profiler.measuring.bench import LocalBench
+from cdmpp.profiler.measuring.builders import Builders
 from cdmpp.profiler.measuring.cores import usable_cores
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Candidate, Options, streamed
 from cdmpp.profiler.measuring.session import Session
+from cdmpp.profiler.measuring.timing import QUICK, Timing
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.store import open_store
 
@@ -71,11 +76,39 @@ async def run_ours(candidates: Sequence[Candidate], trials: int, parallel: int |
     return Run(seconds, np.array([row.latency_us or np.nan for row in rows]), note)
 
 
+async def back_to_back(
+    backend: TvmBackend, candidates: Sequence[Candidate], serially: Callable[[slice], list[float]]
+) -> None:
+    """Each full wave runs between two serial timings of its candidates, which leaves the machine less time to drift."""
+    cores, definitions = usable_cores(), {candidate.subject: candidate.definition for candidate in candidates}
+    checks = {subject: backend.check(subject.task, text, subject.inputs) for subject, text in definitions.items()}
+    with contextlib.closing(Builders(cores, backend.prepare)) as builders:
+        binaries = await asyncio.gather(*(builders.call(backend.build, *x[1:], timeout_s=300) for x in candidates))
+    jobs = [Job(binary, checks[candidate.subject]) for binary, candidate in zip(binaries, candidates, strict=True)]
+    before, ours, after = np.full((3, len(jobs)), np.nan)
+    with contextlib.closing(LocalBench(backend, cores, timeout_s=30)) as bench:
+        for first in range(0, len(jobs), bench.capacity):
+            wave, outcomes = slice(first, first + bench.capacity), dict[int, Outcome]()
+            before[wave] = serially(wave)
+            await bench.time(jobs[wave], QUICK, outcomes.__setitem__)
+            after[wave] = serially(wave)
+            ours[wave] = [x.latency_us if isinstance(x, Timing) else np.nan for _, x in sorted(outcomes.items())]
+    print("\n| Back to back | Median difference | Median ratio | Within 5% |\n|---|--:|--:|--:|")
+    print(f"| In waves against serial | {agreement(np.concatenate([ours / before, ours / after]))} |")
+    print(f"| Serial against serial | {agreement(after / before)} |")
+
+
+def agreement(ratios: NDArray[np.float64]) -> str:
+    ratios = ratios[np.isfinite(ratios)]
+    return f"{np.median(abs(ratios - 1)):.1%} | {np.median(ratios):.3f} | {np.mean(abs(ratios - 1) <= 0.05):.0%}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", type=int, default=9, help="default: %(default)s")
     parser.add_argument("--trials", type=int, default=36, help="for each task (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="which tasks (default: %(default)s)")
+    parser.add_argument("--back-to-back", action="store_true", help="compare only the times, wave by wave")
     options = parser.parse_args()
     sys.modules["torch"] = None  # type: ignore[assignment]
     from stock_tuning import BATCH, Stock
@@ -88,6 +121,10 @@ def main() -> None:
     candidates = draw_candidates(backend, options.tasks, options.trials, options.seed)
     modules = [replay_trace(definition, schedule).mod for _, definition, schedule in candidates]
     stock, built = Stock(backend.target, cores, modules[0]), list[object]()
+    if options.back_to_back:
+        built = stock.build(modules)
+        asyncio.run(back_to_back(backend, candidates, lambda wave: stock.run(built[wave])))
+        return
 
     def run_stock() -> Run:
         start, building, times = time.perf_counter(), 0.0, []
@@ -123,11 +160,10 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|---|")
     for name, run in sorted(runs.items(), key=lambda entry: entry[0].strip("-")):
         ratios = np.concatenate([run.latency_us / other.latency_us for other in serial if other is not run])
-        ratios, lost = ratios[np.isfinite(ratios)], np.array([judged[index] for index in winners(run)]) / best
+        lost = np.array([judged[index] for index in winners(run)]) / best
         print(
             f"| {name} | {run.seconds:.1f} | {1 - run.seconds / baseline:.1%} | {np.isnan(run.latency_us).sum()}"
-            f" | {np.median(abs(ratios - 1)):.1%} | {np.median(ratios):.3f} | {np.mean(abs(ratios - 1) <= 0.05):.0%}"
-            f" | {np.exp(np.log(lost).mean()):.3f} | {lost.max():.3f} | {run.note} |"
+            f" | {agreement(ratios)} | {np.exp(np.log(lost).mean()):.3f} | {lost.max():.3f} | {run.note} |"
         )
 
 
