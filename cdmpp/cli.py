@@ -1,5 +1,6 @@
 """The command line, and its exit codes. Commands import what they need when they run, so that --help is instant."""
 
+import io
 import os
 import sys
 import traceback
@@ -25,6 +26,8 @@ BAD_INPUT, OUR_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Files and pipes get UTF-8 in any locale, as `import` reads it.
+            sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except click.exceptions.NoArgsIsHelpError:

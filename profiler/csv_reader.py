@@ -44,7 +44,7 @@ class Table:
         """Read a number with either decimal mark and any thousands separators. An ambiguous one is a ValueError."""
         if cell.isdecimal():
             return int(cell)
-        cell = cell.replace(" ", "")
+        cell = cell.replace(" ", "").replace("\N{MINUS SIGN}", "-")
         mark, grouping = (",", ".") if self._decimal_comma else (".", ",")
         if re.fullmatch(rf"[1-9]\d{{0,2}}([{grouping}]\d{{3}})+([{mark}]\d*)?", cell):
             if not whole and mark not in cell and cell.count(grouping) == 1:

@@ -10,6 +10,7 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 from cdmpp.errors import DataError, DeviceError
@@ -113,6 +114,7 @@ class _Reader:
             "format": lambda cell: _one_of(cell, ("ansor", "metaschedule")),
             "host": _json,
             "latency_us": lambda cell: _positive(table.number(cell)) if cell else None,
+            "measured_at": _moment,
             "repeats_us": lambda cell: tuple(map(_positive, json.loads(cell))),
             "runtime": str.lower,
             "schedule": lambda cell: cell and _json(cell),
@@ -166,6 +168,15 @@ def _text(cell: str) -> str:
 def _json(cell: str) -> str:
     json.loads(cell)
     return cell
+
+
+def _moment(cell: str) -> str:
+    """One that a spreadsheet wrote in a local form stays as it is, since its day and month cannot be told apart."""
+    try:
+        moment = datetime.fromisoformat(cell)
+    except ValueError:
+        return _text(cell)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat(timespec="seconds")
 
 
 def _one_of(cell: str, choices: Any) -> str:

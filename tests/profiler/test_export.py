@@ -5,6 +5,8 @@ import io
 import json
 import re
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 
@@ -54,6 +56,7 @@ def german(cell):
         {"change": reversed, "encoding": "utf-8-sig"},
         {"separator": ";", "cell": german, "encoding": "cp1252"},
         {"separator": ";"},
+        {"cell": lambda cell: cell.replace("T03:04:05+00:00", " 08:34:05+0530").replace("-0.0", "\N{MINUS SIGN}0.0")},
         {"separator": "\t", "encoding": "utf-16"},
     ],
 )
@@ -105,6 +108,14 @@ def test_a_stalled_export_holds_up_no_writer(store, cli, monkeypatch):
     monkeypatch.setattr("cdmpp.commands.export.write_csv", stalled)
     assert cli("export", "--store", store).exit_code == 0
     assert contents(store)[2] == []
+
+
+def test_stdout_is_utf_8_in_any_locale(store, monkeypatch):
+    with open_store(store) as opened:
+        opened.add_trials([FAILED._replace(id=8, error="\u5c1d")])
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    run = subprocess.run([sys.executable, "-m", "cdmpp", "export", "--store", store], capture_output=True, check=True)
+    assert ",\u5c1d,".encode() in run.stdout
 
 
 def test_refusals(store, tmp_path, cli, refusal):
