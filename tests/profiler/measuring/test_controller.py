@@ -37,14 +37,14 @@ class FakeBench:
         return [len(wave) for wave in self.waves if wave[0] not in seen and not seen.update(wave)]
 
 
-def measured(count, *benches, parallel=None):
+def measured(count, *benches, parallel=None, ending=BenchLostError):
     results = {}
 
     async def build(number):
         return Job(number, None)
 
     async def serve(doppler, bench):
-        with pytest.raises((BenchLostError, DeviceError)):
+        with pytest.raises(ending):
             await doppler.serve(bench)
 
     async def main():
@@ -155,7 +155,7 @@ def test_an_unfit_bench_is_not_held_against_its_candidates():
     def unfit(*_):
         raise DeviceError("No linker.")
 
-    assert errors(measured(1, *(FakeBench(unfit) for _ in range(4)), FakeBench())) == [0]
+    assert errors(measured(1, *(FakeBench(unfit) for _ in range(4)), FakeBench(), ending=DeviceError)) == [0]
 
 
 def test_each_side_of_the_median_has_its_own_spread():

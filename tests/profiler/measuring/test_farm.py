@@ -1,5 +1,6 @@
 """A real tracker and real workers, on loopback."""
 
+import asyncio
 import contextlib
 import json
 import signal
@@ -8,8 +9,18 @@ import socket
 import psutil
 import pytest
 
+from cdmpp.e2e.sizes import Sizes
 from cdmpp.profiler.measuring import farm_client
+from cdmpp.profiler.measuring.cores import holding, usable_cores
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.models import read_models, subjects_of
+from cdmpp.profiler.measuring.profiler import Options
+from cdmpp.profiler.measuring.session import Session
+from cdmpp.profiler.measuring.workers import Worker
+from cdmpp.profiler.store import open_store
 from processes import Command, eventually, on_core, products, trials
+
+ORT = Setup("onnxruntime", "cpu", 1)
 
 
 def address_of(part):
@@ -80,6 +91,28 @@ def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does
             code, _, err = run.finish()
     assert code == 2 and "No worker for 'pc' is left" in err
     assert 2 <= len(trials(store)) < 100
+
+
+def test_a_worker_gives_way_to_a_run_on_its_cores(tracker, tmp_path, monkeypatch):
+    store, answers, call = tmp_path / "store.db", [], Worker.call
+    (model,) = read_models([str(products(tmp_path / "m.onnx", 1))], Sizes(), None, ORT)
+    farm = farm_client.Farm("127.0.0.1", int(tracker.rpartition(":")[2]), "pc")
+
+    async def watched(*arguments, **options):
+        answers.append(answer := await call(*arguments, **options))
+        return answer
+
+    async def main(session):
+        async with holding(usable_cores(), print):
+            run = asyncio.create_task(session.profile(subjects_of([model], ORT.runtime)))
+            while answers.count({"busy": True}) < 2:
+                assert not (await asyncio.wait([run], timeout=0.1))[0]
+        return await run
+
+    monkeypatch.setattr(Worker, "call", watched)
+    with farm_workers(tracker, 1), open_store(store, create=True) as opened:
+        asyncio.run(main(Session(ORT, Options(1, None, 30), opened, lambda *_: None, pytest.fail, farm=farm)))
+    assert [trial.status for trial in trials(store).values()] == ["ok"]
 
 
 def test_an_unfit_worker_is_left_out_and_no_candidate_is_blamed(tracker, tmp_path, cli, monkeypatch):
