@@ -4,7 +4,9 @@ TVM's own classes for them start processes that outlive a killed parent, so thei
 """
 
 import asyncio
+import contextlib
 import errno
+import functools
 import json
 import logging
 import multiprocessing
@@ -67,6 +69,8 @@ def run_worker(listener: socket.socket, farm: Farm, warn: Callable[[str], None])
     multiprocessing.set_start_method("fork", force=True)
     os.register_at_fork(after_in_child=die_with_parent)
     server.logger.setLevel(logging.ERROR)
+    _contain_sessions(server, warn)
+    os.chdir("/")  # The folder that it was started in may not last as long.
     advertised = None if host in ("0.0.0.0", "::") else host  # None leaves it to the tracker, which sees the way in
     complaint = None
     while True:
@@ -77,9 +81,26 @@ def run_worker(listener: socket.socket, farm: Farm, warn: Callable[[str], None])
         except DeviceError as error:
             if complaint != (complaint := str(error)):
                 warn(f"{error} This worker keeps trying.")
-        except Exception as error:  # TVM's loop ends when a run breaks off, or a stranger connects.
+        except Exception as error:  # TVM's loop ends when a stranger connects.
             warn(f"A connection broke off: {brief(error)}.")
         time.sleep(_RETRY_S)
+
+
+def _contain_sessions(server: Any, warn: Callable[[str], None]) -> None:
+    """When a session fails, TVM leaves the tracker, and stays in a deleted folder from which it can start no other."""
+    fork, serve = server._serving, server._serve_loop
+
+    def warning(step: Callable[..., None], *arguments: object) -> None:
+        try:
+            step(*arguments)
+        except Exception as error:
+            warn(f"A run broke off: {brief(error)}.")
+
+    def session(connection: socket.socket, *arguments: object) -> None:
+        with connection, contextlib.chdir("/"):
+            warning(fork, connection, *arguments)
+
+    server._serving, server._serve_loop = session, functools.partial(warning, serve)
 
 
 class _BusyError(Exception):

@@ -5,9 +5,11 @@ import contextlib
 import json
 import signal
 import socket
+import struct
 
 import psutil
 import pytest
+from tvm import rpc
 
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.profiler.measuring import farm_client
@@ -73,9 +75,7 @@ def hosts_in(store):
     return {json.loads(trial.host)["name"] for trial in trials(store).values()}
 
 
-def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does(
-    tracker, tmp_path, refusal, monkeypatch
-):
+def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does(tracker, tmp_path, refusal):
     store = tmp_path / "store.db"
     command = "profile", products(tmp_path / "m.onnx", 100), "--store", store, "--runtime", "onnxruntime"
     command += "--tracker", tracker, "--key"
@@ -91,6 +91,40 @@ def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does
             code, _, err = run.finish()
     assert code == 2 and "No worker for 'pc' is left" in err
     assert 2 <= len(trials(store)) < 100
+
+
+def open_session(tracker):
+    """A bare socket, as far as the end of the handshake."""
+    client = rpc.connect_tracker("127.0.0.1", int(tracker.rpartition(":")[2]))
+    rpc.base.sendjson(client._sock, [rpc.base.TrackerCode.REQUEST, "pc", "", 1])
+    host, port, key = rpc.base.recvjson(client._sock)[1]
+    session, greeting = socket.create_connection((host, port), 60), f"client:{key}".encode()
+    session.sendall(struct.pack("<ii", rpc.base.RPC_MAGIC, len(greeting)) + greeting)
+    assert rpc.base.recvall(session, 8 + len("server:pc")).endswith(b"server:pc")
+    return session
+
+
+def test_a_worker_serves_on_after_sessions_that_end_badly(tracker, tmp_path, cli):
+    """A killed run resets its connection if an answer was still unread. The worker's own folder may go too."""
+    store, folder = tmp_path / "store.db", tmp_path / "folder"
+    folder.mkdir()
+    with contextlib.ExitStack() as stack:
+        with contextlib.chdir(folder):
+            (worker,) = stack.enter_context(farm_workers(tracker, 1))
+        children = psutil.Process(worker.process.pid).children
+        with open_session(tracker) as session:
+            session.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        with open_session(tracker) as session:
+            eventually(children, 10)
+            children()[0].kill()
+            assert session.recv(1) == b"" and registered(tracker) == 1
+        folder.rmdir()
+        command = "profile", products(tmp_path / "m.onnx", 1), "--store", store, "--runtime", "onnxruntime"
+        run = cli(*command, "--tracker", tracker, "--key", "pc")
+        worker.process.kill()
+        warnings = worker.finish()[2].splitlines()
+    assert run.exit_code == 0 and [trial.status for trial in trials(store).values()] == ["ok"], run.stderr
+    assert len(warnings) == 2 and "reset by peer" in warnings[0] and "code -9" in warnings[1]
 
 
 def test_a_worker_gives_way_to_a_run_on_its_cores(tracker, tmp_path, monkeypatch):
