@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -39,7 +40,11 @@ def eventually(condition, seconds=120):
 class Command:
     """It leads a process group, as under a shell. Whatever it starts inherits a mark, even once it is an orphan."""
 
-    def __init__(self, *args, before=None):
+    def __init__(self, *args, before=lambda: None):
+        def prepare():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Tests that a script starts with `&` inherit it as ignored.
+            before()
+
         self._mark = uuid.uuid4().hex
         self.process = subprocess.Popen(
             [sys.executable, "-m", "cdmpp", *map(str, args)],
@@ -48,7 +53,7 @@ class Command:
             text=True,
             env=os.environ | {"TEST_MARK": self._mark},
             start_new_session=True,
-            preexec_fn=before,
+            preexec_fn=prepare,
         )
 
     def __enter__(self):
