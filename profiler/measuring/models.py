@@ -42,10 +42,10 @@ def read_models(names: Iterable[str], sizes: Sizes, dtype: str | None, setup: Se
         raise Error("--dtype tf32 cannot apply: only ONNX Runtime on an NVIDIA GPU runs it. Use --dtype fp32.")
     opened = [open_model(name) for name in names]
     loaded = load_several([network for _, network in opened], sizes)
-    return [_model(*source, one, dtype) for source, one in zip(opened, loaded, strict=True)]
+    return [model_of(*source, one, dtype) for source, one in zip(opened, loaded, strict=True)]
 
 
-def _model(label: str, network: Network, loaded: Loaded, dtype: str | None) -> Model:
+def model_of(label: str, network: Network, loaded: Loaded, dtype: str | None) -> Model:
     graph = converted(loaded.graph, dtype.replace("tf32", "fp32")) if dtype else loaded.graph
     return Model(
         label=label,

@@ -1,0 +1,1 @@
+"""Adapt the predictor to a device: choose what to measure, measure it, and learn from it."""

@@ -1,0 +1,32 @@
+"""The tasks that a calibration may measure: those of random networks, which stand for the models to come."""
+
+from collections.abc import Iterable, Iterator
+from random import Random
+
+from cdmpp.e2e import describe
+from cdmpp.e2e.load import load
+from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.task import Task
+from cdmpp.profiler.measuring.models import Model, model_of
+from cdmpp.zoo.networks import Network
+from cdmpp.zoo.random_cnns import random_cnn
+from cdmpp.zoo.random_transformers import random_transformer
+
+_BATCHES = {"onnxruntime": (1, 1, 1, 1, 2, 4, 8, 8, 16), "tvm": (1, 1, 1, 1, 1, 1, 2, 4, 8)}
+# A larger task teaches no more, and takes longer. A schedule may be fifty times slower than a library's kernel.
+_MOST_MACS = {"onnxruntime": 3e9, "tvm": 5e8}
+_MOST_BYTES = {"onnxruntime": 2**27, "tvm": 2**25}
+_GPU_FACTOR = 8
+
+
+def random_models(seeds: Iterable[int], runtime: str, dtype: str | None, depth: int = 1) -> Iterator[Model]:
+    for seed in seeds:
+        random = Random(f"model {seed}")
+        network = Network((random_cnn if random.random() < 0.55 else random_transformer)(seed, depth))
+        loaded = load(network.model, Sizes(random.choice(_BATCHES[runtime])))
+        yield model_of(f"random network {seed}", network, loaded, dtype)
+
+
+def is_affordable(task: Task, runtime: str, *, gpu: bool) -> bool:
+    size, factor = sum(task.tensors[name].bytes for name in (*task.inputs, *task.outputs)), _GPU_FACTOR if gpu else 1
+    return describe.macs(task) <= _MOST_MACS[runtime] * factor and size <= _MOST_BYTES[runtime] * factor
