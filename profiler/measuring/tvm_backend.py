@@ -50,17 +50,17 @@ class TvmBackend(Backend):
 
     @staticmethod
     def prepare() -> None:
-        for name in ("cdmpp.e2e.lower", "cdmpp.profiler.measuring.sampling"):
+        for name in ("cdmpp.e2e.lower", "cdmpp.e2e.schedules.sampling"):
             importlib.import_module(name)
 
     def define(self, task: Task, inputs: Sequence[Operand]) -> str:
         from cdmpp.e2e.lower import lower
-        from cdmpp.profiler.measuring import sampling
+        from cdmpp.e2e.schedules import sampling
 
         return sampling.define(lower(task))
 
     def draw(self, definition: str, seed: int) -> str | None:
-        from cdmpp.profiler.measuring import sampling
+        from cdmpp.e2e.schedules import sampling
 
         return sampling.draw(definition, self.target, seed)
 
