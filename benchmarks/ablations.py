@@ -18,7 +18,7 @@ from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset, schedule_dataset
 from cdmpp.profiler.holdout import fine_tune, predict, train_members
 from cdmpp.profiler.splits import Split, by_device, by_sampled_tasks
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 Scores = Mapping[str, Any]
 

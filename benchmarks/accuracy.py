@@ -24,7 +24,7 @@ from cdmpp.e2e.sizes import Sizes
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.trained import SHIPPED, Predictor
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 TARGET_MAPE = 0.25
 ROOFLINE_LAUNCH_US = 2.5

@@ -23,7 +23,6 @@ from cdmpp.e2e.sizes import Sizes
 from cdmpp.profiler.measuring.backend import Job, Outcome
 from cdmpp.profiler.measuring.bench import LocalBench
 from cdmpp.profiler.measuring.builders import Builders
-from cdmpp.profiler.measuring.cores import usable_cores
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Candidate, Options, streamed
@@ -31,6 +30,7 @@ from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.timing import QUICK, Timing
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.store import open_store
+from cdmpp.zoo.cpus import usable_cores
 
 NETWORKS = ("zoo:resnet50", "zoo:mobilenet_v2", "zoo:bert_base")
 SETUP = Setup("tvm", "cpu", threads=1)

@@ -14,7 +14,7 @@ from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DeviceError, ModelError
 from cdmpp.explanation import explained
 from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 
 def estimate(
@@ -38,13 +38,13 @@ def estimate(
     """Estimate how long `model` takes on `device`, or raise a subclass of `cdmpp.Error`.
 
     `model` is the path of a model file, "zoo:NAME", an `onnx.ModelProto`, a Relax `tvm.IRModule`, or a
-    `torch.nn.Module` with `example_inputs`. It is left unchanged. `device` is a catalogue name or the path of a spec.
-    The other arguments are the flags of `cdmpp estimate`.
+    `torch.nn.Module` with `example_inputs`. It is left unchanged. `device` is a name, or the path of a spec or of
+    a calibrated device. The other arguments are the flags of `cdmpp estimate`.
     """
     if not isinstance(device, str | os.PathLike):
         raise DeviceError(f"The device must be a name or a path, not {type(device).__name__}.")
     spec = find_device(device)
-    estimator = choose_estimator(runtime, predictor, database)
+    estimator = choose_estimator(spec, runtime, predictor, database)
     label, network = open_model(model, example_inputs)
     sizes = Sizes(batch, {} if dims is None else dims, {} if shapes is None else shapes, network.default_dims)
     precision = choose_precision(dtype, spec, estimator.runtime, network.dtype)
@@ -76,7 +76,7 @@ def estimate(
         peak_memory_bytes=run.peak_memory_bytes,
         device_memory_bytes=spec.memory_bytes,
         fits=run.peak_memory_bytes <= spec.memory_bytes,
-        evidence=estimator.predictor.evidence(spec, estimator.runtime),
+        evidence=estimator.evidence(spec),
         estimator_id=estimator.fingerprint(spec),
         fallback_share=run.fallback_share,
         assumptions=tuple(notices.assumptions(request, outcome)),

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
-from cdmpp.e2e.programs import Program
+from cdmpp.e2e.programs import Program, ast_of
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION, CompactAst
-from cdmpp.predictor.leaves import compact_ast
 
 
 def cache_folder() -> Path:
@@ -21,7 +20,7 @@ def cache_folder() -> Path:
 def compact_asts(programs: Iterable[Program]) -> dict[Program, CompactAst]:
     wanted = list(dict.fromkeys(programs))
     found = read_cached(wanted)
-    fresh = {program: compact_ast(program.tree()) for program in wanted if program not in found}
+    fresh = {program: ast_of(program) for program in wanted if program not in found}
     write_cached(fresh)
     return found | fresh
 

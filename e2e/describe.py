@@ -106,7 +106,7 @@ def _traffic_only(task: Task) -> Pointwise:
     """A pass over the task's inputs and outputs. Tensors of other widths count as that many bytes of its own dtype."""
     width = WIDTH[own_dtype(task) or "fp32"]
     written = sum(task.tensors[name].bytes for name in task.outputs)
-    return Pointwise(max(1, ceil_div(written, width)), ceil_div(_bytes_read(task), width))
+    return Pointwise(max(1, ceil_div(written, width)), ceil_div(bytes_read(task), width))
 
 
 def _pair(sizes: Sequence[int]) -> Pair:
@@ -185,7 +185,7 @@ def _rows(task: Task) -> Rows:
     return Rows(max(size // cols, 1), cols, min(passes, 2), inputs, reduced)
 
 
-def _bytes_read(task: Task) -> int:
+def bytes_read(task: Task) -> int:
     """Slices and gathers read only what they keep. The weights of a normalisation are small enough to stay in cache."""
     wanted = {name: task.tensors[name].size for name in task.outputs}
     for node in reversed(task.nodes):

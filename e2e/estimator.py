@@ -1,6 +1,7 @@
 """What prices a kernel: the runtime's program for it, and the predictor's time for that program."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,26 +9,33 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from cdmpp.e2e.ast_cache import compact_asts
-from cdmpp.e2e.programs import Program, Reference, Scheduled
+from cdmpp.e2e.onnxruntime.calls import call_of
+from cdmpp.e2e.programs import Program, Reference, Scheduled, Seeded, definition_of, seeded_programs
 from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.e2e.schedules.database import Database
 from cdmpp.e2e.schedules.sketches import candidates, workload_key
-from cdmpp.errors import DataError, Error
+from cdmpp.e2e.task import Task
+from cdmpp.errors import DataError, DeviceError, Error
 from cdmpp.predictor.compact_ast import CompactAst
-from cdmpp.predictor.inputs import Query, library_inputs, schedule_inputs
-from cdmpp.predictor.trained import Predictor, shipped_predictor, spec_digest
+from cdmpp.predictor.inputs import Query, call_inputs, head_of, library_inputs, schedule_inputs
+from cdmpp.predictor.trained import RUNTIMES, Predictor, shipped_for, spec_digest
 from cdmpp.predictor.workload import Pointwise, Rows, Workload, canonical
+from cdmpp.zoo.calibrated import Calibration, read_calibrated
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.cpus import lanes_of
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
 RULES_VERSION = 3
-CANDIDATES = 128  # schedules that are scored for each kernel that has no tuning record
+CANDIDATES = 128  # schedules that are scored for each GPU kernel that has no tuning record
+# The shipped predictor knows one CPU, so no measurement says how far off another is. This range is assumed.
+UNCALIBRATED_CPU = (0.5, 2.0)
 
-Origin = Literal["reference", "candidate", "database"]
+Origin = Literal["reference", "candidate", "database", "library"]
+Part = tuple[Task, Workload]  # a task's workload, or one of those of a routine
 
 
 class Scored(NamedTuple):
-    program: Program
+    program: Program | None  # None for a library's kernel on a CPU, which is known by its shapes alone
     origin: Origin
     latency_us: float
     refusal: str = ""  # why the database's record for the kernel could not be scored
@@ -38,18 +46,69 @@ class Estimator:
     runtime: str
     predictor: Predictor
     database: Database | None = None
+    calibration: Calibration | None = None
+
+    @property
+    def correction(self) -> Mapping[str, float]:
+        return self.calibration.correction if self.calibration else {}
+
+    def block(self, device: Device) -> int:
+        """How many channels the runtime keeps together, or 0."""
+        if self.calibration:
+            return self.calibration.block
+        return lanes_of(device) * (self.runtime == "onnxruntime" and device.is_cpu and lanes_of(device) >= 8)
+
+    def evidence(self, device: Device) -> str:
+        return "calibrated" if self.calibration else "kernels" if self.measured(device) else "spec-sheet"
+
+    def measured(self, device: Device) -> dict[str, dict[str, int]]:
+        return self.predictor.measured(device, head_of(self.runtime, device))
+
+    def interval(self, device: Device) -> tuple[float, float]:
+        if self.calibration:
+            return self.calibration.interval
+        if device.is_cpu and not self.measured(device):
+            return UNCALIBRATED_CPU
+        return self.predictor.interval(device, head_of(self.runtime, device))
 
     def fingerprint(self, device: Device) -> str:
-        records = f" {self.database.fingerprint}" if self.database else ""
-        parts = f"{self.predictor.fingerprint} {self.runtime} {RULES_VERSION} {spec_digest(device)}{records}"
-        return hashlib.sha256(parts.encode()).hexdigest()[:16]
+        parts = [self.predictor.fingerprint, self.runtime, RULES_VERSION, spec_digest(device)]
+        parts += [self.database.fingerprint] if self.database else []
+        parts += [self.block(device), json.dumps(self.correction, sort_keys=True)] if self.calibration else []
+        return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
 
-    def score(self, workloads: Sequence[Workload], device: Device) -> dict[Workload, list[Scored]]:
-        """The programs that run in turn for each workload."""
+    def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
+        """The programs that run in turn for each part. None where the predictor cannot price it."""
+        if not parts:
+            return []
+        if device.is_cpu and self.runtime == "tvm":
+            distinct = {task.key: (task, work) for task, work in parts}
+            by_key = {key: self.scheduled_on_cpu(task, work, device) for key, (task, work) in distinct.items()}
+            return [by_key[task.key] for task, _ in parts]
+        if device.is_cpu:
+            inputs = call_inputs([call_of(*part) for part in parts], [device] * len(parts))
+            return [[Scored(None, "library", time)] for time in self.predictor.predict(inputs).latency_us.tolist()]
+        by_workload = self._on_gpu(list(dict.fromkeys(work for _, work in parts)), device)
+        return [by_workload[work] for _, work in parts]
+
+    def scheduled_on_cpu(self, task: Task, workload: Workload, device: Device) -> list[Scored]:
+        refusal = ""
+        try:
+            if self.database and (record := self.database.exact(definition_of(task)) or self.database.best(workload)):
+                program = Scheduled("metaschedule", record.definition, record.trace, on_cpu=True)
+                return [self._quickest([program], "database", device)]
+        except DataError as error:
+            refusal = str(error)
+        try:
+            return [
+                self._quickest(seeded_programs(task, device.sm_count), "candidate", device)._replace(refusal=refusal)
+            ]
+        except DataError:  # Its loops have no fixed extents, as in a sort.
+            return []
+
+    def _on_gpu(self, workloads: Sequence[Workload], device: Device) -> dict[Workload, list[Scored]]:
         if self.runtime == "tvm":
             return {work: self._tuned(work, device) for work in workloads}
-        if not workloads:
-            return {}
         queries = reference_queries([(canonical(work), device) for work in workloads])
         times = self.predictor.predict(library_inputs(queries)).latency_us.tolist()
         programs = (Reference(query.workload.shape, query.tiling) for query in queries)
@@ -68,7 +127,7 @@ class Estimator:
         options = ([Scheduled("ansor", key, steps) for steps in candidates(key, CANDIDATES)] for key in keys)
         return [self._quickest(programs, "candidate", device) for programs in options]
 
-    def _quickest(self, programs: Sequence[Program], origin: Origin, device: Device) -> Scored:
+    def _quickest(self, programs: Sequence[Scheduled | Seeded], origin: Origin, device: Device) -> Scored:
         asts = compact_asts(programs)
         times = self.predictor.predict(schedule_inputs([asts[p] for p in programs], [device] * len(programs)))
         best = int(times.cautious_us.argmin())
@@ -86,15 +145,38 @@ def _passes(workload: Workload) -> list[Workload]:
 
 
 def choose_estimator(
-    runtime: str | None, predictor: str | os.PathLike[str] | None, database: str | os.PathLike[str] | None
+    device: Device,
+    runtime: str | None = None,
+    predictor: str | os.PathLike[str] | None = None,
+    database: str | os.PathLike[str] | None = None,
 ) -> Estimator:
-    trained = shipped_predictor() if predictor is None else Predictor(Path(predictor))
-    if runtime is None:
-        runtime = trained.runtimes[0] if database is None else "tvm"
-    trained.require(runtime)
+    """With no runtime given, it is one that the device was calibrated under, or else the first with a basis."""
+    calibrations = read_calibrated(device.folder).runtimes if device.folder else {}
+    trained = shipped_for(device) if predictor is None else Predictor(Path(predictor))
+    usual = ("onnxruntime", "tvm") if device.is_cpu else ("vendor", "tvm")
+    based = [name for name in usual if head_of(name, device) in trained.runtimes]
+    known = list(dict.fromkeys([*calibrations, *based]))
+    runtime = runtime or ("tvm" if database is not None else next(iter(known), usual[0]))
+    if runtime not in RUNTIMES:
+        raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(known or usual)}.")
+    if runtime not in known:
+        raise DeviceError(_no_basis(device, runtime, known))
     if database is not None and runtime != "tvm":
         raise Error(f"--database holds TVM's schedules, which the {runtime} runtime does not run. Use --runtime tvm.")
-    return Estimator(runtime, trained, None if database is None else Database(Path(database)))
+    if (calibration := calibrations.get(runtime)) and predictor is not None:
+        raise Error(f"--predictor cannot apply: {device.name} is calibrated, which fixes its predictor.")
+    if device.folder and calibration and calibration.predictor:
+        trained = Predictor(device.folder / calibration.predictor)
+    records = None if database is None else Database(Path(database), for_cpu=device.is_cpu)
+    return Estimator(runtime, trained, records, calibration)
+
+
+def _no_basis(device: Device, runtime: str, known: Sequence[str]) -> str:
+    advice = [f"Use {' or '.join(f'--runtime {name}' for name in known)}."] * bool(known)
+    if runtime != "vendor":
+        provider = "" if device.is_cpu else f" --provider {'cuda' if device.vendor == 'nvidia' else 'migraphx'}"
+        advice += [f"To calibrate it, run on that device: cdmpp calibrate NAME --runtime {runtime}{provider}"]
+    return " ".join([f"The predictor has no basis for the {runtime} runtime on {device.name}.", *advice])
 
 
 def reference_queries(

@@ -7,6 +7,8 @@ import networkx as nx
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Graph, Node
+from cdmpp.e2e.onnxruntime import fusions
+from cdmpp.e2e.onnxruntime.layouts import choose_layouts
 from cdmpp.e2e.partition import Accept, Group, Partition
 from cdmpp.e2e.task import Task
 
@@ -176,15 +178,16 @@ RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
         _pointwise,
         _alone,
     ),
-    **dict.fromkeys(
-        ["tvm", "onnxruntime"],
-        (_convolutions_and_products, _row_reductions, _pools, _cache_appends, _pointwise, _alone),
-    ),
+    "tvm": (_convolutions_and_products, _row_reductions, _pools, _cache_appends, _pointwise, _alone),
+    "onnxruntime": (*fusions.RULES, _alone),
 }
 
 
-def fuse(graph: Graph, runtime: str = "vendor") -> "nx.DiGraph[Task]":
+def fuse(graph: Graph, runtime: str = "vendor", block: int = 0) -> "nx.DiGraph[Task]":
+    """`block` is how many channels ONNX Runtime keeps together, if it does. `with_reorders` adds what that costs."""
     part = Partition(graph)
     for rule in RULES[runtime]:
         rule(part)
+    if runtime == "onnxruntime":
+        choose_layouts(part, block)
     return part.task_graph()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from cdmpp.e2e.graph import Graph, Node
-from cdmpp.e2e.task import Kind, Task
+from cdmpp.e2e.task import Kind, Layout, Task
 
 Accept = Callable[[Node], bool]
 # Far more than any real epilogue. Without a limit, many starts could each walk one long chain in vain.
@@ -21,6 +21,7 @@ _MOST_GROWN = 128
 class Group:
     kind: Kind
     nodes: list[Node]
+    layout: Layout = ""
 
 
 class Partition:
@@ -36,6 +37,10 @@ class Partition:
             graph.nodes, key=lambda n: (depth[n], n.op, [graph.tensors[x].shape for x in (*n.inputs, *n.outputs)])
         )
         self._rank = {node: rank for rank, node in enumerate(self._nodes)}
+
+    def rank(self, node: Node) -> int:
+        """Its place in a topological order."""
+        return self._rank[node]
 
     def size(self, node: Node) -> int:
         return self.graph.tensors[node.output].size
@@ -57,8 +62,8 @@ class Partition:
         nodes = reversed(self._nodes) if deepest_first else self._nodes
         return (node for node in nodes if node.op in wanted and node not in self.owner)
 
-    def claim(self, kind: Kind, nodes: list[Node]) -> None:
-        group = Group(kind, sorted(nodes, key=self._rank.__getitem__))
+    def claim(self, kind: Kind, nodes: list[Node], layout: Layout = "") -> None:
+        group = Group(kind, sorted(nodes, key=self.rank), layout)
         self.owner |= dict.fromkeys(nodes, group)
 
     def only_reader(self, node: Node) -> Node | None:
@@ -124,4 +129,4 @@ class Partition:
             for name in node.outputs
             if name in self._outputs or any(self.owner[reader] is not group for reader in self.graph.consumers[name])
         )
-        return Task(group.kind, tuple(group.nodes), self.inputs(group), outputs, self.graph.tensors)
+        return Task(group.kind, tuple(group.nodes), self.inputs(group), outputs, self.graph.tensors, group.layout)

@@ -1,19 +1,23 @@
 """The whole way from a graph to a timeline on one device."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from cdmpp.e2e import describe
+from cdmpp.e2e.correction import CALL, GAP, Load, corrected_us, load_of, weight_mib
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.fuse import fuse
 from cdmpp.e2e.graph import Graph, Node, Tensor
 from cdmpp.e2e.memory import peak_memory
+from cdmpp.e2e.onnxruntime.layouts import with_reorders
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.price import Price, price
 from cdmpp.e2e.replay import replay
 from cdmpp.e2e.task import Task
 from cdmpp.errors import ModelError
 from cdmpp.predictor.workload import WIDTH
+from cdmpp.zoo.catalogue import Device
 
 
 @dataclass(frozen=True)
@@ -39,27 +43,34 @@ class Timeline:
 
 
 def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeline:
-    runtime, predictor = estimator.runtime, estimator.predictor
-    device, graph = precision.device, precision.convert(graph)
-    tasks = fuse(graph, runtime)
+    device, graph, constants = precision.device, precision.convert(graph), estimator.correction
+    tasks = fuse(graph, estimator.runtime, block := estimator.block(device))
     if all(task.kind == "view" for task in tasks):
         graph = _copying_outputs(graph)
-        tasks = fuse(graph, runtime)
-    prices = price(tasks, precision, estimator)
-    spans = replay(tasks, {task: cost.latency_us for task, cost in prices.items()}, device.launch_gap_us)
-    latency = max(span.end for span in spans.values())
+        tasks = fuse(graph, estimator.runtime, block)
+    flow = with_reorders(tasks, graph.outputs, block) if block else tasks
+    prices = price(flow, precision, estimator)
+    if constants:
+        times = (corrected_us(load, constants) for load in loads_of(prices, device))
+        prices = {
+            task: replace(cost, latency_us=time) for (task, cost), time in zip(prices.items(), times, strict=True)
+        }
+    gap = constants.get(GAP, device.launch_gap_us)
+    spans = replay(flow, {task: cost.latency_us for task, cost in prices.items()}, gap)
+    latency = max(span.end for span in spans.values()) + constants.get(CALL, 0)
 
     macs = {task: describe.macs(task) for task in prices}
-    work, measured = Counter[str](), predictor.measured(device, runtime)
+    work, measured = Counter[str](), estimator.measured(device)
     fallback = unmeasured = 0.0
     for task, cost in prices.items():
         work[cost.workload.dtype] += macs[task] + 1
         fallback += cost.latency_us * (cost.source == "fallback")
-        timed = {_sibling(dtype) for dtype in measured.get(cost.workload.shape.kind, ())}
+        kinds = measured if device.is_cpu else [cost.workload.shape.kind]  # A calibration takes in every kind.
+        timed = {_sibling(dtype) for kind in kinds for dtype in measured.get(kind, ())}
         unmeasured += cost.latency_us * (task.kind == "routine" or _sibling(cost.workload.dtype) not in timed)
     converted = precision.products and WIDTH[precision.products] == 1
     eight_bit = {task for task, cost in prices.items() if converted and WIDTH[cost.workload.dtype] == 1}
-    (low, high), busiest = predictor.interval(device, runtime), work.most_common(1)[0][0]
+    (low, high), busiest = estimator.interval(device), work.most_common(1)[0][0]
     return Timeline(
         steps=tuple(Step(task, prices[task], span.start) for task, span in spans.items() if task in prices),
         latency_us=latency,
@@ -71,6 +82,11 @@ def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeli
         unmeasured_share=unmeasured / latency,
         widened=next((c.own for c in prices.values() if c.own and WIDTH[c.own] == 1 < WIDTH[c.workload.dtype]), None),
     )
+
+
+def loads_of(prices: Mapping[Task, Price], device: Device) -> list[Load]:
+    weights = sum(weight_mib(task, cost.workload) for task, cost in prices.items())
+    return [load_of(task, cost.workload, cost.latency_us, device, weights) for task, cost in prices.items()]
 
 
 def _copying_outputs(graph: Graph) -> Graph:

@@ -68,7 +68,7 @@ def choose_precision(dtype: str | None, device: Device, runtime: str, preferred:
         half = _half(device)
         return Precision(device, half, half, (f"This device has no {preferred}, so the model runs in {half}.",))
     if dtype is None:
-        return Precision(device, None, None, tf32=runtime == "vendor" and "tf32" in device.dtypes)
+        return Precision(device, None, None, tf32=runtime != "tvm" and "tf32" in device.dtypes)
     if dtype not in DTYPES:
         raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
     if dtype not in device.dtypes:

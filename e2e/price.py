@@ -40,14 +40,16 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         if own and task.kind != "opaque":
             lowered.add(task)
 
-    distinct = list(dict.fromkeys(work for task, parts in series.items() if task in lowered for work, _ in parts))
-    scored = estimator.score(distinct, device)
+    if device.is_cpu and estimator.runtime == "tvm":  # There a routine is one program too.
+        series = {task: ((parts[0][0], 1),) if task in lowered else parts for task, parts in series.items()}
+    wanted = [(task, work) for task, parts in series.items() if task in lowered for work, _ in parts]
+    scored = dict(zip(wanted, estimator.score(wanted, device), strict=True))
     every = {work for parts in series.values() for work, _ in parts}
     roofs = {work: roofline(canonical(work), device) for work in every}
 
     prices = {}
     for task, parts in series.items():
-        programs = tuple((program, count) for work, count in parts if task in lowered for program in scored[work])
+        programs = tuple((program, count) for work, count in parts for program in scored.get((task, work), ()))
         times = [(p.latency_us, count) for p, count in programs] or [(roofs[work].base, n) for work, n in parts]
         latency = sum((time + device.launch_gap_us) * count for time, count in times) - device.launch_gap_us
         main = parts[0][0]

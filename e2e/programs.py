@@ -5,8 +5,15 @@ import hashlib
 from typing import Any, Literal, NamedTuple
 
 from cdmpp.e2e.schedules import steps
+from cdmpp.e2e.task import Task
+from cdmpp.predictor.compact_ast import CompactAst
+from cdmpp.predictor.cpu_leaves import cpu_ast
+from cdmpp.predictor.leaves import compact_ast
 from cdmpp.predictor.loops import Leaf
 from cdmpp.predictor.workload import Shape, Tiling, shape_key
+
+# Schedules that are scored for each kind of task on a CPU. The other kinds leave next to nothing to choose.
+CPU_CANDIDATES = {"conv": 12, "matmul": 12, "rows": 4}
 
 
 class Reference(NamedTuple):
@@ -14,6 +21,10 @@ class Reference(NamedTuple):
 
     shape: Shape
     tiling: Tiling
+
+    @property
+    def on_cpu(self) -> bool:
+        return False
 
     @property
     def key(self) -> str:
@@ -34,10 +45,11 @@ class Scheduled(NamedTuple):
     format: Literal["ansor", "metaschedule"]
     workload: str
     schedule: str
+    on_cpu: bool = False
 
     @property
     def key(self) -> str:
-        return _digest(_workload_digest(self.workload) + self.schedule)
+        return _digest(_workload_digest(self.workload) + self.schedule + " cpu" * self.on_cpu)
 
     def tir(self) -> Any:
         if self.format == "ansor":
@@ -52,7 +64,47 @@ class Scheduled(NamedTuple):
         return steps.loop_tree(self.workload, self.schedule) if self.format == "ansor" else _read_tree(self)
 
 
-Program = Reference | Scheduled
+class Seeded(NamedTuple):
+    """One of the schedules that a task may take on a CPU."""
+
+    task: Task
+    cores: int
+    seed: int
+
+    @property
+    def on_cpu(self) -> bool:
+        return True
+
+    @property
+    def key(self) -> str:
+        return f"{self.task.key} {self.cores} {self.seed}"
+
+    def tir(self) -> Any:
+        from cdmpp.e2e.schedules.cpu_tiles import seeded_schedule
+
+        return seeded_schedule(definition_of(self.task), self.cores, self.seed)
+
+    def tree(self) -> list[Leaf]:
+        return _read_tree(self)
+
+
+Program = Reference | Scheduled | Seeded
+
+
+def seeded_programs(task: Task, cores: int) -> list[Seeded]:
+    return [Seeded(task, cores, seed) for seed in range(CPU_CANDIDATES.get(task.kind, 1))]
+
+
+@functools.lru_cache(4)
+def definition_of(task: Task) -> str:
+    from cdmpp.e2e.lower import lower
+    from cdmpp.e2e.schedules.sampling import define
+
+    return define(lower(task))
+
+
+def ast_of(program: Program) -> CompactAst:
+    return (cpu_ast if program.on_cpu else compact_ast)(program.tree())
 
 
 def _read_tree(program: Program) -> list[Leaf]:

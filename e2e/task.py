@@ -9,6 +9,8 @@ from typing import Literal
 from cdmpp.e2e.graph import Graph, Node, Tensor
 
 Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
+# Whether images are in blocks of channels, or are moved into or out of them. Empty where the runtime has no blocks.
+Layout = Literal["", "plain", "blocked", "to-blocks", "from-blocks"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,7 @@ class Task:
     inputs: tuple[str, ...]  # weights included
     outputs: tuple[str, ...]
     tensors: Mapping[str, Tensor]
+    layout: Layout = ""
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -43,5 +46,6 @@ class Task:
             [self.tensors[name] for name in names],
             [(node.op, [number[name] for name in node.inputs], sorted(node.attrs.items())) for node in self.nodes],
             [number[name] for name in self.outputs],
+            *[self.layout] * bool(self.layout),
         )
         return hashlib.sha256(repr(program).encode()).hexdigest()[:24]

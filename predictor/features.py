@@ -19,6 +19,7 @@ from cdmpp.predictor.workload import (
     Workload,
 )
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.cpus import lanes_of
 
 # For each SM and GHz: the power of a V100, which holds its boost clock, and the most that vector units reach in fp16.
 _AMPLE_WATTS = 2.5
@@ -64,6 +65,8 @@ def device_features(device: Device) -> list[float]:
     Each figure stops where it stops meaning that. Beyond, it would only fingerprint a training device, and a Jetson
     would inherit the slow libraries of a Kepler card. Further figures did not help on chips left out of training.
     """
+    if device.is_cpu:
+        return [log(device.sm_count), log(lanes_of(device)), 0.0, 0.0]
     sm_ghz = device.sm_count * device.boost_mhz / 1e3
     half_tflops = device.peak_tflops.get("fp16", device.peak_tflops["fp32"])
     return [

@@ -30,13 +30,17 @@ class Fitted:
 
     def outputs(self, inputs: Inputs) -> Floats:
         with torch.no_grad():
-            return torch.cat([_forward(self.network, chunk)[0][0, :, :2] for chunk in inputs.chunks()]).numpy()
+            return torch.cat([forward(self.network, chunk)[0][0, :, :2] for chunk in inputs.chunks()]).numpy()
+
+
+def predicted(members: Sequence[Network], inputs: Inputs) -> Prediction:
+    outputs = np.stack([Fitted(member, {}).outputs(inputs) for member in members])
+    return inputs.prediction(pooled(_tensor(outputs)).numpy())
 
 
 def as_measured(members: Sequence[Fitted], samples: Samples) -> Prediction:
     """What each row's own harness would show: the ensemble's kernel time, plus that harness's overhead."""
-    outputs = _tensor(np.stack([member.outputs(samples.inputs) for member in members]))
-    kernel = samples.inputs.prediction(pooled(outputs).numpy())
+    kernel = predicted([member.network for member in members], samples.inputs)
     share = np.mean([member.overhead_share[samples.inputs.runtime] for member in members], axis=0)
     return Prediction(*(time + share[samples.harness] * samples.overhead_limit_us for time in kernel))
 
@@ -75,9 +79,9 @@ def fit(
         for step in range(steps):
             for samples, rows in zip(training, draws, strict=True):
                 runtime = samples.inputs.runtime
-                loss, codes = _loss(network, overheads[runtime], samples.take(rows[step]), settings)
+                loss, codes = batch_loss(network, overheads[runtime], samples.take(rows[step]), settings)
                 if settings.cmd_weight and target and target.runtime == runtime:
-                    _, others = _forward(network, target.take(random.integers(len(target), size=len(codes))))
+                    _, others = forward(network, target.take(random.integers(len(target), size=len(codes))))
                     loss = loss + settings.cmd_weight * central_moment_discrepancy(codes, others[0])
                 loss.backward()
             done = (epoch * steps + step + 0.5) / (settings.epochs * steps)
@@ -90,13 +94,13 @@ def fit(
     )
 
 
-def _loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:
+def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:
     """The loss, and the batch's codes."""
-    twins = [batch.twins] * bool(settings.physics_weight)
-    outputs, codes = _forward(network, batch.inputs, *twins)
+    twins = [batch.twins] * bool(settings.physics_weight and (batch.speedup != 1).any())
+    outputs, codes = forward(network, batch.inputs, *twins)
     log_us = outputs[..., 0] + _tensor(np.log([inputs.base_us for inputs in (batch.inputs, *twins)]))
-    predicted = log_us[0].exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
-    error, runtime = _tensor(batch.latency_us).log() - predicted.log(), batch.inputs.runtime
+    timed = log_us[0].exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
+    error, runtime = _tensor(batch.latency_us).log() - timed.log(), batch.inputs.runtime
     miss = _percentage(error) if runtime in settings.percentage_loss else error
     loss = nn.functional.smooth_l1_loss(miss, torch.zeros_like(miss), beta=settings.beta[runtime])
     loss = loss + settings.strain_weight * outputs[..., 2].mean()
@@ -124,7 +128,7 @@ def _tensor(array: NDArray[np.floating]) -> Tensor:
     return torch.from_numpy(array).float()
 
 
-def _forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
+def forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
     """The outputs and the codes of the first's programs, on the devices of each variant."""
     arrays = (_tensor(np.stack([getattr(v, name) for v in variants])) for name in ("task", "device", "scales"))
     return network.head(variants[0].runtime)(_encode(network, variants[0]), *arrays)  # type: ignore[no-any-return]

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.predictor.compact_ast import COLUMNS, CompactAst, Floats
+from cdmpp.predictor.cpu_calls import Call, call_costs, call_features
+from cdmpp.predictor.cpu_costs import cpu_costs
 from cdmpp.predictor.features import device_features, task_features
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.schedule_costs import schedule_costs
@@ -20,6 +22,13 @@ INPUT_NAMES = ("leaves", "positions", "task", "device", "scales")
 Rows = NDArray[np.intp] | NDArray[np.bool] | slice
 
 _CHUNK = 4096
+
+
+def head_of(runtime: str, device: Device) -> str:
+    """The network's head that prices it. On a GPU, ONNX Runtime launches the vendor's libraries."""
+    return (
+        {"tvm": "tvm-cpu"}.get(runtime, runtime) if device.is_cpu else {"onnxruntime": "vendor"}.get(runtime, runtime)
+    )
 
 
 class Query(NamedTuple):
@@ -40,7 +49,7 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    runtime: str
+    runtime: str  # as `head_of` names it
     leaves: Floats  # queries by leaves by COLUMNS
     positions: Floats  # queries by leaves; 0, the root's place, marks padding
     task: Floats
@@ -82,7 +91,17 @@ def library_inputs(queries: Sequence[Query]) -> Inputs:
     return Inputs("vendor", *programs, np.array(task, np.float32), np.array(device, np.float32), base, base, floor)
 
 
+def call_inputs(calls: Sequence[Call], devices: Sequence[Device]) -> Inputs:
+    """Each has one blank leaf."""
+    costs = list(map(call_costs, calls, devices))
+    task, device = list(map(call_features, calls, costs, devices)), list(map(device_features, devices))
+    base, blank = np.array([cost.base for cost in costs]), np.zeros((len(calls), 1, COLUMNS), np.float32)
+    arrays = blank, np.ones((len(calls), 1), np.float32), np.array(task, np.float32), np.array(device, np.float32)
+    return Inputs("onnxruntime", *arrays, base, base, np.zeros(len(calls)))
+
+
 def schedule_inputs(asts: Sequence[CompactAst], devices: Sequence[Device]) -> Inputs:
+    """The devices are all CPUs, or all GPUs."""
     leaves, positions = _padded(asts)
     rows_of = defaultdict(list)
     for row, device in enumerate(devices):
@@ -91,11 +110,12 @@ def schedule_inputs(asts: Sequence[CompactAst], devices: Sequence[Device]) -> In
     for device, rows in rows_of.items():
         order += rows
         for start in range(0, len(rows), _CHUNK):
-            costs = schedule_costs(leaves[rows[start : start + _CHUNK]], device)
+            costs = (cpu_costs if device.is_cpu else schedule_costs)(leaves[rows[start : start + _CHUNK]], device)
             figures = np.tile(np.array(device_features(device), np.float32), (len(costs.base), 1))
             parts.append((costs.features.astype(np.float32), figures, costs.base, costs.roofline, costs.floor))
     back = np.argsort(order)
-    return Inputs("tvm", leaves, positions, *(np.concatenate(column)[back] for column in zip(*parts, strict=True)))
+    columns = (np.concatenate(column)[back] for column in zip(*parts, strict=True))
+    return Inputs(head_of("tvm", devices[0]), leaves, positions, *columns)
 
 
 def _padded(asts: Sequence[CompactAst]) -> tuple[Floats, Floats]:

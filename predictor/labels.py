@@ -9,7 +9,8 @@ from cdmpp.errors import DataError
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.schedule_costs import Limits
 
-_SHARPNESS = 4  # of the norm over the resources: 1 would add their times, and infinity take the longest
+# Of the norm over the resources: 1 adds their times, and infinity would take the longest.
+_SHARPNESS = {"tvm": 4, "tvm-cpu": 1}
 
 
 class Label(nn.Module):
@@ -18,6 +19,10 @@ class Label(nn.Module):
     def strain(self, outputs: Tensor) -> Tensor:
         """How far the outputs are from what physics suggests. Training keeps it small."""
         return torch.zeros_like(outputs[..., 0])
+
+    def shift(self, bias: Tensor, log_factor: float) -> None:
+        """Change the decoder's last bias so that every latency grows by a factor."""
+        bias[: self.width] += log_factor
 
 
 class ByResource(Label):
@@ -28,9 +33,13 @@ class ByResource(Label):
 
     width = len(Limits._fields) + 1
 
+    def __init__(self, sharpness: float) -> None:
+        super().__init__()
+        self.sharpness = sharpness
+
     def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
         times = task[..., : self.width].clamp(min=1e-6).log() + outputs
-        running = (_SHARPNESS * times[..., :-1]).logsumexp(-1) / _SHARPNESS
+        running = (self.sharpness * times[..., :-1]).logsumexp(-1) / self.sharpness
         return torch.stack([running, times[..., -1]], dim=-1).logsumexp(-1)
 
     def strain(self, outputs: Tensor) -> Tensor:
@@ -64,6 +73,6 @@ class BoxCox(Label):
 
 
 def label_transform(name: str, samples: Samples) -> Label:
-    if name == "resources" and samples.inputs.runtime == "tvm":
-        return ByResource()
+    if name == "resources" and samples.inputs.runtime in _SHARPNESS:
+        return ByResource(_SHARPNESS[samples.inputs.runtime])
     return BoxCox(samples) if name == "box-cox" else Ratio(to_roofline=name == "roofline")

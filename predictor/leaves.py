@@ -24,7 +24,7 @@ _WAVE = 256  # blocks that run at about the same time, and so share the L2 cache
 _WIDEST_LOAD = 16
 
 
-class _Storage(NamedTuple):
+class Storage(NamedTuple):
     """A buffer as TVM allocates it: only what is touched inside the innermost loop around all of its uses."""
 
     scope: str
@@ -52,13 +52,13 @@ def compact_ast(tree: Sequence[Leaf]) -> CompactAst:
     rows: list[list[float]] = []
     for _, members in groupby(tree, lambda leaf: leaf.loops[0] if leaf.loops else id(leaf)):
         kernel = list(members)
-        storage = _storage(kernel)
+        storage = storage_of(kernel)
         sizes = [sum(s.bytes for s in storage.values() if s.scope == scope) for scope in ("shared", "local")]
         rows += [[i == 0, *_describe(leaf, storage, sizes)] for i, leaf in enumerate(kernel)]
-    return CompactAst(np.log2(1 + np.array(rows, np.float64)).astype(np.float32), _positions(tree))
+    return CompactAst(np.log2(1 + np.array(rows, np.float64)).astype(np.float32), positions_of(tree))
 
 
-def _positions(tree: Sequence[Leaf]) -> tuple[int, ...]:
+def positions_of(tree: Sequence[Leaf]) -> tuple[int, ...]:
     """Loops of one trip are no nodes: lowering removes them."""
     positions, place, before = [], 0, list[Loop]()
     for leaf in tree:
@@ -69,7 +69,7 @@ def _positions(tree: Sequence[Leaf]) -> tuple[int, ...]:
     return tuple(positions)
 
 
-def _storage(kernel: Sequence[Leaf]) -> dict[Buffer, _Storage]:
+def storage_of(kernel: Sequence[Leaf]) -> dict[Buffer, Storage]:
     written = {leaf.write.buffer: leaf for leaf in kernel}
     readers: dict[Buffer, list[Sequence[Loop]]] = {buffer: [] for buffer in written}
     for leaf in kernel:
@@ -87,14 +87,14 @@ def _storage(kernel: Sequence[Leaf]) -> dict[Buffer, _Storage]:
             size = prod(shape) if scope == "shared" else prod(digit.extent for index in moving for digit in index)
         strides = [prod(shape[i + 1 :]) for i in range(len(shape))]
         row = next((extent for extent in reversed(shape) if extent > 1), 1)
-        storage[buffer] = _Storage(scope, strides, fixed, size * buffer.width, int(row) * buffer.width)
+        storage[buffer] = Storage(scope, strides, fixed, size * buffer.width, int(row) * buffer.width)
     return storage
 
 
 class _Nest:
     """The loops that a leaf really runs, by level."""
 
-    def __init__(self, leaf: Leaf, storage: dict[Buffer, _Storage]) -> None:
+    def __init__(self, leaf: Leaf, storage: dict[Buffer, Storage]) -> None:
         used = {digit.loop for access in (leaf.write, *leaf.reads) for index in access.indices for digit in index}
         barrier = frozenset().union(
             *(s.fixed for a in (leaf.write, *leaf.reads) if (s := storage[a.buffer]).scope == "shared")
@@ -139,7 +139,7 @@ class _Nest:
             passed[self.level[loop]] *= loop.extent
 
 
-def _describe(leaf: Leaf, storage: dict[Buffer, _Storage], kernel_bytes: Sequence[float]) -> list[float]:
+def _describe(leaf: Leaf, storage: dict[Buffer, Storage], kernel_bytes: Sequence[float]) -> list[float]:
     nest = _Nest(leaf, storage)
     trips = nest.trips
     write = _access(leaf.write, storage[leaf.write.buffer], nest, writes=True)
@@ -191,7 +191,7 @@ def _describe(leaf: Leaf, storage: dict[Buffer, _Storage], kernel_bytes: Sequenc
     ]
 
 
-def _access(access: Access, storage: _Storage, nest: _Nest, *, writes: bool) -> tuple[list[float], _Traffic]:
+def _access(access: Access, storage: Storage, nest: _Nest, *, writes: bool) -> tuple[list[float], _Traffic]:
     scope, width, trips, levels = storage.scope, access.buffer.width, nest.trips, nest.level
     steps = sorted(
         [

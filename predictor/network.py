@@ -71,6 +71,8 @@ class Head(nn.Module):
         super().__init__()
         inputs, width, hidden = samples.inputs, settings.width, settings.hidden
         self.settings, self.task_columns = settings, inputs.task.shape[1]
+        on_gpu = inputs.runtime in ("vendor", "tvm")
+        self.task_noise = settings.task_noise if on_gpu else settings.cpu_task_noise
         self.scale_task, self.scale_device = _Scale(inputs.task), _Scale(inputs.device)
         self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
         self.task_encoder = _mlp(self.task_columns, hidden, hidden)
@@ -87,7 +89,7 @@ class Head(nn.Module):
         """
         scaled = self.scale_task(task[..., : self.task_columns])
         if self.training:
-            scaled = scaled + self.settings.task_noise * torch.randn(scaled.shape[-2:])
+            scaled = scaled + self.task_noise * torch.randn(scaled.shape[-2:])
         code = program + self.task_encoder(scaled)
         if self.settings.device_encoder:
             device = self.scale_device(device)

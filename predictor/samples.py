@@ -26,6 +26,12 @@ class Samples:
     speedup: NDArray[np.float64]
     harnesses: int
 
+    @classmethod
+    def of(cls, inputs: Inputs, latency_us: NDArray[np.float64]) -> "Samples":
+        """Times that hold no harness's overhead. Each is its own twin."""
+        ones, zeros = np.ones(len(inputs)), np.zeros(len(inputs))
+        return cls(inputs, latency_us, ones, zeros.astype(np.int64), zeros, inputs, ones, harnesses=1)
+
     def __len__(self) -> int:
         return len(self.latency_us)
 

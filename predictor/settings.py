@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 # What the network learns: a factor on each resource's time, the ratio to the base, the ratio to the roofline, or the
 # latency itself under the paper's transform. A library's schedule is unknown, so there the first three are the same.
 LABELS = ("resources", "base", "roofline", "box-cox")
+METHODS = ("moses", "finetune", "cmd")  # of adapting to a new device
+DEFAULT_METHOD = "moses"
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,14 @@ class Settings:
     hidden: int = 128  # of the codes and the decoder
     device_noise: float = 0.2  # in training, in standard deviations of each figure
     task_noise: float = 0.1  # the same for the task's features
+    cpu_task_noise: float = 0.03
     # For each runtime: the share of rows whose AST is hidden, and the error below which the loss is quadratic.
-    program_dropout: dict[str, float] = field(default_factory=lambda: {"vendor": 0.7, "tvm": 0.5})
-    beta: dict[str, float] = field(default_factory=lambda: {"vendor": 0.1, "tvm": 0.02})
+    program_dropout: dict[str, float] = field(
+        default_factory=lambda: {"vendor": 0.7, "tvm": 0.5, "onnxruntime": 0.0, "tvm-cpu": 0.5}
+    )
+    beta: dict[str, float] = field(
+        default_factory=lambda: {"vendor": 0.1, "tvm": 0.02, "onnxruntime": 0.05, "tvm-cpu": 0.1}
+    )
     # The runtimes whose loss is MAPE. The others' is the error of the logarithm.
     percentage_loss: tuple[str, ...] = ("tvm",)
     strain_weight: float = 0.1  # of the penalty on a resource's factor that is far from 1

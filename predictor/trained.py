@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from cdmpp import zoo
-from cdmpp.errors import DataError, DeviceError, Error
+from cdmpp.errors import DataError
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.inputs import INPUT_NAMES, Inputs, Prediction
 from cdmpp.zoo.catalogue import Device
@@ -20,13 +20,14 @@ RUNTIMES = ("vendor", "tvm", "onnxruntime")
 NETWORK_FILE = "network.onnx"
 CARD_FILE = "card.json"
 SHIPPED = Path(zoo.__file__).parent / "predictor"
+SHIPPED_FOR_CPUS = SHIPPED.with_name("cpu_predictor")
 
 
 class Predictor:
     def __init__(self, folder: Path) -> None:
         try:
             card = (folder / CARD_FILE).read_bytes()
-            self._network = (folder / NETWORK_FILE).read_bytes()
+            self.network = (folder / NETWORK_FILE).read_bytes()
             self.card: dict[str, Any] = json.loads(card)
             versions = self.card["format_version"], self.card["program_version"]
         except OSError as error:
@@ -35,20 +36,14 @@ class Predictor:
             raise DataError(f"{folder / CARD_FILE} is not a predictor's card.") from None
         if versions != (FORMAT_VERSION, PROGRAM_VERSION):
             raise DataError(f"The predictor in {folder} is from another version of cdmpp. Train it again.")
-        self.fingerprint = hashlib.sha256(self._network).hexdigest()
+        self.fingerprint = hashlib.sha256(self.network).hexdigest()
         if self.fingerprint != self.card.get("network_sha256"):
             raise DataError(f"{folder / NETWORK_FILE} is damaged, or is not the network that its card describes.")
 
     @property
     def runtimes(self) -> tuple[str, ...]:
+        """Its heads."""
         return tuple(self.card["runtimes"])
-
-    def require(self, runtime: str) -> None:
-        if runtime not in RUNTIMES:
-            raise Error(f"Unknown runtime '{runtime}'. Choose from {', '.join(self.runtimes)}.")
-        if runtime not in self.runtimes:
-            known = " or ".join(f"--runtime {name}" for name in self.runtimes)
-            raise DeviceError(f"The predictor has no basis for the {runtime} runtime. Use {known}.")
 
     def predict(self, inputs: Inputs) -> Prediction:
         columns = {node.name: node.shape[-1] for node in self._session.get_inputs()}
@@ -70,20 +65,21 @@ class Predictor:
         lows, highs = zip(*([ranges[device.vendor]] if device.vendor in ranges else ranges.values()), strict=True)
         return min(lows), max(highs)
 
-    def evidence(self, device: Device, runtime: str) -> str:
-        return "kernels" if self.measured(device, runtime) else "spec-sheet"
-
     @functools.cached_property
     def _session(self) -> Any:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
-        return onnxruntime.InferenceSession(self._network, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(self.network, options, providers=["CPUExecutionProvider"])
 
 
 @functools.cache
-def shipped_predictor() -> Predictor:
-    return Predictor(SHIPPED)
+def shipped_predictor(folder: Path = SHIPPED) -> Predictor:
+    return Predictor(folder)
+
+
+def shipped_for(device: Device) -> Predictor:
+    return shipped_predictor(SHIPPED_FOR_CPUS if device.is_cpu else SHIPPED)
 
 
 def spec_digest(device: Device) -> str:

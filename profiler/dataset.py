@@ -18,11 +18,12 @@ from cdmpp.profiler.featurise import Progress, featurise
 from cdmpp.profiler.identity import Identity, draw, kernel_identity, schedule_identity
 from cdmpp.profiler.selection import grouped, select_kernels, select_schedules, usable, workload_of
 from cdmpp.profiler.sources import has_overhead
-from cdmpp.profiler.store import Measurement, ScheduleRecord, open_store
+from cdmpp.profiler.store import Measurement, ScheduleRecord, Trial, open_store
+from cdmpp.profiler.trial_data import featurised, identity_of
 from cdmpp.zoo.catalogue import Device
 
 Numbers = NDArray[np.int64]
-Row = TypeVar("Row", Measurement, ScheduleRecord)
+Row = TypeVar("Row", Measurement, ScheduleRecord, Trial)
 
 NOT_CHOSEN = "beyond the budget of --rows"
 _MOST_OVERHEAD = 0.2
@@ -31,7 +32,7 @@ _MOST_OVERHEAD = 0.2
 @dataclass(frozen=True)
 class Dataset:
     samples: Samples
-    rows: NDArray[np.object_]  # the Measurement or ScheduleRecord behind each sample
+    rows: NDArray[np.object_]  # the Measurement, ScheduleRecord or Trial behind each sample
     devices: NDArray[np.str_]
     tasks: Numbers  # a workload on one device
     kinds: NDArray[np.str_]
@@ -78,6 +79,7 @@ def load_datasets(
     progress("Choosing measurements", 0, 1)
     with open_store(store) as opened:
         kernels, schedules = wanted(opened.measurements("vendor"), "vendor"), wanted(opened.schedules(), "tvm")
+        timed = [trial for trial in opened.trials() if trial.latency_us and trial.device.is_cpu]
     kernels, dropped = usable(kernels)
     available = len(kernels) + len(schedules)
     kernels, schedules = select_kernels(kernels, budget, seed), select_schedules(schedules, budget, seed)
@@ -86,6 +88,11 @@ def load_datasets(
     datasets = [kernel_dataset(kernels, progress)] if kernels else []
     if replayed := schedule_dataset(schedules, progress, dropped):
         datasets.append(replayed)
+    for name in ("onnxruntime", "tvm"):
+        trials = sorted(wanted((trial for trial in timed if trial.runtime == name), name), key=lambda trial: trial.id)
+        dropped += Counter({NOT_CHOSEN: len(trials[budget:])})
+        if on_cpus := cpu_dataset(trials[:budget], progress, dropped):
+            datasets.append(on_cpus)
     return datasets, dropped
 
 
@@ -135,13 +142,23 @@ def schedule_dataset(records: Sequence[ScheduleRecord], progress: Progress, drop
     return _dataset(samples, rows, [row.workload for row in rows], identities, [program_of(row).key for row in rows])
 
 
+def cpu_dataset(trials: Sequence[Trial], progress: Progress, dropped: Counter[str]) -> Dataset | None:
+    data = featurised(trials, progress, dropped)
+    if not (rows := data.trials):
+        return None
+    identities = [Identity(*identity_of(row), draw(f"split {row.task}")) for row in rows]
+    return _dataset(
+        data.samples(), rows, [row.task for row in rows], identities, [row.task + row.schedule for row in rows]
+    )
+
+
 def program_of(record: ScheduleRecord) -> Scheduled:
     return Scheduled(record.format, record.workload, record.schedule)
 
 
 def _dataset(
     samples: Samples,
-    rows: Sequence[Measurement | ScheduleRecord],
+    rows: Sequence[Measurement | ScheduleRecord | Trial],
     workloads: Sequence[Hashable],
     identities: Sequence[Identity],
     records: Sequence[str],

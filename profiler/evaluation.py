@@ -35,7 +35,7 @@ class Outcomes:
         return replace(self, **taken(self, rows))
 
     def scores(self) -> dict[str, Any]:
-        tvm = self.take(self.runtime == "tvm")  # a library's kernel has no schedules to put in order
+        tvm = self.take(np.char.startswith(self.runtime, "tvm"))  # a library's kernel has no schedules to put in order
         ranking = ranking_summary(Prediction(tvm.latency_us, tvm.cautious_us), tvm.measured_us, tvm.task)
         return error_summary(self.latency_us, self.measured_us) | ranking
 

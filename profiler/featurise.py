@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 from cdmpp.e2e.ast_cache import read_cached, write_cached
-from cdmpp.e2e.programs import Program
+from cdmpp.e2e.programs import Program, ast_of
 from cdmpp.errors import DataError
 from cdmpp.predictor.compact_ast import CompactAst
-from cdmpp.predictor.leaves import compact_ast
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
 
@@ -51,7 +50,7 @@ def _featurise_chunk(programs: Sequence[Program]) -> list[CompactAst | str]:
     results: list[CompactAst | str] = []
     for program in programs:
         try:
-            results.append(compact_ast(program.tree()))
+            results.append(ast_of(program))
         except DataError as error:
             results.append(str(error))
     return results

@@ -10,7 +10,8 @@ from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pair, Point
 from cdmpp.profiler.csv_reader import Table
 from cdmpp.profiler.store import Measurement, Store, digest
 from cdmpp.profiler.tally import SkipError, Tally
-from cdmpp.zoo.catalogue import Device, find_device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.finding import find_device
 
 _ROW_PASSES = {"softmax": 2, "layernorm": 2, "rmsnorm": 1}
 

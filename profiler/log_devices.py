@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cdmpp.profiler.tally import SkipError
-from cdmpp.zoo.catalogue import CPU_VENDOR, Device, catalogue, parse_device
+from cdmpp.zoo.catalogue import CPU_VENDOR, Device, catalogue
+from cdmpp.zoo.cpus import nominal_cpu
 
 _VENDORS = {"cuda": "nvidia", "rocm": "amd", "llvm": CPU_VENDOR}
-_CPU_GHZ, _FMA_UNITS = 3, 2
 
 
 class Target(NamedTuple):
@@ -74,22 +74,3 @@ def _devices_in(name: str) -> list[Device]:
     aliases = "|".join(map(re.escape, sorted(devices, key=len, reverse=True)))
     words = re.sub(r"[\W_]+", "-", name.lower())
     return list(dict.fromkeys(devices[alias] for alias in re.findall(rf"\b(?:{aliases})\b", words)))
-
-
-@functools.cache
-def nominal_cpu(cores: int, vector_bytes: int) -> Device:
-    """All but the cores and the vector width is assumed. Stores hold these figures, so they must not change."""
-    spec = {
-        "vendor": CPU_VENDOR,
-        "target": "llvm",
-        "sm_count": cores,
-        "boost_mhz": _CPU_GHZ * 1000,
-        "memory_gb": 32,
-        "bandwidth_gbs": 50,
-        "l2_mb": 2 * cores,  # the last level, as on a GPU
-        "shared_kb_per_sm": 32,  # the first level
-        "tdp_w": 125,
-        "launch_gap_us": 0,
-        "peak_tflops": {"fp32": cores * _FMA_UNITS * 2 * (vector_bytes / 4) * _CPU_GHZ / 1000},
-    }
-    return parse_device(spec, f"cpu-{cores}x{8 * vector_bytes}", (CPU_VENDOR,))

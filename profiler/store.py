@@ -125,6 +125,10 @@ class Trial(NamedTuple):
     confirmed: bool
     measured_at: str
 
+    @property
+    def source(self) -> str:
+        return PROFILED
+
 
 def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest(), signed=True)
@@ -193,10 +197,10 @@ class Store:
             yield Measurement._make((*row[:2], devices[row[2]], *row[3:5], shape(row[5]), *row[6:]))
 
     def schedules(self) -> Iterator[ScheduleRecord]:
-        """Those that were imported, and then those that the profiler timed."""
+        """Those that were imported, and then those that the profiler timed on GPUs."""
         yield from self.imported_schedules()
         for row in self.trials():
-            if row.runtime == "tvm" and row.latency_us:
+            if row.runtime == "tvm" and row.latency_us and not row.device.is_cpu:
                 timed = row.workload, row.schedule, row.latency_us, row.repeats_us
                 yield ScheduleRecord(row.id, PROFILED, row.device, "metaschedule", *timed)
 

@@ -82,7 +82,7 @@ def train_predictor(
 
 def _split(data: Dataset, dropped: Counter[str]) -> _Parts | None:
     """A tuning log may have many records of only a few workloads. Then the split is by record."""
-    for unit in ("workload", "record") if data.runtime == "tvm" else ("workload",):
+    for unit in ("workload", "record") if data.runtime.startswith("tvm") else ("workload",):
         sides = np.digitize(draws_of(data, unit), (TRAINED_BELOW, VALIDATED_BELOW))
         if np.bincount(sides, minlength=3).min() >= _LEAST_PER_SPLIT:
             return _Parts(unit, *(data.take(sides == side) for side in range(3)))

@@ -2,8 +2,6 @@
 
 import functools
 import math
-import os
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +14,7 @@ from cdmpp.zoo.text import decode
 FORMAT_VERSION = 1
 DTYPES = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 VENDORS = ("nvidia", "amd")
-CPU_VENDOR = "cpu"  # only of the nominal devices that stand for the processors of imported logs
+CPU_VENDOR = "cpu"  # No spec file has it: `cpus.py` makes these devices.
 # Kernels queued back to back have a floor of 4 us on an A100 (AIChipBenchmark), of which the kernel itself
 # takes 2.5 us (AIConfigurator).
 LAUNCH_GAP_US = 1.5
@@ -29,7 +27,7 @@ _KEYS = (*_REQUIRED, *_OPTIONAL, *_LABELS, "format_version", "vendor", "aliases"
 
 @dataclass(frozen=True)
 class Device:
-    """A GPU as its spec sheet describes it. Two devices are equal if their names and figures are."""
+    """A GPU as its spec sheet describes it, or a nominal CPU. Two devices are equal if their names and figures are."""
 
     name: str
     vendor: str
@@ -49,6 +47,11 @@ class Device:
     aliases: tuple[str, ...] = field(compare=False)
     sources: Mapping[str, str] = field(compare=False)
     notes: str = field(compare=False)
+    folder: Path | None = field(default=None, compare=False)  # of a calibrated device
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.vendor == CPU_VENDOR
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -73,26 +76,15 @@ class Device:
 @functools.cache
 def catalogue() -> tuple[Device, ...]:
     paths = (Path(__file__).parent / "devices").glob("*.toml")
-    return tuple(_read(path) for path in sorted(paths, key=lambda path: path.stem))
+    return tuple(read_spec_file(path) for path in sorted(paths, key=lambda path: path.stem))
 
 
 @functools.cache
-def _by_name() -> dict[str, Device]:
+def by_name() -> dict[str, Device]:
     return {name: device for device in catalogue() for name in (device.name, *device.aliases)}
 
 
-def find_device(name: str | os.PathLike[str]) -> Device:
-    """Resolve a catalogue name or alias in any letter case, or the path of a spec file."""
-    text = os.fspath(name)
-    slug = re.sub(r"[\s_]+", "-", text.strip().lower())
-    if slug in _by_name():
-        return _by_name()[slug]
-    if slug.endswith(".toml") or os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on overlong names)
-        return _read(Path(text).expanduser())
-    raise DeviceError(f"Unknown device '{text}'.{suggestion(slug, _by_name())} `cdmpp devices` lists them all.")
-
-
-def _read(path: Path) -> Device:
+def read_spec_file(path: Path) -> Device:
     try:
         return parse_device(tomllib.loads(decode(path.read_bytes())), path.stem)
     except OSError as error:

@@ -7,7 +7,8 @@ import click
 from cdmpp.commands.common import format_option
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.zoo.catalogue import DTYPES, catalogue, find_device
+from cdmpp.zoo.catalogue import DTYPES, catalogue
+from cdmpp.zoo.finding import find_device
 
 _LABELS = ("name", "title", "architecture", "target", "notes")
 

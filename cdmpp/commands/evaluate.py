@@ -14,7 +14,7 @@ from cdmpp.errors import DataError, Error
 from cdmpp.predictor.settings import Settings
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.evaluation import Outcomes

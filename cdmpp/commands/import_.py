@@ -11,7 +11,7 @@ from cdmpp.commands.common import format_option, progress_bars, store_option, wa
 from cdmpp.errors import DataError
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.importing import ImportedFile

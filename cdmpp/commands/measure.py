@@ -15,7 +15,7 @@ from cdmpp.errors import Error, ModelError, some_of
 from cdmpp.render import Report, show
 from cdmpp.result import FORMAT_VERSION, Estimate
 from cdmpp.units import format_number
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.measuring.whole_model import Measured, Plan
@@ -45,11 +45,11 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     running.require_posix()
     from cdmpp.e2e.sizes import Sizes
     from cdmpp.profiler.measuring import whole_model, workers
-    from cdmpp.profiler.measuring.cores import usable_cores
     from cdmpp.profiler.measuring.host import device_of
     from cdmpp.profiler.measuring.models import read_models
     from cdmpp.profiler.measuring.session import local_host
     from cdmpp.profiler.store import open_store
+    from cdmpp.zoo.cpus import usable_cores
 
     setup = running.setup_of(flags["runtime"], flags["provider"], flags["threads"] or 1, flags["dtype"])
     if not (flags["threads"] or store or setup.on_nvidia):

@@ -13,8 +13,8 @@ _EXTRAS = {"train": ("torch", "onnxscript", "scipy", "sklearn"), "plot": ("matpl
 _OPTIONS = (
     click.option(
         "--runtime",
-        type=click.Choice(("vendor", "tvm"), case_sensitive=False),
-        help="Use only its measurements.  [default: both]",
+        type=click.Choice(("vendor", "tvm", "onnxruntime"), case_sensitive=False),
+        help="Use only its measurements.  [default: all]",
     ),
     click.option("--rows", type=click.IntRange(1), default=Settings.rows, help="The most measurements of a runtime."),
     click.option("--seed", type=click.IntRange(0, 2**31), default=Settings.seed),

@@ -1,5 +1,6 @@
 """A MetaSchedule database as a source of schedules: the fastest record for each kernel of a model."""
 
+import contextlib
 import functools
 import hashlib
 from collections import Counter, defaultdict
@@ -25,11 +26,11 @@ _CPU_KINDS = ("llvm", "c", "hexagon")
 class Database:
     """Opening one needs no TVM. The first call of `best` imports it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, for_cpu: bool = False) -> None:
         try:
             self.folder = _locate(folder)
             self.fingerprint = _fingerprint(self.folder)
-            self._fastest, self.targets = _read(self.folder)
+            self._fastest, self.targets = _read(self.folder, for_cpu)
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
 
@@ -49,6 +50,18 @@ class Database:
         entries = next(filter(None, (self._by_geometry.get((shape, dtype)) for shape in shapes)), None)
         return min(entries, key=distance)[1] if entries else None
 
+    def exact(self, definition: str) -> TuningRecord | None:
+        """The fastest record of this very function, as `cdmpp tune` writes them. Only such a one can run in a model."""
+        return self._by_structure.get(_structure(definition))
+
+    @functools.cached_property
+    def _by_structure(self) -> dict[int, TuningRecord]:
+        records = {}
+        for record in sorted(self._fastest, key=lambda record: -fmean(record.costs)):
+            with contextlib.suppress(DataError):
+                records[_structure(record.definition)] = record
+        return records
+
     @functools.cached_property
     def _by_geometry(self) -> dict[tuple[Shape, str], list[tuple[Workload, TuningRecord]]]:
         from cdmpp.e2e.schedules.recognise import workload_of
@@ -64,6 +77,14 @@ class Database:
         if len(errors) == len(self._fastest):
             raise DataError(f"No workload of the database in {self.folder} can be used. {errors[0]}")
         return entries
+
+
+def _structure(definition: str) -> int:
+    import tvm_ffi
+
+    from cdmpp.e2e.schedules.traces import load_workload
+
+    return int(tvm_ffi.structural_hash(load_workload(definition)))
 
 
 def _geometry(shape: Shape) -> Shape:
@@ -104,20 +125,20 @@ def _fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _read(folder: Path) -> tuple[list[TuningRecord], tuple[str, ...]]:
-    """The fastest GPU record of each workload, and the architectures of all GPU records."""
+def _read(folder: Path, for_cpu: bool) -> tuple[list[TuningRecord], tuple[str, ...]]:
+    """Of the records for this kind of device: the fastest of each workload, and the architectures of all."""
     fastest: dict[str, TuningRecord] = {}
     architectures: set[str] = set()
     skipped: Counter[str] = Counter()
-    on_cpu = False
+    for_other = False
     with (folder / WORKLOAD_FILE).open("rb") as workloads, (folder / RECORD_FILE).open("rb") as records:
         definitions = read_definitions(workloads)
         for _, line in numbered_lines(records):
             record = read_record(definitions, without_trace(line))
             if isinstance(record, str):
                 skipped[record] += 1
-            elif record.target.get("kind") in _CPU_KINDS:
-                on_cpu = True
+            elif (record.target.get("kind") in _CPU_KINDS) != for_cpu and record.target.get("kind"):
+                for_other = True
             else:
                 architectures.add(str(record.target.get("arch") or record.target.get("mcpu") or ""))
                 if record.definition not in fastest or fmean(record.costs) < fmean(fastest[record.definition].costs):
@@ -128,7 +149,8 @@ def _read(folder: Path) -> tuple[list[TuningRecord], tuple[str, ...]]:
                         fastest[record.definition] = whole
     if fastest:
         return list(fastest.values()), tuple(sorted(architectures - {""}))
-    if on_cpu:
-        raise DataError(f"The database in {folder} was tuned for a CPU, so its schedules cannot run on a GPU.")
+    if for_other:
+        theirs, ours = ("GPU", "CPU") if for_cpu else ("CPU", "GPU")
+        raise DataError(f"The database in {folder} was tuned for a {theirs}, so its schedules cannot run on a {ours}.")
     reasons = "; ".join(f"{reason}: {count}" for reason, count in skipped.most_common(3))
     raise DataError(f"The database in {folder} holds no measured record" + (f" ({reasons})." if reasons else "."))

@@ -7,7 +7,9 @@ from cdmpp.e2e import describe
 from cdmpp.e2e.load import load
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.e2e.task import Task
-from cdmpp.profiler.measuring.models import Model, model_of
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.models import Model, model_of, subjects_of
+from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.zoo.networks import Network
 from cdmpp.zoo.random_cnns import random_cnn
 from cdmpp.zoo.random_transformers import random_transformer
@@ -27,6 +29,17 @@ def random_models(seeds: Iterable[int], runtime: str, dtype: str | None, depth: 
         yield model_of(f"random network {seed}", network, loaded, dtype)
 
 
-def is_affordable(task: Task, runtime: str, *, gpu: bool) -> bool:
-    size, factor = sum(task.tensors[name].bytes for name in (*task.inputs, *task.outputs)), _GPU_FACTOR if gpu else 1
-    return describe.macs(task) <= _MOST_MACS[runtime] * factor and size <= _MOST_BYTES[runtime] * factor
+def pool_subjects(seeds: Iterable[int], setup: Setup, dtype: str | None, block: int) -> Iterator[Subject]:
+    """Each task comes once."""
+    seen = set[str]()
+    for model in random_models(seeds, setup.runtime, dtype):
+        for subject in subjects_of([model], setup.runtime, block):
+            if subject.task.key not in seen and _is_affordable(subject.task, setup):
+                seen.add(subject.task.key)
+                yield subject
+
+
+def _is_affordable(task: Task, setup: Setup) -> bool:
+    size = sum(task.tensors[name].bytes for name in (*task.inputs, *task.outputs))
+    share = max(describe.macs(task) / _MOST_MACS[setup.runtime], size / _MOST_BYTES[setup.runtime])
+    return share <= (_GPU_FACTOR if setup.on_nvidia else 1)

@@ -33,6 +33,7 @@ Outcome = Timing | Failure
 class Program(NamedTuple):
     run: Callable[[int], float]  # makes some calls, waits for the device, and returns their seconds
     outputs: Callable[[], list[Array]]
+    by_host: bool = False  # timed by the host's clock even on a GPU, as the gaps between its kernels count
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class Backend(ABC):
     def time(self, job: Job, budget: Budget) -> Outcome:
         clock = nvidia.kernel_clock() if self.setup.on_nvidia else None
         program = self.load(job.binary, _inputs(job.check.inputs), job.check.outputs)
-        timing = repeat(functools.partial(clock.seconds, program.run) if clock else program.run, budget)
+        run = functools.partial(clock.seconds, program.run) if clock and not program.by_host else program.run
+        timing = repeat(run, budget)
         return Failure("wrong", fault) if (fault := job.check.fault(program.outputs())) else timing
 
 

@@ -1,25 +1,13 @@
-"""Which cores this process may time programs on."""
+"""Keep two runs from timing programs on the same cores."""
 
 import asyncio
 import contextlib
 import fcntl
-import math
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from pathlib import Path
 from typing import TextIO
 
 from cdmpp.e2e.ast_cache import cache_folder
-
-
-def usable_cores() -> list[int]:
-    """One hardware thread of each core that `taskset` allows, and no more than a container's quota can feed."""
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    first: dict[str, int] = {}
-    for cpu in allowed:
-        first.setdefault(_read(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu), cpu)
-    quota, _, period = _read("fs/cgroup/cpu.max").partition(" ")
-    return list(first.values())[: max(1, math.floor(int(quota) / int(period))) if quota.isdecimal() else None]
 
 
 @contextlib.asynccontextmanager
@@ -43,10 +31,3 @@ def _locked(file: TextIO) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def _read(name: str) -> str:
-    try:
-        return Path("/sys", name).read_text().strip()
-    except OSError:
-        return ""

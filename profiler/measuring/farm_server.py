@@ -21,11 +21,12 @@ from cdmpp.errors import DeviceError, Error
 from cdmpp.profiler.measuring import farm_messages, workers
 from cdmpp.profiler.measuring.backend import Outcome, backend_type
 from cdmpp.profiler.measuring.bench import LocalBench
-from cdmpp.profiler.measuring.cores import holding, usable_cores
+from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.farm_client import Farm
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.serve import brief, die_with_parent
 from cdmpp.profiler.measuring.session import local_host
+from cdmpp.zoo.cpus import usable_cores
 
 _RETRY_S = 2
 _KEEPALIVE_S = 60  # A run whose machine vanishes would otherwise hold a worker for two hours.

@@ -4,14 +4,14 @@ import importlib.metadata
 import platform
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from cdmpp.errors import DeviceError, suggestion
-from cdmpp.profiler.log_devices import Target, nominal_cpu
+from cdmpp.profiler.log_devices import Target
 from cdmpp.profiler.measuring import nvidia
 from cdmpp.profiler.store import digest
 from cdmpp.zoo.catalogue import Device, catalogue
+from cdmpp.zoo.cpus import cpu_info, cpu_name, memory_gb, nominal_cpu, vector_bytes_of
 
 _NVIDIA_PROVIDERS = ("cuda", "tensorrt", "nvtensorrtrtx")
 # A hypervisor can hide these from a CPU whose name promises them to LLVM, and a program then dies of SIGILL.
@@ -47,6 +47,7 @@ class Host(NamedTuple):
     gpu_sms: int = 0
     gpu_bytes: int = 0
     gpu_driver: str = ""
+    memory_gb: float = 0
 
     @property
     def kind(self) -> str:
@@ -56,6 +57,12 @@ class Host(NamedTuple):
     @property
     def title(self) -> str:
         return f"{self.gpu or self.cpu} ({self.name})"
+
+
+def block_of(host: Host, setup: Setup) -> int:
+    """How many channels ONNX Runtime keeps together, or 0."""
+    on_x86 = (setup.runtime, setup.provider) == ("onnxruntime", "cpu") and "x86_64" in host.system
+    return max(host.vector_bytes // 4, 8) * on_x86
 
 
 def provider_name(text: str) -> str:
@@ -68,9 +75,9 @@ def detect_host(setup: Setup, cores: int) -> Host:
     """It imports the runtime, so it belongs in a worker."""
     if setup.threads > cores:
         raise DeviceError(f"--threads {setup.threads} cannot apply: each thread needs a core, and there are {cores}.")
-    info = _cpu_info()
+    info = cpu_info()
     flags = info.get("flags", "").split()
-    cpu = info.get("model name") or platform.processor() or platform.machine()
+    cpu = cpu_name(info)
     generation = [info.get(key) for key in ("cpu family", "model", "CPU implementer", "CPU part")]
     host = Host(
         name=platform.node(),
@@ -78,7 +85,8 @@ def detect_host(setup: Setup, cores: int) -> Host:
         cores=cores,
         cpu=cpu,
         cpu_id=f"{digest(f'{cpu} {generation}') % 16**4:04x}",
-        vector_bytes=64 if "avx512f" in flags else 32 if "avx2" in flags else 16,
+        vector_bytes=vector_bytes_of(info),
+        memory_gb=memory_gb(),
         library="",
     )
     host = _with_tvm(host, setup, flags) if setup.runtime == "tvm" else _with_onnxruntime(host, setup)
@@ -111,14 +119,6 @@ def _catalogued(host: Host) -> Device | None:
         return named and same and 0.85 < host.gpu_bytes / device.memory_bytes < 1.05
 
     return max(filter(fits, catalogue()), key=lambda device: len(parts(device) & words), default=None)
-
-
-def _cpu_info() -> dict[str, str]:
-    try:
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    except OSError:
-        return {}
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
 
 
 def _with_tvm(host: Host, setup: Setup, flags: list[str]) -> Host:

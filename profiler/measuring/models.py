@@ -10,6 +10,7 @@ from cdmpp.e2e.fuse import fuse
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.inference import Value
 from cdmpp.e2e.load import Loaded, load_several
+from cdmpp.e2e.onnxruntime.layouts import with_reorders
 from cdmpp.e2e.precision import converted
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import Error
@@ -60,11 +61,11 @@ def model_of(label: str, network: Network, loaded: Loaded, dtype: str | None) ->
     )
 
 
-def subjects_of(models: Iterable[Model], runtime: str) -> list[Subject]:
+def subjects_of(models: Iterable[Model], runtime: str, block: int = 0) -> list[Subject]:
     """The distinct tasks that launch a kernel."""
     subjects: dict[str, Subject] = {}
     for model in models:
-        for task in fuse(model.graph, runtime):
+        for task in with_reorders(fuse(model.graph, runtime, block), model.graph.outputs, block):
             if task.kind != "view" and task.key not in subjects:
                 subjects[task.key] = subject_of(task, model.known)
     return list(subjects.values())

@@ -2,6 +2,7 @@
 
 import base64
 import importlib
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,15 +10,18 @@ import onnx
 from onnx import numpy_helper
 
 from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.onnxruntime.layouts import blocked_inputs
 from cdmpp.e2e.precision import converted
 from cdmpp.e2e.task import Task
 from cdmpp.e2e.to_onnx import elem_type, to_onnx
 from cdmpp.errors import DeviceError
+from cdmpp.profiler.measuring import channel_blocks
 from cdmpp.profiler.measuring.backend import Backend, Program
-from cdmpp.profiler.measuring.host import Setup, provider_name
+from cdmpp.profiler.measuring.host import Setup, block_of, provider_name
 from cdmpp.profiler.measuring.operands import Array, Operand
 from cdmpp.profiler.measuring.timing import looped
 
+_ABOUT = "cdmpp.task"
 _MOST_INLINE = 4096  # elements; shape inference cannot read a weight that lies outside the model
 
 
@@ -33,6 +37,7 @@ class OnnxRuntimeBackend(Backend):
         for name in task.inputs:
             if (tensor := task.tensors[name]).constant:
                 model.graph.initializer.add(name=name, dims=tensor.shape, data_type=elem_type(tensor.dtype))
+        model.metadata_props.add(key=_ABOUT, value=json.dumps(_about(task, block_of(self.host, self.setup))))
         return base64.b64encode(model.SerializeToString()).decode()
 
     def draw(self, definition: str, seed: int) -> str:
@@ -48,7 +53,37 @@ class OnnxRuntimeBackend(Backend):
         model = onnx.ModelProto.FromString(binary)
         feeds = {info.name: array for info, array in zip(model.graph.input, inputs, strict=True)}
         weights = {tensor.name: feeds.pop(tensor.name) for tensor in model.graph.initializer}
-        return load_model(self.setup, model, weights, feeds, wholly=True)
+        about, block = about_task(model), block_of(self.host, self.setup)
+        layout, images = about["layout"], {name: feeds[name] for name in about["in_blocks"]}
+        if layout == "blocked":
+            channel_blocks.with_lead_ins(model, images)
+            model = optimised_graph(model, weights)
+            channel_blocks.bare(model, list(images), block)
+            weights = {}
+        elif layout in ("to-blocks", "from-blocks"):
+            channel_blocks.reorder(model, to_blocks=layout == "to-blocks", block=block)
+        feeds |= {name: channel_blocks.into_blocks(image, block) for name, image in images.items()}
+        program = load_model(self.setup, model, weights, feeds, wholly=True, lays_out=not layout)
+        if layout not in ("blocked", "to-blocks"):
+            return program._replace(by_host=about["kind"] == "opaque")
+        (out,) = outputs
+        return Program(program.run, lambda: [channel_blocks.out_of_blocks(program.outputs()[0], out.shape[1], block)])
+
+
+def _about(task: Task, block: int) -> dict[str, Any]:
+    return {"kind": task.kind, "layout": task.layout, "in_blocks": blocked_inputs(task, block)}
+
+
+def about_task(model: onnx.ModelProto) -> dict[str, Any]:
+    """What a stored task says of itself beside its operators."""
+    stated = next((json.loads(entry.value) for entry in model.metadata_props if entry.key == _ABOUT), {})
+    return {"kind": "", "layout": "", "in_blocks": []} | dict(stated)
+
+
+def optimised_graph(model: onnx.ModelProto, weights: Mapping[str, Array]) -> onnx.ModelProto:
+    """`model` is changed."""
+    _declare(model, weights, most_inline=2**31)
+    return channel_blocks.optimised(model, _options(threads=1))
 
 
 def run_plainly(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
@@ -63,13 +98,24 @@ def run_plainly(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 
 
 def load_model(
-    setup: Setup, model: onnx.ModelProto, weights: Mapping[str, Array], feeds: Mapping[str, Array], *, wholly: bool
+    setup: Setup,
+    model: onnx.ModelProto,
+    weights: Mapping[str, Array],
+    feeds: Mapping[str, Array],
+    *,
+    wholly: bool,
+    lays_out: bool = True,
 ) -> Program:
-    """`model` is changed. With `wholly`, no node may fall back to the CPU; in a whole model, shape arithmetic does."""
+    """`model` is changed. With `wholly`, no node may fall back to the CPU; in a whole model, shape arithmetic does.
+
+    Unless it `lays_out`, ONNX Runtime leaves the layout of each image as it is.
+    """
     import onnxruntime
 
     _refuse_bf16(array.dtype.name for array in feeds.values())
     options = _options(setup.threads)
+    if not lays_out:
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "NchwcTransformer")
     large = {name: _value(weights[name], "cpu") for name in _declare(model, weights)}
     if large:
         options.add_external_initializers(list(large), list(large.values()))
@@ -112,7 +158,7 @@ def _options(threads: int) -> Any:
     return options
 
 
-def _declare(model: onnx.ModelProto, weights: Mapping[str, Array]) -> list[str]:
+def _declare(model: onnx.ModelProto, weights: Mapping[str, Array], most_inline: int = _MOST_INLINE) -> list[str]:
     """Make initialisers of the weights, and return those that stay outside, since a model holds 2 GB at most."""
     graph = model.graph
     lists: list[Any] = [graph.input, graph.initializer]
@@ -120,7 +166,7 @@ def _declare(model: onnx.ModelProto, weights: Mapping[str, Array]) -> list[str]:
         for position in reversed([i for i, entry in enumerate(entries) if entry.name in weights]):
             del entries[position]
     model.ir_version = max(model.ir_version, 4)  # before that, each had to be an input too
-    large = [name for name, array in weights.items() if array.size > _MOST_INLINE and array.dtype.isbuiltin == 1]
+    large = [name for name, array in weights.items() if array.size > most_inline and array.dtype.isbuiltin == 1]
     for name, array in weights.items():
         if name in large:
             tensor = graph.initializer.add(name=name, dims=array.shape, data_type=elem_type(array.dtype))

@@ -96,7 +96,7 @@ class Profiler:
             if not lacking:
                 continue
             try:
-                definition = await self._prepare(self.backend.define, subject.task, subject.inputs)
+                definition = await self.prepare(self.backend.define, subject.task, subject.inputs)
                 async for schedule in self._draws(definition, {trial.schedule for trial in stored}, lacking):
                     if subject in self.skipped:
                         break
@@ -117,7 +117,7 @@ class Profiler:
         seeds, seen, repeats, rejections = itertools.count(), set(), 0, 0
         while wanted:
             batch = itertools.islice(seeds, min(wanted, 2 * len(self._builders)))
-            draws = [self._prepare(self.backend.draw, definition, seed) for seed in batch]
+            draws = [self.prepare(self.backend.draw, definition, seed) for seed in batch]
             for schedule in await asyncio.gather(*draws, return_exceptions=True):
                 if isinstance(schedule, BaseException):
                     raise schedule
@@ -155,7 +155,7 @@ class Profiler:
         if kept := self._fastest[subject].get(schedule):
             return kept[1]
         if subject not in self._checks:
-            check = self._prepare(self.backend.check, subject.task, definition, subject.inputs)
+            check = self.prepare(self.backend.check, subject.task, definition, subject.inputs)
             self._checks[subject] = asyncio.create_task(check)
         try:
             binary = await self._builders.call(
@@ -169,7 +169,7 @@ class Profiler:
             self.skipped[subject] = f"it has no reference to check its outputs against: {error}"
             return Failure("build", self.skipped[subject])
 
-    async def _prepare(self, function: Callable[..., T], *arguments: object) -> T:
+    async def prepare(self, function: Callable[..., T], *arguments: object) -> T:
         return await self._builders.call(function, *arguments, timeout_s=_PREPARING_TIMEOUTS * self._options.timeout_s)
 
     def _record(self, results: Sequence[Result[Candidate]]) -> None:

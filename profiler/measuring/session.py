@@ -9,7 +9,7 @@ from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring.backend import Backend, backend_type
 from cdmpp.profiler.measuring.bench import Bench, LocalBench
 from cdmpp.profiler.measuring.builders import Builders
-from cdmpp.profiler.measuring.cores import holding, usable_cores
+from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.farm_client import Farm, Recruiter, RemoteBench
 from cdmpp.profiler.measuring.host import Host, Setup, detect_host, device_of
 from cdmpp.profiler.measuring.profiler import Options, Profiler
@@ -18,6 +18,7 @@ from cdmpp.profiler.measuring.try_out import trivial_job, try_out
 from cdmpp.profiler.measuring.workers import START_S, Worker, WorkerError
 from cdmpp.profiler.store import Store
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.cpus import usable_cores
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,15 @@ class Session:
             await profiler.profile(subjects)
         return profiler
 
+    async def host(self) -> Host:
+        if not self.farm:
+            return await local_host(self.setup)
+        with contextlib.closing(Recruiter(self.farm, self.setup, self.options.timeout_s, self.warn)) as recruiter:
+            return (await recruiter.next_bench()).host
+
     @contextlib.asynccontextmanager
-    async def profiler(self, subjects: Sequence[Subject]) -> AsyncIterator[Profiler]:
+    async def profiler(self, subjects: Sequence[Subject] | None = None) -> AsyncIterator[Profiler]:
+        """If the subjects are known and the store has them all, the device is not tried out."""
         setup, cores, kind = self.setup, usable_cores(), self.backend or backend_type(self.setup.runtime)
         async with contextlib.AsyncExitStack() as stack:
             builders = stack.enter_context(contextlib.closing(Builders(cores, kind.prepare)))
@@ -56,7 +64,8 @@ class Session:
                 self.warn(f"{bench.host.title} has room for {bench.capacity} at once, so --parallel is that.")
             backend = kind(setup, bench.host, remote=self.farm is not None)
             profiler = Profiler(backend, builders, device, self.store, self.options, self.progress)
-            trivial = await trivial_job(backend, builders) if profiler.has_work(subjects) else None
+            busy = subjects is None or profiler.has_work(subjects)
+            trivial = await trivial_job(backend, builders) if busy else None
 
             async def serve(bench: Bench) -> None:
                 if trivial:

@@ -22,7 +22,8 @@ class Subject:
         large = [task.tensors[name] for name in task.inputs if len(task.tensors[name].shape) > 1]
         out = task.tensors[task.outputs[0]]
         shapes = ", ".join(format_shape(tensor.shape) for tensor in large or [task.tensors[x] for x in task.inputs])
-        return f"{'+'.join(task.ops)} {shapes} to {format_shape(out.shape)} {out.dtype}"
+        layout = f", {task.layout}" * (task.layout not in ("", "plain"))
+        return f"{'+'.join(task.ops)} {shapes} to {format_shape(out.shape)} {out.dtype}{layout}"
 
     def series(self, setup: Setup, host: Host) -> int:
         """Trials with the same number are comparable, so one run can go on where another stopped."""

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from cdmpp.e2e import describe
+from cdmpp.e2e.programs import definition_of
 from cdmpp.e2e.task import Task
 from cdmpp.e2e.to_onnx import UnwritableError
 from cdmpp.errors import DeviceError
@@ -54,10 +55,7 @@ class TvmBackend(Backend):
             importlib.import_module(name)
 
     def define(self, task: Task, inputs: Sequence[Operand]) -> str:
-        from cdmpp.e2e.lower import lower
-        from cdmpp.e2e.schedules import sampling
-
-        return sampling.define(lower(task))
+        return definition_of(task)
 
     def draw(self, definition: str, seed: int) -> str | None:
         from cdmpp.e2e.schedules import sampling

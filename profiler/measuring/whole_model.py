@@ -15,7 +15,7 @@ from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
 from cdmpp.errors import ModelError, some_of
 from cdmpp.profiler.measuring import weights
 from cdmpp.profiler.measuring.backend import Program
-from cdmpp.profiler.measuring.cores import holding, usable_cores
+from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.models import Model
 from cdmpp.profiler.measuring.onnxruntime_backend import load_model
@@ -25,6 +25,7 @@ from cdmpp.profiler.measuring.timing import Budget, Timing, repeat
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.measuring.workers import Worker, WorkerError
 from cdmpp.profiler.store import Store
+from cdmpp.zoo.cpus import usable_cores
 
 _WARM_UP = Budget(repeat_s=0, least_repeats=3, precision=1, most_s=1, least_s=0.2)
 _REPEAT_S = 0.001

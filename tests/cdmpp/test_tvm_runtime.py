@@ -14,7 +14,7 @@ from cdmpp.predictor.compact_ast import NAMES
 from cdmpp.predictor.inputs import schedule_inputs
 from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.predictor.workload import MatMul, Workload
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 from helpers import kernels_of, model
 from tuning import THREADS, dense, write_database, write_old_database
 

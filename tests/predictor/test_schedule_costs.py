@@ -9,7 +9,7 @@ import torch
 from cdmpp.predictor.compact_ast import NAMES
 from cdmpp.predictor.labels import ByResource
 from cdmpp.predictor.schedule_costs import Limits, schedule_costs
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 PARTS = (*Limits._fields, "launch")
 

@@ -15,7 +15,8 @@ from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.trained import SHIPPED, Predictor, shipped_predictor
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Tiling, Workload
 from cdmpp.profiler.card import card_text
-from cdmpp.zoo.catalogue import catalogue, find_device
+from cdmpp.zoo.catalogue import catalogue
+from cdmpp.zoo.finding import find_device
 
 PRODUCT = MatMul(1, 2048, 1024, 1024)
 

@@ -11,9 +11,9 @@ import sys
 import pytest
 
 from cdmpp.predictor.workload import Conv
-from cdmpp.profiler.log_devices import nominal_cpu
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Trial, open_store
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.cpus import nominal_cpu
+from cdmpp.zoo.finding import find_device
 
 CONV = Conv(2, 8, (9, 10), (5, 10), (3, 1), (2, 1), 16, 4, (1, 1), 1)
 TIMED = Trial(

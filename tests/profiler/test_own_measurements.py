@@ -9,7 +9,7 @@ from cdmpp.predictor.workload import KINDS, Attention, Conv, MatMul, Pointwise, 
 from cdmpp.profiler.selection import usable, workload_of
 from cdmpp.profiler.sources import has_overhead, source_named, unfit
 from cdmpp.profiler.store import Measurement, open_store
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 from helpers import ROOT
 
 FOLDER = ROOT / "zoo" / "measurements"

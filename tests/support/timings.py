@@ -13,7 +13,7 @@ from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.workload import MatMul, Workload
 from cdmpp.profiler.dataset import schedule_dataset
 from cdmpp.profiler.store import Measurement, ScheduleRecord, digest, open_store
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 
 SHAPES = [MatMul(1, m, n, k) for m, n, k in itertools.product([1, 16, 100, 512, 4096], repeat=3)]
 SMALL = Settings(members=1, epochs=3, batch=64, width=16, hidden=16)

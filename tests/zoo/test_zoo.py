@@ -3,7 +3,8 @@ import pytest
 
 import cdmpp
 from cdmpp.errors import DeviceError
-from cdmpp.zoo.catalogue import catalogue, find_device
+from cdmpp.zoo.catalogue import catalogue
+from cdmpp.zoo.finding import find_device
 from cdmpp.zoo.networks import NETWORKS, find_network
 from helpers import ROOT, needs_shared, shared_rows
 

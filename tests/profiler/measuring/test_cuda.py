@@ -17,7 +17,7 @@ from cdmpp.profiler.measuring.host import Setup, detect_host, device_of
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.measuring.tvm_model import compile_model
-from cdmpp.zoo.catalogue import find_device
+from cdmpp.zoo.finding import find_device
 from processes import products, trials
 
 CUDA = Setup("tvm", "cuda", 1)

@@ -13,13 +13,14 @@ from tvm import rpc
 
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.profiler.measuring import farm_client
-from cdmpp.profiler.measuring.cores import holding, usable_cores
+from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Options
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.workers import Worker
 from cdmpp.profiler.store import open_store
+from cdmpp.zoo.cpus import usable_cores
 from processes import Command, eventually, on_core, products, trials
 
 ORT = Setup("onnxruntime", "cpu", 1)

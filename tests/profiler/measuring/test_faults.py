@@ -15,12 +15,13 @@ import pytest
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import workers
-from cdmpp.profiler.measuring.cores import holding, usable_cores
+from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Options
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.store import open_store
+from cdmpp.zoo.cpus import usable_cores
 from faulty import FAULTS, Faulty, Unlucky
 from processes import Command, eventually, on_core, products, trials
 

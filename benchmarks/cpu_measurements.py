@@ -1,0 +1,60 @@
+"""Measure the tasks of random networks on this CPU, for the shipped CPU predictor to learn from.
+
+    python benchmarks/cpu_measurements.py STORE RUNTIME THREADS MINUTES FIRST_SEED
+
+Calibrations count their seeds from 0, so start far above that. zoo/measurements/README.md has the runs.
+"""
+
+import asyncio
+import itertools
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from random import Random
+
+from schedule_data import quiet
+
+from cdmpp.e2e.schedules.cpu_tiles import seeded_trace
+from cdmpp.profiler.calibrating.pool import pool_subjects
+from cdmpp.profiler.measuring.host import Setup, block_of
+from cdmpp.profiler.measuring.profiler import Candidate, Options, Profiler
+from cdmpp.profiler.measuring.session import Session
+from cdmpp.profiler.measuring.subjects import Subject
+from cdmpp.profiler.store import open_store
+
+_UNGUIDED = 0.06  # the share of schedules with random decisions, such as a search starts from
+
+
+async def candidates(profiler: Profiler, subjects: Iterator[Subject], random: Random) -> AsyncIterator[Candidate]:
+    backend = profiler.backend
+    for subject in subjects:
+        heavy = subject.task.kind in ("conv", "matmul")
+        if random.random() > (0.5 if heavy else 0.35):  # fewer tasks of more networks
+            continue
+        definition = await profiler.prepare(backend.define, subject.task, subject.inputs)
+        if backend.setup.runtime == "onnxruntime":
+            yield Candidate(subject, definition, "")
+            continue
+        for seed in random.sample(range(1000), 1 + heavy):
+            guided = random.random() > _UNGUIDED
+            draw = (seeded_trace, definition, backend.setup.threads) if guided else (backend.draw, definition)
+            if schedule := await profiler.prepare(*draw, seed):
+                yield Candidate(subject, definition, schedule)
+
+
+async def main(store: Path, setup: Setup, minutes: float, first_seed: int) -> None:
+    with open_store(store, create=True) as opened:
+        async with Session(setup, Options(1, 1, 10), opened, quiet, print).profiler() as profiler:
+            end, block = time.monotonic() + 60 * minutes, block_of(profiler.backend.host, setup)
+            subjects = pool_subjects(itertools.count(first_seed), setup, None, block)
+            in_time = itertools.takewhile(lambda _: time.monotonic() < end, subjects)
+            await profiler.doppler.measure(candidates(profiler, in_time, Random(first_seed)))
+    print(f"{len(profiler.measured):,} trials under {setup.runtime} on {profiler.device.name}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 6:
+        sys.exit(__doc__)
+    path, runtime, threads, minutes, seed = sys.argv[1:]
+    asyncio.run(main(Path(path), Setup(runtime, "cpu", int(threads)), float(minutes), int(seed)))

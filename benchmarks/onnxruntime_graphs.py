@@ -1,0 +1,32 @@
+"""Hold the `onnxruntime` fusion rules against the optimised graph that ONNX Runtime writes out on this machine.
+
+    python benchmarks/onnxruntime_graphs.py [development|test]
+
+Kernels are matched by their class. Views and the arithmetic on shapes count on neither side.
+"""
+
+import sys
+
+from cpu_networks import NETWORKS, dims_of, path_of
+from schedule_data import print_table
+
+from cdmpp.e2e.sizes import Sizes
+from cdmpp.profiler.measuring.host import Setup, block_of, detect_host
+from cdmpp.profiler.measuring.models import read_models
+from cdmpp.profiler.measuring.optimised import expected_kernels, written_kernels
+
+
+def main() -> None:
+    setup, rows = Setup("onnxruntime", "cpu", 1), []
+    block = block_of(detect_host(setup, 1), setup)
+    for name in NETWORKS[sys.argv[1] if sys.argv[1:] else "test"]:
+        (model,) = read_models([path := path_of(name)], Sizes(1, dims_of(path)), None, setup)
+        ours, theirs = expected_kernels(model, block), written_kernels(model)
+        gaps = ", ".join(f"{ours[x] - theirs[x]:+} {x}" for x in sorted(ours | theirs) if ours[x] != theirs[x])
+        rows.append([name, gaps, *(str(count.total()) for count in (theirs, ours, ours & theirs))])
+    rows.append(["all", "", *(str(sum(int(row[column]) for row in rows)) for column in (2, 3, 4))])
+    print_table(["Network", "Differences", "ONNX Runtime's kernels", "Ours", "Matched"], rows, labels=2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Read the networks' weights out of a predictor's ONNX file, and write adapted ones back into it."""
+
+from collections.abc import Iterator, Sequence
+
+import onnx
+import torch
+from onnx import numpy_helper
+
+from cdmpp.predictor.network import Network
+from cdmpp.predictor.samples import Samples
+from cdmpp.predictor.settings import Settings
+from cdmpp.predictor.trained import Predictor
+
+
+def read_members(predictor: Predictor, like: Samples) -> list[Network]:
+    """Each network with only the head that `like` is for. The samples give nothing but the sizes."""
+    settings, model = Settings(**predictor.card["settings"]), onnx.ModelProto.FromString(predictor.network)
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    members = [Network([like], settings).eval() for _ in range(settings.members)]
+    for weights, name, transposed in _places(model, members):
+        values = torch.tensor(numpy_helper.to_array(stored[name]))
+        weights.copy_(values.T if transposed else values)
+    return members
+
+
+def with_members(predictor: Predictor, members: Sequence[Network]) -> bytes:
+    """The predictor's network with these weights, cut down to their head."""
+    model = onnx.ModelProto.FromString(predictor.network)
+    stored, graph = {tensor.name: tensor for tensor in model.graph.initializer}, model.graph
+    for weights, name, transposed in _places(model, members):
+        stored[name].CopyFrom(
+            numpy_helper.from_array((weights.T if transposed else weights).contiguous().numpy(), name)
+        )
+    needed, nodes = set(members[0].heads), list[onnx.NodeProto]()
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(node.input)
+            nodes.insert(0, node)
+    outputs = [info for info in graph.output if info.name in members[0].heads]
+    weights_kept = [tensor for tensor in graph.initializer if tensor.name in needed]
+    graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, outputs, weights_kept))
+    return bytes(model.SerializeToString())
+
+
+def _places(model: onnx.ModelProto, members: Sequence[Network]) -> Iterator[tuple[torch.Tensor, str, bool]]:
+    """Each tensor of the networks, the initialiser that holds it, and whether that is its transpose.
+
+    The exporter renames some. Those are found from the named one that the next node reads.
+    """
+    graph = model.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    writer = {name: node for node in graph.node for name in node.output}
+    reader = {name: node for node in graph.node for name in node.input}
+    for number, member in enumerate(members):
+        for key, weights in member.state_dict().items():
+            layer, _, field = (name := f"members.{number}.{key}").rpartition(".")
+            if name in stored:
+                yield weights, name, False
+            elif field == "weight":
+                yield weights, writer[reader[f"{layer}.bias"].input[0]].input[1], True
+            else:
+                yield weights, _scale_figure(writer, reader, layer, field), False
+
+
+def _scale_figure(writer: dict[str, onnx.NodeProto], reader: dict[str, onnx.NodeProto], layer: str, field: str) -> str:
+    """Members have equal scales, of which the exporter keeps the first."""
+    first = "members.0." + layer.split(".", 2)[2]
+    if field in ("middle", "gain"):
+        return f"{first}.{field}"
+    upper = writer[reader[f"{first}.middle"].input[0]]
+    return str((upper if field == "high" else writer[upper.input[0]]).input[1])
