@@ -14,12 +14,13 @@ from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DeviceError, ModelError
 from cdmpp.explanation import explained
 from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
+from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.finding import find_device
 
 
 def estimate(
     model: Any,
-    device: str | os.PathLike[str],
+    device: str | os.PathLike[str] | Device,
     *,
     batch: int | None = None,
     dims: Mapping[str, int | str] | None = None,
@@ -41,9 +42,9 @@ def estimate(
     `torch.nn.Module` with `example_inputs`. It is left unchanged. `device` is a name, or the path of a spec or of
     a calibrated device. The other arguments are the flags of `cdmpp estimate`.
     """
-    if not isinstance(device, str | os.PathLike):
+    if not isinstance(device, str | os.PathLike | Device):
         raise DeviceError(f"The device must be a name or a path, not {type(device).__name__}.")
-    spec = find_device(device)
+    spec = device if isinstance(device, Device) else find_device(device)
     estimator = choose_estimator(spec, runtime, predictor, database)
     label, network = open_model(model, example_inputs)
     sizes = Sizes(batch, {} if dims is None else dims, {} if shapes is None else shapes, network.default_dims)

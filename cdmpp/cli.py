@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from cdmpp import __version__
+from cdmpp.commands.calibrate import calibrate
 from cdmpp.commands.devices import devices
 from cdmpp.commands.estimate import estimate
 from cdmpp.commands.evaluate import evaluate
@@ -18,8 +19,9 @@ from cdmpp.commands.import_ import import_
 from cdmpp.commands.measure import measure
 from cdmpp.commands.profile import profile
 from cdmpp.commands.train import train
+from cdmpp.commands.tune import tune
 from cdmpp.errors import Error
-from cdmpp.render import plain
+from cdmpp.zoo.text import plain
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
@@ -53,7 +55,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[estimate, devices, measure, profile, farm, import_, export, train, evaluate],
+    commands=[estimate, devices, calibrate, measure, tune, profile, farm, import_, export, train, evaluate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="cdmpp")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from cdmpp.e2e.estimator import Scored
 from cdmpp.e2e.explain import leaf_figures, loop_nest
 from cdmpp.e2e.pipeline import Step
+from cdmpp.e2e.programs import ast_of
 from cdmpp.errors import Error, some_of, suggestion
-from cdmpp.predictor.leaves import compact_ast
 from cdmpp.result import AstLeaf, ExplainedProgram
 
 
@@ -25,8 +25,9 @@ def explained(wanted: str, steps: Mapping[str, Step]) -> Iterator[ExplainedProgr
         for scored, count in steps[name].price.programs:
             counts[scored] += count * steps[name].runs
         for scored, runs in counts.items():
-            tree = scored.program.tree()
-            ast = compact_ast(tree)
-            leaves = tuple(map(AstLeaf, ast.positions, leaf_figures(ast)))
+            if (program := scored.program) is None:
+                raise Error(f"--explain: {name} is one of ONNX Runtime's CPU kernels, whose loops are not known.")
+            tree, ast = program.tree(), ast_of(program)
+            leaves = tuple(map(AstLeaf, ast.positions, leaf_figures(ast, on_cpu=program.on_cpu)))
             latency = round(scored.latency_us, 4)
             yield ExplainedProgram(name, scored.origin, latency, runs, tuple(loop_nest(tree)), leaves)

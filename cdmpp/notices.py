@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cdmpp.e2e.estimator import CANDIDATES, Scored
 from cdmpp.e2e.pipeline import Timeline
+from cdmpp.e2e.programs import CPU_CANDIDATES
 from cdmpp.e2e.request import Outcome, Request
 from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH
 from cdmpp.result import Notice
@@ -28,7 +29,12 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
         )
     if estimator.runtime == "tvm":
         yield from _schedule_sources(request, run)
-    if estimator.predictor.measured(precision.device, estimator.runtime) and run.unmeasured_share >= _WORTH_SAYING:
+    if (calibration := estimator.calibration) and (setup := calibration.setup) and (host := calibration.host):
+        threads = f" with {setup.get('threads')} thread{'s' * (setup.get('threads') != 1)}" * precision.device.is_cpu
+        yield f"It was calibrated under {host.get('library')} on the provider {setup.get('provider')}{threads}."
+    elif calibration:
+        yield f"It is {calibration.about.get('base')}, corrected by whole-model times ({calibration.error.get('records', 0):.0f})."
+    if estimator.measured(precision.device) and run.unmeasured_share >= _WORTH_SAYING:
         yield (
             f"{run.unmeasured_share:.0%} of the time is in kinds of kernel, or dtypes, that were not measured on this"
             " part. Those follow from its spec sheet and from other devices."
@@ -50,9 +56,22 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
     works = (step.price.workload for step in run.steps if step.task.kind == "matmul" and not run.widened)
     unchecked = ["language model decoding"] * bool(outcome.generation or request.network.decodes)
     unchecked += ["weight-only quantisation"] * any(w.packing < 1 and WIDTH[w.dtype] > 1 for w in works)
-    if request.estimator.runtime == "tvm":
+    estimator = request.estimator
+    if device.is_cpu and not estimator.calibration and not estimator.measured(device):
+        yield Notice(
+            "uncalibrated",
+            f"This CPU is uncalibrated under {estimator.runtime}. The estimate rests on another CPU's measurements, and"
+            f" its range is assumed. Run `cdmpp calibrate NAME --runtime {estimator.runtime}` on it.",
+        )
+    if estimator.runtime == "onnxruntime":
+        unchecked += ["quantised kernels"] * bool(run.widened or WIDTH[run.dtype] == 1)
+    if estimator.runtime == "tvm":
         yield from _schedule_warnings(request, run)
-        unchecked = ["the tvm runtime"]
+        unchecked = (
+            unchecked
+            if device.is_cpu or (estimator.calibration and not estimator.calibration.setup)
+            else ["the tvm runtime"]
+        )
     if unchecked:
         yield Notice(
             "not-validated",
@@ -66,10 +85,11 @@ def _schedule_sources(request: Request, run: Timeline) -> Iterator[str]:
     tuned = sum(scored.origin == "database" for scored in _main_programs(run))
     if database:
         yield f"{tuned} of {len(run.steps)} kernels take their schedule from {database.folder}."
-        if tuned and database.targets and device.target not in database.targets:
+        if tuned and database.targets and not device.is_cpu and device.target not in database.targets:
             yield f"Those were tuned for {', '.join(database.targets)}. Tuning on {device.name} may find quicker ones."
     if tuned < len(_main_programs(run)):
-        yield f"A kernel with no tuning record takes the predictor's pick of up to {CANDIDATES} seeded schedules."
+        most = max(CPU_CANDIDATES.values()) if device.is_cpu else CANDIDATES
+        yield f"A kernel with no tuning record takes the predictor's pick of up to {most} seeded schedules."
 
 
 def _schedule_warnings(request: Request, run: Timeline) -> Iterator[Notice]:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from cdmpp.errors import Error
 from cdmpp.profiler.evaluation import Outcomes
-from cdmpp.render import plain
+from cdmpp.zoo.text import plain
 
 _MOST_COLOURS = 10
 

@@ -1,14 +1,16 @@
 """Print one report in any of the four formats. Whatever a model or a spec names stays plain text in each."""
 
-import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 import click
+
+from cdmpp.profiler.csv_writer import write_csv
+from cdmpp.zoo.text import plain
 
 FORMATS = ("table", "json", "csv", "markdown")
 
@@ -47,23 +49,6 @@ def show(report: Report, format_name: str) -> None:
         click.echo(json.dumps(report.data, indent=2))
     else:
         click.echo(_csv(report.records) if format_name == "csv" else _markdown(report), nl=False)
-
-
-def plain(text: str) -> str:
-    """One line, with nothing in it that a terminal would obey."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def write_csv(records: Iterable[Mapping[str, object]], file: TextIO) -> None:
-    def cell(value: object) -> object:
-        if not isinstance(value, str):
-            return str(value).lower() if isinstance(value, bool) else value
-        # A spreadsheet would run these as formulas.
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + plain(value)
-
-    writer = csv.writer(file, lineterminator="\n")
-    for number, record in enumerate(records):
-        writer.writerows([*[record] * (not number), map(cell, record.values())])
 
 
 def _csv(records: Sequence[Mapping[str, object]]) -> str:

@@ -52,6 +52,9 @@ class Estimator:
     def correction(self) -> Mapping[str, float]:
         return self.calibration.correction if self.calibration else {}
 
+    def uncorrected(self) -> "Estimator":
+        return replace(self, calibration=self.calibration and replace(self.calibration, correction={}))
+
     def block(self, device: Device) -> int:
         """How many channels the runtime keeps together, or 0."""
         if self.calibration:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cdmpp.predictor.compact_ast import NAMES, CompactAst
+from cdmpp.predictor.cpu_leaves import CPU_NAMES
 from cdmpp.predictor.loops import Access, Leaf, Loop, common_loops
 
 
@@ -21,10 +22,10 @@ def loop_nest(tree: Sequence[Leaf]) -> Iterator[str]:
         before = loops
 
 
-def leaf_figures(ast: CompactAst) -> list[dict[str, float]]:
+def leaf_figures(ast: CompactAst, *, on_cpu: bool = False) -> list[dict[str, float]]:
     """Each leaf's columns by name, with the logarithm undone."""
-    figures = np.exp2(ast.leaves, dtype=np.float64) - 1
-    return [{name: float(f"{value:.5g}") for name, value in zip(NAMES, leaf, strict=True)} for leaf in figures]
+    figures, names = np.exp2(ast.leaves, dtype=np.float64) - 1, CPU_NAMES if on_cpu else NAMES
+    return [{name: float(f"{value:.5g}") for name, value in zip(names, leaf, strict=True)} for leaf in figures]
 
 
 def _tensor(access: Access) -> str:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,10 @@ SHIPPED_FOR_CPUS = SHIPPED.with_name("cpu_predictor")
 
 
 class Predictor:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Mapping[str, bytes] | None = None) -> None:
+        """`files` stand in for the folder's, if it is yet to be written."""
         try:
-            card = (folder / CARD_FILE).read_bytes()
-            self.network = (folder / NETWORK_FILE).read_bytes()
+            card, self.network = (files[x] if files else (folder / x).read_bytes() for x in (CARD_FILE, NETWORK_FILE))
             self.card: dict[str, Any] = json.loads(card)
             versions = self.card["format_version"], self.card["program_version"]
         except OSError as error:

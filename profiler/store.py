@@ -6,7 +6,7 @@ import hashlib
 import json
 import sqlite3
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -183,6 +183,10 @@ class Store:
                 yield *row[:2], row.device.name, digest(row.host), *program, *row[7:]
 
         return self._insert(f"trials VALUES ({', '.join('?' * len(Trial._fields))})", rows(), devices, replace)
+
+    def drop_trials(self, keys: Sequence[int]) -> None:
+        with self._database:
+            self._database.executemany("DELETE FROM trials WHERE id = ?", [(key,) for key in keys])
 
     def devices(self) -> dict[str, Device]:
         specs = self._database.execute("SELECT name, spec FROM devices")

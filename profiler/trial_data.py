@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,11 +21,13 @@ from cdmpp.e2e.task import Task
 from cdmpp.errors import Error
 from cdmpp.predictor.inputs import Inputs, call_inputs, library_inputs, schedule_inputs
 from cdmpp.predictor.samples import Samples
+from cdmpp.predictor.trained import Predictor
 from cdmpp.predictor.workload import Workload, canonical
 from cdmpp.profiler.featurise import Progress, featurise
 from cdmpp.profiler.measuring.onnxruntime_backend import about_task
 from cdmpp.profiler.store import Trial
-from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.catalogue import Device, by_name
+from cdmpp.zoo.cpus import nominal_cpu
 
 _KERNELS = ("conv", "matmul", "rows", "pool", "pointwise")
 
@@ -57,6 +60,15 @@ def featurised(trials: Sequence[Trial], progress: Progress, dropped: Counter[str
     return Featurised(
         kept, lambda devices: library_inputs([q._replace(device=d) for q, d in zip(queries, devices, strict=True)])
     )
+
+
+def source_devices(predictor: Predictor, head: str) -> list[Device]:
+    """Those that a shipped predictor learned from, as far as they can be told from its card."""
+    names = predictor.card["runtimes"][head]["devices"]
+    cpus = [re.search(r"-(\d+)x(\d+)$", name) for name in names]
+    if head in ("onnxruntime", "tvm-cpu"):
+        return [nominal_cpu(int(cpu[1]), int(cpu[2]) // 8) for cpu in cpus if cpu]
+    return [by_name()[name] for name in names if name in by_name()]
 
 
 def program_of(trial: Trial) -> Scheduled:

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from cdmpp.cli import main
 from helpers import ROOT
 
-STAGES = ("Importing", "Choosing", "Featurising", "Training", "Measuring", "Confirming")
+STAGES = ("Importing", "Choosing", "Featurising", "Training", "Measuring", "Confirming", "Calibrating", "Tuning")
 
 
 @pytest.fixture(autouse=True, scope="session")

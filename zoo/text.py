@@ -14,3 +14,8 @@ def decode(data: bytes) -> str:
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
     return re.sub("\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+
+
+def plain(text: str) -> str:
+    """One line, with nothing in it that a terminal would obey."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

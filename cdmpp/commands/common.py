@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import click
 
-from cdmpp.render import FORMATS, plain
+from cdmpp.render import FORMATS
 from cdmpp.units import format_duration
+from cdmpp.zoo.text import plain
 
 T = TypeVar("T")
 Command = Callable[..., Any]

@@ -1,13 +1,16 @@
 """`cdmpp devices`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from cdmpp.commands.common import format_option
+from cdmpp.commands.common import format_option, warn
+from cdmpp.errors import DeviceError
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.zoo.catalogue import DTYPES, catalogue
+from cdmpp.zoo.calibrated import calibrated_folders, read_calibrated
+from cdmpp.zoo.catalogue import CPU_VENDOR, DTYPES, Device, catalogue
 from cdmpp.zoo.finding import find_device
 
 _LABELS = ("name", "title", "architecture", "target", "notes")
@@ -15,30 +18,51 @@ _LABELS = ("name", "title", "architecture", "target", "notes")
 
 @click.command(short_help="List the devices, or describe one.")
 @click.argument("name", required=False, metavar="[D]")
-@click.option(
-    "--runtime", type=str.lower, metavar="R", default="vendor", help="Whose evidence to show.  [default: vendor]"
-)
+@click.option("--runtime", type=str.lower, metavar="R", help="Whose evidence to show.  [default: each device's own]")
 @format_option
-def devices(name: str | None, runtime: str, format_name: str) -> None:
-    """List the catalogue, or describe the device D, with the evidence behind each entry."""
-    from cdmpp.predictor.trained import shipped_predictor
-
-    predictor = shipped_predictor()
-    predictor.require(runtime)
-    entries = [
-        {
-            **{label: getattr(device, label) for label in _LABELS},
-            "aliases": list(device.aliases),
-            **device.figures(),
-            "evidence": predictor.evidence(device, runtime),
-            "training_rows": predictor.measured(device, runtime),
-            "sources": dict(device.sources),
-        }
-        for device in (catalogue() if name is None else [find_device(name)])
-    ]
+def devices(name: str | None, runtime: str | None, format_name: str) -> None:
+    """List the catalogue and your calibrated devices, or describe the device D, with the evidence behind each."""
+    entries, refusals = [], []
+    for device in _every_device() if name is None else [find_device(name)]:
+        try:
+            entries.append(_entry(device, runtime))
+        except DeviceError as error:  # In a list, a device with no basis for the runtime is left out.
+            refusals.append(error)
+    if not entries:
+        raise refusals[0]
     page = _listing(entries) if name is None else _details(entries[0])
-    data = {"format_version": FORMAT_VERSION, "runtime": runtime, "devices": entries}
+    data = {"format_version": FORMAT_VERSION, "runtime": entries[0]["runtime"], "devices": entries}
     show(Report(data, [_record(entry) for entry in entries], **page), format_name)
+
+
+def _every_device() -> Iterator[Device]:
+    yield from catalogue()
+    for folder in calibrated_folders():
+        try:
+            yield read_calibrated(folder).device
+        except DeviceError as error:
+            warn(str(error))
+
+
+def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
+    from cdmpp.e2e.estimator import choose_estimator
+
+    estimator = choose_estimator(device, runtime)
+    calibrations = read_calibrated(device.folder).runtimes if device.folder else {}
+    return {
+        **{label: getattr(device, label) for label in _LABELS},
+        "aliases": list(device.aliases),
+        **device.figures(),
+        "evidence": estimator.evidence(device),
+        "training_rows": estimator.measured(device),
+        "sources": dict(device.sources),
+        "runtime": estimator.runtime,
+        "folder": device.folder and str(device.folder),
+        "calibrations": {
+            name: {"setup": x.setup, "base": x.about.get("base"), "error": x.error, "at": x.about.get("calibrated_at")}
+            for name, x in calibrations.items()
+        },
+    }
 
 
 def _record(entry: dict[str, Any]) -> dict[str, object]:
@@ -62,7 +86,10 @@ def _listing(entries: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "title": f"{len(entries)} devices",
         "sections": [Section("", [Column("Name"), Column("Aliases", wraps=True), *numbers, Column("Evidence")], rows)],
-        "notes": ["fp32 and fp16 are dense peaks in TFLOPS. `cdmpp devices NAME` gives every figure and its source."],
+        "notes": [
+            "fp32 and fp16 are dense peaks in TFLOPS. `cdmpp devices NAME` gives every figure and its source.",
+            "`cpu` is this machine's. The figures of a CPU are nominal.",
+        ],
     }
 
 
@@ -79,11 +106,23 @@ def _details(entry: dict[str, Any]) -> dict[str, Any]:
         ("Launch gap", f"{entry['launch_gap_us']:g} us"),
         ("Evidence", entry["evidence"]),
         ("Measured", measured),
+        *((f"Under {runtime}", _calibration(calibration)) for runtime, calibration in entry["calibrations"].items()),
+        ("Folder", entry["folder"]),
         ("Notes", entry["notes"]),
     ]
+    if entry["vendor"] == CPU_VENDOR:  # The other figures are nominal.
+        facts = [("Cores", str(entry["sm_count"])), ("Memory", f"{entry['memory_gb']:g} GiB"), *facts[8:]]
     columns = [Column("Source", wraps=True), Column("Figures", wraps=True)]
     return {
         "title": f"{entry['title']} ({entry['name']})",
         "facts": [(name, value) for name, value in facts if value],
         "sections": [Section("", columns, list(entry["sources"].items()))],
     }
+
+
+def _calibration(calibration: dict[str, Any]) -> str:
+    setup, error = calibration["setup"], f"{calibration['error'].get('mape', 0):.1%} MAPE"
+    if not setup:
+        return f"{calibration['base']} corrected by whole-model times on {calibration['at']}; {error} left out"
+    how = f"provider {setup.get('provider')}, threads {setup.get('threads')}"
+    return f"calibrated on {calibration['at']} ({how}); {error} on held-back tasks"

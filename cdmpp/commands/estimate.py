@@ -17,10 +17,11 @@ from cdmpp.units import format_bytes, format_count, format_number
 from cdmpp.zoo.catalogue import DTYPES
 
 _EVIDENCE = {
+    "calibrated": "calibrated (adapted to times taken on this device)",
     "kernels": "kernels (some were measured on this part)",
     "spec-sheet": "spec-sheet (nothing was measured on this part)",
 }
-_RUNTIMES = {"vendor": "a compiled engine", "tvm": "TVM's own schedules"}
+_RUNTIMES = {"vendor": "a compiled engine", "tvm": "TVM's own schedules", "onnxruntime": "ONNX Runtime's kernels"}
 _CSV_FIELDS = ("model", "device", "runtime", "dtype", "batch", "latency_ms")
 _CSV_TOTALS = ("throughput_per_s", "macs", "peak_memory_bytes", "fits", "evidence", "estimator_id", "fallback_share")
 _CSV_TOKENS = ("weight_dtype", "prompt_tokens", "output_tokens", "ttft_ms", "tpot_ms", "kv_cache_bytes")
@@ -31,7 +32,9 @@ _INPUTS_SHOWN = 4
 
 @click.command(short_help="Estimate one model on one device.")
 @click.argument("model")
-@click.option("--device", required=True, metavar="D", help="A name from `cdmpp devices`, or a TOML spec file.")
+@click.option(
+    "--device", required=True, metavar="D", help="A name from `cdmpp devices`, a spec file, or a calibrated folder."
+)
 @size_options
 @click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it.")
 @click.option(
@@ -41,7 +44,7 @@ _INPUTS_SHOWN = 4
 )
 @click.option("--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]")
 @click.option("--output-tokens", type=int, metavar="N", help="Time a decoder making this many.  [default: 128]")
-@click.option("--runtime", type=str.lower, metavar="R", help="What runs the model: vendor or tvm.  [default: vendor]")
+@click.option("--runtime", type=str.lower, metavar="R", help="vendor, tvm or onnxruntime.  [default: the device's]")
 @click.option("--database", metavar="DIR", help="Take tvm's schedules from this MetaSchedule database.")
 @click.option("--explain", metavar="KERNEL", help="Show the loop nest and compact AST of a kernel, or of a node.")
 @click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price.")
@@ -66,6 +69,10 @@ def _report(result: Estimate, top: int) -> Report:
     inputs = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items()]
     dtype = f"{result.dtype}, with weights in {result.weight_dtype}" if result.weight_dtype else result.dtype
     unchecked = any(notice.code == "not-validated" for notice in result.warnings)
+    uncalibrated = any(notice.code == "uncalibrated" for notice in result.warnings)
+    evidence = (
+        "uncalibrated (only its cores and vector width are known)" if uncalibrated else _EVIDENCE[result.evidence]
+    )
     memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.device_memory_bytes)}"
     bounds = Counter[str]()
     for kernel in result.kernels:
@@ -81,7 +88,7 @@ def _report(result: Estimate, top: int) -> Report:
         ("Runtime", f"{result.runtime} ({_RUNTIMES[result.runtime]}; device time, no host copies)"),
         ("Dtype", dtype),
         ("Inputs", some_of(inputs, _INPUTS_SHOWN)),
-        ("Evidence", _EVIDENCE[result.evidence] + "; never checked on a whole model of this kind" * unchecked),
+        ("Evidence", evidence + "; never checked on a whole model of this kind" * unchecked),
     ]
     if result.fallback_share:
         facts.append(("Fallback", f"{result.fallback_share:.1%} of the latency has only a roofline price"))

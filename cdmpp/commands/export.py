@@ -7,7 +7,8 @@ import click
 
 from cdmpp.commands.common import store_option
 from cdmpp.errors import DataError
-from cdmpp.render import plain, write_csv
+from cdmpp.profiler.csv_writer import write_csv
+from cdmpp.zoo.text import plain
 
 
 @click.command(short_help="Write a store as CSV.")

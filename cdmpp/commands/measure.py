@@ -15,9 +15,12 @@ from cdmpp.errors import Error, ModelError, some_of
 from cdmpp.render import Report, show
 from cdmpp.result import FORMAT_VERSION, Estimate
 from cdmpp.units import format_number
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.cpus import THIS_CPU, this_cpu
 from cdmpp.zoo.finding import find_device
 
 if TYPE_CHECKING:
+    from cdmpp.profiler.measuring.host import Host, Setup
     from cdmpp.profiler.measuring.whole_model import Measured, Plan
 
 _WEIGHTS = {"stored": "the model's own", "random": "random", "mixed": "the model's own, and random where it has none"}
@@ -26,16 +29,17 @@ _WEIGHTS = {"stored": "the model's own", "random": "random", "mixed": "the model
 @click.command(short_help="Really run a model here, beside its estimate.")
 @click.argument("model")
 @running.run_options("onnxruntime", "all, or 1 with --store")
-@click.option("--device", metavar="D", help="Show the estimate for it.  [default: the GPU that runs the model]")
+@click.option("--device", metavar="D", help="Show the estimate for it.  [default: this machine, if it is known]")
 @click.option(
     "--store",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Take tvm's schedules from `cdmpp profile`'s store.",
 )
+@click.option("--database", metavar="DIR", help="Take tvm's schedules from `cdmpp tune`'s database.")
 @click.option(
     "--seconds", type=click.FloatRange(0.01, 3600), default=1, metavar="S", help="The least time to run.  [default: 1]"
 )
-@click.option("--strict", is_flag=True, help="Fail if a task has no profiled schedule, or the estimate has a fallback.")
+@click.option("--strict", is_flag=True, help="Fail if a task has no tuned schedule, or the estimate has a fallback.")
 @format_option
 def measure(model: str, store: Path | None, seconds: float, format_name: str, **flags: Any) -> None:
     """Run MODEL on this machine and print the median time, beside the estimate where the device is known.
@@ -44,53 +48,69 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     """
     running.require_posix()
     from cdmpp.e2e.sizes import Sizes
+    from cdmpp.profiler.calibrating.matching import calibrated_for
     from cdmpp.profiler.measuring import whole_model, workers
     from cdmpp.profiler.measuring.host import device_of
+    from cdmpp.profiler.measuring.model_schedules import model_schedules
     from cdmpp.profiler.measuring.models import read_models
-    from cdmpp.profiler.measuring.session import local_host
+    from cdmpp.profiler.measuring.session import host_of
     from cdmpp.profiler.store import open_store
-    from cdmpp.zoo.cpus import usable_cores
 
-    setup = running.setup_of(flags["runtime"], flags["provider"], flags["threads"] or 1, flags["dtype"])
-    if not (flags["threads"] or store or setup.on_nvidia):
-        setup = setup._replace(threads=len(usable_cores()))
-    if store and setup.runtime != "tvm":
-        raise Error("--store holds TVM's schedules, which ONNX Runtime does not run. Use --runtime tvm.")
-    given = flags["device"] and find_device(flags["device"])
+    given = find_device(flags["device"]) if flags["device"] else None
+    runtime = flags["runtime"] if running.is_given("runtime") else "tvm" if flags["database"] else None
+    flags = running.as_calibrated(flags, given, runtime)
+    setup = running.setup_on_all_cores(
+        flags["runtime"], flags | {"threads": flags["threads"] or (1 if store else None)}, None
+    )
+    if (flag := "--store" if store else flags["database"] and "--database") and setup.runtime != "tvm":
+        raise Error(f"{flag} holds TVM's schedules, which ONNX Runtime does not run. Use --runtime tvm.")
     with without_torch():
         (read,) = read_models([model], Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
-    host = workers.run(local_host(setup))
-    warnings, schedules = dict(read.warnings), dict[str, str]()
+    host, warnings, schedules = workers.run(host_of(setup)), dict(read.warnings), dict[str, str]()
+    here = calibrated_for(host, setup) or (device_of(host, setup, None) if host.gpu else None)
+    device = this_cpu(setup.threads) if given and given.name == THIS_CPU and not given.folder else given or here
+    comparable = _is_this_machine(device, here, host, setup)
     if setup.runtime == "tvm":
-        with open_store(store) if store else contextlib.nullcontext() as opened:
-            schedules, tasks = whole_model.best_schedules(read, setup, host, opened)
-        if untuned := tasks - len(schedules):
+        picker = None if host.gpu else device if device and device.is_cpu else here or this_cpu(setup.threads)
+        with open_store(store) if store else contextlib.nullcontext() as opened, without_torch():
+            schedules, untuned, tasks = model_schedules(read, setup, host, opened, flags["database"], picker)
+        if untuned:
+            what = "the predictor's pick among seeded schedules" if picker else "a random schedule"
             warnings["untuned"] = (
-                f"{untuned} of {tasks} tasks run a random schedule, which is many times slower than a tuned one."
-                f" Run `cdmpp profile --threads {setup.threads}` on this machine, and give its --store."
+                f"{untuned} of {tasks} tasks run {what}, which may be several times slower than a tuned one."
+                f" Run `cdmpp tune --threads {setup.threads}` on this machine, and give its --database."
             )
             if flags["strict"]:
                 raise ModelError(warnings["untuned"])
 
-    here = device_of(host, setup, None) if host.gpu else None
-    estimate = _estimate(model, flags["device"] or (here.name if here else None), flags, warnings)
+    estimate = _estimate(model, device, flags, warnings) if device else None
     plan = whole_model.Plan(read, setup, host, schedules)
     measured = workers.run(whole_model.measure(plan, seconds, warn))
     if measured.rewritten and read.quantised:
         warnings["dequantised"] = "The model is quantised, but its kernels ran in floating point."
-    comparable = bool(host.gpu) and (not given or not here or given == here)
     show(_report(plan, measured, estimate, comparable, warnings), format_name)
     for message in warnings.values():
         warn(message)
 
 
-def _estimate(model: str, device: str | None, flags: dict[str, Any], warnings: dict[str, str]) -> Estimate | None:
-    if not device:
-        return None
-    options = {name: flags[name] for name in ("batch", "dims", "shapes", "dtype", "strict")}
+def _is_this_machine(device: Device | None, here: Device | None, host: "Host", setup: "Setup") -> bool:
+    from cdmpp.profiler.calibrating.matching import calibration_of, ran_on
+
+    if calibration := calibration_of(device, setup.runtime):
+        return ran_on(calibration, host, setup)
+    if device and device.is_cpu:
+        return not device.folder and setup.provider == "cpu"
+    return bool(host.gpu) and (not here or device == here)
+
+
+def _estimate(model: str, device: Device, flags: dict[str, Any], warnings: dict[str, str]) -> Estimate | None:
+    from cdmpp.profiler.calibrating.matching import calibration_of
+
+    options = {name: flags[name] for name in ("batch", "dims", "shapes", "dtype", "strict", "database")}
+    has_basis = flags["runtime"] == "tvm" or device.is_cpu or calibration_of(device, flags["runtime"])
     try:
         with without_torch():
-            return cdmpp.estimate(model, device, runtime="tvm" if flags["runtime"] == "tvm" else None, **options)
+            return cdmpp.estimate(model, device, runtime=flags["runtime"] if has_basis else None, **options)
     except Error as error:
         if flags["device"] or flags["strict"]:
             raise

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +9,13 @@ import click
 
 from cdmpp.commands import running
 from cdmpp.commands.common import format_option, progress_bars, store_option, warn, without_torch
-from cdmpp.errors import DataError, Error, ModelError, some_of
+from cdmpp.errors import DataError, ModelError, some_of
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.units import format_duration, format_number
 from cdmpp.zoo.finding import find_device
 
 if TYPE_CHECKING:
-    from cdmpp.profiler.measuring.models import Model
     from cdmpp.profiler.measuring.profiler import Profiler
     from cdmpp.profiler.measuring.subjects import Subject
     from cdmpp.profiler.store import Trial
@@ -44,17 +42,9 @@ def _parse_parallel(ctx: click.Context, param: click.Parameter, text: str) -> in
     "--parallel", default="auto", callback=_parse_parallel, metavar="auto|N", help="Candidates to time at once."
 )
 @running.run_options("tvm", "1")
-@click.option("--device", metavar="D", help="What the GPU is, if the catalogue does not tell: a name or a spec file.")
-@click.option("--tracker", callback=running.parse_address, metavar="HOST:PORT", help="Measure on a farm's workers.")
-@click.option("--key", callback=running.parse_key, help="Which of the farm's workers.")
-@click.option(
-    "--timeout",
-    type=click.IntRange(1, 86400),
-    default=30,
-    show_default=True,
-    metavar="S",
-    help="Seconds for a candidate to build, and to run.",
-)
+@running.gpu_option
+@running.farm_options
+@running.timeout_option
 @click.option("--retry", is_flag=True, help="Try again the candidates that the store has as failed.")
 @click.option("--strict", is_flag=True, help="Fail if a task has to be left out.")
 @format_option
@@ -66,24 +56,25 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
     running.require_posix()
     from cdmpp.e2e.sizes import Sizes
     from cdmpp.profiler.measuring import workers
-    from cdmpp.profiler.measuring.farm_client import Farm
-    from cdmpp.profiler.measuring.models import read_models
+    from cdmpp.profiler.measuring.host import block_of
+    from cdmpp.profiler.measuring.models import read_models, subjects_of
     from cdmpp.profiler.measuring.profiler import Options
-    from cdmpp.profiler.measuring.session import Session
+    from cdmpp.profiler.measuring.session import Session, host_of
     from cdmpp.profiler.store import open_store
 
+    device = find_device(flags["device"]) if flags["device"] else None
+    flags = running.as_calibrated(flags, device, flags["runtime"] if running.is_given("runtime") else None)
     setup = running.setup_of(flags["runtime"], flags["provider"], flags["threads"] or 1, flags["dtype"])
-    if (flags["tracker"] is None) != (flags["key"] is None):
-        raise Error("--tracker and --key go together: the farm's tracker, and which of its workers to use.")
+    farm = running.farm_of(flags)
     if setup.runtime == "onnxruntime" and (flags["trials"] or 1) > 1:
         warn("ONNX Runtime chooses its own kernels, so each task has one trial, whatever --trials says.")
     trials = 1 if setup.runtime == "onnxruntime" else flags["trials"] or _TRIALS
     options = Options(trials, flags["parallel"], flags["timeout"], flags["retry"])
-    device = find_device(flags["device"]) if flags["device"] else None
-    farm = Farm._make((*flags["tracker"], flags["key"])) if flags["key"] else None
     with without_torch():
         read = read_models(models, Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
-    subjects, unknown = _split(read, setup.runtime, flags["strict"])
+    may_block = (setup.runtime, setup.provider) == ("onnxruntime", "cpu")
+    block = block_of(workers.run(host_of(setup, farm, warn)), setup) if may_block else 0
+    subjects, unknown = running.lowerable(subjects_of(read, setup.runtime, block), flags["strict"])
 
     start = time.monotonic()
     with open_store(store, create=True) as opened:
@@ -104,17 +95,6 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
         warn(message)
     if quantised := [model.label for model in read if model.quantised]:
         warn(f"The quantised tasks of {some_of(quantised, 3)} are timed in floating point, and stored as such.")
-
-
-def _split(models: Sequence["Model"], runtime: str, strict: bool) -> tuple[list["Subject"], dict["Subject", str]]:
-    from cdmpp.profiler.measuring.models import subjects_of
-
-    subjects = subjects_of(models, runtime)
-    unknown = {subject: "cdmpp cannot lower it" for subject in subjects if subject.task.kind == "opaque"}
-    if len(unknown) == len(subjects) or (strict and unknown):
-        names = some_of([subject.description for subject in unknown], 3)
-        raise ModelError(f"cdmpp cannot lower {names}." if unknown else "The models launch no kernel at these sizes.")
-    return [subject for subject in subjects if subject not in unknown], unknown
 
 
 def _failures(stored: dict["Subject", list["Trial"]]) -> list[str]:

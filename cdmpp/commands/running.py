@@ -2,19 +2,37 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from cdmpp.commands.common import Command, size_options, together
-from cdmpp.errors import Error
-from cdmpp.zoo.catalogue import DTYPES
+from cdmpp.commands.common import Command, size_options, together, warn
+from cdmpp.errors import Error, ModelError, some_of
+from cdmpp.zoo.catalogue import DTYPES, Device
 
 if TYPE_CHECKING:
+    from cdmpp.profiler.measuring.farm_client import Farm
     from cdmpp.profiler.measuring.host import Host, Setup
+    from cdmpp.profiler.measuring.subjects import Subject
 
 TRACKER_PORT = 9190
+
+provider_option = click.option(
+    "--provider", default="cpu", metavar="P", show_default=True, help="cpu, cuda, or another of ONNX Runtime's."
+)
+gpu_option = click.option(
+    "--device", metavar="D", help="What the GPU is, if the catalogue does not tell: a name or a spec file."
+)
+timeout_option = click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    default=30,
+    show_default=True,
+    metavar="S",
+    help="Seconds for a candidate to build, and to run.",
+)
 
 
 def run_options(runtime: str, threads: str) -> Callable[[Command], Command]:
@@ -26,9 +44,7 @@ def run_options(runtime: str, threads: str) -> Callable[[Command], Command]:
             show_default=True,
             help="What runs it.",
         ),
-        click.option(
-            "--provider", default="cpu", metavar="P", show_default=True, help="cpu, cuda, or another of ONNX Runtime's."
-        ),
+        provider_option,
         click.option("--threads", type=click.IntRange(1), metavar="N", help=f"Cores to run on.  [default: {threads}]"),
         size_options,
         click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="Convert the model to it."),
@@ -40,6 +56,49 @@ def setup_of(runtime: str, provider: str, threads: int, dtype: str | None) -> "S
 
     setup = Setup(runtime, provider_name(provider), threads)
     return setup._replace(tf32=runtime == "onnxruntime" and setup.on_nvidia and dtype != "fp32")
+
+
+def setup_on_all_cores(runtime: str, flags: Mapping[str, Any], farm: "Farm | None") -> "Setup":
+    """Unless --threads says otherwise. A GPU needs one."""
+    from cdmpp.profiler.measuring import workers
+    from cdmpp.profiler.measuring.session import host_of
+    from cdmpp.zoo.cpus import usable_cores
+
+    setup = setup_of(runtime, flags["provider"], flags["threads"] or 1, flags["dtype"])
+    if flags["threads"] or setup.on_nvidia:
+        return setup
+    return setup._replace(threads=workers.run(host_of(setup, farm, warn)).cores if farm else len(usable_cores()))
+
+
+def is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
+def as_calibrated(flags: Mapping[str, Any], device: Device | None, runtime: str | None) -> dict[str, Any]:
+    """Flags that were left out are as they were when the device was calibrated."""
+    from cdmpp.profiler.calibrating.matching import calibration_of
+
+    calibration = calibration_of(device, runtime) or calibration_of(device, None)
+    setup = {**(calibration.setup or {} if calibration else {}), **({"runtime": runtime} if runtime else {})}
+    names = (name for name in ("runtime", "provider", "threads") if name in setup and not is_given(name))
+    return {**flags, **{name: setup[name] for name in names}}
+
+
+def lowerable(subjects: Sequence["Subject"], strict: bool) -> tuple[list["Subject"], dict["Subject", str]]:
+    """Those that can run, and why the others cannot."""
+    unknown = {subject: "cdmpp cannot lower it" for subject in subjects if subject.task.kind == "opaque"}
+    if len(unknown) == len(subjects) or (strict and unknown):
+        names = some_of([subject.description for subject in unknown], 3)
+        raise ModelError(f"cdmpp cannot lower {names}." if unknown else "The models launch no kernel at these sizes.")
+    return [subject for subject in subjects if subject not in unknown], unknown
+
+
+def farm_of(flags: Mapping[str, Any]) -> "Farm | None":
+    from cdmpp.profiler.measuring.farm_client import Farm
+
+    if (flags["tracker"] is None) != (flags["key"] is None):
+        raise Error("--tracker and --key go together: the farm's tracker, and which of its workers to use.")
+    return Farm._make((*flags["tracker"], flags["key"])) if flags["key"] else None
 
 
 def require_posix() -> None:
@@ -60,6 +119,12 @@ def parse_key(ctx: click.Context, param: click.Parameter, text: str | None) -> s
     if text is not None and not re.fullmatch(r"[\w.-]+", text, re.ASCII):
         raise click.BadParameter(f"'{text}' may hold only letters, digits, dots, hyphens and underscores.")
     return text
+
+
+farm_options = together(
+    click.option("--tracker", callback=parse_address, metavar="HOST:PORT", help="Measure on a farm's workers."),
+    click.option("--key", callback=parse_key, help="Which of the farm's workers."),
+)
 
 
 def setup_fields(setup: "Setup", host: "Host") -> Mapping[str, object]:

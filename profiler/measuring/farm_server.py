@@ -25,7 +25,7 @@ from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.farm_client import Farm
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.serve import brief, die_with_parent
-from cdmpp.profiler.measuring.session import local_host
+from cdmpp.profiler.measuring.session import host_of
 from cdmpp.zoo.cpus import usable_cores
 
 _RETRY_S = 2
@@ -118,7 +118,7 @@ class _Lender:
             raise DeviceError("It has another version of cdmpp.")
         setup, timeout_s = Setup(*rest[0]), rest[1]
         self._runner, self._cores = asyncio.Runner(), usable_cores()
-        host = workers.run(local_host(setup), self._runner.run)
+        host = workers.run(host_of(setup), self._runner.run)
         host = host._replace(name=f"{host.name}:{self._port}")  # A machine with several GPUs has a worker for each.
         self._bench = LocalBench(backend_type(setup.runtime)(setup, host, remote=True), self._cores, timeout_s)
         return {"host": host._asdict(), "capacity": self._bench.capacity}

@@ -95,6 +95,8 @@ def detect_host(setup: Setup, cores: int) -> Host:
 
 def device_of(host: Host, setup: Setup, given: Device | None) -> Device | None:
     """None for a GPU that the catalogue lacks."""
+    if given and given.is_cpu and not host.gpu:  # A CPU's measurements are always under the name that is found for it.
+        given = None
     if given and not (host.gpu and Target("cuda", host.gpu_arch, 0, 0).fits(given)):
         found = f"{host.gpu}, which is {host.gpu_arch}" if host.gpu else f"the provider {setup.provider}"
         raise DeviceError(f"--device {given.name} cannot apply: this runs on {found}.")

@@ -37,12 +37,6 @@ class Session:
             await profiler.profile(subjects)
         return profiler
 
-    async def host(self) -> Host:
-        if not self.farm:
-            return await local_host(self.setup)
-        with contextlib.closing(Recruiter(self.farm, self.setup, self.options.timeout_s, self.warn)) as recruiter:
-            return (await recruiter.next_bench()).host
-
     @contextlib.asynccontextmanager
     async def profiler(self, subjects: Sequence[Subject] | None = None) -> AsyncIterator[Profiler]:
         """If the subjects are known and the store has them all, the device is not tried out."""
@@ -83,7 +77,10 @@ class Session:
                 serving.cancel()
 
 
-async def local_host(setup: Setup) -> Host:
+async def host_of(setup: Setup, farm: Farm | None = None, warn: Callable[[str], None] = print) -> Host:
+    if farm:
+        with contextlib.closing(Recruiter(farm, setup, START_S, warn)) as recruiter:
+            return (await recruiter.next_bench()).host
     with contextlib.closing(Worker()) as worker:
         return await _detect(worker, setup)
 

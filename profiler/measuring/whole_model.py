@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import onnx
 
-from cdmpp.e2e.fuse import fuse
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.load import model_inputs
 from cdmpp.e2e.operators import RELAX, RELAY
 from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
-from cdmpp.errors import ModelError, some_of
+from cdmpp.errors import ModelError
 from cdmpp.profiler.measuring import weights
 from cdmpp.profiler.measuring.backend import Program
 from cdmpp.profiler.measuring.cores import holding
@@ -20,11 +19,9 @@ from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.models import Model
 from cdmpp.profiler.measuring.onnxruntime_backend import load_model
 from cdmpp.profiler.measuring.operands import Array, Operand, arrays, operands_of
-from cdmpp.profiler.measuring.subjects import subject_of
 from cdmpp.profiler.measuring.timing import Budget, Timing, repeat
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.measuring.workers import Worker, WorkerError
-from cdmpp.profiler.store import Store
 from cdmpp.zoo.cpus import usable_cores
 
 _WARM_UP = Budget(repeat_s=0, least_repeats=3, precision=1, most_s=1, least_s=0.2)
@@ -86,20 +83,6 @@ class Plan:
                 feeds[name] = Operand(shape, typed.dtype).array(0)
         program = load_model(self.setup, stored.model, stored.outside, {x: feeds[x] for x in inputs}, wholly=False)
         return Ready(program, stored.origin(more_random=bool(given)), rewritten=False)
-
-
-def best_schedules(model: Model, setup: Setup, host: Host, store: Store | None) -> tuple[dict[str, str], int]:
-    """The fastest stored schedule of each task, and how many tasks there are."""
-    tasks, best = {task.key: task for task in fuse(model.graph, "tvm") if task.kind != "view"}, {}
-    if unknown := [op for task in tasks.values() if task.kind == "opaque" for op in task.ops]:
-        raise ModelError(
-            f"{model.label} does not run under tvm: cdmpp cannot lower {some_of(sorted(set(unknown)), 3)}."
-        )
-    for key, task in tasks.items():
-        trials = store.trials(subject_of(task, {}).series(setup, host)) if store else ()
-        if timed := [(trial.latency_us, trial.schedule) for trial in trials if trial.latency_us]:
-            best[key] = min(timed)[1]
-    return best, len(tasks)
 
 
 async def measure(plan: Plan, seconds: float, warn: Callable[[str], None]) -> Measured:

@@ -1,0 +1,32 @@
+"""Which calibration a machine and a way of running belong to."""
+
+import contextlib
+
+from cdmpp.errors import DeviceError
+from cdmpp.profiler.measuring.host import Host, Setup
+from cdmpp.zoo.calibrated import Calibration, calibrated_folders, read_calibrated
+from cdmpp.zoo.catalogue import Device
+
+
+def calibration_of(device: Device | None, runtime: str | None) -> Calibration | None:
+    """With no runtime given, the first that was measured."""
+    found = read_calibrated(device.folder).runtimes if device and device.folder else {}
+    return next((x for name, x in found.items() if x.setup and runtime in (None, name)), None)
+
+
+def ran_on(calibration: Calibration, host: Host, setup: Setup) -> bool:
+    """The hardware and the threads count, and not the version of the runtime."""
+    theirs, how = calibration.host or {}, calibration.setup or {}
+    same_host = all(theirs.get(key) == getattr(host, key) for key in ("cpu_id", "vector_bytes", "gpu"))
+    return same_host and all(how.get(key) == getattr(setup, key) for key in ("runtime", "provider", "threads"))
+
+
+def calibrated_for(host: Host, setup: Setup) -> Device | None:
+    """Of the named devices that were calibrated so, the latest."""
+    found = []
+    for folder in calibrated_folders():
+        with contextlib.suppress(DeviceError):
+            calibrated = read_calibrated(folder)
+            if (calibration := calibrated.runtimes.get(setup.runtime)) and ran_on(calibration, host, setup):
+                found.append((str(calibration.about.get("calibrated_at")), calibrated.device))
+    return max(found, key=lambda pair: pair[0])[1] if found else None

@@ -1,0 +1,157 @@
+"""Calibrate the device that this process, or a farm, can run programs on."""
+
+import contextlib
+import io
+import json
+import lzma
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cdmpp.e2e.ast_cache import cache_folder
+from cdmpp.e2e.correction import COLD
+from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.precision import choose_precision
+from cdmpp.predictor.adapt import Recipe
+from cdmpp.predictor.metrics import error_summary
+from cdmpp.predictor.trained import Predictor
+from cdmpp.profiler.calibrating import saving
+from cdmpp.profiler.calibrating.learner import Learner
+from cdmpp.profiler.calibrating.rounds import Rounds
+from cdmpp.profiler.calibrating.whole_models import Prior, fit_constants, interval_of, measured_overheads, timed
+from cdmpp.profiler.csv_writer import write_csv
+from cdmpp.profiler.featurise import Progress
+from cdmpp.profiler.measuring.farm_client import Farm
+from cdmpp.profiler.measuring.host import Host, Setup, block_of
+from cdmpp.profiler.measuring.models import Model, subjects_of
+from cdmpp.profiler.measuring.profiler import Options, Profiler
+from cdmpp.profiler.measuring.session import Session
+from cdmpp.profiler.measuring.subjects import Subject
+from cdmpp.profiler.store import Store, digest, open_store
+from cdmpp.profiler.store_csv import export_rows
+from cdmpp.zoo.calibrated import Calibration
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.cpus import usable_cores
+
+MEASUREMENTS_FILE = "measurements.csv.xz"
+
+_PRIOR = Prior(noise=0.06, spreads={"all": 0.3, COLD: 1.0}, others=0.1)
+_FEWEST_PROBES = 8  # for their errors to set the interval
+_GPU_SCHEDULES, _TIMEOUT_S = 3, 10
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    name: str
+    folder: Path
+    setup: Setup
+    dtype: str | None
+    method: str
+    models: Sequence[Model]  # the user's own
+    progress: Progress
+    warn: Callable[[str], None]
+    spec: Device | None = None
+    farm: Farm | None = None
+
+    async def run(self, started: float, seconds: float) -> tuple[Device, Calibration]:
+        """`started` is on the monotonic clock."""
+        torch.set_num_threads(min(len(usable_cores()), 4))
+        # One at a time: the other cores, and the caches, are as free as they will be for a model.
+        options = Options(_GPU_SCHEDULES if self.setup.runtime == "tvm" else 1, 1, _TIMEOUT_S)
+
+        def tick() -> None:
+            self.progress("Calibrating (seconds)", min(int(time.monotonic() - started), int(seconds)), int(seconds))
+
+        with self._unfinished() as (store, path):
+            session = Session(self.setup, options, store, lambda *_: None, self.warn, self.spec, self.farm)
+            async with session.profiler() as profiler:
+                host, device = profiler.backend.host, self._named(profiler.device, profiler.backend.host)
+                saving.kept_calibrations(self.folder, device, self.setup.runtime)
+                store.drop_trials([x.id for x in store.trials() if Host(**json.loads(x.host)).kind != host.kind])
+                wanted = self._wanted(host)
+                learner = Learner(device, self.setup.runtime, Recipe(self.method), {x.task.key for x in wanted})
+                rounds = Rounds(profiler, store, learner, wanted, self.dtype)
+                ending = await rounds.run(started + seconds, tick)
+            learner.learn(learner.ensemble_size)
+            if lacking := sum(not any(trial.latency_us for trial in profiler.trials(x)) for x in wanted):
+                self.warn(f"{lacking} of the {len(wanted)} tasks of --for failed, or were not reached in time.")
+            about = {
+                "method": self.method,
+                "dtype": self.dtype,
+                "measured": len(learner.trials),
+                "failed": sum(trial.status != "ok" for trial in store.trials()),
+                "rounds": rounds.count,
+                "stopped": ending,
+                "error_before": learner.error(adapted=False),
+                "calibrated_at": datetime.now(UTC).isoformat(timespec="seconds"),
+            }
+            calibration = Calibration(
+                None,
+                block_of(host, self.setup),
+                {},
+                learner.interval(),
+                learner.error(),
+                self.setup._asdict(),
+                host._asdict(),
+                about,
+            )
+            files = learner.files()
+            calibration = self._in_context(calibration, device, files, rounds, profiler)
+            write_csv(export_rows(store), table := io.StringIO())
+            files[MEASUREMENTS_FILE] = lzma.compress(table.getvalue().encode(), preset=2)
+            saved = saving.save(self.folder, device, self.setup.runtime, calibration, files)
+        path.unlink(missing_ok=True)
+        return device, saved
+
+    @contextlib.contextmanager
+    def _unfinished(self) -> Iterator[tuple[Store, Path]]:
+        """A store that outlasts an interruption, for the same command to go on from."""
+        key = digest(f"{self.folder.absolute()} {self.setup} {self.dtype} {self.spec} {self.farm}") % 16**12
+        with contextlib.ExitStack() as stack:
+            try:
+                (folder := cache_folder() / "calibrating").mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cdmpp-")))
+            yield stack.enter_context(open_store(path := folder / f"{key:012x}.db", create=True)), path
+
+    def _named(self, found: Device, host: Host) -> Device:
+        device = replace(found, name=self.name, aliases=())
+        if not device.is_cpu:
+            return device
+        dtypes = dict.fromkeys(filter(None, ["fp32", self.dtype]), device.peak_tflops["fp32"])
+        return replace(device, memory_gb=host.memory_gb or device.memory_gb, peak_tflops=dtypes)
+
+    def _wanted(self, host: Host) -> list[Subject]:
+        subjects = subjects_of(self.models, self.setup.runtime, block_of(host, self.setup))
+        return [subject for subject in subjects if subject.task.kind not in ("opaque", "routine")]
+
+    def _in_context(
+        self, calibration: Calibration, device: Device, files: dict[str, bytes], rounds: Rounds, profiler: Profiler
+    ) -> Calibration:
+        """With the constants that turn the times of kernels alone into that of a model."""
+
+        def time_of(subject: Subject) -> float | None:
+            return next((trial.latency_us for trial in profiler.trials(subject)), None)
+
+        chains = {length: time for length, subject in rounds.chains.items() if (time := time_of(subject))}
+        if len(chains) < 2:
+            return calibration
+        constants = measured_overheads(chains, kernels_hold_call=not self.setup.on_nvidia)
+        estimator = Estimator(self.setup.runtime, Predictor(self.folder, files), None, calibration)
+        precision = choose_precision(self.dtype, device, self.setup.runtime)
+        models = [timed(x.graph, precision, estimator, time) for x in rounds.probes if (time := time_of(x.subject))]
+        if not models:
+            return replace(calibration, correction=constants)
+        cold = {COLD: 2**20 / device.bandwidth_gbs / 2e3} if device.is_cpu else {}
+        fit, measured = fit_constants(models, constants | cold, _PRIOR), np.array([x.measured_us for x in models])
+        about: dict[str, Any] = {**calibration.about, "network_error": error_summary(fit.left_out_us, measured)}
+        interval = interval_of(fit.left_out_us, measured) if len(models) >= _FEWEST_PROBES else calibration.interval
+        return replace(calibration, correction=fit.constants, interval=interval, about=about)

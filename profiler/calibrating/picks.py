@@ -1,0 +1,41 @@
+"""Under `tvm` on a CPU, measure the schedules that an estimate would pick, and now and then one that it would not."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from random import Random
+
+from cdmpp.e2e.ast_cache import write_cached
+from cdmpp.e2e.programs import Scheduled, definition_of, seeded_programs
+from cdmpp.e2e.task import Task
+from cdmpp.predictor.compact_ast import CompactAst
+from cdmpp.predictor.cpu_leaves import cpu_ast
+from cdmpp.predictor.inputs import Inputs, Prediction, schedule_inputs
+from cdmpp.profiler.measuring.profiler import Candidate, Profiler
+from cdmpp.profiler.measuring.subjects import Subject
+from cdmpp.profiler.measuring.workers import WorkerError
+
+_EXPLORING = 0.2
+
+
+async def picks(
+    profiler: Profiler, subjects: Iterable[Subject], predict: Callable[[Inputs], Prediction]
+) -> AsyncIterator[Candidate]:
+    for subject in subjects:
+        try:
+            definition, asts = await profiler.prepare(seeded_traces, subject.task, profiler.device.sm_count)
+        except WorkerError as error:
+            profiler.skipped[subject] = str(error)
+            continue
+        traces, random = list(asts), Random(subject.task.key)
+        times = predict(schedule_inputs(list(asts.values()), [profiler.device] * len(asts)))
+        chosen = [traces[int(times.cautious_us.argmin())], *[random.choice(traces)] * (random.random() < _EXPLORING)]
+        write_cached({Scheduled("metaschedule", definition, trace, on_cpu=True): asts[trace] for trace in chosen})
+        for trace in dict.fromkeys(chosen):
+            yield Candidate(subject, definition, trace)
+
+
+def seeded_traces(task: Task, cores: int) -> tuple[str, dict[str, CompactAst]]:
+    from cdmpp.e2e.schedules.sampling import trace_text
+    from cdmpp.predictor.extract import loop_tree
+
+    schedules = {trace_text(schedule := program.tir()): schedule for program in seeded_programs(task, cores)}
+    return definition_of(task), {trace: cpu_ast(loop_tree(schedule)) for trace, schedule in schedules.items()}

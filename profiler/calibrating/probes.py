@@ -1,0 +1,42 @@
+"""Whole random networks, and chains of empty kernels. Their times show what a model costs beyond its kernels."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cdmpp.e2e import describe
+from cdmpp.e2e.graph import Graph, Node, Tensor
+from cdmpp.e2e.task import Task
+from cdmpp.profiler.calibrating.pool import random_models
+from cdmpp.profiler.measuring.subjects import Subject, subject_of
+
+CHAINS = (1, 257)  # kernels in each
+
+_FIRST_SEED = 50_000  # far from those whose tasks are measured
+_DEPTHS = (1, 2, 3, 4, 6)
+_MOST_MACS, _MOST_WEIGHT_BYTES = 1.5e10, 2**28
+
+
+class Probe(NamedTuple):
+    graph: Graph
+    subject: Subject
+
+
+def whole(graph: Graph) -> Task:
+    return Task("opaque", graph.nodes, tuple(graph.leaves), graph.outputs, graph.tensors)
+
+
+def network_probes(dtype: str | None) -> Iterator[Probe]:
+    for seed, depth in zip(itertools.count(_FIRST_SEED), itertools.cycle(_DEPTHS)):
+        (model,) = random_models([seed], "onnxruntime", dtype, depth)
+        task = whole(model.graph)
+        weights = sum(tensor.bytes for name in task.inputs if (tensor := task.tensors[name]).constant)
+        if describe.macs(task) <= _MOST_MACS and weights <= _MOST_WEIGHT_BYTES:
+            yield Probe(model.graph, subject_of(task, model.known))
+
+
+def chain(length: int) -> Subject:
+    names = [f"x{i}" for i in range(length + 1)]
+    nodes = tuple(Node(new, "Neg", (old,), (new,), {}, "Neg") for old, new in itertools.pairwise(names))
+    graph = Graph(nodes, dict.fromkeys(names, Tensor((1,), "float32")), (names[0],), (names[-1],))
+    return subject_of(whole(graph), {})

@@ -1,0 +1,49 @@
+"""Choose the schedule that each task of a whole model runs under `tvm`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from cdmpp.e2e import describe
+from cdmpp.e2e.estimator import choose_estimator
+from cdmpp.e2e.fuse import fuse
+from cdmpp.e2e.programs import definition_of
+from cdmpp.e2e.schedules.database import Database
+from cdmpp.errors import ModelError, some_of
+from cdmpp.profiler.measuring.host import Host, Setup
+from cdmpp.profiler.measuring.models import Model
+from cdmpp.profiler.measuring.subjects import subject_of
+from cdmpp.profiler.store import Store
+from cdmpp.zoo.catalogue import Device
+
+
+class Schedules(NamedTuple):
+    traces: dict[str, str]  # by the key of the task
+    untuned: int
+    tasks: int
+
+
+def model_schedules(
+    model: Model, setup: Setup, host: Host, store: Store | None, database: str | None, picker: Device | None
+) -> Schedules:
+    """The database's fastest, else the store's, else the one that an estimate on `picker`, a CPU, scores."""
+    from cdmpp.e2e.schedules.sampling import trace_text
+
+    tasks, traces = {task.key: task for task in fuse(model.graph, "tvm") if task.kind != "view"}, {}
+    if unknown := [op for task in tasks.values() if task.kind == "opaque" for op in task.ops]:
+        raise ModelError(
+            f"{model.label} does not run under tvm: cdmpp cannot lower {some_of(sorted(set(unknown)), 3)}."
+        )
+    records = Database(Path(database), for_cpu=not host.gpu) if database else None
+    for key, task in tasks.items():
+        trials = store.trials(subject_of(task, {}).series(setup, host)) if store else ()
+        if records and (record := records.exact(definition_of(task))):
+            traces[key] = record.trace
+        elif timed := [(trial.latency_us, trial.schedule) for trial in trials if trial.latency_us]:
+            traces[key] = min(timed)[1]
+    untuned = [task for key, task in tasks.items() if key not in traces]
+    if picker:
+        estimator = choose_estimator(picker, "tvm")
+        for task in untuned:
+            picks = estimator.scheduled_on_cpu(task, describe.workload(task, "fp32"), picker)
+            traces |= {task.key: trace_text(pick.program.tir()) for pick in picks if pick.program}
+    return Schedules(traces, len(untuned), len(tasks))

@@ -1,0 +1,57 @@
+"""Tune tasks on this machine or on a farm, into a MetaSchedule database."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from cdmpp.profiler.calibrating.matching import calibrated_for
+from cdmpp.profiler.featurise import Progress
+from cdmpp.profiler.measuring.farm_client import Farm
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.profiler import Options, Profiler
+from cdmpp.profiler.measuring.session import Session
+from cdmpp.profiler.measuring.subjects import Subject
+from cdmpp.profiler.measuring.tvm_backend import TvmBackend
+from cdmpp.profiler.store import open_store
+from cdmpp.profiler.tuning.cost_model import CostModel
+from cdmpp.profiler.tuning.records import open_database
+from cdmpp.profiler.tuning.search import TaskSearch, tune
+from cdmpp.zoo.catalogue import Device
+
+
+@dataclass(frozen=True)
+class Tuned:
+    searches: list[TaskSearch]
+    profiler: Profiler
+    device: Device  # that the cost model began from
+
+
+@dataclass(frozen=True)
+class Tuner:
+    setup: Setup
+    options: Options
+    method: str
+    progress: Progress
+    warn: Callable[[str], None]
+    device: Device | None = None  # a calibrated one, or what the GPU is
+    farm: Farm | None = None
+
+    async def run(self, subjects: Sequence[Subject], folder: Path) -> Tuned:
+        torch.set_num_threads(1)
+        gpu = self.device if self.device and not self.device.is_cpu else None
+        with (
+            tempfile.TemporaryDirectory(prefix="cdmpp-") as scratch,
+            open_store(Path(scratch, "trials.db"), create=True) as store,
+        ):
+            async with Session(
+                self.setup, self.options, store, lambda *_: None, self.warn, gpu, self.farm
+            ).profiler() as profiler:
+                assert isinstance(backend := profiler.backend, TvmBackend)
+                database = open_database(folder, backend.target)
+                device = self.device or calibrated_for(backend.host, self.setup) or profiler.device
+                model = CostModel(device, method=self.method)
+                searches = await tune(subjects, profiler, database, model, self.options.trials, self.progress)
+        return Tuned(searches, profiler, device)
