@@ -44,6 +44,6 @@ def model_schedules(
     if picker:
         estimator = choose_estimator(picker, "tvm")
         for task in untuned:
-            picks = estimator.scheduled_on_cpu(task, describe.workload(task, "fp32"), picker)
-            traces |= {task.key: trace_text(pick.program.tir()) for pick in picks if pick.program}
+            for pick in estimator.scheduled_on_cpu(task, describe.workload(task, "fp32"), picker):
+                traces[task.key] = trace_text(pick.program.tir()) if pick.program else ""
     return Schedules(traces, len(untuned), len(tasks))

@@ -20,10 +20,15 @@ _MEMBERS = 2  # A search waits for each update.
 _RECENT = 64  # measurements that together count as much as all before them
 
 
+def online_recipe(method: str) -> Recipe:
+    """Each update is one short phase."""
+    return Recipe(method, least_steps=20, most_steps=20, batch=96, phases=1)
+
+
 class OnlinePredictor:
     def __init__(self, predictor: Predictor, device: Device, method: str) -> None:
         self._predictor, self.device = predictor, device
-        self._recipe = Recipe(method, least_steps=20, most_steps=20, batch=96, phases=1, rate=0.2)
+        self._recipe = online_recipe(method)
         self.sources = source_devices(shipped_for(device), head_of("tvm", device))
         self.members: list[Network] = []
         self.asts: list[CompactAst] = []
