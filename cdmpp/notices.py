@@ -33,7 +33,8 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
         threads = f" with {setup.get('threads')} thread{'s' * (setup.get('threads') != 1)}" * precision.device.is_cpu
         yield f"It was calibrated under {host.get('library')} on the provider {setup.get('provider')}{threads}."
     elif calibration:
-        yield f"It is {calibration.about.get('base')}, corrected by whole-model times ({calibration.error.get('records', 0):.0f})."
+        count = int(calibration.error.get("records", 0))
+        yield f"It is {calibration.about.get('base')}, corrected by {count} whole-model time{'s' * (count != 1)}."
     if estimator.measured(precision.device) and run.unmeasured_share >= _WORTH_SAYING:
         yield (
             f"{run.unmeasured_share:.0%} of the time is in kinds of kernel, or dtypes, that were not measured on this"

@@ -14,8 +14,8 @@ from cdmpp.predictor.loops import Access, Buffer, Leaf, Loop
 # docs/predictor.md says what each means. They are as many as a GPU's, so that one network reads either.
 _STORE_COLUMNS = (
     *("starts_nest", "parallel", "trips", "vector", "vector_pieces", "inner", "inner_reduces", "second"),
-    *("second_reduces", "depth", "unroll_limit", "unrolled", "operations", "selects", "reads", "reduction", "padding"),
-    *("repeats", "totals", "rolled_totals", "chain", "tile_loads", "streamed_reads", "gathered_reads", "ragged_reads"),
+    *("second_reduces", "calls", "unroll_limit", "unrolled", "operations", "selects", "reads", "reduction", "padding"),
+    *("divisions", "totals", "rolled_totals", "chain", "tile_loads", "streamed_reads", "gathered_reads", "ragged_reads"),
     *(
         "split_loops",
         "local_bytes",
@@ -101,7 +101,7 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage]) -> list[float]:
         ]
 
     moving = [read for read in reads if read.steps(inner)]
-    streamed = [read for read in moving if cover(read.steps(inner))[1] >= 0.99 * read.unique(inner) > 1]
+    streamed = [read for read in moving if cover(read.steps(inner))[1] >= 0.99 * _trips(inner)]
     footprints = [sum(walk.line_bytes(loops[:depth]) for walk in walks) for depth in range(len(loops) + 1)]
     largest = sorted(reads, key=lambda read: (read not in moving, -round(read.unique(loops))))[: len(ACCESSES) - 1]
     return [
@@ -110,7 +110,7 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage]) -> list[float]:
         vector,
         (vector % _LANES).bit_count(),
         *(figure for at in (inner, second) for figure in (_trips(at), any(loop in reducing for loop in at))),
-        len(loops),
+        leaf.calls,
         leaf.unroll,
         unrolled,
         leaf.operations,
@@ -118,7 +118,7 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage]) -> list[float]:
         len(reads),
         _trips(reducing),
         max(0, _trips(loops) / (prod(moves.values()) * _trips(reducing)) - 1),
-        _trips(loops) / prod(leaf.write.buffer.shape),
+        leaf.divisions,
         _trips(tile),
         _trips(tile) > unrolled * vector,
         _trips(chain),

@@ -16,6 +16,7 @@ _KINDS = {
     int(tirx.ForKind.PARALLEL): "parallel",
 }
 _CALL_OPERATIONS = 4  # an exponential and the like run at a quarter of the rate
+_INSTRUCTIONS = ("if_then_else", "sqrt", "rsqrt", "fabs", "floor", "ceil", "round", "nearbyint", "isnan")
 _UNROLL = "pragma_auto_unroll_max_step"
 
 
@@ -76,7 +77,7 @@ class _Reader:
 
     def _store(self, stmt: tirx.BufferStore, loops: tuple[Loop, ...], unroll: int) -> Leaf:
         write, reads, operations, selects = self._access(stmt.buffer, stmt.indices), dict[Buffer, Access](), 0, False
-        pending = [stmt.value]
+        pending, calls, divisions = [stmt.value], 0, 0
         while pending:
             value = pending.pop()
             if isinstance(value, ir.TensorLoad):
@@ -89,13 +90,14 @@ class _Reader:
                 choice = value.op.name.endswith(".if_then_else")
                 pending += reversed(list(value.args)[choice:])
                 selects, operations = selects or choice, operations + _CALL_OPERATIONS * (not choice)
+                calls += value.op.name.rpartition(".")[2] not in _INSTRUCTIONS
             elif isinstance(value, tirx.Cast):
                 pending.append(value.value)
             elif hasattr(value, "b"):
                 pending += [value.b, value.a]
-                operations += 1
+                operations, divisions = operations + 1, divisions + isinstance(value, tirx.Div)
         reads.pop(write.buffer, None)
-        return Leaf(loops, write, list(reads.values()), operations, selects, unroll)
+        return Leaf(loops, write, list(reads.values()), operations, selects, unroll, calls, divisions)
 
     def _access(self, source: Expr, indices: Iterable[Expr]) -> Access:
         if source not in self._buffers:

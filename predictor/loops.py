@@ -52,6 +52,8 @@ class Leaf(NamedTuple):
     operations: int  # on values, for each store; a multiply-add is two
     selects: bool  # it reads under a condition, as padding does
     unroll: int  # the most steps that TVM may unroll
+    calls: int = 0  # of the maths library, such as `exp`, among the operations
+    divisions: int = 0
 
 
 def divided(index: Index, divisor: float) -> tuple[list[Digit], list[Digit]]:

@@ -137,9 +137,8 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
     saved = saving.save(folder, device, estimator.runtime, calibration, files)
     for timing, before_us, _ in rows:
         if not 1 / _FAR_OFF < (ratio := timing.latency_us / before_us) < _FAR_OFF:
-            warn(
-                f"Line {timing.line} is {format_number(ratio)} times the estimate for {base.name}. Check its unit and batch."
-            )
+            times = f"{format_number(ratio)} times the estimate for {base.name}"
+            warn(f"Line {timing.line} is {times}. Check its unit and its batch.")
     return device, estimator.runtime, saved, rows
 
 

@@ -1,5 +1,6 @@
 """Tune tasks on this machine or on a farm, into a MetaSchedule database."""
 
+import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,16 +43,14 @@ class Tuner:
     async def run(self, subjects: Sequence[Subject], folder: Path) -> Tuned:
         torch.set_num_threads(1)
         gpu = self.device if self.device and not self.device.is_cpu else None
-        with (
-            tempfile.TemporaryDirectory(prefix="cdmpp-") as scratch,
-            open_store(Path(scratch, "trials.db"), create=True) as store,
-        ):
-            async with Session(
-                self.setup, self.options, store, lambda *_: None, self.warn, gpu, self.farm
-            ).profiler() as profiler:
-                assert isinstance(backend := profiler.backend, TvmBackend)
-                database = open_database(folder, backend.target)
-                device = self.device or calibrated_for(backend.host, self.setup) or profiler.device
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="cdmpp-"))
+            store = stack.enter_context(open_store(Path(scratch, "trials.db"), create=True))
+            session = Session(self.setup, self.options, store, lambda *_: None, self.warn, gpu, self.farm)
+            async with session.profiler() as profiler:
+                host = profiler.backend.host
+                database = open_database(folder, TvmBackend(self.setup, host).target)
+                device = self.device or calibrated_for(host, self.setup) or profiler.device
                 model = CostModel(device, method=self.method)
                 searches = await tune(subjects, profiler, database, model, self.options.trials, self.progress)
         return Tuned(searches, profiler, device)
