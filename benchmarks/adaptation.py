@@ -26,8 +26,8 @@ from cdmpp.profiler.splits import by_sampled_tasks, by_workload
 
 # The head, and the ends of the names of the source and of the target.
 CASES = {
-    "cpu-onnxruntime": ("onnxruntime", "-1x512", "-2x512"),
-    "cpu-tvm": ("tvm-cpu", "-1x512", "-2x512"),
+    "cpu-onnxruntime": ("onnxruntime", "-1x256", "-2x256"),
+    "cpu-tvm": ("tvm-cpu", "-1x256", "-2x256"),
     "k80-v100": ("tvm", "k80", "v100-sxm2-16gb"),
     "v100-mi50": ("tvm", "v100-sxm2-16gb", "mi50"),
 }

@@ -8,6 +8,8 @@ from cdmpp.predictor.schedule_costs import ScheduleCosts, Table
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.cpus import lanes_of
 
+SLOTS, RESOURCES = 4, 8
+
 _LEFT_OUT = ("trips", "l1_bytes", "l2_bytes", "l3_bytes", "parallel", "write.unique", "read1.unique", "read2.unique")
 _READ = [name for name in CPU_NAMES if name not in _LEFT_OUT and not name.endswith(".width")]
 _PORTS = 2  # for arithmetic, and as many for loads
@@ -16,8 +18,23 @@ _L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 32, 16
 _REGISTERS = 28  # for running totals, with 16 lanes. Narrower vectors have half as many.
 
 
-def leaf_costs(leaves: Floats, device: Device) -> tuple[Table, Table]:
-    """For each program and leaf: the time of each resource, and the features. `leaves` is padded with zeros."""
+def cpu_costs(leaves: Floats, device: Device) -> ScheduleCosts:
+    """`leaves` is programs by leaves by columns, padded with zeros.
+
+    The features are those of the SLOTS longest leaves in turn. Each begins with its RESOURCES' shares of the base.
+    """
+    padded = np.pad(leaves, [(0, 0), (0, max(0, SLOTS - leaves.shape[1])), (0, 0)])
+    times, features = _leaf_costs(padded, device)
+    order = np.argsort(-times.sum(-1), axis=1, kind="stable")[..., None]
+    times, features = np.take_along_axis(times, order, 1), np.take_along_axis(features, order[:, :SLOTS], 1)
+    base, (compute, *_, memory, launch) = times.sum((1, 2)), times.sum(1).T
+    times[:, SLOTS - 1] += times[:, SLOTS:].sum(1)
+    slots = np.concatenate([times[:, :SLOTS] / base[:, None, None], features], axis=-1)
+    return ScheduleCosts(launch, compute, memory, base, np.zeros(len(base)), slots.reshape(len(base), -1))
+
+
+def _leaf_costs(leaves: Floats, device: Device) -> tuple[Table, Table]:
+    """For each program and leaf: the time of each resource, and the features."""
 
     def column(name: str) -> Table:
         return np.asarray(np.exp2(leaves[..., CPU_NAMES.index(name)], dtype=np.float64) - 1)
@@ -63,4 +80,3 @@ def leaf_costs(leaves: Floats, device: Device) -> tuple[Table, Table]:
     return times, np.concatenate([shares, np.stack([*np.log(figures), whole, *sizes], axis=-1)], axis=-1)
 
 
-def cpu_costs(): ...

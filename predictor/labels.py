@@ -6,11 +6,11 @@ from scipy import stats
 from torch import Tensor, nn
 
 from cdmpp.errors import DataError
+from cdmpp.predictor.cpu_costs import RESOURCES
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.schedule_costs import Limits
 
-# Of the norm over the resources: 1 adds their times, and infinity would take the longest.
-_SHARPNESS = {"tvm": 4, "tvm-cpu": 1}
+_SHARPNESS = 4  # of the norm over the resources: 1 would add their times, and infinity take the longest
 
 
 class Label(nn.Module):
@@ -33,17 +33,22 @@ class ByResource(Label):
 
     width = len(Limits._fields) + 1
 
-    def __init__(self, sharpness: float) -> None:
-        super().__init__()
-        self.sharpness = sharpness
-
     def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
         times = task[..., : self.width].clamp(min=1e-6).log() + outputs
-        running = (self.sharpness * times[..., :-1]).logsumexp(-1) / self.sharpness
+        running = (_SHARPNESS * times[..., :-1]).logsumexp(-1) / _SHARPNESS
         return torch.stack([running, times[..., -1]], dim=-1).logsumexp(-1)
 
     def strain(self, outputs: Tensor) -> Tensor:
         return nn.functional.smooth_l1_loss(outputs, torch.zeros_like(outputs), reduction="none", beta=0.5).mean(-1)
+
+
+class ByLeaf(ByResource):
+    """A CPU runs its leaves in turn. So each leaf has factors of its own, and all the times add up."""
+
+    width = RESOURCES
+
+    def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
+        return (task[..., : self.width].clamp(min=1e-9).log() + outputs).flatten(-2).logsumexp(-1)
 
 
 class Ratio(Label):
@@ -73,6 +78,8 @@ class BoxCox(Label):
 
 
 def label_transform(name: str, samples: Samples) -> Label:
-    if name == "resources" and samples.inputs.runtime in _SHARPNESS:
-        return ByResource(_SHARPNESS[samples.inputs.runtime])
+    if samples.inputs.runtime == "tvm-cpu":
+        return ByLeaf()
+    if name == "resources" and samples.inputs.runtime == "tvm":
+        return ByResource()
     return BoxCox(samples) if name == "box-cox" else Ratio(to_roofline=name == "roofline")

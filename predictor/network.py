@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cdmpp.predictor.compact_ast import COLUMNS, Floats
+from cdmpp.predictor.cpu_costs import RESOURCES, SLOTS
 from cdmpp.predictor.labels import label_transform
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
@@ -73,9 +74,10 @@ class Head(nn.Module):
         self.settings, self.task_columns = settings, inputs.task.shape[1]
         on_gpu = inputs.runtime in ("vendor", "tvm")
         self.task_noise = settings.task_noise if on_gpu else settings.cpu_task_noise
-        self.scale_task, self.scale_device = _Scale(inputs.task), _Scale(inputs.device)
+        table = self._table(inputs.task)
+        self.scale_task, self.scale_device = _Scale(table), _Scale(inputs.device)
         self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
-        self.task_encoder = _mlp(self.task_columns, hidden, hidden)
+        self.task_encoder = _mlp(table.shape[1], hidden, hidden)
         self.device_encoder = _mlp(inputs.device.shape[1], width, hidden)
         self.norm = nn.LayerNorm(hidden)
         self.label = label_transform(settings.label, samples)
@@ -85,21 +87,44 @@ class Head(nn.Module):
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The two outputs and the label's strain along a last axis, and the code that they were decoded from.
 
-        All but `program` may have a further leading axis, of variants of the same programs.
+        In training, all but `program` have a further leading axis, of variants of the same programs.
         """
-        scaled = self.scale_task(task[..., : self.task_columns])
+        code = self._code(program, task[..., : self.task_columns], device)
+        outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
+        return torch.stack([self.label(outputs, task, scales), margin[..., 0], self.label.strain(outputs)], -1), code
+
+    def _table(self, task: Floats) -> Floats:
+        """The rows that the task encoder reads."""
+        return task
+
+    def _code(self, program: Tensor, task: Tensor, device: Tensor) -> Tensor:
+        scaled = self.scale_task(task)
         if self.training:
-            scaled = scaled + self.task_noise * torch.randn(scaled.shape[-2:])
+            scaled = scaled + self.task_noise * torch.randn(scaled.shape[1:])
         code = program + self.task_encoder(scaled)
         if self.settings.device_encoder:
             device = self.scale_device(device)
             if self.training:
                 # There are only a few dozen devices. Blurred, they cannot be recognised in place of being understood.
-                device = device + self.settings.device_noise * torch.randn(device.shape[-2:])
+                device = device + self.settings.device_noise * torch.randn(device.shape[1:])
             code = code + self.device_encoder(device)
-        code = self.norm(code)
-        outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
-        return torch.stack([self.label(outputs, task, scales), margin[..., 0], self.label.strain(outputs)], -1), code
+        return self.norm(code)  # type: ignore[no-any-return]
+
+
+class LeafHead(Head):
+    """For schedules on a CPU. Each of the longest leaves is encoded and decoded by itself, with the same weights."""
+
+    def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        slots = task[..., : self.task_columns].unflatten(-1, (SLOTS, -1))
+        codes = self._code(program[..., None, :], slots[..., RESOURCES:], device[..., None, :])
+        outputs, margin = self.decoder(codes).split(self.label.width, dim=-1)
+        shares = slots[..., :RESOURCES].sum(-1)
+        means = ((figure * shares).sum(-1) for figure in (margin[..., 0], self.label.strain(outputs)))
+        return torch.stack([self.label(outputs, slots, scales), *means], -1), (codes * shares[..., None]).sum(-2)
+
+    def _table(self, task: Floats) -> Floats:
+        slots = task.reshape(len(task) * SLOTS, -1)
+        return slots[slots[:, :RESOURCES].any(axis=1), RESOURCES:]
 
 
 class Network(nn.Module):
@@ -109,7 +134,9 @@ class Network(nn.Module):
         self.scale_leaves = _Scale(np.concatenate([s.inputs.leaves[s.inputs.positions > 0] for s in training]))
         self.embed = nn.Linear(COLUMNS, settings.width)
         self.layers = nn.ModuleList(_Layer(settings.width, settings.heads) for _ in range(settings.layers))
-        self.heads = nn.ModuleDict({samples.inputs.runtime: Head(samples, settings) for samples in training})
+        self.heads = nn.ModuleDict(
+            {s.inputs.runtime: (LeafHead if s.inputs.runtime == "tvm-cpu" else Head)(s, settings) for s in training}
+        )
 
     def head(self, runtime: str) -> Head:
         return self.heads[runtime]  # type: ignore[return-value]

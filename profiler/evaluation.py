@@ -61,14 +61,15 @@ def scorable(data: Dataset, skipped: Counter[str]) -> Dataset:
 
 
 def score_predictor(
-    predictor: Predictor, datasets: Sequence[Dataset], held_out_only: bool, skipped: Counter[str]
+    predictors: Sequence[Predictor], datasets: Sequence[Dataset], held_out_only: bool, skipped: Counter[str]
 ) -> list[Outcomes]:
     """A card lists no records. So a record counts as trained on if its device was, and its draw is on that side."""
     parts = []
     for data in datasets:
-        if not (entry := predictor.card["runtimes"].get(data.runtime)):
+        if not (predictor := next((x for x in predictors if data.runtime in x.runtimes), None)):
             skipped[f"the predictor has no basis for the {data.runtime} runtime"] += len(data)
             continue
+        entry = predictor.card["runtimes"][data.runtime]
         if held_out_only:
             # After a split by record, any workload may have been seen.
             unseen = (data.workload_draw >= TRAINED_BELOW) & (entry["split"] == "workload")

@@ -1,9 +1,11 @@
 """A whole store as one CSV table, and back. docs/store.md gives the columns."""
 
 import base64
+import contextlib
 import csv
 import functools
 import json
+import lzma
 import math
 import re
 import sys
@@ -11,11 +13,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, BinaryIO
 
 from cdmpp.errors import DataError, DeviceError
 from cdmpp.predictor.workload import WIDTH, parse_shape, shape_key
 from cdmpp.profiler.csv_reader import Table
+from cdmpp.profiler.csv_writer import write_csv
 from cdmpp.profiler.packing import pack_text, unpack_text
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Store, Trial, digest, read_spec, write_spec
 from cdmpp.profiler.tally import SkipError, Tally
@@ -33,10 +36,18 @@ COLUMNS = (
 )
 # A spreadsheet would round these, or take them for dates or formulas. Behind this mark they are text.
 _ID_MARK, _TEXT_MARK = "x", "'"
+_HEX_MARK = "h"
+_EMPTY = re.compile(r"^( +)(\S.*[\[{]|[\[{])(?=[\]}],?$)", re.MULTILINE)
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 
-def export_rows(store: Store) -> Iterator[dict[str, object]]:
+def write_compressed(store: Store, file: BinaryIO, preset: int = 6) -> None:
+    """As xz. The definitions are left open, since they have much in common that packing each alone would hide."""
+    with lzma.open(file, "wt", encoding="utf-8", newline="", preset=preset) as text:
+        write_csv(export_rows(store, packed=False), text)
+
+
+def export_rows(store: Store, *, packed: bool = True) -> Iterator[dict[str, object]]:
     """A workload's definition and a device's spec stand only in the first row that has them."""
     written: set[object] = set()
     tables: list[Iterator[Record]] = [store.measurements(), store.imported_schedules(), store.trials()]
@@ -54,7 +65,7 @@ def export_rows(store: Store) -> Iterator[dict[str, object]]:
             if isinstance(record, Measurement):
                 row["shape"] = shape_key(record.shape)
             else:
-                row["definition"] = "" if record.workload in written else _packed(record.workload)
+                row["definition"] = "" if record.workload in written else (_packed if packed else _open)(record.workload)
                 row["workload"], row["repeats_us"] = _id(_digest(record.workload)), json.dumps(record.repeats_us)
                 written.add(record.workload)
             if isinstance(record, Trial):
@@ -100,9 +111,9 @@ class _Reader:
                     name = _text(cells["device"])
                     self._devices[name] = read_spec(cells["spec"], name)
                 if cells["definition"]:
-                    workload = unpack_text(base64.b64decode(cells["definition"].removeprefix(_ID_MARK)))
+                    workload = _read_definition(cells["definition"])
                     self._workloads[_id(digest(workload))] = workload
-            except (ValueError, TypeError, AttributeError, zlib.error, DeviceError):
+            except (ValueError, TypeError, AttributeError, RecursionError, zlib.error, DeviceError):
                 continue  # The rows that need it are skipped, and say so.
         self._readers: dict[str, Callable[[str], object]] = {
             **dict.fromkeys(["id", "series"], _read_id),
@@ -159,6 +170,27 @@ def _read_id(cell: str) -> int:
 
 def _packed(workload: str) -> str:
     return _ID_MARK + base64.b64encode(pack_text(workload)).decode()
+
+
+def _open(workload: str) -> str:
+    """The JSON inside a MetaSchedule definition, or the bytes of an ONNX model in hex. Packed if neither is exact."""
+    with contextlib.suppress(ValueError, RecursionError):
+        data = base64.b64decode(workload)
+        graph = json.loads(data[8:]) if data[8:9] == b"{" else None
+        cell = json.dumps(graph, separators=(",", ":")).replace('"', "'") if graph else _HEX_MARK + data.hex()
+        if _read_definition(cell) == workload:
+            return cell
+    return _packed(workload)
+
+
+def _read_definition(cell: str) -> str:
+    if cell.startswith("{"):
+        indented = json.dumps(json.loads(cell.replace("'", '"')), indent=2)
+        text = _EMPTY.sub(r"\1\2\n\1", indented).encode()  # as TVM writes it
+        return base64.b64encode(len(text).to_bytes(8, "little") + text).decode()
+    if cell.startswith(_HEX_MARK):
+        return base64.b64encode(bytes.fromhex(cell[1:])).decode()
+    return unpack_text(base64.b64decode(cell.removeprefix(_ID_MARK)))
 
 
 def _text(cell: str) -> str:

@@ -1,11 +1,13 @@
 import json
 import os
+import shutil
 
 import jsonschema
 import pytest
 from click.testing import CliRunner
 
 from cdmpp.cli import main
+from cdmpp.zoo.calibrated import devices_folder
 from helpers import ROOT
 
 STAGES = ("Importing", "Choosing", "Featurising", "Training", "Measuring", "Confirming", "Calibrating", "Tuning")
@@ -18,6 +20,13 @@ def _own_home(tmp_path_factory):
         patch.setenv("COLUMNS", "80")
         patch.setenv("PYTHONPATH", str(ROOT / "tests/support"), prepend=os.pathsep)  # for worker processes
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_named_devices(_own_home):
+    folder = devices_folder()
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

@@ -69,6 +69,7 @@ def test_wheel_holds_one_package_with_its_data(tmp_path):
     names = zipfile.ZipFile(next((source / "dist").iterdir())).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"cdmpp"}
     wanted = ["zoo/predictor/network.onnx", "zoo/predictor/card.json", "zoo/devices/t4.toml", "schemas/estimate.json"]
+    wanted += ["zoo/cpu_predictor/network.onnx", "profiler/calibrating/rounds.py", "profiler/tuning/search.py"]
     assert {
         f"cdmpp/{name}" for name in [*wanted, "e2e/fuse.py", "profiler/measuring/serve.py", "commands/train.py"]
     } <= set(names)

@@ -60,7 +60,7 @@ def evaluate(
 
     With both --predictor and --split workload, only workloads that the predictor's training held out are scored.
     """
-    from cdmpp.predictor.trained import Predictor, shipped_predictor
+    from cdmpp.predictor.trained import SHIPPED, SHIPPED_FOR_CPUS, Predictor, shipped_predictor
     from cdmpp.profiler.dataset import NOT_CHOSEN, load_datasets, stored_device
     from cdmpp.profiler.evaluation import MAYBE_TRAINED, joined, score_predictor
 
@@ -71,7 +71,8 @@ def evaluate(
         from cdmpp.plot import check_path, draw
 
         check_path(plot)
-    trained = None if afresh else shipped_predictor() if predictor is None else Predictor(Path(predictor))
+    trained = [shipped_predictor(SHIPPED), shipped_predictor(SHIPPED_FOR_CPUS)]
+    trained = [] if afresh else trained if predictor is None else [Predictor(Path(predictor))]
     name = None if device is None else stored_device(store, device) or find_device(device).name
     with progress_bars() as progress:
         only = None if afresh else name

@@ -15,9 +15,12 @@ from cdmpp.zoo.text import plain
 @store_option
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="The file to write.  [default: stdout]")
 def export(store: Path, out: Path | None) -> None:
-    """Write every record of a store as one CSV table, which `cdmpp import` reads back."""
+    """Write every record of a store as one CSV table, which `cdmpp import` reads back.
+
+    An --out that ends in .xz is compressed.
+    """
     from cdmpp.profiler.store import open_store
-    from cdmpp.profiler.store_csv import export_rows
+    from cdmpp.profiler.store_csv import export_rows, write_compressed
 
     with open_store(store) as live, live.snapshot() as opened:
         if not (count := len(opened)):
@@ -31,8 +34,12 @@ def export(store: Path, out: Path | None) -> None:
         target = out.resolve()
         partial = out if out.exists() and not out.is_file() else target.with_name(f".{target.name}.partial")
         try:
-            with partial.open("w", encoding="utf-8", newline="") as file:
-                write_csv(export_rows(opened), file)
+            if out.suffix.lower() == ".xz":
+                with partial.open("wb") as binary:
+                    write_compressed(opened, binary)
+            else:
+                with partial.open("w", encoding="utf-8", newline="") as file:
+                    write_csv(export_rows(opened), file)
             if partial != out:
                 partial.replace(target)
         except OSError as error:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import lzma
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +25,6 @@ from cdmpp.profiler.calibrating import saving
 from cdmpp.profiler.calibrating.learner import Learner
 from cdmpp.profiler.calibrating.rounds import Rounds
 from cdmpp.profiler.calibrating.whole_models import Prior, fit_constants, interval_of, measured_overheads, timed
-from cdmpp.profiler.csv_writer import write_csv
 from cdmpp.profiler.featurise import Progress
 from cdmpp.profiler.measuring.farm_client import Farm
 from cdmpp.profiler.measuring.host import Host, Setup, block_of
@@ -35,7 +33,7 @@ from cdmpp.profiler.measuring.profiler import Options, Profiler
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.store import Store, digest, open_store
-from cdmpp.profiler.store_csv import export_rows
+from cdmpp.profiler.store_csv import write_compressed
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.cpus import usable_cores
@@ -104,8 +102,8 @@ class Calibrator:
             )
             files = learner.files()
             calibration = self._in_context(calibration, device, files, rounds, profiler)
-            write_csv(export_rows(store), table := io.StringIO())
-            files[MEASUREMENTS_FILE] = lzma.compress(table.getvalue().encode(), preset=2)
+            write_compressed(store, table := io.BytesIO(), preset=1)
+            files[MEASUREMENTS_FILE] = table.getvalue()
             saved = saving.save(self.folder, device, self.setup.runtime, calibration, files)
         path.unlink(missing_ok=True)
         return device, saved

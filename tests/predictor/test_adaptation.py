@@ -9,7 +9,7 @@ import torch
 from timings import SMALL, quiet, schedule_records, schedules_of
 
 from cdmpp.predictor.cmd import central_moment_discrepancy
-from cdmpp.predictor.fit import _forward, fit
+from cdmpp.predictor.fit import fit, forward
 from cdmpp.predictor.task_sampling import sample_tasks
 from cdmpp.profiler.dataset import schedule_dataset
 from cdmpp.profiler.holdout import fine_tune, predict
@@ -28,7 +28,7 @@ def test_training_with_cmd_draws_the_codes_of_two_devices_together():
 
     def gap(weight):
         network = fit([source], replace(SMALL, cmd_weight=weight), seed=0, target=target).network
-        return central_moment_discrepancy(*(_forward(network, inputs)[1][0] for inputs in (source.inputs, target)))
+        return central_moment_discrepancy(*(forward(network, inputs)[1][0] for inputs in (source.inputs, target)))
 
     assert gap(1) < gap(0) / 2
 

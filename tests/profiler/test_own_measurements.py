@@ -53,7 +53,7 @@ def test_slow_pytorch_kernels_are_set_aside_in_this_source_only(slow, sound):
 
 
 def test_every_row_imports_and_is_physically_possible(tmp_path, cli_json):
-    cli_json("import", FOLDER, "--store", tmp_path / "own.db")
+    cli_json("import", FOLDER / "cdmpp", "--store", tmp_path / "own.db")
     with open_store(tmp_path / "own.db") as store:
         rows = list(store.measurements("vendor"))
         schedules = list(store.schedules())

@@ -75,7 +75,7 @@ def test_tvm_takes_its_schedules_from_a_store_or_warns(tmp_path, cli_json, refus
     cli_json("profile", path, "--store", store, "--trials", 2)
     command = "measure", path, "--seconds", 0.05, "--runtime", "tvm", "--store", store
     assert cli_json(*command, "--strict")["warnings"] == []
-    assert "1 of 1 tasks run a random schedule" in refusal(*command, "--batch", 2, "--strict")
+    assert "1 of 1 tasks run the predictor's pick" in refusal(*command, "--batch", 2, "--strict")
     assert "Use --runtime tvm" in refusal("measure", path, "--store", store)
 
 

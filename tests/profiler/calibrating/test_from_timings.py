@@ -1,0 +1,135 @@
+"""`cdmpp calibrate --from`. The times here are made up: they test the fit and the reading, and say nothing of accuracy."""
+
+import json
+import shutil
+
+import pytest
+
+import cdmpp
+from cdmpp.e2e.sizes import Sizes
+from cdmpp.profiler.calibrating.timings import read_timings
+from processes import products
+
+BASE = "jetson-agx-xavier"
+CASES = [("zoo:resnet18", 1), ("zoo:resnet18", 8), ("zoo:mobilenet_v2", 1), ("zoo:mobilenet_v2", 4), ("zoo:resnet18", 2)]
+CLEAN = "model,batch,dtype,latency_ms\nzoo:resnet18,1,fp16,2.5\nzoo:gpt2,8,fp32,1250.75\n"
+
+
+def estimate(model, device, batch):
+    return cdmpp.estimate(model, device, batch=batch, dtype="fp16")
+
+
+def slower(path, factors):
+    times = (factor * estimate(model, BASE, batch).latency_ms for (model, batch), factor in zip(CASES, factors, strict=False))
+    rows = (f"{model},{batch},fp16,{time:.4f}" for (model, batch), time in zip(CASES, times, strict=False))
+    path.write_text("\n".join(["model,batch,dtype,latency_ms", *rows]))
+    return path
+
+
+def test_five_times_correct_the_estimate_of_another_model(tmp_path, cli_json):
+    report = cli_json("calibrate", "My Board", "--base", BASE, "--from", slower(tmp_path / "t.csv", [1.6] * 5))
+    assert report["error_before"]["mape"] == pytest.approx(1 - 1 / 1.6, abs=1e-3) and report["error"]["mape"] < 0.04
+    before, after = (estimate("zoo:resnet50", device, 4) for device in (BASE, "my-board"))
+    assert after.latency_ms == pytest.approx(1.6 * before.latency_ms, rel=0.05)
+    assert (after.device, after.evidence) == ("my-board", "calibrated") and after.estimator_id != before.estimator_id
+    assert sum(kernel.latency_us for kernel in after.kernels) < 1e3 * after.latency_ms
+    assert "my-board" in [device["name"] for device in cli_json("devices")["devices"]]
+
+
+def test_an_odd_time_moves_little_and_is_not_scored_by_a_fit_that_saw_it(tmp_path, cli, cli_json):
+    command = "calibrate", "odd", "--base", BASE, "--from", slower(tmp_path / "t.csv", [1.2, 1.2, 1.2, 1.2, 12])
+    odd = cli_json(*command)["timings"][-1]
+    assert odd["left_out_ms"] == pytest.approx(odd["measured_ms"] / 10, rel=0.05)
+    assert estimate("zoo:resnet50", "odd", 1).latency_ms == pytest.approx(1.2 * estimate("zoo:resnet50", BASE, 1).latency_ms, rel=0.1)
+    assert "Line 6 is 12.0 times the estimate" in cli(*command).stderr
+
+
+def test_the_folder_serves_wherever_it_is_copied(tmp_path, cli_json):
+    cli_json("calibrate", "kept", "--base", BASE, "--from", slower(tmp_path / "t.csv", [2]), "--out", tmp_path / "a")
+    before = estimate("zoo:resnet18", tmp_path / "a", 1)
+    text = (tmp_path / "a/device.json").read_text()
+    assert str(tmp_path) not in text
+    shutil.move(tmp_path / "a", tmp_path / "b")
+    (tmp_path / "b/device.json").write_text(text, "utf-8-sig", newline="\r\n")  # as git may check it out
+    assert estimate("zoo:resnet18", tmp_path / "b", 1) == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data | {"format_version": 2}, "it has format 2; this cdmpp reads 1"),
+        (lambda data: data | {"runtimes": {"vendor": {}}}, "is damaged"),
+        (lambda data: data | {"runtimes": {"vendor": data["runtimes"]["vendor"] | {"predictor": "../x"}}}, "is damaged"),
+        (lambda data: [], "is damaged"),
+    ],
+)
+def test_a_damaged_or_newer_folder_is_refused_and_kept(tmp_path, cli_json, refusal, damage, message):
+    command = "calibrate", "kept", "--base", BASE, "--from", slower(tmp_path / "t.csv", [2]), "--out", tmp_path / "a"
+    cli_json(*command)
+    path = tmp_path / "a/device.json"
+    path.write_text(text := json.dumps(damage(json.loads(path.read_text()))))
+    assert message in refusal("estimate", "zoo:resnet18", "--device", tmp_path / "a")
+    assert message in refusal(*command) and path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";").replace(".", ",").encode(),
+        CLEAN.upper().encode(),
+        f"Times from trtexec\n\n{CLEAN},,,\n".replace("2.5", "2.5 ms").encode(),
+        b"Latency us,Precision,Batch size,Model\n2500,half,1,zoo:resnet18\n1250750,float32,8,zoo:gpt2",
+    ],
+)
+def test_a_table_as_people_save_it(tmp_path, data):
+    (tmp_path / "t.csv").write_bytes(data)
+    rows = [timing[2:] for timing in read_timings(tmp_path / "t.csv")]
+    assert rows == [("zoo:resnet18", Sizes(1), "fp16", 2500), ("zoo:gpt2", Sizes(8), "fp32", 1250750)]
+
+
+def test_paths_count_from_the_table_and_sizes_are_read(tmp_path):
+    products(tmp_path / "m.onnx", 1)
+    (tmp_path / "t.csv").write_text("model,latency_ms,dims,shapes\nm.onnx,1,seq = 8 past=4,x0:2x8")
+    (timing,) = read_timings(tmp_path / "t.csv")
+    assert (timing.model, timing.sizes) == (str(tmp_path / "m.onnx"), Sizes(None, {"seq": 8, "past": 4}, {"x0": [2, 8]}))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model,time\na,1", "needs a header with the columns model and latency_ms"),
+        ("model,latency_ms\n", "has no times"),
+        (CLEAN.replace("2.5", "0"), "line 2: latency_ms is '0'"),
+        (CLEAN.replace("2.5", "nan"), "line 2: latency_ms is 'nan'"),
+        (CLEAN.replace("2.5", '"2,500"'), "line 2: latency_ms is '2,500', which is not a clear number"),
+        (CLEAN.replace(",8,", ",1.5,"), "line 3: batch is '1.5'"),
+        (CLEAN.replace("fp32", "fp33"), "line 3: the dtype 'fp33'"),
+        (CLEAN.replace("zoo:resnet18", "gone.onnx"), "line 2: "),
+        (CLEAN.replace("2.5", "2,5"), "line 2: the number of cells"),
+        ("model,latency_ms,device\nzoo:gpt2,1,t4\nzoo:gpt2,2,l4", "several devices: l4, t4"),
+    ],
+)
+def test_a_bad_table_names_its_line_and_writes_nothing(tmp_path, refusal, text, message):
+    (tmp_path / "t.csv").write_text(text)
+    assert message in refusal("calibrate", "bad", "--base", BASE, "--from", tmp_path / "t.csv", "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a100"], "is a built-in device"),
+        (["../up"], "cannot name a device"),
+        (["x", "--from", "t.csv"], "--base and --from go together"),
+        (["x", "--from", "t.csv", "--base", "t4", "--minutes", 1], "--minutes applies to measuring"),
+        (["x", "--runtime", "vendor"], "cannot run a vendor's engine"),
+        (["x", "--batch", 2], "--batch applies to the models of --for"),
+        (["x", "--dtype", "int8"], "quantised kernels are not measured"),
+        (["x", "model.onnx"], "Models go after --for"),
+        (["x", "--out", __file__], "is not a folder that can be written"),
+    ],
+)
+def test_flags_that_cannot_apply(refusal, arguments, message):
+    assert message in refusal("calibrate", *arguments)
