@@ -55,7 +55,7 @@ def main() -> int:
             args.results.write_text(json.dumps(times))
 
     measured = np.array([times[f"{network} {batch}"] for network, batch in cases])
-    results = {device: [estimate(*case, device, args.runtime) for case in cases] for device in args.devices}
+    results = {device: [estimate(x, batch, device, args.runtime) for x, batch in cases] for device in args.devices}
     estimates = {device: np.array([[x.latency_ms] for x in column]) for device, column in results.items()}
     rows = (
         [network, str(batch), *(f"{time:.2f}" for time in measured[i])]
@@ -65,10 +65,8 @@ def main() -> int:
     print_table(["Network", "Batch", "First ms", "Second ms", *args.devices], rows)
     scores = {device: error_summary(column, measured) for device, column in estimates.items()}
     scores["measured against measured"] = error_summary(measured[:, ::-1], measured)
-    inside = {
-        device: f"{np.mean([x.interval_ms[0] <= t <= x.interval_ms[1] for x, ts in zip(column, measured, strict=True) for t in ts]):.0%}"
-        for device, column in results.items()
-    }
+    ranges = {device: np.array([x.interval_ms for x in column]) for device, column in results.items()}
+    inside = {name: f"{np.mean((x[:, :1] <= measured) & (measured <= x[:, 1:])):.0%}" for name, x in ranges.items()}
     figures = ("mape", "median_ape", "within_10", "within_20", "bias")
     rows = ([name, *percent(score, *figures), inside.get(name, "")] for name, score in scores.items())
     print_table(["", "MAPE", "Median", "In 10%", "In 20%", "Bias", "In interval"], rows)

@@ -72,12 +72,15 @@ def validate() -> int:
     return 0
 
 
+def _within(scores: np.ndarray) -> float:
+    return float(np.mean(scores[:, 1] <= TARGET_MAPE))
+
+
 def main() -> int:
     found = groups(lambda name: name == TESTED)
     scores = {source: errors(name, models, PRIOR, 100) for (source, name), models in found.items()}
     rows = (
-        [source, *(f"{x:.1%}" for x in (*table.mean(0), *np.quantile(table[:, 1], [0.1, 0.9])))]
-        + [f"{np.mean(table[:, 1] <= TARGET_MAPE):.0%}"]
+        [source, *(f"{x:.1%}" for x in (*table.mean(0), *np.quantile(table[:, 1], [0.1, 0.9]), _within(table)))]
         for source, table in scores.items()
     )
     print_table(["Source", "Before", "After", "Reported", "After, p10", "After, p90", "Draws within target"], rows)

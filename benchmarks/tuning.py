@@ -43,7 +43,7 @@ Result = tuple[float, int, float, str]  # its second, task, microseconds and tra
 def subjects(network: str) -> list[Subject]:
     """The shapes with the most arithmetic in the network."""
     (model,) = read_models([f"zoo:{network}"], Sizes(), None, SETUP)
-    work, first = Counter[Any](), {}
+    work, first = Counter[Any](), dict[Any, Any]()
     for task in fuse(model.graph, "tvm"):
         if task.kind in ("conv", "matmul"):
             work[nest := describe.shape_of(task).nest] += describe.macs(task)
@@ -130,7 +130,8 @@ def main() -> int:
     args, gains = parser.parse_args(), []
     args.folder.mkdir(parents=True, exist_ok=True)
     if args.only:
-        (args.folder / f"{'-'.join(args.only)}.json").write_text(json.dumps(search(*args.only, args.trials)))
+        side, network = args.only
+        (args.folder / f"{side}-{network}.json").write_text(json.dumps(search(side, network, args.trials)))
         return 0
     from schedule_data import verdict
 

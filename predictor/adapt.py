@@ -95,7 +95,7 @@ class _Reversed(torch.autograd.Function):
 
 def _domain_loss(critic: nn.Module, source: Tensor, target: Tensor, weight: float) -> Tensor:
     """The critic learns to tell the two devices' codes apart, and the encoders, through the reversal, to hide that."""
-    verdicts = [critic(_Reversed.apply(codes, weight)) for codes in (source, target)]
+    verdicts = [critic(_Reversed.apply(codes, weight)) for codes in (source, target)]  # type: ignore[no-untyped-call]
     return (nn.functional.softplus(-verdicts[0]).mean() + nn.functional.softplus(verdicts[1]).mean()) / 2
 
 

@@ -72,11 +72,18 @@ def _leaf_costs(leaves: Floats, device: Device) -> tuple[Table, Table]:
     launch = flag("starts_nest") * (_CALL_CYCLES + _FORK_CYCLES * forks) * cycle
     memory = column("unique_bytes") / (2 * device.bandwidth_gbs * 1e3)
     times = np.stack([*(part * share * cycle for part in cycles), memory, launch], axis=-1)
-    figures = (width, registers * lanes / width, pieces, totals, 0.1 + held, share * device.sm_count, reuse, 1 + scalars)
+    figures = (
+        width,
+        registers * lanes / width,
+        pieces,
+        totals,
+        0.1 + held,
+        share * device.sm_count,
+        reuse,
+        1 + scalars,
+    )
     whole = np.broadcast_to(np.log(1024 + column("unique_bytes").sum(1, keepdims=True)), trips.shape)
     shares = np.log(0.01 + times / times.sum(-1, keepdims=True).clip(min=1e-9))
     # Sizes that only say how large the task is would let the network recognise it.
     sizes = [leaves[..., CPU_NAMES.index(name)] for name in _READ]
     return times, np.concatenate([shares, np.stack([*np.log(figures), whole, *sizes], axis=-1)], axis=-1)
-
-

@@ -15,7 +15,16 @@ from cdmpp.predictor.loops import Access, Buffer, Leaf, Loop
 _STORE_COLUMNS = (
     *("starts_nest", "parallel", "trips", "vector", "vector_pieces", "inner", "inner_reduces", "second"),
     *("second_reduces", "calls", "unroll_limit", "unrolled", "operations", "selects", "reads", "reduction", "padding"),
-    *("divisions", "totals", "rolled_totals", "chain", "tile_loads", "streamed_reads", "gathered_reads", "ragged_reads"),
+    *(
+        "divisions",
+        "totals",
+        "rolled_totals",
+        "chain",
+        "tile_loads",
+        "streamed_reads",
+        "gathered_reads",
+        "ragged_reads",
+    ),
     *(
         "split_loops",
         "local_bytes",

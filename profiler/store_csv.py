@@ -4,6 +4,7 @@ import base64
 import contextlib
 import csv
 import functools
+import io
 import json
 import lzma
 import math
@@ -37,13 +38,13 @@ COLUMNS = (
 # A spreadsheet would round these, or take them for dates or formulas. Behind this mark they are text.
 _ID_MARK, _TEXT_MARK = "x", "'"
 _HEX_MARK = "h"
-_EMPTY = re.compile(r"^( +)(\S.*[\[{]|[\[{])(?=[\]}],?$)", re.MULTILINE)
+_JSON_MARKS = re.compile(r'("[^"]*"|[][{},])')
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def write_compressed(store: Store, file: BinaryIO, preset: int = 6) -> None:
     """As xz. The definitions are left open, since they have much in common that packing each alone would hide."""
-    with lzma.open(file, "wt", encoding="utf-8", newline="", preset=preset) as text:
+    with io.TextIOWrapper(lzma.LZMAFile(file, "w", preset=preset), "utf-8", newline="") as text:
         write_csv(export_rows(store, packed=False), text)
 
 
@@ -65,7 +66,9 @@ def export_rows(store: Store, *, packed: bool = True) -> Iterator[dict[str, obje
             if isinstance(record, Measurement):
                 row["shape"] = shape_key(record.shape)
             else:
-                row["definition"] = "" if record.workload in written else (_packed if packed else _open)(record.workload)
+                row["definition"] = (
+                    "" if record.workload in written else (_packed if packed else _open)(record.workload)
+                )
                 row["workload"], row["repeats_us"] = _id(_digest(record.workload)), json.dumps(record.repeats_us)
                 written.add(record.workload)
             if isinstance(record, Trial):
@@ -113,7 +116,7 @@ class _Reader:
                 if cells["definition"]:
                     workload = _read_definition(cells["definition"])
                     self._workloads[_id(digest(workload))] = workload
-            except (ValueError, TypeError, AttributeError, RecursionError, zlib.error, DeviceError):
+            except (ValueError, TypeError, AttributeError, zlib.error, DeviceError):
                 continue  # The rows that need it are skipped, and say so.
         self._readers: dict[str, Callable[[str], object]] = {
             **dict.fromkeys(["id", "series"], _read_id),
@@ -174,19 +177,32 @@ def _packed(workload: str) -> str:
 
 def _open(workload: str) -> str:
     """The JSON inside a MetaSchedule definition, or the bytes of an ONNX model in hex. Packed if neither is exact."""
-    with contextlib.suppress(ValueError, RecursionError):
+    with contextlib.suppress(ValueError):
         data = base64.b64decode(workload)
-        graph = json.loads(data[8:]) if data[8:9] == b"{" else None
-        cell = json.dumps(graph, separators=(",", ":")).replace('"', "'") if graph else _HEX_MARK + data.hex()
-        if _read_definition(cell) == workload:
+        is_json = data[8:9] == b"{"
+        cell = re.sub(r"\n *", "", data[8:].decode("ascii")).replace('"', "'") if is_json else _HEX_MARK + data.hex()
+        if cell.isprintable() and _read_definition(cell) == workload:
             return cell
     return _packed(workload)
 
 
+def _indented(graph: str) -> str:
+    """As TVM writes it."""
+    parts, depth = _JSON_MARKS.split(graph), 0
+    for i in range(1, len(parts), 2):
+        if (mark := parts[i]) in "]}":
+            depth -= 1
+            parts[i] = f"\n{'  ' * depth}{mark}"
+        elif mark in ",[{":
+            depth += mark != ","
+            is_empty = not parts[i + 1] and parts[i + 2 : i + 3] in (["]"], ["}"]) and mark != ","
+            parts[i] = mark if is_empty else f"{mark}\n{'  ' * depth}"
+    return "".join(parts)
+
+
 def _read_definition(cell: str) -> str:
     if cell.startswith("{"):
-        indented = json.dumps(json.loads(cell.replace("'", '"')), indent=2)
-        text = _EMPTY.sub(r"\1\2\n\1", indented).encode()  # as TVM writes it
+        text = _indented(cell.replace("'", '"')).encode()
         return base64.b64encode(len(text).to_bytes(8, "little") + text).decode()
     if cell.startswith(_HEX_MARK):
         return base64.b64encode(bytes.fromhex(cell[1:])).decode()

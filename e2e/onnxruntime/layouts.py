@@ -56,7 +56,7 @@ def _runs_blocked(part: Partition, group: Group, block: int, fed_blocks: bool) -
             return False
         if groups in (1, channels) and (groups == 1 or filters == channels):
             return channels % _ALIGNMENT == 0 or (groups == 1 and channels < block)
-        return channels // groups % block == 0 and filters // groups % block == 0
+        return not (channels // groups % block or filters // groups % block)
     if main.op in ("AveragePool", "MaxPool"):
         return channels % block == 0
     if main.source_op in ("GlobalAveragePool", "GlobalMaxPool"):

@@ -76,7 +76,9 @@ def _about(task: Task, block: int) -> dict[str, Any]:
 
 def about_task(model: onnx.ModelProto) -> dict[str, Any]:
     """What a stored task says of itself beside its operators."""
-    stated = next((json.loads(entry.value) for entry in model.metadata_props if entry.key == _ABOUT), {})
+    stated: dict[str, Any] = next(
+        (json.loads(entry.value) for entry in model.metadata_props if entry.key == _ABOUT), {}
+    )
     return {"kind": "", "layout": "", "in_blocks": []} | dict(stated)
 
 

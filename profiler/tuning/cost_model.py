@@ -1,5 +1,6 @@
 """The predictor as a MetaSchedule cost model."""
 
+import functools
 import os
 import zipfile
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class CostModel(ms.cost_model.PyCostModel):  # type: ignore[misc]
         if method not in METHODS:
             raise Error(f"Unknown method '{method}'. Choose from {', '.join(METHODS)}.")
         found = device if isinstance(device, Device) else find_device(device)
-        self._fresh = lambda: OnlinePredictor(choose_estimator(found, "tvm").predictor, found, method)
+        self._fresh = functools.partial(OnlinePredictor, choose_estimator(found, "tvm").predictor, found, method)
         self._online = self._fresh()
 
     def predict(self, context: Any, candidates: Sequence[Any]) -> Times:

@@ -31,7 +31,9 @@ def kernels(path):
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_pattern(tmp_path, name):
-    onnx.save(model(PATTERNS[name], k=(32, 32, 1, 1), grouped=(32, 4, 3, 3), w=(32, 16), bias=(16,)), tmp_path / "m.onnx")
+    onnx.save(
+        model(PATTERNS[name], k=(32, 32, 1, 1), grouped=(32, 4, 3, 3), w=(32, 16), bias=(16,)), tmp_path / "m.onnx"
+    )
     ours, theirs = kernels(tmp_path / "m.onnx")
     assert ours == theirs
 

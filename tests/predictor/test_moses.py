@@ -62,7 +62,10 @@ def test_the_ticket_is_the_weights_with_the_largest_product_with_their_gradient(
 
 
 def test_outside_the_ticket_weights_only_decay(members, target):
-    recipe, before = Recipe("moses", least_steps=10, most_steps=10, phases=1, transferable=0.2, decay=0), flat(members[0])
+    recipe, before = (
+        Recipe("moses", least_steps=10, most_steps=10, phases=1, transferable=0.2, decay=0),
+        flat(members[0]),
+    )
     still = flat(adapt(members[0], target, target.inputs, recipe, 0)) == before
     assert 0.78 < still.float().mean() < 0.85
     shrunk = (flat(adapt(members[0], target, target.inputs, replace(recipe, decay=10), 0)) / before)[still]
@@ -74,7 +77,9 @@ def test_the_adversary_reverses_the_gradient_for_the_encoders():
     critic.weight.data.fill_(1)
     _domain_loss(critic, codes[:1], codes[1:], 0.5).backward()
     # A step down the gradient sharpens the critic, and draws the two codes together.
-    assert critic.weight.grad < 0 and codes.grad[0] == pytest.approx(-0.25 * critic.weight.grad.item()) == -codes.grad[1]
+    assert (
+        critic.weight.grad < 0 and codes.grad[0] == pytest.approx(-0.25 * critic.weight.grad.item()) == -codes.grad[1]
+    )
 
 
 def test_measuring_stops_once_three_rounds_agree():

@@ -35,10 +35,18 @@ def test_it_writes_a_standard_database_that_goes_on_and_that_the_other_commands_
     assert (first["measured"], report["measured"], report["failed"]) == (8, 16, 0)
 
     records = ms.database.JSONDatabase(work_dir=str(folder)).get_all_tuning_records()
-    assert len({sampling.trace_text(record.as_measure_candidate().sch) + str(record.args_info) for record in records}) == 24
-    assert min(float(x.run_secs[0]) for x in records) * 1e6 == pytest.approx(min(x["best_us"] for x in report["tasks"]), abs=1e-3)
+    assert (
+        len({sampling.trace_text(record.as_measure_candidate().sch) + str(record.args_info) for record in records})
+        == 24
+    )
+    assert min(float(x.run_secs[0]) for x in records) * 1e6 == pytest.approx(
+        min(x["best_us"] for x in report["tasks"]), abs=1e-3
+    )
     assert {kernel.schedule for kernel in cdmpp.estimate(model, "cpu", database=folder).kernels} == {"database"}
-    assert cli_json("measure", model, "--database", folder, "--threads", 1, "--seconds", 0.05, "--strict")["runtime"] == "tvm"
+    assert (
+        cli_json("measure", model, "--database", folder, "--threads", 1, "--seconds", 0.05, "--strict")["runtime"]
+        == "tvm"
+    )
 
     path = folder / "database_tuning_record.json"
     path.write_text(other := path.read_text().replace('"num-cores":1', '"num-cores":64'))
@@ -70,7 +78,10 @@ def test_metaschedule_tunes_with_both(tmp_path, task):
             build, export = ms.builder.local_builder.default_build, ms.builder.local_builder.default_export
             return [ms.builder.BuilderResult(export(build(x.mod, x.target, None)), None) for x in inputs]
 
-    module, strategy = load_workload(definition_of(task)), ms.search_strategy.EvolutionarySearch(population_size=16, init_min_unmeasured=8)
+    module, strategy = (
+        load_workload(definition_of(task)),
+        ms.search_strategy.EvolutionarySearch(population_size=16, init_min_unmeasured=8),
+    )
     context = sampling.tune_context(module, TARGET, sampling.space_generator(TARGET), strategy, 1)
     database = ms.tune_tasks(
         tasks=[context],

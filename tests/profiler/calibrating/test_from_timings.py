@@ -11,7 +11,13 @@ from cdmpp.profiler.calibrating.timings import read_timings
 from processes import products
 
 BASE = "jetson-agx-xavier"
-CASES = [("zoo:resnet18", 1), ("zoo:resnet18", 8), ("zoo:mobilenet_v2", 1), ("zoo:mobilenet_v2", 4), ("zoo:resnet18", 2)]
+CASES = [
+    ("zoo:resnet18", 1),
+    ("zoo:resnet18", 8),
+    ("zoo:mobilenet_v2", 1),
+    ("zoo:mobilenet_v2", 4),
+    ("zoo:resnet18", 2),
+]
 CLEAN = "model,batch,dtype,latency_ms\nzoo:resnet18,1,fp16,2.5\nzoo:gpt2,8,fp32,1250.75\n"
 
 
@@ -20,7 +26,9 @@ def estimate(model, device, batch):
 
 
 def slower(path, factors):
-    times = (factor * estimate(model, BASE, batch).latency_ms for (model, batch), factor in zip(CASES, factors, strict=False))
+    times = (
+        factor * estimate(model, BASE, batch).latency_ms for (model, batch), factor in zip(CASES, factors, strict=False)
+    )
     rows = (f"{model},{batch},fp16,{time:.4f}" for (model, batch), time in zip(CASES, times, strict=False))
     path.write_text("\n".join(["model,batch,dtype,latency_ms", *rows]))
     return path
@@ -40,7 +48,9 @@ def test_an_odd_time_moves_little_and_is_not_scored_by_a_fit_that_saw_it(tmp_pat
     command = "calibrate", "odd", "--base", BASE, "--from", slower(tmp_path / "t.csv", [1.2, 1.2, 1.2, 1.2, 12])
     odd = cli_json(*command)["timings"][-1]
     assert odd["left_out_ms"] == pytest.approx(odd["measured_ms"] / 10, rel=0.05)
-    assert estimate("zoo:resnet50", "odd", 1).latency_ms == pytest.approx(1.2 * estimate("zoo:resnet50", BASE, 1).latency_ms, rel=0.1)
+    assert estimate("zoo:resnet50", "odd", 1).latency_ms == pytest.approx(
+        1.2 * estimate("zoo:resnet50", BASE, 1).latency_ms, rel=0.1
+    )
     assert "Line 6 is 12.0 times the estimate" in cli(*command).stderr
 
 
@@ -59,7 +69,10 @@ def test_the_folder_serves_wherever_it_is_copied(tmp_path, cli_json):
     [
         (lambda data: data | {"format_version": 2}, "it has format 2; this cdmpp reads 1"),
         (lambda data: data | {"runtimes": {"vendor": {}}}, "is damaged"),
-        (lambda data: data | {"runtimes": {"vendor": data["runtimes"]["vendor"] | {"predictor": "../x"}}}, "is damaged"),
+        (
+            lambda data: data | {"runtimes": {"vendor": data["runtimes"]["vendor"] | {"predictor": "../x"}}},
+            "is damaged",
+        ),
         (lambda data: [], "is damaged"),
     ],
 )
@@ -93,7 +106,10 @@ def test_paths_count_from_the_table_and_sizes_are_read(tmp_path):
     products(tmp_path / "m.onnx", 1)
     (tmp_path / "t.csv").write_text("model,latency_ms,dims,shapes\nm.onnx,1,seq = 8 past=4,x0:2x8")
     (timing,) = read_timings(tmp_path / "t.csv")
-    assert (timing.model, timing.sizes) == (str(tmp_path / "m.onnx"), Sizes(None, {"seq": 8, "past": 4}, {"x0": [2, 8]}))
+    assert (timing.model, timing.sizes) == (
+        str(tmp_path / "m.onnx"),
+        Sizes(None, {"seq": 8, "past": 4}, {"x0": [2, 8]}),
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,7 +129,9 @@ def test_paths_count_from_the_table_and_sizes_are_read(tmp_path):
 )
 def test_a_bad_table_names_its_line_and_writes_nothing(tmp_path, refusal, text, message):
     (tmp_path / "t.csv").write_text(text)
-    assert message in refusal("calibrate", "bad", "--base", BASE, "--from", tmp_path / "t.csv", "--out", tmp_path / "out")
+    assert message in refusal(
+        "calibrate", "bad", "--base", BASE, "--from", tmp_path / "t.csv", "--out", tmp_path / "out"
+    )
     assert not (tmp_path / "out").exists()
 
 

@@ -43,7 +43,9 @@ def test_it_records_what_ran_and_scores_what_it_held_back(calibrated, tmp_path, 
     learned = json.loads(card.read_text())["runtimes"]["onnxruntime"]["sources"]["profiled"]["rows"]
     assert learned + report["error"]["records"] == report["measured"]
     cli_json("import", card.with_name("measurements.csv.xz"), "--store", tmp_path / "s.db")
-    assert sum("8x8" in trial.description and "MatMul" in trial.description for trial in trials(tmp_path / "s.db").values())
+    assert sum(
+        "8x8" in trial.description and "MatMul" in trial.description for trial in trials(tmp_path / "s.db").values()
+    )
 
 
 def test_the_folder_estimates_without_torch_or_the_hardware(calibrated, tmp_path):
@@ -65,7 +67,9 @@ def test_measure_finds_the_calibration_of_this_machine(calibrated, cli_json):
     assert cli_json("devices", "box")["devices"][0]["calibrations"]["onnxruntime"]["setup"]["provider"] == "cpu"
 
 
-def test_an_interrupted_run_leaves_the_earlier_one_whole_and_its_measurements_count(calibrated, tmp_path, cli_json, monkeypatch):
+def test_an_interrupted_run_leaves_the_earlier_one_whole_and_its_measurements_count(
+    calibrated, tmp_path, cli_json, monkeypatch
+):
     folder = shutil.copytree(calibrated[0] / "box", tmp_path / "box")
     before, unfinished = contents(folder), cache_folder() / "calibrating"
 
@@ -108,7 +112,10 @@ def test_a_save_that_fails_leaves_the_earlier_one_whole(calibrated, tmp_path, mo
 def test_a_second_runtime_joins_the_first(calibrated, tmp_path, cli_json):
     folder, model = shutil.copytree(calibrated[0] / "box", tmp_path / "box"), calibrated[0] / "m.onnx"
     before = cdmpp.estimate(model, folder)
-    assert cli_json("calibrate", "box", *BRIEF, "--runtime", "tvm", "--method", "moses", "--out", folder)["method"] == "moses"
+    assert (
+        cli_json("calibrate", "box", *BRIEF, "--runtime", "tvm", "--method", "moses", "--out", folder)["method"]
+        == "moses"
+    )
     assert cdmpp.estimate(model, folder) == before
     result = cdmpp.estimate(model, folder, runtime="tvm")
     assert (result.evidence, {kernel.schedule for kernel in result.kernels}) == ("calibrated", {"candidate"})
@@ -129,4 +136,9 @@ def test_this_cpu_has_a_first_answer_that_is_marked(tmp_path, runtime):
 def test_kmeans_spreads_few_measurements_over_the_kinds_of_task():
     pool = list(pool_subjects(range(8), Setup("onnxruntime", "cpu", 1), None, 8))
     chosen = representatives(pool, 24, seed=0)
-    assert len(set(chosen)) == 24 and {subject.task.kind for subject in chosen} >= {"conv", "matmul", "rows", "pointwise"}
+    assert len(set(chosen)) == 24 and {subject.task.kind for subject in chosen} >= {
+        "conv",
+        "matmul",
+        "rows",
+        "pointwise",
+    }
