@@ -13,7 +13,7 @@ SLOTS, RESOURCES = 4, 8
 _LEFT_OUT = ("trips", "l1_bytes", "l2_bytes", "l3_bytes", "parallel", "write.unique", "read1.unique", "read2.unique")
 _READ = [name for name in CPU_NAMES if name not in _LEFT_OUT and not name.endswith(".width")]
 _PORTS = 2  # for arithmetic, and as many for loads
-_CALL_CYCLES, _FORK_CYCLES, _ADD_CYCLES, _LIBRARY_CYCLES = 300, 1500, 3, 10
+_CALL_CYCLES, _FORK_CYCLES, _ADD_CYCLES, _LIBRARY_CYCLES = 300, 1500, 3, 40
 _L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 32, 16
 _REGISTERS = 28  # for running totals, with 16 lanes. Narrower vectors have half as many.
 
@@ -65,7 +65,7 @@ def _leaf_costs(leaves: Floats, device: Device) -> tuple[Table, Table]:
         steps * column("tile_loads") * np.where(flag("streamed_reads"), np.sqrt(pieces), 1) / _PORTS,
         trips * scalars / reuse,
         trips / width * pieces * (1 - held + held / count("chain")),
-        trips * column("calls") * _LIBRARY_CYCLES,
+        trips * column("calls") * _LIBRARY_CYCLES / np.minimum(count("vector"), lanes),
         column("l1_bytes") / _L2_BYTES_PER_CYCLE + column("l2_bytes") / _L3_BYTES_PER_CYCLE,
     ]
     forks = (parallel > 1) * (device.sm_count > 1)

@@ -72,8 +72,7 @@ class Head(nn.Module):
         super().__init__()
         inputs, width, hidden = samples.inputs, settings.width, settings.hidden
         self.settings, self.task_columns = settings, inputs.task.shape[1]
-        on_gpu = inputs.runtime in ("vendor", "tvm")
-        self.task_noise = settings.task_noise if on_gpu else settings.cpu_task_noise
+        self.task_noise = settings.cpu_task_noise.get(inputs.runtime, settings.task_noise)
         table = self._table(inputs.task)
         self.scale_task, self.scale_device = _Scale(table), _Scale(inputs.device)
         self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))

@@ -25,10 +25,10 @@ class Settings:
     hidden: int = 128  # of the codes and the decoder
     device_noise: float = 0.2  # in training, in standard deviations of each figure
     task_noise: float = 0.1  # the same for the task's features
-    cpu_task_noise: float = 0.03
+    cpu_task_noise: dict[str, float] = field(default_factory=lambda: {"onnxruntime": 0.1, "tvm-cpu": 0.2})
     # For each runtime: the share of rows whose AST is hidden, and the error below which the loss is quadratic.
     program_dropout: dict[str, float] = field(
-        default_factory=lambda: {"vendor": 0.7, "tvm": 0.5, "onnxruntime": 0.0, "tvm-cpu": 0.5}
+        default_factory=lambda: {"vendor": 0.7, "tvm": 0.5, "onnxruntime": 0.0, "tvm-cpu": 0.9}
     )
     beta: dict[str, float] = field(
         default_factory=lambda: {"vendor": 0.1, "tvm": 0.02, "onnxruntime": 0.05, "tvm-cpu": 0.1}

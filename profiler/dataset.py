@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.estimator import reference_queries
-from cdmpp.e2e.programs import Scheduled
 from cdmpp.predictor.inputs import Inputs, Rows, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
 from cdmpp.predictor.samples import Samples, make_twins
@@ -19,7 +18,7 @@ from cdmpp.profiler.identity import Identity, draw, kernel_identity, schedule_id
 from cdmpp.profiler.selection import grouped, select_kernels, select_schedules, usable, workload_of
 from cdmpp.profiler.sources import has_overhead
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Trial, open_store
-from cdmpp.profiler.trial_data import featurised, identity_of
+from cdmpp.profiler.trial_data import featurised, identity_of, program_of
 from cdmpp.zoo.catalogue import Device
 
 Numbers = NDArray[np.int64]
@@ -79,21 +78,21 @@ def load_datasets(
     progress("Choosing measurements", 0, 1)
     with open_store(store) as opened:
         kernels, schedules = wanted(opened.measurements("vendor"), "vendor"), wanted(opened.schedules(), "tvm")
-        timed = [trial for trial in opened.trials() if trial.latency_us and trial.device.is_cpu]
+        timed = sorted((x for x in opened.trials() if x.latency_us and x.device.is_cpu), key=lambda trial: trial.id)
     kernels, dropped = usable(kernels)
     available = len(kernels) + len(schedules)
     kernels, schedules = select_kernels(kernels, budget, seed), select_schedules(schedules, budget, seed)
     dropped += Counter({NOT_CHOSEN: available - len(kernels) - len(schedules)})
     progress("Choosing measurements", 1, 1)
     datasets = [kernel_dataset(kernels, progress)] if kernels else []
-    if replayed := schedule_dataset(schedules, progress, dropped):
-        datasets.append(replayed)
-    for name in ("onnxruntime", "tvm"):
-        trials = sorted(wanted((trial for trial in timed if trial.runtime == name), name), key=lambda trial: trial.id)
-        dropped += Counter({NOT_CHOSEN: len(trials[budget:])})
-        if on_cpus := cpu_dataset(trials[:budget], progress, dropped):
-            datasets.append(on_cpus)
-    return datasets, dropped
+    calls, trials = (wanted((x for x in timed if x.runtime == name), name) for name in ("onnxruntime", "tvm"))
+    dropped += Counter({NOT_CHOSEN: len(calls[budget:]) + len(trials[budget:])})
+    others = (
+        schedule_dataset([row for row in schedules if not row.device.is_cpu], progress, dropped),
+        call_dataset(calls[:budget], progress, dropped),
+        schedule_dataset([*(row for row in schedules if row.device.is_cpu), *trials[:budget]], progress, dropped),
+    )
+    return [*datasets, *filter(None, others)], dropped
 
 
 def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
@@ -119,41 +118,34 @@ def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
     return _dataset(samples, rows, [workload for workload, _ in cases], identities, [str(row.id) for row in rows])
 
 
-def schedule_dataset(records: Sequence[ScheduleRecord], progress: Progress, dropped: Counter[str]) -> Dataset | None:
-    """Records that do not replay are counted in `dropped`."""
+def schedule_dataset(records: Sequence[ScheduleRecord | Trial], progress: Progress, dropped: Counter[str]) -> Dataset | None:
+    """They are all of GPUs, or all of CPUs. Records that do not replay are counted in `dropped`."""
     found, failures = featurise(map(program_of, records), progress)
     dropped.update(f"no replay: {failures[program]}" for program in map(program_of, records) if program in failures)
     rows = [row for row in records if program_of(row) in found]
     if not rows:
         return None
     asts, devices = [found[program_of(row)] for row in rows], [row.device for row in rows]
-    twins, speedup = make_twins(devices, lambda others: schedule_inputs(asts, others))
-    samples = Samples(
-        schedule_inputs(asts, devices),
-        latency_us=np.array([row.latency_us for row in rows]),
-        weight=_attention(_numbered((row.workload, row.device.name) for row in rows)),
-        harness=np.zeros(len(rows), np.int64),
-        overhead_limit_us=np.zeros(len(rows)),
-        twins=twins,
-        speedup=speedup,
-        harnesses=1,
-    )
-    identities = [schedule_identity(row.format, row.workload) for row in rows]
+    samples = Samples.of(schedule_inputs(asts, devices), np.array([row.latency_us for row in rows]))
+    if not devices[0].is_cpu:  # A CPU's figures are nominal, so a twin with others would mean nothing.
+        twins, speedup = make_twins(devices, lambda others: schedule_inputs(asts, others))
+        weight = _attention(_numbered((row.workload, row.device.name) for row in rows))
+        samples = replace(samples, weight=weight, twins=twins, speedup=speedup)
+    identities = [_identity(x) if isinstance(x, Trial) else schedule_identity(x.format, x.workload) for x in rows]
     return _dataset(samples, rows, [row.workload for row in rows], identities, [program_of(row).key for row in rows])
 
 
-def cpu_dataset(trials: Sequence[Trial], progress: Progress, dropped: Counter[str]) -> Dataset | None:
+def call_dataset(trials: Sequence[Trial], progress: Progress, dropped: Counter[str]) -> Dataset | None:
+    """Of ONNX Runtime's kernels on CPUs."""
     data = featurised(trials, progress, dropped)
-    if not (rows := data.trials):
+    if not data.trials:
         return None
-    identities = [Identity(*identity_of(row), draw(f"split {row.task}")) for row in rows]
-    return _dataset(
-        data.samples(), rows, [row.task for row in rows], identities, [row.task + row.schedule for row in rows]
-    )
+    tasks = [trial.task for trial in data.trials]
+    return _dataset(data.samples(), data.trials, tasks, list(map(_identity, data.trials)), tasks)
 
 
-def program_of(record: ScheduleRecord) -> Scheduled:
-    return Scheduled(record.format, record.workload, record.schedule)
+def _identity(trial: Trial) -> Identity:
+    return Identity(*identity_of(trial), draw(f"split {trial.task}"))
 
 
 def _dataset(

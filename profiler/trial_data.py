@@ -25,7 +25,7 @@ from cdmpp.predictor.trained import Predictor
 from cdmpp.predictor.workload import Workload, canonical
 from cdmpp.profiler.featurise import Progress, featurise
 from cdmpp.profiler.measuring.onnxruntime_backend import about_task
-from cdmpp.profiler.store import Trial
+from cdmpp.profiler.store import ScheduleRecord, Trial
 from cdmpp.zoo.catalogue import Device, by_name
 from cdmpp.zoo.cpus import nominal_cpu
 
@@ -71,8 +71,9 @@ def source_devices(predictor: Predictor, head: str) -> list[Device]:
     return [by_name()[name] for name in names if name in by_name()]
 
 
-def program_of(trial: Trial) -> Scheduled:
-    return Scheduled("metaschedule", trial.workload, trial.schedule, trial.device.is_cpu)
+def program_of(row: ScheduleRecord | Trial) -> Scheduled:
+    form = "metaschedule" if isinstance(row, Trial) else row.format
+    return Scheduled(form, row.workload, row.schedule, row.device.is_cpu)
 
 
 def identity_of(trial: Trial) -> tuple[str, str]:
