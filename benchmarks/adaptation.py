@@ -9,7 +9,6 @@ thread and the target two. `--validate` scores other workloads than the test's, 
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -53,12 +52,8 @@ def curves(data: Dataset, ends: tuple[str, ...], validating: bool) -> Iterator[l
     source = source.take(~np.isin(source.workload_draw, scored.workload_draw))
     start, recipes = source_network(source), {method: Recipe(method) for method in METHODS}
     if validating:
-        changes = [{"adversary": 0.1}, {"adversary": 0.0}, {"decay": 0.3}, {"rate": 0.3}]
-        recipes |= {f"moses, {change}": replace(Recipe("moses"), **change) for change in changes}  # type: ignore[arg-type]
-        recipes |= {
-            "finetune, rate 0.3": Recipe("finetune", rate=0.3),
-            "finetune, rate 0.03": Recipe("finetune", rate=0.03),
-        }
+        recipes |= {f"{name}, rate {rate}": Recipe(name, rate=rate) for name in METHODS for rate in (0.1, 0.6)}
+        recipes |= {f"moses, adversary {weight}": Recipe("moses", adversary=weight) for weight in (0, 0.1)}
 
     def error(network: Network) -> float:
         return error_summary(predicted([network], scored.samples.inputs).latency_us, scored.samples.latency_us)["mape"]

@@ -20,10 +20,10 @@ from schedule_data import print_table, verdict
 from cdmpp.commands.common import progress_bars, without_torch
 from cdmpp.errors import DataError
 from cdmpp.predictor.leaves import compact_ast
-from cdmpp.profiler.dataset import program_of
 from cdmpp.profiler.importing import find_inputs, import_inputs
 from cdmpp.profiler.selection import grouped
 from cdmpp.profiler.store import ScheduleRecord, open_store
+from cdmpp.profiler.trial_data import program_of
 
 LEAST_REPLAYED = 0.95
 _FAILED = 1e10  # the cost that TVM logs for a run that failed

@@ -9,9 +9,12 @@ from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.workload import MATRIX_KINDS, Workload
 from cdmpp.zoo.catalogue import Device
 
-# These are microseconds: of a whole run, of a run of one empty kernel, between two kernels, and for each MiB of weights
-# that has left the cache since the last run. Every other constant is the logarithm of a factor on a trait.
-CALL, ALONE, GAP, COLD = "call_us", "alone_us", "gap_us", "cold_us_per_mib"
+# These are microseconds. Every other constant is the logarithm of a factor on a trait.
+CALL = "call_us"  # of a whole run
+ALONE = "alone_us"  # of a run of one empty kernel
+GAP = "gap_us"  # between two kernels
+COPY = "copy_us"  # for each part of a concatenation, which the fusion rules take as free and an engine may not
+COLD = "cold_us_per_mib"  # of weights that have left the cache since the last run
 
 _CACHE_MIB = 16
 _LEAST_SHARE = 0.1  # of a kernel's time, that is left when the call around it is taken off
@@ -24,6 +27,7 @@ class Load(NamedTuple):
     latency_us: float
     traits: Mapping[str, float]
     cold_mib: float
+    copies: int
 
 
 def weight_mib(task: Task, work: Workload) -> float:
@@ -32,7 +36,11 @@ def weight_mib(task: Task, work: Workload) -> float:
     return min(stored, work.bytes) / 2**20
 
 
-def load_of(task: Task, work: Workload, latency_us: float, device: Device, model_mib: float) -> Load:
+def saved_copies(task: Task) -> int:
+    return sum(len(node.inputs) for node in task.nodes if node.op == "Concat")
+
+
+def load_of(task: Task, work: Workload, latency_us: float, device: Device, model_mib: float, copies: int) -> Load:
     roof, kind, own_mib = roofline(work, device), work.shape.kind, weight_mib(task, work)
     evicted = model_mib / (model_mib + _CACHE_MIB)
     traits = {
@@ -44,10 +52,10 @@ def load_of(task: Task, work: Workload, latency_us: float, device: Device, model
         "residual": float(task.kind == "conv" and sum(not task.tensors[x].constant for x in task.inputs) > 1),
     }
     # Weights that overflow the cache by themselves were cold in the kernel's own timing too.
-    return Load(latency_us, traits, evicted * own_mib * _CACHE_MIB / (own_mib + _CACHE_MIB))
+    return Load(latency_us, traits, evicted * own_mib * _CACHE_MIB / (own_mib + _CACHE_MIB), copies)
 
 
 def corrected_us(load: Load, constants: Mapping[str, float]) -> float:
     own = max(load.latency_us - constants.get(ALONE, 0), _LEAST_SHARE * load.latency_us)
     factor = math.exp(sum(constants.get(trait, 0) * value for trait, value in load.traits.items()))
-    return own * factor + constants.get(COLD, 0) * load.cold_mib
+    return own * factor + constants.get(COLD, 0) * load.cold_mib + constants.get(COPY, 0) * load.copies

@@ -1,11 +1,11 @@
 """The whole way from a graph to a timeline on one device."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e import describe
-from cdmpp.e2e.correction import CALL, GAP, Load, corrected_us, load_of, weight_mib
+from cdmpp.e2e.correction import CALL, GAP, Load, corrected_us, load_of, saved_copies, weight_mib
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.fuse import fuse
 from cdmpp.e2e.graph import Graph, Node, Tensor
@@ -32,6 +32,7 @@ class Step:
 @dataclass(frozen=True)
 class Timeline:
     steps: tuple[Step, ...]  # the kernels, in the order that they start
+    tasks: tuple[Task, ...]  # the views too
     latency_us: float
     interval_us: tuple[float, float]
     macs: int
@@ -51,10 +52,8 @@ def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeli
     flow = with_reorders(tasks, graph.outputs, block) if block else tasks
     prices = price(flow, precision, estimator)
     if constants:
-        times = (corrected_us(load, constants) for load in loads_of(prices, device))
-        prices = {
-            task: replace(cost, latency_us=time) for (task, cost), time in zip(prices.items(), times, strict=True)
-        }
+        loads = loads_of(flow, prices, device)
+        prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}
     gap = constants.get(GAP, device.launch_gap_us)
     spans = replay(flow, {task: cost.latency_us for task, cost in prices.items()}, gap)
     latency = max(span.end for span in spans.values()) + constants.get(CALL, 0)
@@ -73,6 +72,7 @@ def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeli
     (low, high), busiest = estimator.interval(device), work.most_common(1)[0][0]
     return Timeline(
         steps=tuple(Step(task, prices[task], span.start) for task, span in spans.items() if task in prices),
+        tasks=tuple(flow),
         latency_us=latency,
         interval_us=(latency * low, latency * high),
         macs=sum(macs.values()),
@@ -84,9 +84,15 @@ def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeli
     )
 
 
-def loads_of(prices: Mapping[Task, Price], device: Device) -> list[Load]:
+def loads_of(tasks: Iterable[Task], prices: Mapping[Task, Price], device: Device) -> dict[Task, Load]:
+    """`tasks` are in order, with the views. The copies that a view saves count for the kernel after it."""
     weights = sum(weight_mib(task, cost.workload) for task, cost in prices.items())
-    return [load_of(task, cost.workload, cost.latency_us, device, weights) for task, cost in prices.items()]
+    loads, copies = {}, 0
+    for task in tasks:
+        copies += saved_copies(task)
+        if cost := prices.get(task):
+            loads[task], copies = load_of(task, cost.workload, cost.latency_us, device, weights, copies), 0
+    return loads
 
 
 def _copying_outputs(graph: Graph) -> Graph:

@@ -28,7 +28,7 @@ class Recipe:
     least_steps: int = 30
     most_steps: int = 400
     batch: int = 256
-    rate: float = 0.1  # as a share of the rates in training
+    rate: float = 0.3  # as a share of the rates in training
     transferable: float = 0.5  # Moses: the share of the weights that learn
     decay: float = 0.03  # Moses: of the others, for each unit of the rate
     phases: int = 6  # Moses: how often the split is made anew

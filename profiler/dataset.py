@@ -118,7 +118,9 @@ def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
     return _dataset(samples, rows, [workload for workload, _ in cases], identities, [str(row.id) for row in rows])
 
 
-def schedule_dataset(records: Sequence[ScheduleRecord | Trial], progress: Progress, dropped: Counter[str]) -> Dataset | None:
+def schedule_dataset(
+    records: Sequence[ScheduleRecord | Trial], progress: Progress, dropped: Counter[str]
+) -> Dataset | None:
     """They are all of GPUs, or all of CPUs. Records that do not replay are counted in `dropped`."""
     found, failures = featurise(map(program_of, records), progress)
     dropped.update(f"no replay: {failures[program]}" for program in map(program_of, records) if program in failures)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv, MatMul, Pool, Rows
-from cdmpp.profiler.store import Measurement
+from cdmpp.profiler.store import PROFILED, Measurement
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ SOURCES = {
     "dlperf": Source("rai-project/dlperf", "88ce3475", "NCSA", True),
     "miopen": Source("ROCm/MIOpen", "2d1fd997", "MIT", False),
     "neusight": Source("sitar-lab/NeuSight", "6945927d", "MIT", True),
+    PROFILED: Source("cdmpp's profiler", "not stated", "the measurer's own", False),
     "roller": Source("microsoft/nnfusion", "a87b05c8", "MIT", False),
     "tinynas": Source("alibaba/lightweight-neural-architecture-search", "8ccaf889", "Apache-2.0", True),
     "triosim": Source("sarchlab/triosim", "3fb3c060", "MIT", False),

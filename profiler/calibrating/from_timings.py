@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdmpp.e2e.correction import CALL, GAP
+from cdmpp.e2e.correction import CALL, COPY, GAP
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.load import load
@@ -21,8 +21,8 @@ from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 
 # `benchmarks/from_timings.py --validate` compares other widths.
-PRIOR = Prior(noise=0.1, spreads={"all": 1.0, GAP: 1.0, CALL: 1.5}, others=0.25)
-_CALL_US = 20.0  # where the fit starts
+PRIOR = Prior(noise=0.15, spreads={"all": 0.5, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.25)
+_START_US = {CALL: 20.0, COPY: 0.3}
 _LEAST_INTERVAL = (0.87, 1.15)  # A few times cannot show that the error is any smaller.
 _FEWEST_FOR_INTERVAL = 3
 
@@ -41,7 +41,7 @@ def timed_model(timing: Timing, base: Device, estimator: Estimator) -> Timed:
 
 
 def fit_to_times(models: Sequence[Timed], base: Device, estimator: Estimator, prior: Prior = PRIOR) -> Fit:
-    return fit_constants(models, {GAP: base.launch_gap_us, CALL: _CALL_US, **estimator.correction}, prior)
+    return fit_constants(models, {GAP: base.launch_gap_us, **_START_US, **estimator.correction}, prior)
 
 
 def calibrate_from(

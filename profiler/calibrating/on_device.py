@@ -36,7 +36,6 @@ from cdmpp.profiler.store import Store, digest, open_store
 from cdmpp.profiler.store_csv import write_compressed
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.cpus import usable_cores
 
 MEASUREMENTS_FILE = "measurements.csv.xz"
 
@@ -60,7 +59,7 @@ class Calibrator:
 
     async def run(self, started: float, seconds: float) -> tuple[Device, Calibration]:
         """`started` is on the monotonic clock."""
-        torch.set_num_threads(min(len(usable_cores()), 4))
+        torch.set_num_threads(1)  # The network is too small for more to gain.
         # One at a time: the other cores, and the caches, are as free as they will be for a model.
         options = Options(_GPU_SCHEDULES if self.setup.runtime == "tvm" else 1, 1, _TIMEOUT_S)
 
@@ -86,6 +85,7 @@ class Calibrator:
                 "measured": len(learner.trials),
                 "failed": sum(trial.status != "ok" for trial in store.trials()),
                 "rounds": rounds.count,
+                "variations": rounds.variations,
                 "stopped": ending,
                 "error_before": learner.error(adapted=False),
                 "calibrated_at": datetime.now(UTC).isoformat(timespec="seconds"),

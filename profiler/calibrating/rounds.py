@@ -1,6 +1,7 @@
 """Measure in rounds, and adapt after each, until the time is spent or the predictions hold still."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeVar
@@ -21,7 +22,7 @@ from cdmpp.profiler.store import Store
 T = TypeVar("T")
 Ending = Literal["time", "steady"]
 
-STEADY = 0.01  # the coefficient of variation of the predictions over three rounds, below which measuring stops
+STEADY = 0.02  # the coefficient of variation of the predictions over three rounds, below which measuring stops
 _ROUNDS, _SHORTEST_ROUND_S = 8, 6
 _PROBING = 0.2  # the share of a round that goes to whole networks
 _LEAST_TASKS = 16  # in the first round, however short the time
@@ -40,6 +41,7 @@ class Rounds:
         # The user's own take three places in four, so that some tasks are always there to hold back.
         self._subjects = _mixed(iter(representatives(lacking, len(lacking), 0)), chosen_from(pool, 2 * _LEAST_TASKS))
         self._networks = probes.network_probes(dtype) if setup.runtime == "onnxruntime" else None
+        self.variations: list[float] = []
         self.probes: list[probes.Probe] = []
         self.chains = {length: probes.chain(length) for length in probes.CHAINS} if self._networks else {}
 
@@ -68,6 +70,7 @@ class Rounds:
             reserve = _SAVING_S + _MARGIN * (studied - start + learning * learner.ensemble_size)
             fixed = fixed or [learner.held_back.inputs]
             steadiness.add(learner.predict(fixed[0]).latency_us)
+            self.variations += [round(steadiness.variation, 4)] * math.isfinite(steadiness.variation)
             if steadiness.is_steady:
                 return "steady"
         return "time"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.e2e.correction import ALONE, CALL, COLD, GAP, Load, corrected_us
+from cdmpp.e2e.correction import ALONE, CALL, COLD, COPY, GAP, Load, corrected_us
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.pipeline import loads_of, timeline
@@ -15,7 +15,7 @@ from cdmpp.e2e.precision import Precision
 
 Vector = NDArray[np.float64]
 
-_TIMES = (CALL, GAP, COLD)  # They are fitted as logarithms, and so stay above zero.
+_TIMES = (CALL, GAP, COLD, COPY)  # They are fitted as logarithms, and so stay above zero.
 _STEPS = 25
 _DEGREES = 4  # of the Student's t that the errors are taken to follow, so that one odd time moves little
 
@@ -40,8 +40,9 @@ class Fit(NamedTuple):
 
 def timed(graph: Graph, precision: Precision, estimator: Estimator, measured_us: float) -> Timed:
     """The estimator's own correction is not applied."""
-    steps = timeline(graph, precision, estimator.uncorrected()).steps
-    return Timed(loads_of({step.task: step.price for step in steps}, precision.device), measured_us)
+    run = timeline(graph, precision, estimator.uncorrected())
+    loads = loads_of(run.tasks, {step.task: step.price for step in run.steps}, precision.device)
+    return Timed(list(loads.values()), measured_us)
 
 
 def total_us(loads: Sequence[Load], constants: Mapping[str, float]) -> float:
@@ -72,12 +73,12 @@ class _Problem:
 
     def __init__(self, models: Sequence[Timed], start: Mapping[str, float], traits: list[str], prior: Prior) -> None:
         loads = [load for model in models for load in model.loads]
-        warm = {name: value for name, value in start.items() if name != COLD}
+        warm = {name: value for name, value in start.items() if name not in _TIMES}
         self._own = np.array([corrected_us(load, warm) for load in loads])
         self._traits = np.array([[load.traits.get(trait, 0) for trait in traits] for load in loads])
         self._firsts = np.cumsum([0, *(len(model.loads) for model in models[:-1])])
-        counts = [(1, len(model.loads) - 1, sum(load.cold_mib for load in model.loads)) for model in models]
-        self._times = np.array(counts) * [start.get(name, 0) for name in _TIMES]
+        sums = np.add.reduceat([(1, load.cold_mib, load.copies) for load in loads], self._firsts)
+        self._times = np.column_stack([np.ones(len(models)), sums - (1, 0, 0)]) * [start.get(x, 0) for x in _TIMES]
         self._measured, self._noise = np.log([model.measured_us for model in models]), prior.noise
         spreads = [prior.spreads.get(x, prior.others) for x in traits] + [prior.spreads.get(x, 0) for x in _TIMES]
         self._stiffness = np.diag(np.maximum(spreads, 1e-6) ** -2.0)

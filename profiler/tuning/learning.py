@@ -22,7 +22,7 @@ _RECENT = 64  # measurements that together count as much as all before them
 
 def online_recipe(method: str) -> Recipe:
     """Each update is one short phase."""
-    return Recipe(method, least_steps=20, most_steps=20, batch=96, phases=1)
+    return Recipe(method, least_steps=20, most_steps=20, batch=96, rate=0.1, phases=1)
 
 
 class OnlinePredictor:

@@ -46,6 +46,7 @@ class TaskSearch:
         self.first_us: float | None = None
         self.exhausted, self.new, self.failed = False, 0, 0
         self._context: Any = None
+        self._bare = sampling.tune_context(module, self._target, None)  # for the cost model, until a search needs more
         records = [record for record in database.get_all_tuning_records() if record.workload.same_as(self._workload)]
         stored = [record.as_measure_candidate() for record in records]
         self._tried = {sampling.trace_text(candidate.sch) for candidate in stored}
@@ -89,7 +90,7 @@ class TaskSearch:
         if not self.best_us or latency < self.best_us:
             self.improvements.append(Improvement(time.monotonic(), latency, sampling.trace_text(best.sch)))
         results = [ms.runner.RunnerResult([latency / 1e6], None) for latency, _ in timed]
-        self._cost_model.update(None, [candidate for _, candidate in timed], results)
+        self._cost_model.update(self._bare, [candidate for _, candidate in timed], results)
 
     def _seeded(self) -> list[Any]:
         if self._tried or not self._profiler.device.is_cpu:
@@ -101,7 +102,8 @@ class TaskSearch:
         except DataError:
             return []
         candidates = [ms.MeasureCandidate(schedule, self._arguments) for schedule in schedules]
-        return [candidates[i] for i in (-self._cost_model.predict(None, candidates)).argsort(kind="stable")[:_SEEDED]]
+        rates = self._cost_model.predict(self._bare, candidates)
+        return [candidates[i] for i in (-rates).argsort(kind="stable")[:_SEEDED]]
 
     def _evolved(self) -> list[Any]:
         sketches, postprocs = sampling.design_space(self._definition, self._target)

@@ -5,9 +5,9 @@ from timings import schedules_of
 from cdmpp.e2e.schedules.sketches import workload_key
 from cdmpp.errors import DataError
 from cdmpp.predictor.workload import Conv, Workload
-from cdmpp.profiler.dataset import program_of
 from cdmpp.profiler.identity import schedule_identity
 from cdmpp.profiler.splits import by_device, by_record, by_sampled_tasks, by_workload
+from cdmpp.profiler.trial_data import program_of
 
 DEVICES = ("t4", "a100-sxm4-40gb", "a100-sxm4-80gb")
 

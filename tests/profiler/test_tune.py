@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import tvm
+from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import cdmpp
@@ -55,28 +56,26 @@ def test_it_writes_a_standard_database_that_goes_on_and_that_the_other_commands_
 
 def test_the_cost_model_learns_from_results_and_is_saved(tmp_path, task):
     candidates = [ms.MeasureCandidate(program.tir(), []) for program in seeded_programs(task, 1)]
-    model = CostModel("cpu")
-    before = model.predict(None, candidates)
+    model, context = CostModel("cpu"), sampling.tune_context(load_workload(definition_of(task)), TARGET, None)
+    before = model.predict(context, candidates)
     results = [ms.runner.RunnerResult([10e-6 / rate], None) for rate in before[:8]]  # invented: ten times as slow
-    model.update(None, candidates[:9], [*results, ms.runner.RunnerResult(None, "it crashed")])
-    assert np.median(before / model.predict(None, candidates)) == pytest.approx(10, rel=0.15)
+    model.update(context, candidates[:9], [*results, ms.runner.RunnerResult(None, "it crashed")])
+    assert np.median(before / model.predict(context, candidates)) == pytest.approx(10, rel=0.15)
     model.save(str(tmp_path / "model"))
     (other := CostModel("cpu")).load(str(tmp_path / "model"))
-    np.testing.assert_allclose(other.predict(None, candidates), model.predict(None, candidates), rtol=1e-5)
-    with pytest.raises(cdmpp.Error, match="not a saved cost model"):
+    np.testing.assert_allclose(other.predict(context, candidates), model.predict(context, candidates), rtol=1e-5)
+    with pytest.raises(RuntimeError, match="not a saved cost model"):
         other.load(str(tmp_path / "m.onnx"))
 
 
 def test_metaschedule_tunes_with_both(tmp_path, task):
-    from tvm.ir.utils import derived_object
-
     @derived_object
     class Builder(ms.builder.PyBuilder):
-        """LocalBuilder's own functions, without the processes that take long to start."""
+        """What LocalBuilder makes, without the processes that take long to start."""
 
         def build(self, inputs):
-            build, export = ms.builder.local_builder.default_build, ms.builder.local_builder.default_export
-            return [ms.builder.BuilderResult(export(build(x.mod, x.target, None)), None) for x in inputs]
+            built = (tvm.tirx.build(x.mod, target=x.target) for x in inputs)
+            return [ms.builder.BuilderResult(ms.builder.local_builder.default_export(x), None) for x in built]
 
     module, strategy = (
         load_workload(definition_of(task)),

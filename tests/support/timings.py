@@ -39,7 +39,7 @@ def schedule_records(device, shapes=SHAPES[65:], count=6, slowdown=2):
     asts = compact_asts(Scheduled("ansor", key, steps) for key in keys for steps in candidates(key, count))
     times = slowdown * schedule_inputs(list(asts.values()), [spec] * len(asts)).base_us
     return [
-        ScheduleRecord(digest(device + program.key), "mine", spec, *program, float(time), (float(time),))
+        ScheduleRecord(digest(device + program.key), "mine", spec, *program[:3], float(time), (float(time),))
         for program, time in zip(asts, times, strict=True)
     ]
 

@@ -40,7 +40,7 @@ def test_it_records_what_ran_and_scores_what_it_held_back(calibrated, tmp_path, 
     assert (report["runtime"], report["provider"], report["threads"]) == ("onnxruntime", "cpu", 1)
     assert 0 < report["error"]["records"] < report["measured"] and report["constants"]["call_us"] > 0
     (card,) = folder.glob("box/*/card.json")
-    learned = json.loads(card.read_text())["runtimes"]["onnxruntime"]["sources"]["profiled"]["rows"]
+    learned = json.loads(card.read_text())["runtimes"]["onnxruntime"]["sources"]["profile"]["rows"]
     assert learned + report["error"]["records"] == report["measured"]
     cli_json("import", card.with_name("measurements.csv.xz"), "--store", tmp_path / "s.db")
     assert sum(
