@@ -3,7 +3,7 @@
     python benchmarks/calibration.py RESULTS.json DEVICE... [--runtime onnxruntime] [--set test] [--networks NAME...]
 
 Every case is measured twice, a whole pass apart, on the first DEVICE's threads. An estimate is scored against each
-pass, and the two passes against each other are the noise floor. RESULTS.json keeps the times, so a run goes on where
+pass and against their mean. The two passes against each other are the noise floor. RESULTS.json keeps the times, so a run goes on where
 it stopped. The exit code is 1 if the first DEVICE misses the target.
 """
 
@@ -64,6 +64,7 @@ def main() -> int:
     )
     print_table(["Network", "Batch", "First ms", "Second ms", *args.devices], rows)
     scores = {device: error_summary(column, measured) for device, column in estimates.items()}
+    scores |= {f"{name}, to the mean": error_summary(x[:, 0], measured.mean(1)) for name, x in estimates.items()}
     scores["measured against measured"] = error_summary(measured[:, ::-1], measured)
     ranges = {device: np.array([x.interval_ms for x in column]) for device, column in results.items()}
     inside = {name: f"{np.mean((x[:, :1] <= measured) & (measured <= x[:, 1:])):.0%}" for name, x in ranges.items()}

@@ -20,7 +20,7 @@ from cdmpp.profiler.calibrating.whole_models import Fit, Prior, Timed, fit_const
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 
-# `benchmarks/from_timings.py --validate` compares other widths.
+# `benchmarks/from_timings.py --validate` compares other widths on devices that are no Jetsons.
 PRIOR = Prior(noise=0.15, spreads={"all": 0.5, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.25)
 _START_US = {CALL: 20.0, COPY: 0.3}
 _LEAST_INTERVAL = (0.87, 1.15)  # A few times cannot show that the error is any smaller.

@@ -1,8 +1,10 @@
 """A store as CSV, and back. The latencies here are made up: they test reading, and train nothing."""
 
+import base64
 import csv
 import io
 import json
+import lzma
 import re
 import sqlite3
 import subprocess
@@ -10,10 +12,12 @@ import sys
 
 import pytest
 
+from cdmpp.e2e.programs import definition_of
 from cdmpp.predictor.workload import Conv
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Trial, open_store
 from cdmpp.zoo.cpus import nominal_cpu
 from cdmpp.zoo.finding import find_device
+from helpers import kernels_of, model
 
 CONV = Conv(2, 8, (9, 10), (5, 10), (3, 1), (2, 1), 16, 4, (1, 1), 1)
 TIMED = Trial(
@@ -37,6 +41,18 @@ def store(tmp_path):
         opened.add_schedules([ScheduleRecord(2, "roller", t4, "ansor", "key", '[["SP",2,0]]', 3.5, (3.0, 4.0))])
         opened.add_trials([TIMED, FAILED])
     return tmp_path / "store.db"
+
+
+def test_an_xz_export_holds_every_kind_of_definition_exactly(store, tmp_path, cli, cli_json):
+    (task,) = kernels_of(model("g (float[4,8] x) => (float[4,8] y) { y = LeakyRelu<alpha=0.2>(x) }"))
+    odd = base64.b64encode(bytes(8) + b"{ it's no graph\n").decode()
+    with open_store(store, create=True) as opened:
+        opened.add_trials([TIMED._replace(id=i, workload=x) for i, x in enumerate([definition_of(task), "QUJD", odd])])
+    assert cli("export", "--store", store, "--out", tmp_path / "all.csv.xz").exit_code == 0
+    with lzma.open(tmp_path / "all.csv.xz", "rt") as file:
+        assert {row["definition"][:1] for row in csv.DictReader(file)} == {"", "{", "h", "x"}
+    cli_json("import", tmp_path / "all.csv.xz", "--store", tmp_path / "copy.db")
+    assert contents(tmp_path / "copy.db") == contents(store)
 
 
 def resaved(text, change=lambda rows: rows, separator=",", cell=str, encoding="utf-8"):

@@ -63,3 +63,10 @@ def test_every_row_imports_and_is_physically_possible(tmp_path, cli_json):
     assert not any(map(has_overhead, rows))
     assert all(row.latency_us > roofline(workload_of(row), row.device).floor for row in rows)
     assert {row.shape.kind for row in usable(rows)[0]} >= set(KINDS)
+
+
+def test_the_cpu_trials_import_and_are_those_of_the_shipped_predictor(tmp_path, cli_json):
+    assert cli_json("import", FOLDER / "cpu", "--store", tmp_path / "cpu.db")["records"] == 9372
+    report = cli_json("evaluate", "--store", tmp_path / "cpu.db", "--rows", 150)
+    assert set(report["breakdown"]["runtime"]) == {"onnxruntime", "tvm-cpu"}
+    assert report["breakdown"]["exposure"]["held out"]["median_ape"] < 0.3

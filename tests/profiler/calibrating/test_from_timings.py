@@ -6,8 +6,13 @@ import shutil
 import pytest
 
 import cdmpp
+from cdmpp.e2e.correction import Load
+from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.sizes import Sizes
+from cdmpp.profiler.calibrating.from_timings import fit_to_times
 from cdmpp.profiler.calibrating.timings import read_timings
+from cdmpp.profiler.calibrating.whole_models import Timed, total_us
+from cdmpp.zoo.finding import find_device
 from processes import products
 
 BASE = "jetson-agx-xavier"
@@ -151,3 +156,13 @@ def test_a_bad_table_names_its_line_and_writes_nothing(tmp_path, refusal, text, 
 )
 def test_flags_that_cannot_apply(refusal, arguments, message):
     assert message in refusal("calibrate", *arguments)
+
+
+def test_an_engine_that_copies_for_concatenations_is_learned():
+    def network(kernels, each_us, copies):
+        return Timed([Load(each_us, {"all": 1}, 0, copies)] * kernels, kernels * (each_us + 1.5 + 10 * copies))
+
+    base, unseen = find_device(BASE), network(200, 20, 8)
+    given = [network(20, 300, 0), network(50, 40, 0), network(100, 60, 0), network(30, 100, 0), network(120, 30, 4)]
+    constants = fit_to_times(given, base, choose_estimator(base)).constants
+    assert total_us(unseen.loads, constants) == pytest.approx(unseen.measured_us, rel=0.1)
