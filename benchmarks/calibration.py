@@ -3,8 +3,8 @@
     python benchmarks/calibration.py RESULTS.json DEVICE... [--runtime onnxruntime] [--set test] [--networks NAME...]
 
 Every case is measured twice, a whole pass apart, on the first DEVICE's threads. An estimate is scored against each
-pass and against their mean. The two passes against each other are the noise floor. RESULTS.json keeps the times, so a run goes on where
-it stopped. The exit code is 1 if the first DEVICE misses the target.
+pass and against their mean. The two passes against each other are the noise floor. RESULTS.json keeps the times, so a
+run goes on where it stopped. The exit code is 1 if the first DEVICE misses the target.
 """
 
 import argparse

@@ -78,6 +78,8 @@ def card_text(card: Mapping[str, Any]) -> str:
     errors = rows("errors", lambda e: [f"{e['records']:,}", f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"])
     devices = rows("devices", lambda d: ["; ".join(f"{kind} ({', '.join(of)})" for kind, of in d["rows"].items())])
     ranges = rows("interval", lambda factors: list(map(str, factors)))
+    dropped = [[reason, f"{count:,}"] for reason, count in card["dropped"].items()]
+    set_aside = "Rows that were set aside:\n\n" + _table(["Reason", "Rows"], dropped)
     splits = " and ".join(f"by {entry['split']} for `{runtime}`" for runtime, entry in runtimes)
     return f"""\
 # Predictor card
@@ -95,9 +97,7 @@ The measurements are the work of these projects. Rows are those in the training 
 
 {_table(["Runtime", "Source", "Project", "Version", "Licence", "Rows"], sources)}
 
-Rows that were set aside:
-
-{_table(["Reason", "Rows"], [[reason, f"{count:,}"] for reason, count in card["dropped"].items()])}
+{set_aside if dropped else "No row was set aside."}
 
 ## Error on single kernels
 

@@ -27,6 +27,7 @@ _ROUNDS, _SHORTEST_ROUND_S = 8, 6
 _PROBING = 0.2  # the share of a round that goes to whole networks
 _LEAST_TASKS = 16  # in the first round, however short the time
 _SAVING_S, _MARGIN = 2, 1.25  # of the time that is kept for the end
+_ENDING = 0.03  # the share of the budget that pricing the whole networks and writing the trials take
 
 
 class Rounds:
@@ -49,6 +50,7 @@ class Rounds:
         """`deadline` is on the monotonic clock. Enough is left of it to adapt the whole ensemble."""
         learner, steadiness, fixed = self._learner, Steadiness(STEADY), list[Inputs]()
         length, reserve, lag = max((deadline - time.monotonic()) / _ROUNDS, _SHORTEST_ROUND_S), 0.0, 0.0
+        deadline -= _ENDING * (deadline - time.monotonic())
         await self._confirm(list(self.chains.values()))
         while (left := deadline - time.monotonic() - reserve - lag) > _SHORTEST_ROUND_S / 3 or not learner.can_learn:
             is_last = self.count > 0 and left < 1.5 * length
