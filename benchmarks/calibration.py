@@ -2,9 +2,9 @@
 
     python benchmarks/calibration.py RESULTS.json DEVICE... [--runtime onnxruntime] [--set test] [--networks NAME...]
 
-Every case is measured twice, a whole pass apart, on the first DEVICE's threads. An estimate is scored against each
-pass and against their mean. The two passes against each other are the noise floor. RESULTS.json keeps the times, so a
-run goes on where it stopped. The exit code is 1 if the first DEVICE misses the target.
+Every case is measured once in each of several passes, on the first DEVICE's threads. An estimate is scored against
+each pass and against their mean. Each pass against the next is the noise floor. RESULTS.json keeps the times, so a run
+goes on where it stopped. The exit code is 1 if the first DEVICE misses the target.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from cdmpp.commands.common import without_torch
 from cdmpp.predictor.metrics import error_summary
 
 TARGETS = {"onnxruntime": 0.10, "tvm": 0.15}
-PASSES = 2
 
 
 def measure(network: str, batch: int, device: str, runtime: str) -> float:
@@ -46,26 +45,28 @@ def main() -> int:
     parser.add_argument("--set", choices=NETWORKS, default="test")
     parser.add_argument("--networks", nargs="+", help="in place of a set")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--passes", type=int, default=4)
     args = parser.parse_args()
     cases = list(itertools.product(args.networks or NETWORKS[args.set], args.batches))
     times = json.loads(args.results.read_text()) if args.results.exists() else {}
-    for number, (network, batch) in itertools.product(range(PASSES), cases):
+    for number, (network, batch) in itertools.product(range(args.passes), cases):
         if len(passes := times.setdefault(f"{network} {batch}", [])) <= number:
             passes.append(measure(network, batch, args.devices[0], args.runtime))
             args.results.write_text(json.dumps(times))
 
-    measured = np.array([times[f"{network} {batch}"] for network, batch in cases])
+    measured = np.array([times[f"{network} {batch}"][: args.passes] for network, batch in cases])
     results = {device: [estimate(x, batch, device, args.runtime) for x, batch in cases] for device in args.devices}
     estimates = {device: np.array([[x.latency_ms] for x in column]) for device, column in results.items()}
     rows = (
-        [network, str(batch), *(f"{time:.2f}" for time in measured[i])]
+        [network, str(batch), *(f"{of(measured[i]):.2f}" for of in (np.min, np.mean, np.max))]
         + [f"{column[i, 0] / measured[i].mean() - 1:+.0%}" for column in estimates.values()]
         for i, (network, batch) in enumerate(cases)
     )
-    print_table(["Network", "Batch", "First ms", "Second ms", *args.devices], rows)
+    print_table(["Network", "Batch", "Least ms", "Mean ms", "Most ms", *args.devices], rows)
     scores = {device: error_summary(column, measured) for device, column in estimates.items()}
     scores |= {f"{name}, to the mean": error_summary(x[:, 0], measured.mean(1)) for name, x in estimates.items()}
-    scores["measured against measured"] = error_summary(measured[:, ::-1], measured)
+    scores["measured against measured"] = error_summary(np.roll(measured, 1, 1), measured)
+    scores["odd passes against even, their means"] = error_summary(measured[:, ::2].mean(1), measured[:, 1::2].mean(1))
     ranges = {device: np.array([x.interval_ms for x in column]) for device, column in results.items()}
     inside = {name: f"{np.mean((x[:, :1] <= measured) & (measured <= x[:, 1:])):.0%}" for name, x in ranges.items()}
     figures = ("mape", "median_ape", "within_10", "within_20", "bias")

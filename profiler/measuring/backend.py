@@ -12,7 +12,7 @@ from cdmpp.profiler.measuring import nvidia
 from cdmpp.profiler.measuring.checking import Check, sketch, tolerance
 from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.operands import Array, Operand, arrays
-from cdmpp.profiler.measuring.timing import Budget, Timing, repeat
+from cdmpp.profiler.measuring.timing import WARM_UP, Budget, Timing, repeat
 
 _inputs = functools.lru_cache(2)(arrays)
 
@@ -33,7 +33,7 @@ Outcome = Timing | Failure
 class Program(NamedTuple):
     run: Callable[[int], float]  # makes some calls, waits for the device, and returns their seconds
     outputs: Callable[[], list[Array]]
-    by_host: bool = False  # timed by the host's clock even on a GPU, as the gaps between its kernels count
+    is_model: bool = False  # It is warmed up, and timed by the host's clock even on a GPU, as its gaps count.
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class Backend(ABC):
     def time(self, job: Job, budget: Budget) -> Outcome:
         clock = nvidia.kernel_clock() if self.setup.on_nvidia else None
         program = self.load(job.binary, _inputs(job.check.inputs), job.check.outputs)
-        run = functools.partial(clock.seconds, program.run) if clock and not program.by_host else program.run
+        run = functools.partial(clock.seconds, program.run) if clock and not program.is_model else program.run
+        if program.is_model:
+            repeat(run, WARM_UP)
         timing = repeat(run, budget)
         return Failure("wrong", fault) if (fault := job.check.fault(program.outputs())) else timing
 

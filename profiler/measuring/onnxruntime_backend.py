@@ -65,7 +65,7 @@ class OnnxRuntimeBackend(Backend):
         feeds |= {name: channel_blocks.into_blocks(image, block) for name, image in images.items()}
         program = load_model(self.setup, model, weights, feeds, wholly=True, lays_out=not layout)
         if layout not in ("blocked", "to-blocks"):
-            return program._replace(by_host=about["kind"] == "opaque")
+            return program._replace(is_model=about["kind"] == "opaque")
         (out,) = outputs
         return Program(program.run, lambda: [channel_blocks.out_of_blocks(program.outputs()[0], out.shape[1], block)])
 

@@ -21,6 +21,8 @@ class Budget(NamedTuple):
 
 QUICK = Budget(repeat_s=0.002, least_repeats=2, precision=0.01, most_s=0.03)
 CAREFUL = Budget(repeat_s=0.01, least_repeats=7, precision=0.005, most_s=0.2)
+# A whole model allocates and touches its memory over its first few runs.
+WARM_UP = Budget(repeat_s=0, least_repeats=3, precision=1, most_s=1, least_s=0.2)
 
 
 class Timing(NamedTuple):

@@ -19,12 +19,11 @@ from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.models import Model
 from cdmpp.profiler.measuring.onnxruntime_backend import load_model
 from cdmpp.profiler.measuring.operands import Array, Operand, arrays, operands_of
-from cdmpp.profiler.measuring.timing import Budget, Timing, repeat
+from cdmpp.profiler.measuring.timing import WARM_UP, Budget, Timing, repeat
 from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.measuring.workers import Worker, WorkerError
 from cdmpp.zoo.cpus import usable_cores
 
-_WARM_UP = Budget(repeat_s=0, least_repeats=3, precision=1, most_s=1, least_s=0.2)
 _REPEAT_S = 0.001
 
 
@@ -98,7 +97,7 @@ async def measure(plan: Plan, seconds: float, warn: Callable[[str], None]) -> Me
 def _measure(plan: Plan, seconds: float) -> Measured:
     """By the host's clock even on a GPU, since the gaps between its kernels are part of a model's latency."""
     program, origin, rewritten = plan.ready()
-    repeat(program.run, _WARM_UP)
+    repeat(program.run, WARM_UP)
     budget = Budget(_REPEAT_S, least_repeats=10, precision=0.005, most_s=5 * seconds, least_s=seconds)
     return Measured(repeat(program.run, budget), origin, rewritten)
 
