@@ -65,6 +65,9 @@ def main() -> int:
     print_table(["Network", "Batch", "Least ms", "Mean ms", "Most ms", *args.devices], rows)
     scores = {device: error_summary(column, measured) for device, column in estimates.items()}
     scores |= {f"{name}, to the mean": error_summary(x[:, 0], measured.mean(1)) for name, x in estimates.items()}
+    # Fitted on the scored times, so it is no accuracy. It is what a machine's change of pace does not explain.
+    levelled = (first := estimates[args.devices[0]][:, 0]) * np.median(measured.mean(1) / first)
+    scores[f"{args.devices[0]}, to the mean, less its bias"] = error_summary(levelled, measured.mean(1))
     scores["measured against measured"] = error_summary(np.roll(measured, 1, 1), measured)
     scores["odd passes against even, their means"] = error_summary(measured[:, ::2].mean(1), measured[:, 1::2].mean(1))
     ranges = {device: np.array([x.interval_ms for x in column]) for device, column in results.items()}

@@ -1,13 +1,19 @@
 """`cdmpp measure`, on this machine's CPU."""
 
+import time
+
 import numpy as np
 import onnx
 import pytest
 
 from cdmpp.e2e.sizes import Sizes
+from cdmpp.profiler.measuring.backend import Job, Program
+from cdmpp.profiler.measuring.checking import Check
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models
+from cdmpp.profiler.measuring.onnxruntime_backend import OnnxRuntimeBackend
 from cdmpp.profiler.measuring.operands import arrays, operands_of
+from cdmpp.profiler.measuring.timing import QUICK
 from cdmpp.profiler.measuring.whole_model import Plan
 from cdmpp.zoo import cnns
 from helpers import model, run_onnxruntime, with_random_weights
@@ -83,3 +89,15 @@ def test_a_model_that_the_runtime_cannot_run(tmp_path, refusal):
     onnx.save(model("g (float[4,8] x) => (float[4,8] y) { y = custom.Mystery(x) }"), tmp_path / "m.onnx")
     for runtime in ("onnxruntime", "tvm"):
         assert "Mystery" in refusal("measure", tmp_path / "m.onnx", "--runtime", runtime)
+
+
+def test_the_profiler_leaves_out_the_slow_first_runs_of_a_whole_model(monkeypatch):
+    reported, setup = [0.5, 0.5, 0.5], Setup("onnxruntime", "cpu", 1)
+
+    def run(calls):
+        time.sleep(0.02)
+        return calls * (reported.pop() if reported else 0.02)
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "load", lambda *_: Program(run, list, is_model=True))
+    timing = OnnxRuntimeBackend(setup, detect_host(setup, 1)).time(Job(b"", Check((), (), (), 0)), QUICK)
+    assert timing.latency_us == pytest.approx(20_000)
