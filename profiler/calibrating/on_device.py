@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,14 @@ from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.calibrating import saving
 from cdmpp.profiler.calibrating.learner import Learner
 from cdmpp.profiler.calibrating.rounds import Rounds
-from cdmpp.profiler.calibrating.whole_models import Prior, fit_constants, interval_of, measured_overheads, timed
+from cdmpp.profiler.calibrating.whole_models import (
+    Prior,
+    fit_constants,
+    interval_of,
+    measured_overheads,
+    summing_factor,
+    timed,
+)
 from cdmpp.profiler.featurise import Progress
 from cdmpp.profiler.measuring.farm_client import Farm
 from cdmpp.profiler.measuring.host import Host, Setup, block_of
@@ -101,7 +109,10 @@ class Calibrator:
                 about,
             )
             files = learner.files()
-            calibration = self._in_context(calibration, device, files, rounds, profiler)
+            if self.setup.runtime == "tvm":  # Whole networks take too long to compile.
+                calibration = _summed(calibration, learner)
+            else:
+                calibration = self._in_context(calibration, device, files, rounds, profiler)
             write_compressed(store, table := io.BytesIO(), preset=1)
             files[MEASUREMENTS_FILE] = table.getvalue()
             saved = saving.save(self.folder, device, self.setup.runtime, calibration, files)
@@ -153,3 +164,10 @@ class Calibrator:
         about: dict[str, Any] = {**calibration.about, "network_error": error_summary(fit.left_out_us, measured)}
         interval = interval_of(fit.left_out_us, measured) if len(models) >= _FEWEST_PROBES else calibration.interval
         return replace(calibration, correction=fit.constants, interval=interval, about=about)
+
+
+def _summed(calibration: Calibration, learner: Learner) -> Calibration:
+    estimated, measured = learner.predict(learner.held_back.inputs).latency_us, learner.held_back.latency_us
+    factor = summing_factor(estimated, measured)
+    correction = {"all": round(math.log(factor), 5)}
+    return replace(calibration, correction=correction, interval=interval_of(estimated * factor, measured))

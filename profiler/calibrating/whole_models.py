@@ -16,7 +16,7 @@ from cdmpp.e2e.precision import Precision
 Vector = NDArray[np.float64]
 
 _TIMES = (CALL, GAP, COLD, COPY)  # They are fitted as logarithms, and so stay above zero.
-_STEPS = 25
+_STEPS, _MOST_RATIO = 25, 10
 _DEGREES = 4  # of the Student's t that the errors are taken to follow, so that one odd time moves little
 
 
@@ -109,6 +109,15 @@ def measured_overheads(chains: Mapping[int, float], *, kernels_hold_call: bool) 
     (short, short_us), (long, long_us) = sorted(chains.items())
     gap = max(0.0, (long_us - short_us) / (long - short))
     return {CALL: short_us, ALONE: short_us * kernels_hold_call, GAP: gap}
+
+
+def summing_factor(estimated: Vector, measured: Vector) -> float:
+    """A prediction is a median, and a few kernels are far slower than that. So a model's sum needs a factor.
+
+    A longer kernel counts more, but by a root and up to a bound, so that no one kernel sets it.
+    """
+    ratios = np.clip(measured / estimated, 1 / _MOST_RATIO, _MOST_RATIO)
+    return float(np.average(ratios, weights=np.sqrt(estimated)))
 
 
 def interval_of(estimated: Vector, measured: Vector, least: tuple[float, float] = (1, 1)) -> tuple[float, float]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cdmpp
@@ -16,6 +17,7 @@ from cdmpp.errors import DeviceError
 from cdmpp.profiler.calibrating import rounds, saving
 from cdmpp.profiler.calibrating.choosing import representatives
 from cdmpp.profiler.calibrating.pool import pool_subjects
+from cdmpp.profiler.calibrating.whole_models import summing_factor
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.zoo.calibrated import devices_folder, read_calibrated
 from processes import Command, eventually, products, trials
@@ -142,3 +144,8 @@ def test_kmeans_spreads_few_measurements_over_the_kinds_of_task():
         "rows",
         "pointwise",
     }
+
+
+@pytest.mark.parametrize(("slowest", "factor"), [(1, 1), (4, 1.3), (1000, 1.9)])
+def test_a_few_slow_kernels_raise_the_sum_but_no_one_sets_it(slowest, factor):
+    assert summing_factor(np.full(10, 50.0), 50.0 * np.array([1] * 9 + [slowest])) == pytest.approx(factor)
