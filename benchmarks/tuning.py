@@ -54,7 +54,7 @@ def subjects(network: str) -> list[Subject]:
 def search(side: str, network: str, trials: int) -> dict[str, Any]:
     tasks = subjects(network)
     if side == "stock":
-        sys.modules["torch"] = None  # type: ignore[assignment]
+        import xgboost  # noqa: F401  # before the clock starts
         from stock_tuning import Stock
 
         from cdmpp.e2e.schedules.traces import load_workload
@@ -138,7 +138,8 @@ def main() -> int:
     for network in NETWORKS:
         paths = {side: args.folder / f"{side}-{network}.json" for side in SIDES}
         for side in (side for side in SIDES if not paths[side].exists()):
-            subprocess.run([sys.executable, *sys.argv, "--only", side, network], check=True, stdout=subprocess.DEVNULL)
+            with paths[side].with_suffix(".log").open("w") as log:
+                subprocess.run([sys.executable, *sys.argv, "--only", side, network], check=True, stdout=log, stderr=log)
         gains.append(compare(network, {side: json.loads(paths[side].read_text()) for side in SIDES}))
     in_time, in_latency = (geometric_mean(column) if all(column) else 0 for column in zip(*gains, strict=True))
     print(f"{in_time:.2f} times sooner at stock's final latency, and {in_latency:.2f} times quicker at equal time.")

@@ -51,9 +51,13 @@ def applied(definition: str, sketch: Any, postprocs: Sequence[Any], seed: int) -
 def tune_context(module: Any, target: str, generator: Any, strategy: Any = None, threads: int = 1) -> Any:
     """TuneContext's own constructor registers every intrinsic of every target, which takes most of a minute."""
     context, parts = ms.TuneContext.__new__(ms.TuneContext), (module, tvm.target.Target(target), generator, strategy)
-    context.__init_handle_by_constructor__(ms._ffi_api.TuneContext, *parts, "main", threads, 1, None)
+    context.__init_handle_by_constructor__(ms._ffi_api.TuneContext, *parts, "main", threads, 1, _silent)
     ms._ffi_api.TuneContextInitialize(context)
     return context
+
+
+def _silent(*_: object) -> None:
+    """Without a logger, a search writes its every step to stderr."""
 
 
 def space_generator(target: str, dropped: Collection[str] = ()) -> Any:

@@ -26,7 +26,7 @@ def task(tmp_path):
     return next(iter(fuse(graph_of(onnx.load(products(tmp_path / "m.onnx", 1))), "tvm")))
 
 
-def test_it_writes_a_standard_database_that_goes_on_and_that_the_other_commands_use(tmp_path, cli_json, refusal):
+def test_it_writes_a_standard_database_that_goes_on_and_that_the_other_commands_use(tmp_path, cli_json, refusal, capfd):
     model, folder = products(tmp_path / "m.onnx", 2), tmp_path / "db"
     command = "tune", model, "--database", folder, "--threads", 1
     first = cli_json(*command, "--trials", 4)
@@ -34,6 +34,7 @@ def test_it_writes_a_standard_database_that_goes_on_and_that_the_other_commands_
         file.write('[0,[[["GetSBl')  # as a kill leaves it
     report = cli_json(*command, "--trials", 12)
     assert (first["measured"], report["measured"], report["failed"]) == (8, 16, 0)
+    assert "evolutionary_search" not in capfd.readouterr().err
 
     records = ms.database.JSONDatabase(work_dir=str(folder)).get_all_tuning_records()
     assert (
