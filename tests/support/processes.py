@@ -18,8 +18,8 @@ from helpers import model
 
 
 def products(path, count):
-    """A model whose tasks are small matrix products, each of another width."""
-    nodes = " ".join(f"m{i} = MatMul(x{i}, w{i}) x{i + 1} = Relu(m{i})" for i in range(count))
+    """A model whose tasks are small matrix products, each of another width, under every runtime's fusions."""
+    nodes = " ".join(f"m{i} = Gemm(x{i}, w{i}) x{i + 1} = Relu(m{i})" for i in range(count))
     weights = {f"w{i}": (8 + 4 * i, 12 + 4 * i) for i in range(count)}
     onnx.save(model(f"g (float[8,8] x0) => (float[8,N] x{count}) {{ {nodes} }}", **weights), path)
     return path

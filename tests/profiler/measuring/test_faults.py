@@ -45,8 +45,7 @@ def test_a_candidate_that_crashes_hangs_or_is_wrong_is_recorded_and_the_run_goes
     before = psutil.Process().children()
     profile_with(Faulty, store, 1, 9)
     assert not profile_with(Faulty, store, 1, 9).measured
-    with open_store(store) as opened:
-        assert len(list(opened.schedules())) == 4
+    assert sum(trial.status == "ok" and trial.latency_us > 0 for trial in trials(store).values()) == 4
     failed = {trial.schedule: trial for trial in trials(store).values() if trial.status != "ok"}
     assert [failed[fault].status for fault in FAULTS.values()] == ["crash", "timeout", "wrong", "wrong", "build"]
     causes = ["Segmentation fault", "within 4 s", "off the reference", "never written", "no such program"]

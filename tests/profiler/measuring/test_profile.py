@@ -61,7 +61,9 @@ def test_onnxruntime_times_each_distinct_task_of_several_models_once(saved, tmp_
     )
     store = tmp_path / "store.db"
     report = cli_json("profile", saved(CNN), text, "--dim", "seq=9", "--store", store, "--runtime", "onnxruntime")
-    assert [task["description"] for task in report["tasks"]] == [
+    described = [task["description"] for task in report["tasks"]]
+    # Whether images are kept in blocks of channels depends on the CPU.
+    assert [text.removesuffix(", blocked") for text in described if not text.endswith("-blocks")] == [
         "Conv+Relu 1x4x12x12, 8x4x3x3 to 1x8x12x12 float32",
         "Softmax 1x8x12x12 to 1x8x12x12 float32",
         *["Softmax 2x9 to 2x9 float32"] * 2,
