@@ -65,7 +65,7 @@ class Table:
 
 def parse_table(data: bytes, key_column: str) -> Table | None:
     """The table whose header has `key_column`, or None if the data has no such header."""
-    text = unicodedata.normalize("NFKC", decode(data))
+    text = unicodedata.normalize("NFKC", decode(data).replace("\0", ""))
     for number, line in enumerate(itertools.islice(io.StringIO(text), _HEADER_WITHIN), 1):
         for separator in ",;\t|" if key_column in _column(line) else "":
             columns = tuple(map(_column, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))

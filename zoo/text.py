@@ -1,6 +1,7 @@
 """Text files as editors and spreadsheets save them."""
 
 import codecs
+import os
 import re
 
 
@@ -14,6 +15,15 @@ def decode(data: bytes) -> str:
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
     return re.sub("\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+
+
+def file_name(text: str) -> str:
+    """A path that was written in a text file, as this system spells it. In an ASCII locale, names are taken as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode())
+    return text
 
 
 def plain(text: str) -> str:

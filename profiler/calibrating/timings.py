@@ -10,6 +10,7 @@ from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DataError, suggestion
 from cdmpp.profiler.csv_reader import Table, parse_table
 from cdmpp.zoo.catalogue import DTYPES
+from cdmpp.zoo.text import file_name
 
 _TIME_COLUMNS = {"latency_ms": 1e3, "latency_us": 1.0}
 _MODEL_COLUMNS = ("file", "model")  # Where a table has both, the second is only a label.
@@ -82,7 +83,7 @@ def _timing(table: Table, line: int, cells: dict[str, str], folder: Path) -> Tim
     )
     if dtype and (dtype := _DTYPE_NAMES.get(dtype.lower(), dtype.lower())) not in DTYPES:
         raise DataError(f"the dtype '{dtype}' is not one of {', '.join(DTYPES)}.{suggestion(dtype, DTYPES)}")
-    return Timing(line, written, _located(written, folder), Sizes(batch, dims, shapes), dtype or None, time)
+    return Timing(line, written, _located(file_name(written), folder), Sizes(batch, dims, shapes), dtype or None, time)
 
 
 def _pairs(cell: str, mark: str, column: str, example: str) -> Iterator[tuple[str, str]]:

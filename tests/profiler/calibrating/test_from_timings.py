@@ -13,7 +13,7 @@ from cdmpp.profiler.calibrating.from_timings import fit_to_times
 from cdmpp.profiler.calibrating.timings import read_timings
 from cdmpp.profiler.calibrating.whole_models import Timed, total_us
 from cdmpp.zoo.finding import find_device
-from processes import products
+from processes import Command, products
 
 BASE = "jetson-agx-xavier"
 CASES = [
@@ -166,3 +166,12 @@ def test_an_engine_that_copies_for_concatenations_is_learned():
     given = [network(20, 300, 0), network(50, 40, 0), network(100, 60, 0), network(30, 100, 0), network(120, 30, 4)]
     constants = fit_to_times(given, base, choose_estimator(base)).constants
     assert total_us(unseen.loads, constants) == pytest.approx(unseen.measured_us, rel=0.1)
+
+
+def test_a_padded_name_with_accents_is_found_in_an_ascii_locale(tmp_path, monkeypatch):
+    products(tmp_path / "modèle.onnx", 2)
+    (table := tmp_path / "t.csv").write_text("model,batch,latency_ms\nmodèle.onnx\0,8,0.1\nzoo:resnet18,1,5\n", "utf-8")
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    with Command("calibrate", "board", "--base", BASE, "--from", table, "--format", "json") as run:
+        assert [row["model"] for row in run.json()["timings"]] == ["modèle.onnx", "zoo:resnet18"]
