@@ -18,7 +18,7 @@ def decode(data: bytes) -> str:
 
 
 def file_name(text: str) -> str:
-    """A path that was written in a text file, as this system spells it. In an ASCII locale, names are taken as UTF-8."""
+    """A path from a text file, as this system spells it. In an ASCII locale, names are taken as UTF-8."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
