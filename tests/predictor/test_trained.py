@@ -100,7 +100,7 @@ def test_the_card_credits_its_sources_and_matches_the_catalogue():
         assert all(source["licence"] != "not stated" for source in entry["sources"].values())
         gpus = [device for device in catalogue() if device.name in entry["devices"]]
         assert len(entry["devices"]) - len(gpus) == (runtime == "tvm")  # a CPU
-        assert all(predictor.evidence(device, runtime) == "kernels" for device in gpus)
+        assert all(predictor.measured(device, runtime) for device in gpus)
     assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 10e6
     assert not any(node.metadata_props or node.doc_string for node in onnx.load(SHIPPED / "network.onnx").graph.node)
 

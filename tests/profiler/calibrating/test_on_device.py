@@ -45,9 +45,8 @@ def test_it_records_what_ran_and_scores_what_it_held_back(calibrated, tmp_path, 
     learned = json.loads(card.read_text())["runtimes"]["onnxruntime"]["sources"]["profile"]["rows"]
     assert learned + report["error"]["records"] == report["measured"]
     cli_json("import", card.with_name("measurements.csv.xz"), "--store", tmp_path / "s.db")
-    assert sum(
-        "8x8" in trial.description and "MatMul" in trial.description for trial in trials(tmp_path / "s.db").values()
-    )
+    measured = {trial.description for trial in trials(tmp_path / "s.db").values()}
+    assert {f"Gemm+Relu 8x{n}, {n}x{n + 4} to 8x{n + 4} float32" for n in (8, 12, 16)} <= measured
 
 
 def test_the_folder_estimates_without_torch_or_the_hardware(calibrated, tmp_path):
