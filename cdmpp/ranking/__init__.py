@@ -1,0 +1,1 @@
+"""`cdmpp rank`: models on devices, in order."""
