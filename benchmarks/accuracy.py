@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cdmpp.commands.common import progress_bars, without_torch
+from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.files import read_model
 from cdmpp.e2e.load import load
@@ -49,12 +50,11 @@ def score(folder: Path, predictor: Predictor) -> list[Case]:
     cases: list[Case] = []
     with progress_bars() as progress:
         for (name, batch, seq), members in by_graph.items():
-            graph = load(
-                read_model(folder / "graphs" / name).model, Sizes(batch, {"seq": int(seq)} if seq else {})
-            ).graph
+            sizes = Sizes(batch, {"seq": int(seq)} if seq else {})
+            cutter = Cutter(load(read_model(folder / "graphs" / name).model, sizes).graph)
             for row in members:
                 device, measured = find_device(row["device"]), float(row["latency_ms"])
-                run = timeline(graph, choose_precision(row["dtype"], device, "vendor"), Estimator("vendor", predictor))
+                run = timeline(cutter, choose_precision(row["dtype"], device, "vendor"), Estimator("vendor", predictor))
                 roofs = [roofline(step.price.workload, device) for step in run.steps]
                 plain = sum(max(roof.compute, roof.memory) + ROOFLINE_LAUNCH_US for roof in roofs)
                 inside = run.interval_us[0] <= measured * 1e3 <= run.interval_us[1]

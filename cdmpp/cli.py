@@ -10,7 +10,10 @@ import click
 
 from cdmpp import __version__
 from cdmpp.commands.calibrate import calibrate
+from cdmpp.commands.check import check
+from cdmpp.commands.completion import completion
 from cdmpp.commands.devices import devices
+from cdmpp.commands.diff import diff
 from cdmpp.commands.estimate import estimate
 from cdmpp.commands.evaluate import evaluate
 from cdmpp.commands.export import export
@@ -18,6 +21,7 @@ from cdmpp.commands.farm import farm
 from cdmpp.commands.import_ import import_
 from cdmpp.commands.measure import measure
 from cdmpp.commands.profile import profile
+from cdmpp.commands.rank import rank
 from cdmpp.commands.train import train
 from cdmpp.commands.tune import tune
 from cdmpp.errors import Error
@@ -27,6 +31,10 @@ BAD_INPUT, OUR_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """The main ones first."""
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # Files and pipes get UTF-8 in any locale, as `import` reads it.
             sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
@@ -55,7 +63,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[estimate, devices, calibrate, measure, tune, profile, farm, import_, export, train, evaluate],
+    commands=[
+        *(estimate, rank, check, diff, devices, calibrate, measure, tune),
+        *(profile, farm, import_, export, train, evaluate, completion),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="cdmpp")

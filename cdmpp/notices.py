@@ -10,6 +10,7 @@ from cdmpp.e2e.request import Outcome, Request
 from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH
 from cdmpp.result import Notice
 from cdmpp.units import format_bytes
+from cdmpp.zoo.catalogue import OTHER_VENDOR
 
 _WORTH_SAYING = 0.25  # of the latency
 _MATRIX_UNITS = 4  # a peak of more than this many times that of fp32 takes tensor cores
@@ -27,6 +28,8 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
             f"{', '.join(routines)}: priced as the series of kernels that a library would launch."
             " No such series was measured as a whole."
         )
+    if request.streams > 1:
+        yield _stream_use(request, run)
     if estimator.runtime == "tvm":
         yield from _schedule_sources(request, run)
     if (calibration := estimator.calibration) and (setup := calibration.setup) and (host := calibration.host):
@@ -73,12 +76,22 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             if device.is_cpu or (estimator.calibration and not estimator.calibration.setup)
             else ["the tvm runtime"]
         )
+    unchecked += ["kernels that run side by side"] * (len({step.unit for step in run.steps}) > 1)
+    unchecked += ["this vendor's devices"] * (device.vendor == OTHER_VENDOR and not estimator.calibration)
     if unchecked:
         yield Notice(
             "not-validated",
             f"No whole-model measurement of {' or of '.join(unchecked)} stands behind this estimate,"
             " so its error is unknown. Its range is that of single kernels.",
         )
+
+
+def _stream_use(request: Request, run: Timeline) -> str:
+    if request.precision.device.is_cpu:
+        return "On a CPU each kernel takes every thread, so --streams changes nothing."
+    if len({step.unit for step in run.steps}) == 1:
+        return "No kernels gain from running side by side, so one stream is used."
+    return "Independent kernels of one pass run side by side, and share the device's compute and bandwidth."
 
 
 def _schedule_sources(request: Request, run: Timeline) -> Iterator[str]:

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from cdmpp.errors import Error
 from cdmpp.profiler.evaluation import Outcomes
+from cdmpp.zoo.files import replacing
 from cdmpp.zoo.text import plain
 
 _MOST_COLOURS = 10
@@ -39,10 +40,8 @@ def draw(outcomes: Outcomes, title: str, path: Path) -> None:
     for handle in filter(None, legend.legend_handles[:-1]):
         handle.set_alpha(1)
     axes.set_title(_literal(title), wrap=True)
-    try:
-        figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}.") from None
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
 
 
 def _literal(text: str) -> str:

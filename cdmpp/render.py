@@ -2,15 +2,20 @@
 
 import io
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from cdmpp.profiler.csv_writer import write_csv
 from cdmpp.zoo.text import plain
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 FORMATS = ("table", "json", "csv", "markdown")
 
@@ -24,12 +29,14 @@ class Column(NamedTuple):
 
 
 class Section(NamedTuple):
-    """A table, or lines whose indentation matters."""
+    """A table, lines whose indentation matters, or entries: each a lead with paragraphs that hang beside it."""
 
     caption: str
     columns: Sequence[Column] = ()
     rows: Sequence[Sequence[str]] = ()
     lines: Sequence[str] = ()
+    entries: Sequence[tuple[str, Sequence[str]]] = ()  # for a terminal only
+    in_terminal: "Section | None" = None  # what a terminal shows instead
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ def show(report: Report, format_name: str) -> None:
     elif format_name == "json":
         click.echo(json.dumps(report.data, indent=2))
     else:
-        click.echo(_csv(report.records) if format_name == "csv" else _markdown(report), nl=False)
+        click.echo(_csv(report.records) if format_name == "csv" else markdown(report), nl=False)
 
 
 def _csv(records: Sequence[Mapping[str, object]]) -> str:
@@ -56,7 +63,7 @@ def _csv(records: Sequence[Mapping[str, object]]) -> str:
     return out.getvalue()
 
 
-def _markdown(report: Report) -> str:
+def markdown(report: Report) -> str:
     def text(value: str) -> str:
         # An underscore within a word is no emphasis. Dots and colons are broken up where they would make a link.
         special = r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
@@ -67,7 +74,7 @@ def _markdown(report: Report) -> str:
         return f"| {' | '.join(map(text, cells))} |"
 
     blocks = [f"### {text(report.title)}", "\n".join(f"- **{name}:** {text(value)}" for name, value in report.facts)]
-    for caption, columns, rows, lines in report.sections:
+    for caption, columns, rows, lines, *_ in report.sections:
         if rows:
             rule = f"|{'|'.join('--:' if column.numeric else '---' for column in columns)}|"
             blocks += [text(caption), "\n".join([row([column.title for column in columns]), rule, *map(row, rows)])]
@@ -76,14 +83,33 @@ def _markdown(report: Report) -> str:
     return "\n\n".join(filter(None, [*blocks, *map(text, report.notes)])) + "\n"
 
 
+def console_for(*, stderr: bool) -> "Console":
+    """Under NO_COLOR, rich would still write bold and faint text."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, highlight=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+
+
+def _hanging(lead: str, paragraphs: Sequence[str], width: int) -> Iterator[str]:
+    """A word that is too long for its place moves to the left before it is broken."""
+    for text in map(plain, paragraphs):
+        indent = max(0, min(len(lead), width - max(map(len, text.split()), default=0)))
+        if indent < len(lead) and lead.strip():
+            yield lead
+        first = lead if indent == len(lead) else " " * indent
+        yield from textwrap.wrap(
+            text, max(width, 20), initial_indent=first, subsequent_indent=" " * indent, break_on_hyphens=False
+        )
+        lead = " " * len(lead)
+
+
 def _print_table(report: Report) -> None:
     from rich import box
     from rich.cells import cell_len
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    console = Console(highlight=False)
+    console = console_for(stderr=False)
     width = console.width
     console.begin_capture()
     console.print(Text(plain(report.title), style="bold"))
@@ -94,23 +120,27 @@ def _print_table(report: Report) -> None:
         for name, value in report.facts:
             facts.add_row(name, Text(plain(value)))
         console.print("", facts)
-    for caption, columns, rows, lines in report.sections:
-        if rows or lines:
+    for caption, columns, rows, lines, entries, _ in (section.in_terminal or section for section in report.sections):
+        if rows or lines or entries:
             console.print(Text(f"\n{plain(caption)}" if caption else ""))
         if rows:
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+            # In too narrow a terminal, rich would cut the ends off numbers.
+            fixed = [i for i, column in enumerate(columns) if not column.wraps]
+            needed = sum(max(cell_len(plain(row[i])) for row in [[c.title for c in columns], *rows]) for i in fixed)
+            needed += _NARROWEST * (len(columns) - len(fixed))
+            gap = 2 if needed + 2 * (len(fixed) - 1) <= width else 1
+            table = Table(
+                box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, gap - 1)
+            )
             for column in columns:
                 justify = "right" if column.numeric else "left"
                 table.add_column(column.title, justify=justify, no_wrap=not column.wraps, overflow="fold")  # type: ignore[arg-type]
             for cells in rows:
                 table.add_row(*(Text(plain(cell)) for cell in cells))
-            # In too narrow a terminal, rich would cut the ends off numbers.
-            fixed = [i for i, column in enumerate(columns) if not column.wraps]
-            needed = sum(max(cell_len(plain(row[i])) for row in [[c.title for c in columns], *rows]) for i in fixed)
-            console.width = max(width, needed + 2 * (len(fixed) - 1) + _NARROWEST * (len(columns) - len(fixed)))
+            console.width = max(width, needed + gap * (len(fixed) - 1))
             console.print(table)
             console.width = width
-        for line in lines:
+        for line in [*lines, *(line for entry in entries for line in _hanging(*entry, width))]:
             console.print(Text(plain(line)), soft_wrap=True)
     if report.notes:
         console.print(Text("\n" + "\n".join(map(plain, report.notes)), style="dim"))

@@ -1,8 +1,8 @@
-"""The answer to an estimate. Its fields are those of the JSON."""
+"""The answers to an estimate and to a ranking. Their fields are those of the JSON."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -28,6 +28,11 @@ class Kernel:
     phase: str | None
     runs: int
     schedule: str | None
+    shape: str
+    flops: int
+    bytes: int
+    unit: str
+    critical: bool
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,11 @@ class Estimate:
     dtype: str
     weight_dtype: str | None
     batch: int
+    streams: int
     inputs: Mapping[str, tuple[int, ...]] = field(hash=False)
     latency_ms: float
     interval_ms: tuple[float, float]
+    critical_path_ms: float
     throughput_per_s: float
     prompt_tokens: int | None
     output_tokens: int | None
@@ -79,4 +86,64 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--format json` prints."""
-        return dict(json.loads(json.dumps(asdict(self))))
+        return json_of(self)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One model on one device. The figures are None where `reason` says why there are none."""
+
+    model: str
+    device: str
+    device_title: str
+    runtime: str | None
+    dtype: str | None
+    batch: int | None
+    dims: Mapping[str, int | str] = field(hash=False)
+    case: str
+    evidence: str | None = None
+    rank: int | None = None
+    too_close_to_call: tuple[str, ...] = ()
+    latency_ms: float | None = None
+    interval_ms: tuple[float, float] | None = None
+    throughput_per_s: float | None = None
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    peak_memory_bytes: int | None = None
+    device_memory_bytes: int | None = None
+    fits: bool | None = None
+    price_per_hour: float | None = None
+    cost_per_million: float | None = None
+    estimator_id: str | None = None
+    fallback_share: float | None = None
+    reason: str | None = None
+    assumptions: tuple[str, ...] = field(default=(), repr=False)
+    warnings: tuple[Notice, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ranking:
+    format_version: int
+    sort: str
+    max_batch_under_ms: float | None
+    too_close_margin: float
+    currency: str | None
+    warnings: tuple[Notice, ...]
+    rows: tuple[Row, ...]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--format json` prints."""
+        return json_of(self)
+
+
+def json_of(answer: Any) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(answer, default=lambda x: vars(x) if is_dataclass(x) else x.item())))

@@ -1,12 +1,22 @@
 """Numbers as people read them."""
 
 import math
+import re
 
 
-def format_number(value: float) -> str:
-    """Three significant digits, and never an exponent."""
-    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+def format_number(value: float, digits: int = 3) -> str:
+    """At least so many significant digits, and never an exponent."""
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(value)))) if value else 0
     return f"{value:,.{decimals}f}"
+
+
+def format_change(fraction: float) -> str:
+    return f"{fraction:+.{1 if abs(fraction) >= 0.001 else 3}%}" if fraction else "0%"
+
+
+def natural(text: str) -> str:
+    """A key that sorts "batch 8" before "batch 16"."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(12), text)
 
 
 def format_duration(seconds: float) -> str:

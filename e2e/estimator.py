@@ -21,7 +21,7 @@ from cdmpp.predictor.inputs import Query, call_inputs, head_of, library_inputs, 
 from cdmpp.predictor.trained import RUNTIMES, Predictor, shipped_for, spec_digest
 from cdmpp.predictor.workload import Pointwise, Rows, Workload, canonical
 from cdmpp.zoo.calibrated import Calibration, read_calibrated
-from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
 from cdmpp.zoo.cpus import lanes_of
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
@@ -158,6 +158,7 @@ def choose_estimator(
     trained = shipped_for(device) if predictor is None else Predictor(Path(predictor))
     usual = ("onnxruntime", "tvm") if device.is_cpu else ("vendor", "tvm")
     based = [name for name in usual if head_of(name, device) in trained.runtimes]
+    based = [name for name in based if name == "vendor" or device.vendor != OTHER_VENDOR]
     known = list(dict.fromkeys([*calibrations, *based]))
     runtime = runtime or ("tvm" if database is not None else next(iter(known), usual[0]))
     if runtime not in RUNTIMES:
@@ -176,7 +177,7 @@ def choose_estimator(
 
 def _no_basis(device: Device, runtime: str, known: Sequence[str]) -> str:
     advice = [f"Use {' or '.join(f'--runtime {name}' for name in known)}."] * bool(known)
-    if runtime != "vendor":
+    if runtime != "vendor" and device.vendor != OTHER_VENDOR:
         provider = "" if device.is_cpu else f" --provider {'cuda' if device.vendor == 'nvidia' else 'migraphx'}"
         advice += [f"To calibrate it, run on that device: cdmpp calibrate NAME --runtime {runtime}{provider}"]
     return " ".join([f"The predictor has no basis for the {runtime} runtime on {device.name}.", *advice])

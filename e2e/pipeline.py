@@ -4,18 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from cdmpp.e2e import describe
 from cdmpp.e2e.correction import CALL, GAP, Load, corrected_us, load_of, saved_copies, weight_mib
+from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.graph import Graph, Node, Tensor
-from cdmpp.e2e.memory import peak_memory
-from cdmpp.e2e.onnxruntime.layouts import with_reorders
+from cdmpp.e2e.memory import overlapped_memory
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.price import Price, price
-from cdmpp.e2e.replay import replay
+from cdmpp.e2e.replay import critical_path
 from cdmpp.e2e.task import Task
-from cdmpp.errors import ModelError
+from cdmpp.e2e.units import dispatch, engine_of
 from cdmpp.predictor.workload import WIDTH
 from cdmpp.zoo.catalogue import Device
 
@@ -25,6 +22,10 @@ class Step:
     task: Task
     price: Price
     start_us: float
+    duration_us: float  # longer than the price where it shares the device
+    unit: str
+    critical: bool
+    position: int  # in the graph's own order, which neither names nor times change
     phase: str | None = None  # of a decoder's work: prefill or decode
     runs: int = 1
 
@@ -34,6 +35,7 @@ class Timeline:
     steps: tuple[Step, ...]  # the kernels, in the order that they start
     tasks: tuple[Task, ...]  # the views too
     latency_us: float
+    critical_path_us: float
     interval_us: tuple[float, float]
     macs: int
     peak_memory_bytes: int
@@ -43,22 +45,21 @@ class Timeline:
     widened: str | None  # the model's own 8-bit type, if the device runs those kernels in a wider one
 
 
-def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeline:
-    device, graph, constants = precision.device, precision.convert(graph), estimator.correction
-    tasks = fuse(graph, estimator.runtime, block := estimator.block(device))
-    if all(task.kind == "view" for task in tasks):
-        graph = _copying_outputs(graph)
-        tasks = fuse(graph, estimator.runtime, block)
-    flow = with_reorders(tasks, graph.outputs, block) if block else tasks
+def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams: int = 1) -> Timeline:
+    device, constants = precision.device, estimator.correction
+    cut = cutter.cut(precision.storage, estimator.runtime, estimator.block(device))
+    flow, macs = cut.flow, cut.macs
     prices = price(flow, precision, estimator)
     if constants:
         loads = loads_of(flow, prices, device)
         prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}
     gap = constants.get(GAP, device.launch_gap_us)
-    spans = replay(flow, {task: cost.latency_us for task, cost in prices.items()}, gap)
+    spans = dispatch(flow, prices, device, streams, gap)
     latency = max(span.end for span in spans.values()) + constants.get(CALL, 0)
+    path, path_us = critical_path(flow, spans, gap)
+    critical, position = set(path), {task: i for i, task in enumerate(prices)}
+    units = {task: f"{engine_of(prices[task], device)} {span.unit}" for task, span in spans.items()}
 
-    macs = {task: describe.macs(task) for task in prices}
     work, measured = Counter[str](), estimator.measured(device)
     fallback = unmeasured = 0.0
     for task, cost in prices.items():
@@ -70,16 +71,25 @@ def timeline(graph: Graph, precision: Precision, estimator: Estimator) -> Timeli
     converted = precision.products and WIDTH[precision.products] == 1
     eight_bit = {task for task, cost in prices.items() if converted and WIDTH[cost.workload.dtype] == 1}
     (low, high), busiest = estimator.interval(device), work.most_common(1)[0][0]
+    memory = cut.peak_memory(eight_bit)
+    if len(set(units.values())) > 1:
+        memory = max(memory, overlapped_memory(cut.graph, cut.tasks, spans, eight_bit))
+    # Where kernels overlap, their times add up to more than the latency.
+    whole = max(latency, sum(cost.latency_us for cost in prices.values()))
     return Timeline(
-        steps=tuple(Step(task, prices[task], span.start) for task, span in spans.items() if task in prices),
+        steps=tuple(
+            Step(task, prices[task], start, end - start, units[task], task in critical, position[task])
+            for task, (start, end, _) in spans.items()
+        ),
         tasks=tuple(flow),
         latency_us=latency,
+        critical_path_us=path_us + constants.get(CALL, 0),
         interval_us=(latency * low, latency * high),
         macs=sum(macs.values()),
-        peak_memory_bytes=peak_memory(graph, tasks, eight_bit),
+        peak_memory_bytes=memory,
         dtype=busiest if WIDTH[busiest] == 1 else precision.products or busiest,
-        fallback_share=fallback / latency,
-        unmeasured_share=unmeasured / latency,
+        fallback_share=fallback / whole,
+        unmeasured_share=unmeasured / whole,
         widened=next((c.own for c in prices.values() if c.own and WIDTH[c.own] == 1 < WIDTH[c.workload.dtype]), None),
     )
 
@@ -93,16 +103,6 @@ def loads_of(tasks: Iterable[Task], prices: Mapping[Task, Price], device: Device
         if cost := prices.get(task):
             loads[task], copies = load_of(task, cost.workload, cost.latency_us, device, weights, copies), 0
     return loads
-
-
-def _copying_outputs(graph: Graph) -> Graph:
-    """A model that computes nothing still has to fill the caller's buffers."""
-    sources = {f"{name} (copy)": name for name in graph.outputs if graph.tensors[name].size}
-    if not sources or (graph.inputs and not any(graph.tensors[name].size for name in graph.inputs)):
-        raise ModelError("The model launches no kernel at these sizes: its inputs or its outputs are empty.")
-    copies = tuple(Node(copy, "Cast", (name,), (copy,), {}, "Identity") for copy, name in sources.items())
-    tensors = {copy: Tensor(graph.tensors[name].shape, graph.tensors[name].dtype) for copy, name in sources.items()}
-    return Graph(graph.nodes + copies, {**graph.tensors, **tensors}, graph.inputs, tuple(sources))
 
 
 def _sibling(dtype: str) -> str:

@@ -20,6 +20,8 @@ class Price:
     latency_us: float  # with the gaps between the launches
     bound: str
     own: str | None  # the dtype that the model gives the task
+    flops: int  # this and the bytes are of all its launches
+    bytes: int
 
     @property
     def source(self) -> Literal["predictor", "fallback"]:
@@ -53,5 +55,7 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         times = [(p.latency_us, count) for p, count in programs] or [(roofs[work].base, n) for work, n in parts]
         latency = sum((time + device.launch_gap_us) * count for time, count in times) - device.launch_gap_us
         main = parts[0][0]
-        prices[task] = Price(canonical(main), programs, latency, roofs[main].bound(times[0][0]), dtypes[task])
+        flops, moved = sum(work.shape.flops * n for work, n in parts), sum(work.bytes * n for work, n in parts)
+        bound = roofs[main].bound(times[0][0])
+        prices[task] = Price(canonical(main), programs, latency, bound, dtypes[task], flops, moved)
     return prices

@@ -1,57 +1,102 @@
 """Replay a task graph on a device's execution units."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 import networkx as nx
 
 T = TypeVar("T", bound=Hashable)
 
+STREAM = "stream"  # the only kind of unit on a device without engines
+
+
+class Job(NamedTuple):
+    """A kernel, as it runs with the device to itself."""
+
+    duration: float
+    engine: str = STREAM
+    compute: float = 1.0  # the share that it takes of all units of that kind
+    bandwidth: float = 0.0  # the share that it takes of the device's
+
 
 class Span(NamedTuple):
     start: float
     end: float
+    unit: int = 0  # among those of its engine's kind
 
 
 def replay(
-    graph: "nx.DiGraph[T]",
-    durations: Mapping[T, float],
-    gap: float = 0.0,
-    unit_of: Callable[[T], Hashable] = lambda task: 0,
+    graph: "nx.DiGraph[T]", jobs: Mapping[T, Job], gap: float = 0.0, units: Mapping[str, int] | None = None
 ) -> dict[T, Span]:
-    """When each task runs, in the order of dispatch. A task with no duration needs no unit and leaves no gap.
+    """When each job runs, in the order of their starts. A task that is no job needs no unit and leaves no gap.
 
-    Each unit has a clock and a queue ordered by ready time. The unit with the lowest clock runs its queue's head.
+    Each kind of engine has a queue ordered by ready time, whose head goes to its first free unit. Jobs that run
+    together, and ask for more compute or bandwidth than there is, all slow down by that excess. A job's unit and its
+    readers wait out the gap after it.
     """
-    order = {task: i for i, task in enumerate(graph)}
-    waiting = dict(graph.in_degree)
-    clocks: dict[Hashable, float] = defaultdict(float)
-    queues: dict[Hashable, list[tuple[float, int, T]]] = defaultdict(list)
+    order, waiting = {task: i for i, task in enumerate(graph)}, dict(graph.in_degree)
+    free = {engine: list(range(count)) for engine, count in (units or {STREAM: 1}).items()}
+    queues: dict[str, list[tuple[float, int, T]]] = defaultdict(list)
+    left: dict[T, float] = {}  # of each running job's duration
+    gaps: list[tuple[float, int, T]] = []
     spans: dict[T, Span] = {}
-    released = [task for task in graph if not waiting[task]]
+    now, released = 0.0, [task for task in graph if not waiting[task]]
 
-    def finish(task: T, span: Span) -> None:
-        spans[task] = span
-        for successor in graph.successors(task):
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                released.append(successor)
+    def release_readers(task: T) -> None:
+        for reader in graph.successors(task):
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                released.append(reader)
 
     while True:
         while released:
-            task = released.pop()
-            ready = max((spans[source].end for source in graph.predecessors(task)), default=0.0)
-            if task in durations:
-                heapq.heappush(queues[unit_of(task)], (ready, order[task], task))
+            if (task := released.pop()) in jobs:
+                heapq.heappush(queues[jobs[task].engine], (now, order[task], task))
             else:
-                finish(task, Span(ready, ready))
-        busy = [unit for unit, queue in queues.items() if queue]
-        if not busy:
+                release_readers(task)
+        for engine, queue in queues.items():
+            while queue and free[engine]:
+                task = heapq.heappop(queue)[2]
+                spans[task], left[task] = Span(now, now, heapq.heappop(free[engine])), jobs[task].duration
+        if not left and not gaps:
             return spans
-        unit = min(busy, key=clocks.__getitem__)
-        ready, _, task = heapq.heappop(queues[unit])
-        start = max(ready, clocks[unit])
-        clocks[unit] = start + durations[task] + gap
-        finish(task, Span(start, start + durations[task]))
+        slowdown = _slowdowns({task: jobs[task] for task in left})
+        ends = {task: now + left[task] * slowdown[task] for task in left}
+        then = min([*ends.values(), *(end for end, _, _ in gaps[:1])])
+        for task, end in ends.items():
+            left[task] -= (then - now) / slowdown[task]
+            if end <= then:
+                del left[task]
+                spans[task] = spans[task]._replace(end=end)
+                heapq.heappush(gaps, (end + gap, order[task], task))
+        now = then
+        while gaps and gaps[0][0] <= now:
+            task = heapq.heappop(gaps)[2]
+            heapq.heappush(free[jobs[task].engine], spans[task].unit)
+            release_readers(task)
+
+
+def _slowdowns(running: Mapping[T, Job]) -> dict[T, float]:
+    if len(running) < 2:
+        return dict.fromkeys(running, 1.0)
+    compute, bandwidth = Counter[str](), sum(job.bandwidth for job in running.values())
+    for job in running.values():
+        compute[job.engine] += job.compute  # type: ignore[assignment]
+    return {task: max(1.0, compute[job.engine], bandwidth) for task, job in running.items()}
+
+
+def critical_path(graph: "nx.DiGraph[T]", spans: Mapping[T, Span], gap: float = 0.0) -> tuple[list[T], float]:
+    """The longest chain of jobs that each need the one before, and its length. `graph` is in topological order."""
+    length: dict[T, float] = {}
+    before: dict[T, T | None] = {}
+    for task in graph:
+        source = before[task] = max(graph.predecessors(task), key=length.__getitem__, default=None)
+        own = spans[task].end - spans[task].start + gap if task in spans else 0.0
+        length[task] = own + (0.0 if source is None else length[source])
+    last = max(length, key=length.__getitem__)
+    chain = [last]
+    while (source := before[chain[-1]]) is not None:
+        chain.append(source)
+    return [task for task in reversed(chain) if task in spans], length[last] - gap

@@ -3,8 +3,9 @@
 import contextlib
 import gc
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.decoder import Decoder, cache_inputs
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.load import Loaded, load, model_inputs
@@ -17,6 +18,7 @@ from cdmpp.zoo.networks import Network
 
 Tokens = tuple[int | None, int | None]  # of the prompt and of the output
 DEFAULT_TOKENS = (512, 128)
+_KEPT_SIZES = 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,30 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
+class Passes:
+    """One network at the sizes that were last asked for. Further devices and dtypes then need no loading."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Loaded, Cutter] | ModelError] = {}
+
+    def at(self, network: Network, sizes: Sizes, weight_dtype: str | None) -> tuple[Loaded, Cutter]:
+        key = repr((sizes, weight_dtype))
+        if (found := self._kept.pop(key, None)) is None:
+            try:
+                loaded = load(network.model, sizes)
+                if weight_dtype:
+                    loaded = replace(loaded, graph=pack_weights(loaded.graph, weight_dtype))
+                found = loaded, Cutter(loaded.graph)
+            except ModelError as error:
+                found = error
+        if len(self._kept) >= _KEPT_SIZES:
+            del self._kept[next(iter(self._kept))]
+        self._kept[key] = found
+        if isinstance(found, ModelError):
+            raise found
+        return found
+
+
 @dataclass(frozen=True)
 class Request:
     network: Network
@@ -54,8 +80,11 @@ class Request:
     weight_dtype: str | None
     precision: Precision
     estimator: Estimator
+    streams: int = 1
+    passes: Passes = field(default_factory=Passes)
 
     def run(self, tokens: Tokens) -> Outcome:
+        check_size("--streams", self.streams, 1)
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
         if tokens == (None, None) and (sized or not self.network.decodes):
             try:
@@ -73,10 +102,8 @@ class Request:
 
     @_without_collector()
     def _pass(self, sizes: Sizes) -> Outcome:
-        loaded = load(self.network.model, sizes)
-        if self.weight_dtype:
-            loaded = replace(loaded, graph=pack_weights(loaded.graph, self.weight_dtype))
-        return Outcome(loaded, timeline(loaded.graph, self.precision, self.estimator))
+        loaded, cutter = self.passes.at(self.network, sizes, self.weight_dtype)
+        return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.streams))
 
     def _generate(self, prompt: int, output: int, *, notes: list[str]) -> Outcome:
         """A step's time grows about evenly with the cache, so the step in the middle stands for all."""
@@ -133,6 +160,7 @@ def _in_turn(phases: Sequence[tuple[str, Timeline, int]], memory: int) -> Timeli
         first,
         steps=tuple(steps),
         latency_us=latency,
+        critical_path_us=sum(part.critical_path_us * runs for _, part, runs in phases),
         interval_us=(low, high),
         macs=sum(part.macs * runs for _, part, runs in phases),
         peak_memory_bytes=memory,

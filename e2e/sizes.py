@@ -25,7 +25,7 @@ class OpenSizeError(ModelError):
 class StrayFlagError(ModelError):
     """A size is given for a name that this model lacks, though another of the same command may have it."""
 
-    def __init__(self, message: str, flag: tuple[str, str]) -> None:
+    def __init__(self, message: str, flag: tuple[str, str] = ("", "")) -> None:
         super().__init__(message)
         self.flag = flag  # the field of `Sizes`, and the name
 
@@ -133,7 +133,7 @@ def check_names(inputs: Mapping[str, Declared], sizes: Sizes, inner: Collection[
             raise StrayFlagError(f"--shape {name} matches no input of the model.{known}", ("shapes", name))
 
 
-def _check(inputs: Mapping[str, Declared], sizes: Sizes) -> None:
+def check_sizes(sizes: Sizes) -> None:
     if sizes.batch is not None:
         check_size("--batch", sizes.batch, 1)
     for dim, size in sizes.dims.items():
@@ -144,6 +144,11 @@ def _check(inputs: Mapping[str, Declared], sizes: Sizes) -> None:
             raise ModelError(f"The shape of '{name}' must be a sequence of whole numbers, not {shape!r}.")
         for size in shape:
             check_size(f"Each size of --shape {name}", size, 0)
+
+
+def _check(inputs: Mapping[str, Declared], sizes: Sizes) -> None:
+    check_sizes(sizes)
+    for name, shape in sizes.shapes.items():
         if (stated := inputs.get(name)) is not None and len(stated) != len(shape):
             text = format_shape(tuple("?" if dim == "" else dim for dim in stated))
             raise ModelError(f"--shape {name} has {len(shape)} dimensions, but the input has {len(stated)}: {text}.")

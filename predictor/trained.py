@@ -57,7 +57,7 @@ class Predictor:
 
     def measured(self, device: Device, runtime: str) -> dict[str, dict[str, int]]:
         """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""
-        entry = self.card["runtimes"][runtime]["devices"].get(device.name)
+        entry = self.card["runtimes"][runtime]["devices"].get(device.name.lower())
         return dict(entry["rows"]) if entry and entry["spec"] == spec_digest(device) else {}
 
     def interval(self, device: Device, runtime: str) -> tuple[float, float]:

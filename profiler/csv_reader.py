@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cdmpp.errors import DataError
+from cdmpp.zoo.documents import key_of
 from cdmpp.zoo.text import decode
 
 _HEADER_WITHIN = 20  # lines
@@ -31,7 +32,7 @@ class Table:
             cells = [cell.strip() for cell in raw]
             if reader.line_num <= self.header_line or not any(cells) or cells[0].startswith(("#", "```")):
                 continue
-            if cells[0].lower() == self.columns[0] and tuple(map(_column, cells)) == self.columns:
+            if cells[0].lower() == self.columns[0] and tuple(map(key_of, cells)) == self.columns:
                 continue
             whole = len(cells) >= used and not any(cells[len(self.columns) :])
             yield reader.line_num, dict(zip(self.columns, cells, strict=False)) if whole else None
@@ -65,14 +66,10 @@ class Table:
 
 def parse_table(data: bytes, key_column: str) -> Table | None:
     """The table whose header has `key_column`, or None if the data has no such header."""
-    text = unicodedata.normalize("NFKC", decode(data).replace("\0", ""))
+    text = unicodedata.normalize("NFKC", decode(data))
     for number, line in enumerate(itertools.islice(io.StringIO(text), _HEADER_WITHIN), 1):
-        for separator in ",;\t|" if key_column in _column(line) else "":
-            columns = tuple(map(_column, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))
+        for separator in ",;\t|" if key_column in key_of(line) else "":
+            columns = tuple(map(key_of, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))
             if key_column in columns:
                 return Table(columns, separator, number, text)
     return None
-
-
-def _column(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().lower())

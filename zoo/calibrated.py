@@ -10,7 +10,7 @@ from typing import Any
 
 import platformdirs
 
-from cdmpp.errors import DeviceError
+from cdmpp.errors import DeviceError, Error
 from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, parse_device
 from cdmpp.zoo.text import decode
 
@@ -61,7 +61,7 @@ def read_calibrated(folder: Path) -> Calibrated:
             raise DeviceError("it names no runtime.")
     except OSError as error:
         raise DeviceError(f"Cannot read the calibrated device {path}: {error.strerror}.") from None
-    except DeviceError as error:
+    except Error as error:
         raise DeviceError(f"The calibrated device {path}: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise DeviceError(f"{path} is damaged, or is not a calibrated device.") from None

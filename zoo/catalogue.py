@@ -2,27 +2,35 @@
 
 import functools
 import math
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cdmpp.errors import DeviceError, suggestion
+from cdmpp.errors import DeviceError
+from cdmpp.zoo.documents import Document, DocumentError, Place, folded
 from cdmpp.zoo.text import decode
 
 FORMAT_VERSION = 1
 DTYPES = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
-VENDORS = ("nvidia", "amd")
+OTHER_VENDOR = "other"  # an accelerator that is no GPU of a vendor that the predictor knows
+VENDORS = ("nvidia", "amd", OTHER_VENDOR)
+ENGINES = ("matrix", "vector")
 CPU_VENDOR = "cpu"  # No spec file has it: `cpus.py` makes these devices.
 # Kernels queued back to back have a floor of 4 us on an A100 (AIChipBenchmark), of which the kernel itself
 # takes 2.5 us (AIConfigurator).
 LAUNCH_GAP_US = 1.5
+# What is ranked unless devices are named: parts that are sold or rented today, one for each chip and power class.
+CURRENT = (
+    *("b200-sxm", "h200-sxm", "h100-sxm", "a100-sxm4-80gb", "a30", "rtx-pro-6000-server", "l40s", "a10", "l4", "t4"),
+    *("rtx-5090", "rtx-4090", "mi300x", "mi210", "jetson-agx-orin", "jetson-orin-nano"),
+)
 
 _REQUIRED = ("sm_count", "boost_mhz", "memory_gb", "bandwidth_gbs", "l2_mb", "tdp_w")
 _OPTIONAL = ("base_mhz", "shared_kb_per_sm", "launch_gap_us")
 _LABELS = ("name", "title", "architecture", "target", "notes")
-_KEYS = (*_REQUIRED, *_OPTIONAL, *_LABELS, "format_version", "vendor", "aliases", "peak_tflops", "sources")
+_KEYS = (*_REQUIRED, *_OPTIONAL, *_LABELS, "format_version", "vendor", "aliases", "peak_tflops", "engines", "sources")
+_MOST_ENGINES = 1024
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Device:
     sources: Mapping[str, str] = field(compare=False)
     notes: str = field(compare=False)
     folder: Path | None = field(default=None, compare=False)  # of a calibrated device
+    engines: Mapping[str, int] = field(default_factory=dict, hash=False)  # none, or the number of each of ENGINES
 
     @property
     def is_cpu(self) -> bool:
@@ -70,7 +79,8 @@ class Device:
     def figures(self) -> dict[str, Any]:
         """All that an estimate depends on, as a valid spec."""
         numbers = {key: getattr(self, key) for key in _REQUIRED + _OPTIONAL}
-        return {"vendor": self.vendor, **numbers, "peak_tflops": dict(self.peak_tflops)}
+        engines = {"engines": dict(self.engines)} if self.engines else {}
+        return {"vendor": self.vendor, **numbers, "peak_tflops": dict(self.peak_tflops), **engines}
 
 
 @functools.cache
@@ -86,63 +96,80 @@ def by_name() -> dict[str, Device]:
 
 def read_spec_file(path: Path) -> Device:
     try:
-        return parse_device(tomllib.loads(decode(path.read_bytes())), path.stem)
+        document = Document(f"Device spec {path}", decode(path.read_bytes()))
     except OSError as error:
         raise DeviceError(f"Cannot read the device spec {path}: {error.strerror}.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise DeviceError(f"The device spec {path} is not valid TOML: {error}.") from None
-    except DeviceError as error:
-        raise DeviceError(f"Device spec {path}: {error}") from None
+    try:
+        return parse_device(document.toml(), path.stem)
+    except DocumentError as error:
+        raise DeviceError(document.explain(error)) from None
 
 
-def parse_device(spec: Mapping[str, Any], default_name: str, vendors: tuple[str, ...] = VENDORS) -> Device:
-    version = _number("format_version", spec.get("format_version", FORMAT_VERSION))
+def parse_device(table: Mapping[str, Any], default_name: str, vendors: tuple[str, ...] = VENDORS) -> Device:
+    version = _number(("format_version",), folded(table, ()).get("format_version", FORMAT_VERSION))
     if version != FORMAT_VERSION:
-        raise DeviceError(f"format_version is {version:g}, and this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp.")
-    _check_keys(spec, _KEYS, (*_REQUIRED, "vendor", "peak_tflops"), "")
-    peaks = _typed(spec, "peak_tflops", dict)
-    _check_keys(peaks, (*DTYPES, "fp32_matrix"), ("fp32",), "peak_tflops.")
+        advice = f"this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp."
+        raise DocumentError(f"format_version is {version:g}, and {advice}", ("format_version",))
+    _refuse_misplaced(spec := folded(table, (), _KEYS))
+    _require(spec, (), (*_REQUIRED, "vendor", "peak_tflops"))
+    peaks = _figures(spec, "peak_tflops", (*DTYPES, "fp32_matrix"), ("fp32",))
+    engines = _figures(spec, "engines", ENGINES, ENGINES) if "engines" in spec else {}
     vendor = _typed(spec, "vendor", str).strip().lower()
     if vendor not in vendors:
-        raise DeviceError(f"vendor is '{vendor}', but the predictor knows only {' and '.join(VENDORS)} GPUs.")
+        known = f"only nvidia and amd GPUs. For any other accelerator, say {OTHER_VENDOR}."
+        raise DocumentError(f"vendor is '{vendor}', but the predictor knows {known}", ("vendor",))
     defaults = {"base_mhz": spec["boost_mhz"], "shared_kb_per_sm": 64, "launch_gap_us": LAUNCH_GAP_US}
-    numbers = {key: _number(key, {**defaults, **spec}[key]) for key in _REQUIRED + _OPTIONAL}
-    sm_count = numbers.pop("sm_count")
-    if not sm_count.is_integer():
-        raise DeviceError(f"sm_count must be a whole number, not {sm_count}.")
+    numbers = {key: _number((key,), {**defaults, **spec}[key]) for key in _REQUIRED + _OPTIONAL}
+    sm_count = _whole(("sm_count",), numbers.pop("sm_count"))
     labels = {key: _typed(spec, key, str) for key in _LABELS}
-    labels["name"] = labels["name"] or default_name
+    labels["name"] = labels["name"].strip() or default_name
     labels["title"] = labels["title"] or labels["name"]
     return Device(
         vendor=vendor,
-        sm_count=int(sm_count),
-        peak_tflops={key: _number(f"peak_tflops.{key}", value) for key, value in peaks.items()},
+        sm_count=sm_count,
+        peak_tflops=peaks,
+        engines={kind: _whole(("engines", kind), engines[kind], _MOST_ENGINES) for kind in sorted(engines)},
         aliases=tuple(map(str, _typed(spec, "aliases", list))),
         sources={source: str(figures) for source, figures in _typed(spec, "sources", dict).items()},
         **{**numbers, **labels},
     )
 
 
-def _check_keys(table: Mapping[str, Any], known: tuple[str, ...], required: tuple[str, ...], prefix: str) -> None:
-    for key in table:
-        if key not in known:
-            hint = " Move it above the first [table]." if key in _KEYS else suggestion(key.lower(), known)
-            raise DeviceError(f"unknown key '{prefix}{key}'.{hint}")
-    if missing := [prefix + key for key in required if key not in table]:
-        raise DeviceError(f"it lacks {', '.join(missing)}.")
+def _refuse_misplaced(spec: Mapping[str, Any]) -> None:
+    for name in ("peak_tflops", "engines"):
+        for key in folded(spec.get(name, {}), (name,)).keys() & _KEYS:
+            raise DocumentError(f"unknown key '{name}.{key}'. Move it above the first [table].", (name, key))
+
+
+def _figures(spec: Mapping[str, Any], name: str, known: tuple[str, ...], required: tuple[str, ...]) -> dict[str, float]:
+    _require(table := folded(spec[name], (name,), known), (name,), required)
+    return {key: _number((name, key), value) for key, value in table.items()}
+
+
+def _require(table: Mapping[str, Any], place: tuple[str, ...], keys: tuple[str, ...]) -> None:
+    if missing := [".".join([*place, key]) for key in keys if key not in table]:
+        raise DocumentError(f"it lacks {', '.join(missing)}.", place)
 
 
 def _typed(spec: Mapping[str, Any], key: str, kind: type) -> Any:
     value = spec.get(key, kind())
     if not isinstance(value, kind):
         wanted = {"str": "text in quotes", "list": "a list", "dict": "a table"}[kind.__name__]
-        raise DeviceError(f"{key} must be {wanted}, not {value!r}.")
+        raise DocumentError(f"{key} must be {wanted}, not {value!r}.", (key,))
     return value
 
 
-def _number(key: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        raise DeviceError(f"{key} must be a number without quotes or a unit, not {value!r}.")
+def _number(place: Place, value: object) -> float:
+    key = ".".join(map(str, place))
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < math.inf:
+        raise DocumentError(f"{key} must be a number without quotes or a unit, not {value!r}.", place)
     if value < 0 or (value == 0 and key != "launch_gap_us"):
-        raise DeviceError(f"{key} must be above zero, not {value}.")
+        raise DocumentError(f"{key} must be above zero, not {value}.", place)
     return float(value)
+
+
+def _whole(place: Place, value: float, most: float = math.inf) -> int:
+    if not value.is_integer() or value > most:
+        limit = f" up to {most}" * (value > most)
+        raise DocumentError(f"{'.'.join(map(str, place))} must be a whole number{limit}, not {value:g}.", place)
+    return int(value)

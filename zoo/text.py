@@ -6,7 +6,7 @@ import re
 
 
 def decode(data: bytes) -> str:
-    """Decode UTF-8, UTF-16 or Windows-1252, without byte order marks and with Unix line ends."""
+    """Decode UTF-8, UTF-16 or Windows-1252, without byte order marks or NULs, and with Unix line ends."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16", errors="replace")
     else:
@@ -14,7 +14,7 @@ def decode(data: bytes) -> str:
             text = data.decode("utf-8")
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
-    return re.sub("\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+    return re.sub("\r\n?", "\n", text).replace("\ufeff", "").replace("\0", "").replace("\xa0", " ")
 
 
 def file_name(text: str) -> str:

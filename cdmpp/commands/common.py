@@ -2,21 +2,29 @@
 
 import contextlib
 import functools
+import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from cdmpp.render import FORMATS
+from cdmpp.commands.completion import complete_device
+from cdmpp.e2e.packing import WEIGHT_DTYPES
+from cdmpp.errors import some_of
+from cdmpp.render import FORMATS, console_for
+from cdmpp.result import Notice
 from cdmpp.units import format_duration
+from cdmpp.zoo.catalogue import DTYPES
 from cdmpp.zoo.text import plain
 
 T = TypeVar("T")
 Command = Callable[..., Any]
+
+_MOST_WARNINGS = 10
 
 format_option = click.option(
     "--format", "format_name", type=click.Choice(FORMATS, case_sensitive=False), default="table", help="Output format."
@@ -27,17 +35,54 @@ predictor_option = click.option(
 store_option = click.option(
     "--store", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The measurement store (SQLite)."
 )
+output_path = click.Path(dir_okay=False, path_type=Path)
+report_option = click.option("--report", type=output_path, metavar="FILE.html", help="Also write a page to look at.")
+device_option = click.option(
+    "--device",
+    required=True,
+    metavar="D",
+    shell_complete=complete_device,
+    help="A name from `cdmpp devices`, a spec file, or a calibrated folder.",
+)
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def _parse_dims(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int | str]:
-    def size(text: str) -> int | str:
-        return int(text) if re.fullmatch("[0-9]{1,18}", text) else text
+def _size(text: str) -> int | str:
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else text
 
-    return _parse(values, r"(.+)=\s*(\S.*?)\s*", size, "NAME=N, such as seq=128")
+
+def _parse_dims(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int | str]:
+    return _parse(values, r"(.+)=\s*(\S.*?)\s*", _size, "NAME=N, such as seq=128")
+
+
+def _items(values: Iterable[str]) -> list[str]:
+    """Commas part the items, but not within the brackets of an expression."""
+    items = []
+    for text in values:
+        parts = [part.strip() for part in re.split(r"[,;](?![^(]*\))", text.strip().rstrip(","))]
+        if any(re.fullmatch("0[0-9]+", part) for part in parts[1:]):
+            raise click.BadParameter(f"'{text}' could be one number or a list. Leave out thousands separators.")
+        items += parts
+    return items
+
+
+def _list_of(kind: click.ParamType) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any] | None]:
+    return lambda ctx, param, values: [kind.convert(item, param, ctx) for item in _items(values)] or None
+
+
+def _parse_dim_lists(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int | str]]:
+    lists: dict[str, list[int | str]] = {}
+    for text in values:
+        ((name, sizes),) = _parse_dims(ctx, param, (text,)).items()
+        lists.setdefault(name, []).extend(map(_size, _items([str(sizes)])))
+    return lists
+
+
+def _parse_devices(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [name for text in values for name in ([text] if os.path.lexists(text) else _items([text]))]
 
 
 def _parse_shapes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
@@ -59,17 +104,109 @@ def _parse(values: tuple[str, ...], pattern: str, convert: Callable[[str], T], f
     return parsed
 
 
+_shape_option = click.option(
+    "--shape", "shapes", multiple=True, callback=_parse_shapes, metavar="INPUT:1x3x224x224", help="Fix an input."
+)
 size_options = together(
     click.option("--batch", type=int, metavar="N", help="The batch size.  [default: the model's, or 1]"),
     click.option("--dim", "dims", multiple=True, callback=_parse_dims, metavar="NAME=N", help="Fix an open dimension."),
+    _shape_option,
+)
+dtype_option = click.option(
+    "--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it."
+)
+sweep_options = together(
     click.option(
-        "--shape", "shapes", multiple=True, callback=_parse_shapes, metavar="INPUT:1x3x224x224", help="Fix an input."
+        "--batch",
+        multiple=True,
+        callback=_list_of(click.IntRange(1)),
+        metavar="N,N...",
+        help="Batch sizes.  [default: the model's, or 1]",
+    ),
+    click.option(
+        "--dim", "dims", multiple=True, callback=_parse_dim_lists, metavar="NAME=N,N...", help="An open dimension."
+    ),
+    _shape_option,
+    click.option(
+        "--dtype",
+        multiple=True,
+        callback=_list_of(click.Choice(DTYPES, case_sensitive=False)),
+        shell_complete=lambda ctx, param, typed: [dtype for dtype in DTYPES if dtype.startswith(typed)],
+        metavar="T,T...",
+        help=f"As if the model were converted: {', '.join(DTYPES)}.",
     ),
 )
+setting_options = together(
+    click.option(
+        "--weight-dtype",
+        type=click.Choice(sorted(WEIGHT_DTYPES), case_sensitive=False),
+        help="As if the weights were quantised.",
+    ),
+    click.option(
+        "--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]"
+    ),
+    click.option("--output-tokens", type=int, metavar="N", help="Time a decoder making this many.  [default: 128]"),
+    click.option(
+        "--streams",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Run up to this many independent kernels side by side.  [default: 1]",
+    ),
+    click.option("--runtime", type=str.lower, metavar="R", help="vendor, tvm or onnxruntime.  [default: the device's]"),
+    click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price."),
+    predictor_option,
+)
+
+
+def devices_option(help_text: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--device",
+        "devices",
+        multiple=True,
+        callback=_parse_devices,
+        shell_complete=complete_device,
+        metavar="D,D...",
+        help=help_text,
+    )
+
+
+def number_option(
+    flag: str, read: Callable[[str], float], metavar: str, help_text: str
+) -> Callable[[Command], Command]:
+    def callback(ctx: click.Context, param: click.Parameter, value: str | None) -> float | None:
+        try:
+            return None if value is None else read(value)
+        except ValueError as error:
+            raise click.BadParameter(f"{error}.") from None
+
+    return click.option(flag, callback=callback, metavar=metavar, help=help_text)
+
+
+def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Path | None]) -> None:
+    """No output may land on an input, on another output, or on a model."""
+    taken = {os.path.realpath(name): "an input" for name in inputs if name}
+    for flag, path in outputs.items():
+        if not path or (os.path.exists(path) and not os.path.isfile(path)):  # noqa: PTH110, PTH113
+            continue
+        if (owner := taken.setdefault(os.path.realpath(path), f"the file of {flag}")) != f"the file of {flag}":
+            raise click.UsageError(f"{flag} {path} would overwrite {owner}.")
+        if path.suffix.lower() in (".onnx", ".relay", ".toml"):
+            raise click.UsageError(f"{flag} takes the name of a file to write, and {path} looks like an input.")
 
 
 def warn(message: str) -> None:
     click.echo(f"Warning: {plain(message)}", err=True)
+
+
+def warn_once(notices: Iterable[tuple[str, Notice]]) -> None:
+    """Each comes with its model. One warning for each model and code stands for those on other devices."""
+    models: dict[str, list[str]] = {}
+    for (model, _), message in dict(reversed([((model, x.code), x.message) for model, x in notices])).items():
+        models.setdefault(message, []).insert(0, model)
+    for message in list(reversed(models))[:_MOST_WARNINGS]:
+        warn(f"{some_of(models[message], 2)}: {message}")
+    if len(models) > _MOST_WARNINGS:
+        warn(f"{len(models) - _MOST_WARNINGS:,} more warnings are in --format json.")
 
 
 @contextlib.contextmanager
@@ -88,10 +225,9 @@ def without_torch() -> Iterator[None]:
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on stderr for each stage. A log or a pipe gets a line for each tenth. Both tell the time left."""
-    from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TaskID
 
-    console = Console(stderr=True)
+    console = console_for(stderr=True)
     bars: dict[str, TaskID] = {}
     tenths: dict[str, int] = {}
     starts: dict[str, tuple[float, int]] = {}

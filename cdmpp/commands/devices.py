@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from cdmpp.commands.common import format_option, warn
+from cdmpp.commands.completion import complete_device
 from cdmpp.errors import DeviceError
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
@@ -17,7 +18,7 @@ _LABELS = ("name", "title", "architecture", "target", "notes")
 
 
 @click.command(short_help="List the devices, or describe one.")
-@click.argument("name", required=False, metavar="[D]")
+@click.argument("name", required=False, metavar="[D]", shell_complete=complete_device)
 @click.option("--runtime", type=str.lower, metavar="R", help="Whose evidence to show.  [default: each device's own]")
 @format_option
 def devices(name: str | None, runtime: str | None, format_name: str) -> None:
@@ -104,6 +105,7 @@ def _details(entry: dict[str, Any]) -> dict[str, Any]:
         ("Power", f"{entry['tdp_w']:g} W"),
         ("Peak TFLOPS", ", ".join(f"{dtype} {peak:g}" for dtype, peak in entry["peak_tflops"].items())),
         ("Launch gap", f"{entry['launch_gap_us']:g} us"),
+        ("Engines", ", ".join(f"{count} {kind}" for kind, count in entry.get("engines", {}).items())),
         ("Evidence", entry["evidence"]),
         ("Measured", measured),
         *((f"Under {runtime}", _calibration(calibration)) for runtime, calibration in entry["calibrations"].items()),
@@ -111,7 +113,7 @@ def _details(entry: dict[str, Any]) -> dict[str, Any]:
         ("Notes", entry["notes"]),
     ]
     if entry["vendor"] == CPU_VENDOR:  # The other figures are nominal.
-        facts = [("Cores", str(entry["sm_count"])), ("Memory", f"{entry['memory_gb']:g} GiB"), *facts[8:]]
+        facts = [("Cores", str(entry["sm_count"])), ("Memory", f"{entry['memory_gb']:g} GiB"), *facts[9:]]
     columns = [Column("Source", wraps=True), Column("Figures", wraps=True)]
     return {
         "title": f"{entry['title']} ({entry['name']})",

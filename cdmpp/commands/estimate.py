@@ -2,19 +2,31 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import click
 
-import cdmpp
-from cdmpp.commands.common import format_option, predictor_option, size_options, warn, without_torch
+from cdmpp.case import Case
+from cdmpp.commands.common import (
+    check_outputs,
+    device_option,
+    dtype_option,
+    format_option,
+    output_path,
+    report_option,
+    setting_options,
+    size_options,
+    warn,
+    without_torch,
+)
+from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
-from cdmpp.e2e.packing import WEIGHT_DTYPES
 from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import Estimate, Kernel
 from cdmpp.units import format_bytes, format_count, format_number
-from cdmpp.zoo.catalogue import DTYPES
+from cdmpp.zoo.files import write_text
 
 _EVIDENCE = {
     "calibrated": "calibrated (adapted to times taken on this device)",
@@ -31,40 +43,46 @@ _INPUTS_SHOWN = 4
 
 
 @click.command(short_help="Estimate one model on one device.")
-@click.argument("model")
-@click.option(
-    "--device", required=True, metavar="D", help="A name from `cdmpp devices`, a spec file, or a calibrated folder."
-)
+@click.argument("model", shell_complete=complete_model)
+@device_option
 @size_options
-@click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it.")
-@click.option(
-    "--weight-dtype",
-    type=click.Choice(sorted(WEIGHT_DTYPES), case_sensitive=False),
-    help="As if the weights were quantised.",
-)
-@click.option("--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]")
-@click.option("--output-tokens", type=int, metavar="N", help="Time a decoder making this many.  [default: 128]")
-@click.option("--runtime", type=str.lower, metavar="R", help="vendor, tvm or onnxruntime.  [default: the device's]")
+@dtype_option
+@setting_options
 @click.option("--database", metavar="DIR", help="Take tvm's schedules from this MetaSchedule database.")
 @click.option("--explain", metavar="KERNEL", help="Show the loop nest and compact AST of a kernel, or of a node.")
-@click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price.")
-@predictor_option
 @click.option("--top", type=click.IntRange(0), default=10, metavar="N", help="Kernels to list.  [default: 10]")
+@report_option
+@click.option("--trace", type=output_path, metavar="FILE", help="Also write a Chrome trace, which Perfetto opens.")
 @format_option
-def estimate(model: str, device: str, top: int, format_name: str, **options: Any) -> None:
+def estimate(model: str, top: int, report: Path | None, trace: Path | None, format_name: str, **options: Any) -> None:
     """Estimate how long MODEL takes on a device.
 
     MODEL is a file (ONNX, Relay text, Relax JSON, or a Llama-style config.json), or zoo:NAME with one of resnet18,
     resnet50, mobilenet_v2, bert_base, vit_b_16 and gpt2.
     """
+    from cdmpp.subject import Subject, target_of
+
+    check_outputs({"--report": report, "--trace": trace}, [model, options["device"]])
+    strict, explain = options.pop("strict"), options.pop("explain")
     with without_torch():
-        result = cdmpp.estimate(model, device, **options)
-    show(explanation_report(result) if result.explanation else _report(result, top), format_name)
+        target = target_of(*map(options.pop, ("device", "runtime", "predictor", "database")))
+        case = Case(**options | {"streams": options["streams"] or 1})
+        study = Subject(model).run(target, case, strict=strict).study(explain)
+    result = study.estimate
+    if report:
+        from cdmpp.reports.pages import estimate_page
+
+        write_text(report, estimate_page(study, estimate_report(result, 0)))
+    if trace:
+        from cdmpp.reports.trace import chrome_trace
+
+        write_text(trace, chrome_trace(result))
+    show(explanation_report(result) if result.explanation else estimate_report(result, top), format_name)
     for notice in result.warnings:
         warn(notice.message)
 
 
-def _report(result: Estimate, top: int) -> Report:
+def estimate_report(result: Estimate, top: int) -> Report:
     low, high = map(format_number, result.interval_ms)
     inputs = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items()]
     dtype = f"{result.dtype}, with weights in {result.weight_dtype}" if result.weight_dtype else result.dtype
@@ -78,6 +96,9 @@ def _report(result: Estimate, top: int) -> Report:
     for kernel in result.kernels:
         bounds[kernel.bound] += _total_us(kernel)  # type: ignore[assignment]
     shares = ", ".join(f"{time / bounds.total():.0%} {bound}" for bound, time in bounds.most_common())
+    critical, used = sum(kernel.critical for kernel in result.kernels), len({x.unit for x in result.kernels})
+    overlaps, units = used > 1, f", on {used} units" * (used > 1)
+    whole_us = max(result.latency_ms * 1e3, bounds.total())  # Times that overlap add up to more than the latency.
     facts = [
         ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
         *_token_facts(result),
@@ -85,6 +106,7 @@ def _report(result: Estimate, top: int) -> Report:
         ("Memory", memory if result.fits else f"{memory}: does not fit"),
         ("Work", f"{format_count(result.macs)} multiply-accumulates in {len(result.kernels)} kernels"),
         ("Bound by", shares),
+        ("Critical path", f"{format_number(result.critical_path_ms)} ms through {critical} kernels{units}"),
         ("Runtime", f"{result.runtime} ({_RUNTIMES[result.runtime]}; device time, no host copies)"),
         ("Dtype", dtype),
         ("Inputs", some_of(inputs, _INPUTS_SHOWN)),
@@ -93,12 +115,13 @@ def _report(result: Estimate, top: int) -> Report:
     if result.fallback_share:
         facts.append(("Fallback", f"{result.fallback_share:.1%} of the latency has only a roofline price"))
     costliest = sorted(result.kernels, key=_total_us, reverse=True)[:top]
+    caption = "Costliest kernels" + " (* on the critical path)" * overlaps
     return Report(
         data=result.to_dict(),
         records=[_record(result, kernel) for kernel in result.kernels],
         title=f"{result.model} on {result.device_title} ({result.device})",
         facts=facts,
-        sections=[Section("Costliest kernels", _COLUMNS, [_row(result, kernel) for kernel in costliest])],
+        sections=[Section(caption, _COLUMNS, [_row(kernel, whole_us, marked=overlaps) for kernel in costliest])],
         notes=result.assumptions,
     )
 
@@ -118,11 +141,11 @@ def _total_us(kernel: Kernel) -> float:
     return kernel.latency_us * kernel.runs
 
 
-def _row(result: Estimate, kernel: Kernel) -> list[str]:
+def _row(kernel: Kernel, whole_us: float, *, marked: bool) -> list[str]:
     return [
-        kernel.name + " (fallback)" * (kernel.source == "fallback"),
+        kernel.name + " *" * (marked and kernel.critical) + " (fallback)" * (kernel.source == "fallback"),
         format_number(kernel.latency_us) + f" x {kernel.runs}" * (kernel.runs > 1),
-        f"{_total_us(kernel) / result.latency_ms / 1e3:.1%}",
+        f"{_total_us(kernel) / whole_us:.1%}",
         kernel.bound,
         some_of(kernel.nodes, _NODES_SHOWN),
     ]
@@ -138,5 +161,6 @@ def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
         "kernel": kernel.name,
         **{name: getattr(kernel, name) for name in ("start_us", "latency_us", "bound", "source", "phase", "runs")},
         "nodes": " ".join(kernel.nodes),
-        "schedule": kernel.schedule,
+        **{name: getattr(kernel, name) for name in ("schedule", "shape", "flops", "bytes", "unit", "critical")},
+        **{name: getattr(result, name) for name in ("streams", "critical_path_ms")},
     }

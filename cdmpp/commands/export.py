@@ -1,5 +1,6 @@
 """`cdmpp export`."""
 
+import codecs
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import click
 from cdmpp.commands.common import store_option
 from cdmpp.errors import DataError
 from cdmpp.profiler.csv_writer import write_csv
+from cdmpp.zoo.files import replacing
 from cdmpp.zoo.text import plain
 
 
@@ -30,21 +32,9 @@ def export(store: Path, out: Path | None) -> None:
             return
         if out.exists() and out.samefile(store):
             raise DataError(f"--out {out} is the store itself.")
-        # A device or a pipe is written in place. A file is whole, or else as it was.
-        target = out.resolve()
-        partial = out if out.exists() and not out.is_file() else target.with_name(f".{target.name}.partial")
-        try:
+        with replacing(out) as file:
             if out.suffix.lower() == ".xz":
-                with partial.open("wb") as binary:
-                    write_compressed(opened, binary)
+                write_compressed(opened, file)
             else:
-                with partial.open("w", encoding="utf-8", newline="") as file:
-                    write_csv(export_rows(opened), file)
-            if partial != out:
-                partial.replace(target)
-        except OSError as error:
-            raise DataError(f"Cannot write {out}: {error.strerror}.") from None
-        finally:
-            if partial != out and partial.is_file():
-                partial.unlink()
+                write_csv(export_rows(opened), codecs.getwriter("utf-8")(file))  # type: ignore[arg-type]
     click.echo(plain(f"Wrote {count:,} records to {out}."), err=True)

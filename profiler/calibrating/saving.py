@@ -13,6 +13,7 @@ from cdmpp.predictor.trained import RUNTIMES
 from cdmpp.zoo.calibrated import DEVICE_FILE, NAME, Calibration, calibrated_text, devices_folder, read_calibrated
 from cdmpp.zoo.catalogue import Device, by_name
 from cdmpp.zoo.cpus import THIS_CPU
+from cdmpp.zoo.files import replacing, write_text
 from cdmpp.zoo.finding import slug_of
 
 _OWN_FOLDER = re.compile(rf"({'|'.join(RUNTIMES)})-[0-9a-f]{{10}}")
@@ -55,13 +56,10 @@ def save(
         device = replace(device, peak_tflops={**read_calibrated(folder).device.peak_tflops, **device.peak_tflops})
     content = hashlib.sha256(b"".join(files.values())).hexdigest()
     runtimes[runtime] = replace(calibration, predictor=f"{runtime}-{content[:10]}" if files else None)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            _write(folder / str(runtimes[runtime].predictor) / name, data)
-        _write(folder / DEVICE_FILE, calibrated_text(device, runtimes).encode())
-    except OSError as error:
-        raise DeviceError(f"Cannot write the device to {folder}: {error.strerror}.") from None
+    for name, data in files.items():
+        with replacing(folder / str(runtimes[runtime].predictor) / name) as file:
+            file.write(data)
+    write_text(folder / DEVICE_FILE, calibrated_text(device, runtimes))
     for path in folder.iterdir():
         if _OWN_FOLDER.fullmatch(path.name) and all(path.name != kept.predictor for kept in runtimes.values()):
             shutil.rmtree(path, ignore_errors=True)
@@ -77,16 +75,3 @@ def _hardware(device: Device) -> object:
         "peak_tflops": device.peak_tflops["fp32"],
         "memory_gb": round(device.memory_gb),
     }, device.title
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.correction import ALONE, CALL, COLD, COPY, GAP, Load, corrected_us
+from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.pipeline import loads_of, timeline
@@ -40,7 +41,7 @@ class Fit(NamedTuple):
 
 def timed(graph: Graph, precision: Precision, estimator: Estimator, measured_us: float) -> Timed:
     """The estimator's own correction is not applied."""
-    run = timeline(graph, precision, estimator.uncorrected())
+    run = timeline(Cutter(graph), precision, estimator.uncorrected())
     loads = loads_of(run.tasks, {step.task: step.price for step in run.steps}, precision.device)
     return Timed(list(loads.values()), measured_us)
 

@@ -22,6 +22,7 @@ from cdmpp.predictor.metrics import Times
 from cdmpp.predictor.settings import METHODS
 from cdmpp.profiler.tuning.learning import OnlinePredictor
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.files import replacing
 from cdmpp.zoo.finding import find_device
 
 _FORMAT_VERSION = 1
@@ -60,7 +61,7 @@ class CostModel(ms.cost_model.PyCostModel):  # type: ignore[misc]
         """What it has seen measured, as plain arrays. `load` learns from them again."""
         blobs = [np.frombuffer(ast.to_bytes(), np.uint8) for ast in self._online.asts]
         about = np.array([_FORMAT_VERSION, PROGRAM_VERSION, self._online.device.is_cpu])
-        with Path(path).open("wb") as file:
+        with replacing(Path(path)) as file:
             arrays = {"about": about, "latency_us": np.array(self._online.latencies_us)}
             np.savez_compressed(file, allow_pickle=False, **arrays, **{f"ast{i}": x for i, x in enumerate(blobs)})
 

@@ -1,0 +1,137 @@
+"""`cdmpp check`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cdmpp.commands.common import (
+    check_outputs,
+    devices_option,
+    format_option,
+    number_option,
+    output_path,
+    setting_options,
+    sweep_options,
+    warn,
+    warn_once,
+    without_torch,
+)
+from cdmpp.commands.completion import complete_model
+from cdmpp.errors import Error, some_of
+from cdmpp.gate.limits import budget_of, tolerance_of
+from cdmpp.render import markdown, show
+from cdmpp.zoo.files import write_text
+from cdmpp.zoo.text import plain
+
+_EXIT_CODES = {"failed": 1, "stale": 4}
+_TYPED = "cdmpp.check.arguments"
+
+
+class _Check(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_TYPED] = list(args)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Check, short_help="Fail if a model has become slower.")
+@click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=complete_model)
+@devices_option("The devices to check on.  [default: the config's]")
+@click.option("--baseline", type=output_path, metavar="FILE", help="Compare with this file.  [default: the config's]")
+@click.option("--update", is_flag=True, help="Write these cases into the baseline.")
+@click.option("--prune", is_flag=True, help="With --update: drop its other cases.")
+@click.option(
+    "--against", metavar="OLD", shell_complete=complete_model, help="Compare with a model, or a folder of them."
+)
+@number_option("--tolerance", tolerance_of, "N%", "How much slower is allowed.  [default: 5%]")
+@number_option("--budget-ms", budget_of, "MS", "The highest latency that is allowed.")
+@click.option("--config", type=output_path, metavar="FILE", help="[default: the nearest cdmpp.toml or pyproject.toml]")
+@sweep_options
+@setting_options
+@click.option(
+    "--markdown", "markdown_file", type=output_path, metavar="FILE", help="Also write Markdown for a pull request."
+)
+@click.option("--junit", "junit_file", type=output_path, metavar="FILE", help="Also write JUnit XML.")
+@click.option(
+    "--benchmark-json",
+    "benchmark_file",
+    type=output_path,
+    metavar="FILE",
+    help="Also write for github-action-benchmark.",
+)
+@format_option
+@click.pass_context
+def check(
+    ctx: click.Context,
+    /,
+    models: tuple[str, ...],
+    baseline: Path | None,
+    against: str | None,
+    update: bool,
+    prune: bool,
+    **options: Any,
+) -> None:
+    """Compare each MODEL's estimate with a baseline or an old model, and with a budget.
+
+    Without a MODEL, the cases come from cdmpp.toml, or from [tool.cdmpp] in pyproject.toml. The exit code is 1 if a
+    case fails, and 4 if the baseline is from another version of the estimator.
+    """
+    from cdmpp.gate.baseline import Baseline
+    from cdmpp.gate.config import find_config
+    from cdmpp.gate.outputs import benchmark_json, check_report, junit, status_of
+    from cdmpp.gate.plan import plan
+    from cdmpp.gate.verdicts import judge
+
+    if against is not None and (baseline or update):
+        raise Error("--against compares with a model, and so goes with neither --baseline nor --update.")
+    if prune and not update:
+        raise Error("--prune needs --update.")
+    files = {f"--{name}": options.pop(f"{name.split('-')[0]}_file") for name in ("markdown", "junit", "benchmark-json")}
+    format_name, config = options.pop("format_name"), find_config(options.pop("config"))
+    flags = {name: value for name, value in options.items() if value or (name == "tolerance" and value == 0)}
+    gates, baseline = plan(models, flags, config), None if against is not None else baseline or config.baseline
+    if not baseline and against is None and (update or any(not x.budget_ms or x.tolerance is not None for x in gates)):
+        needs = (
+            "--update needs --baseline FILE"
+            if update
+            else "There is nothing to compare with. Add --baseline FILE or --against OLD"
+        )
+        raise Error(f"{needs}, or name a baseline in the config.")
+    check_outputs({"--baseline": baseline, **files}, [*(gate.model for gate in gates), against, config.path])
+    stored = Baseline(baseline, may_be_new=update) if baseline else None
+    with without_torch():
+        verdicts = judge(gates, stored, against, update=update)
+
+    status, notes = status_of(verdicts), []
+    if stored:
+        seen = [entry for verdict in verdicts for entry in (verdict.old, verdict.new)]
+        others = [entry for entry in stored.entries if entry not in seen]
+        if update:
+            stored.write([*others * (not prune), *(verdict.new for verdict in verdicts)])
+            notes.append(
+                f"Wrote {stored.path}."
+                + f" Other cases {'dropped' if prune else 'kept'}: {len(others)}." * bool(others)
+            )
+        elif others and not models and "devices" not in flags:
+            names = some_of([f"({entry.name})" for entry in others], 2)
+            warn(f"The baseline has cases that the config lacks: {names}. --update --prune drops them.")
+        if not update and any(x.change and x.tolerance and x.change < -x.tolerance for x in verdicts):
+            notes.append(
+                "A case has become faster than its baseline by more than the tolerance. --update keeps that gain."
+            )
+    advice = (
+        f"The baseline {baseline} is stale: it has another estimator_id, so cdmpp, its predictor or the device's spec"
+        " has changed, and its times do not compare. Refresh it from the models as they were, with:"
+        f" {shlex.join(['cdmpp', 'check', '--update', *ctx.meta[_TYPED]])}"
+    )
+    report = check_report(verdicts, notes + [advice] * (status == "stale"))
+    texts = markdown(report), junit(verdicts, advice), benchmark_json(verdicts)
+    for path, text in zip(files.values(), texts, strict=True):
+        if path:
+            write_text(path, text)
+    show(report if format_name == "markdown" else check_report(verdicts, notes), format_name)
+    warn_once((verdict.gate.model, notice) for verdict in verdicts for notice in verdict.estimate.warnings)
+    if status == "stale":
+        click.echo(f"Error: {plain(advice)}", err=True)
+    ctx.exit(_EXIT_CODES.get(status, 0))

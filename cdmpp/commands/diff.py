@@ -1,0 +1,133 @@
+"""`cdmpp diff`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cdmpp.case import Case
+from cdmpp.commands.common import (
+    check_outputs,
+    device_option,
+    dtype_option,
+    format_option,
+    report_option,
+    setting_options,
+    size_options,
+    warn_once,
+    without_torch,
+)
+from cdmpp.commands.completion import complete_model
+from cdmpp.render import Report, show
+from cdmpp.result import FORMAT_VERSION, Estimate, json_of
+from cdmpp.units import format_bytes, format_change, format_count, format_number
+from cdmpp.zoo.files import write_text
+
+if TYPE_CHECKING:
+    from cdmpp.changes import Change
+
+_SIDE_FIELDS = (
+    "model",
+    "dtype",
+    "batch",
+    "inputs",
+    "latency_ms",
+    "interval_ms",
+    "macs",
+    "peak_memory_bytes",
+    "fits",
+    "fallback_share",
+    "warnings",
+)
+_COST_FIELDS = ("kernel", "layer", "ops", "shape", "dtype", "latency_us", "runs")
+
+
+@click.command(short_help="Show which kernels differ between two models.")
+@click.argument("old", shell_complete=complete_model)
+@click.argument("new", shell_complete=complete_model)
+@device_option
+@size_options
+@dtype_option
+@setting_options
+@click.option("--top", type=click.IntRange(0), default=10, metavar="N", help="Kernels to list.  [default: 10]")
+@report_option
+@format_option
+def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **options: Any) -> None:
+    """List the kernels that were added, removed or changed from OLD to NEW, the largest difference first.
+
+    Kernels are matched by what they compute, so renamed nodes are no change.
+    """
+    from cdmpp.changes import changes
+    from cdmpp.subject import Subject, refuse_strays, target_of
+
+    check_outputs({"--report": report}, [old, new, options["device"]])
+    strict = options.pop("strict")
+    with without_torch():
+        target = target_of(*map(options.pop, ("device", "runtime", "predictor")))
+        case, subjects = Case(**options | {"streams": options["streams"] or 1}), [Subject(old), Subject(new)]
+        before, after = (subject.run_among_others(target, case, strict=strict).study() for subject in subjects)
+    refuse_strays(subject.strays for subject in subjects)
+    found = changes(before.costs, after.costs)
+    if report:
+        from cdmpp.reports.pages import diff_page
+
+        write_text(report, diff_page(before, after, _report(before.estimate, after.estimate, found, len(found))))
+    show(_report(before.estimate, after.estimate, found, top), format_name)
+    warn_once((study.estimate.model, notice) for study in (before, after) for notice in study.estimate.warnings)
+
+
+def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -> Report:
+    from cdmpp.change_table import change_section, signed
+
+    counts = Counter(change.status for change in found)
+    counts["unchanged"] = len(new.kernels) - counts["added"] - counts["changed"]
+    delta_ms, change = round(new.latency_ms - old.latency_ms, 6), new.latency_ms / old.latency_ms - 1
+    between_us = round(delta_ms * 1e3 - sum(x.delta_us for x in found), 2) + 0.0
+    head = {"device": new.device, "runtime": new.runtime, "estimator_id": new.estimator_id}
+    totals = {"delta_ms": delta_ms, "change": round(change, 6), "between_kernels_us": between_us}
+    sides = {name: {key: getattr(side, key) for key in _SIDE_FIELDS} for name, side in (("old", old), ("new", new))}
+    tally = {name: counts[name] for name in ("added", "removed", "changed", "unchanged")}
+    whole = {"old_model": old.model, "new_model": new.model, **head, "old_ms": old.latency_ms, "new_ms": new.latency_ms}
+
+    def both(text: Any, name: str) -> str:
+        return " to ".join(dict.fromkeys(text(getattr(side, name)) for side in (old, new)))
+
+    facts = [
+        ("Latency", f"{format_number(old.latency_ms)} to {format_number(new.latency_ms)} ms ({format_change(change)})"),
+        ("Kernels", ", ".join(f"{count} {name}" for name, count in tally.items() if count)),
+        *[("Between kernels", f"{signed(between_us)} us, in launch gaps and overlap")] * bool(found and between_us),
+        ("Work", f"{both(format_count, 'macs')} multiply-accumulates"),
+        ("Memory", both(format_bytes, "peak_memory_bytes") + ": does not fit" * (not new.fits)),
+        ("Batch", both(str, "batch")),
+        ("Dtype", both(str, "dtype")),
+    ]
+    caption = f"The {top} largest of {len(found)} differences" if len(found) > top else "Differences"
+    return Report(
+        data=json_of(
+            {
+                "format_version": FORMAT_VERSION,
+                **head,
+                **sides,
+                **totals,
+                **tally,
+                "kernels": [x.to_dict() for x in found],
+            }
+        ),
+        records=[whole | _record(change) for change in found or [None]],
+        title=f"{old.model} to {new.model} on {new.device_title} ({new.device})",
+        facts=facts,
+        sections=[change_section(caption, found[:top])],
+        notes=["No kernel differs."] * (not found) + [note for note in new.assumptions if note in old.assumptions],
+    )
+
+
+def _record(change: "Change | None") -> dict[str, object]:
+    """With no change there is still one row, for the models' own figures."""
+    sides = zip(("old", "new"), change or (None, None), strict=True)
+    return {
+        "status": change.status if change else "unchanged",
+        "delta_us": change.delta_us if change else 0,
+        **{f"{side}_{name}": cost and getattr(cost, name) for side, cost in sides for name in _COST_FIELDS},
+    }

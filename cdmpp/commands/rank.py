@@ -1,0 +1,73 @@
+"""`cdmpp rank`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cdmpp.case import SETTINGS
+from cdmpp.commands.common import (
+    check_outputs,
+    devices_option,
+    format_option,
+    number_option,
+    progress_bars,
+    report_option,
+    setting_options,
+    sweep_options,
+    warn,
+    warn_once,
+    without_torch,
+)
+from cdmpp.commands.completion import complete_model
+from cdmpp.gate.limits import budget_of
+from cdmpp.ranking.order import SORTS
+from cdmpp.ranking.tables import rank_report
+from cdmpp.render import show
+from cdmpp.zoo.files import write_text
+
+_STUDIES = 16  # rows whose kernels a report shows
+_WORTH_A_BAR = 10  # models
+
+
+@click.command(short_help="Rank devices for models.")
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...", shell_complete=complete_model)
+@devices_option("Names, spec files, or `all`.  [default: current, distinct parts]")
+@sweep_options
+@number_option("--max-batch-under-ms", budget_of, "MS", "Give each row the largest batch that is this quick.")
+@click.option("--prices", type=click.Path(dir_okay=False), metavar="FILE", help="A CSV of device and price per hour.")
+@click.option(
+    "--sort",
+    type=click.Choice(SORTS, case_sensitive=False),
+    help="[default: latency, or throughput for largest batches]",
+)
+@setting_options
+@click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Processes to share the models among.")
+@report_option
+@format_option
+def rank(models: tuple[str, ...], devices: list[str], report: Path | None, format_name: str, **options: Any) -> None:
+    """Estimate each MODEL on each device, fastest first.
+
+    MODEL is what `cdmpp estimate` takes, or a folder of models. A case that cannot run gets a reason in its row.
+    """
+    from cdmpp.ranking.survey import survey
+
+    check_outputs({"--report": report}, [*models, *devices, options["prices"]])
+    sweep = {name: options.pop(name) for name in SETTINGS}
+    with without_torch(), progress_bars() as update:
+
+        def progress(done: int, total: int) -> None:
+            if total >= _WORTH_A_BAR:
+                update("Ranking", done, total)
+
+        studies = _STUDIES if report else 0
+        ranking, kept = survey(list(models), devices or None, sweep, studies=studies, progress=progress, **options)
+    page = rank_report(ranking)
+    if report:
+        from cdmpp.reports.pages import rank_page
+
+        write_text(report, rank_page(ranking, kept, page))
+    show(page, format_name)
+    for notice in ranking.warnings:
+        warn(notice.message)
+    warn_once((row.model, notice) for row in ranking for notice in row.warnings if notice.code != "does-not-fit")

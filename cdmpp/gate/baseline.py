@@ -1,0 +1,186 @@
+"""The baseline file. docs/ci.md has its format."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from cdmpp.case import Case
+from cdmpp.costs import Cost
+from cdmpp.errors import DataError
+from cdmpp.gate.plan import place_of
+from cdmpp.subject import Study
+from cdmpp.units import natural
+from cdmpp.zoo.documents import Document, DocumentError, Place, decimal, folded
+from cdmpp.zoo.files import write_text
+from cdmpp.zoo.finding import slug_of
+from cdmpp.zoo.text import decode, file_name
+
+FORMAT_VERSION = 1
+_KERNEL_FIELDS = ("layer", "shape", "dtype", "latency_us", "ops")
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: str  # zoo:NAME, or a path from the baseline's folder
+    device: str
+    runtime: str
+    case: Case
+    estimator_id: str = field(compare=False)
+    latency_ms: float = field(compare=False)
+    fits: bool = field(compare=False)
+    costs: tuple[Cost, ...] = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        return ", ".join([f"{self.model} on {self.device}", *self.case.words()]) + f" ({self.runtime})" * (
+            self.runtime != "vendor"
+        )
+
+
+def entry_of(model: str, case: Case, study: Study) -> Entry:
+    result, case = study.estimate, Case(**case.settings())
+    figures = result.estimator_id, result.latency_ms, result.fits, study.costs
+    return Entry(model, slug_of(result.device), result.runtime, case, *figures)
+
+
+class Baseline:
+    def __init__(self, path: Path, *, may_be_new: bool) -> None:
+        self.path, self.entries = path, list[Entry]()
+        try:
+            document = Document(f"The baseline {path}", decode(path.read_bytes()))
+        except FileNotFoundError:
+            if may_be_new:
+                return
+            raise DataError(f"The baseline {path} does not exist. Write it by adding --update.") from None
+        except OSError as error:
+            raise DataError(f"Cannot read the baseline {path}: {error.strerror}.") from None
+        if not document.text.strip():
+            if may_be_new:
+                return
+            raise DataError(f"The baseline {path} is empty. Write it by adding --update.")
+        try:
+            self.entries = _entries(document.json())
+        except DocumentError as error:
+            advice = " It is left as it is. If it is of no use, delete it first." * may_be_new
+            raise DataError(document.explain(error) + advice) from None
+
+    def written(self, model: str) -> str:
+        """How the file names a model, so that the folder that a check runs in does not matter."""
+        if model.lower().startswith("zoo:"):
+            return "zoo:" + re.sub(r"[\W_]+", "_", model[4:].lower())
+        folder, name = os.path.split(place_of(model))
+        return Path(os.path.relpath(Path(folder).resolve() / name, self.path.absolute().parent.resolve())).as_posix()
+
+    def find(self, wanted: Entry, model: str) -> Entry | None:
+        """A baseline that was moved still serves, if the path of just one entry ends as the model's does."""
+        alike = [
+            x for x in self.entries if (x.device, x.runtime, x.case) == (wanted.device, wanted.runtime, wanted.case)
+        ]
+        if exact := [entry for entry in alike if file_name(entry.model) == wanted.model]:
+            return exact[0]
+        parts = PurePosixPath(Path(place_of(model)).as_posix().lower()).parts
+        moved = [
+            entry
+            for entry in alike
+            if (tail := tuple(part for part in PurePosixPath(entry.model.lower()).parts if part != ".."))
+            and parts[-len(tail) :] == tail
+            and not os.path.lexists(self.path.parent / file_name(entry.model))
+        ]
+        return moved[0] if len(moved) == 1 else None
+
+    def write(self, entries: Iterable[Entry]) -> None:
+        ordered = sorted(entries, key=lambda x: (x.model, x.device, x.runtime, natural(" ".join(x.case.words()))))
+        cases = ",\n".join(map(_text, ordered))
+        write_text(self.path, f'{{\n  "format_version": {FORMAT_VERSION},\n  "cases": [\n{cases}\n  ]\n}}\n')
+
+
+def _text(entry: Entry) -> str:
+    """A line for each kernel, so that a review shows the layers that changed."""
+    fields = {name: getattr(entry, name) for name in ("model", "device", "runtime")} | {
+        "settings": entry.case.settings()
+    }
+    fields |= {name: getattr(entry, name) for name in ("estimator_id", "latency_ms", "fits")}
+    kernels = (
+        {name: getattr(cost, name) for name in _KERNEL_FIELDS} | ({"runs": cost.runs} if cost.runs > 1 else {})
+        for cost in entry.costs
+    )
+    head = "".join(f'      "{name}": {json.dumps(value)},\n' for name, value in fields.items())
+    lines = ",\n".join(f"        {json.dumps(kernel)}" for kernel in kernels)
+    return f'    {{\n{head}      "kernels": [\n{lines}\n      ]\n    }}'
+
+
+class _Fields:
+    def __init__(self, table: object, place: Place) -> None:
+        self.values, self.place = folded(table, place), place
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        if not isinstance(value := self.values.get(key, default), kind):
+            wanted = {str: "text", list: "a list", dict: "a table", bool: "true or false"}[kind]
+            problem = f"{key} must be {wanted}." if key in self.values else f"it lacks {key}."
+            raise DocumentError(problem, (*self.place, key))
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if (value := self.values.get(key, default)) is None:
+            raise DocumentError(f"it lacks {key}.", self.place)
+        try:
+            number = decimal(str(value))
+        except ValueError as error:
+            raise DocumentError(f"{key}: {error}.", (*self.place, key)) from None
+        if not 0 < number < math.inf:
+            raise DocumentError(f"{key} must be above zero.", (*self.place, key))
+        return number
+
+    def each(self, key: str) -> Iterable["_Fields"]:
+        return (_Fields(item, (*self.place, key, i)) for i, item in enumerate(self.get(key, list)))
+
+
+def _entries(data: object) -> list[Entry]:
+    if not isinstance(data, Mapping) or "format_version" not in (top := _Fields(data, ())).values:
+        raise DocumentError("it is no baseline of cdmpp: it has no format_version.")
+    if (version := top.number("format_version")) != FORMAT_VERSION:
+        advice = f"this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp."
+        raise DocumentError(f"format_version is {version:g}, and {advice}", ("format_version",))
+    entries: list[Entry] = []
+    for fields in top.each("cases"):
+        entry = _entry(fields)
+        if entry not in entries:
+            entries.append(entry)
+        elif entries[entries.index(entry)].latency_ms != entry.latency_ms:
+            raise DocumentError(f"{entry.name} is given twice, with different latencies.", fields.place)
+    return entries
+
+
+def _entry(fields: _Fields) -> Entry:
+    place = (*fields.place, "settings")
+    settings = _Fields(folded(fields.get("settings", dict, {}), place, vars(Case())), place)
+    case: dict[str, Any] = {}
+    for key in (key for key, value in settings.values.items() if value is not None):
+        if key in ("dims", "shapes"):
+            case[key] = settings.get(key, dict)
+        else:
+            case[key] = settings.get(key, str).strip().lower() if "dtype" in key else int(settings.number(key))
+    if not all(isinstance(shape, list) for shape in case.get("shapes", {}).values()):
+        raise DocumentError("each shape must be a list.", place)
+    return Entry(
+        fields.get("model", str).strip().replace("\\", "/"),
+        slug_of(fields.get("device", str)),
+        fields.get("runtime", str).strip().lower(),
+        Case(**case),
+        fields.get("estimator_id", str).strip().lower(),
+        fields.number("latency_ms"),
+        fields.get("fits", bool, True),
+        tuple(
+            Cost(
+                *(x.get(key, str) for key in ("layer", "ops", "shape", "dtype")),
+                x.number("latency_us"),
+                int(x.number("runs", 1)),
+            )
+            for x in fields.each("kernels")
+        ),
+    )

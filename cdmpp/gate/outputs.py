@@ -1,0 +1,126 @@
+"""What a check prints, and the files that CI systems read. Nothing in them changes from run to run."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from cdmpp.change_table import change_section, cost_section, describe
+from cdmpp.gate.verdicts import Verdict
+from cdmpp.render import Column, Report, Section
+from cdmpp.result import FORMAT_VERSION
+from cdmpp.units import format_change, format_number
+from cdmpp.zoo.text import plain
+
+STATUSES = ("stale", "failed", "updated", "passed")  # The first that any case has is the whole check's.
+_KERNELS_SHOWN = 5
+_COLUMNS = (
+    Column("Result"),
+    Column("Case", wraps=True),
+    *(Column(title, numeric=True) for title in ("Was ms", "Now ms", "Change", "Limit")),
+)
+_CSV_FIELDS = (
+    "name",
+    "model",
+    "device",
+    "runtime",
+    "status",
+    "latency_ms",
+    "old_latency_ms",
+    "change",
+    "tolerance",
+    "budget_ms",
+    "fits",
+    "estimator_id",
+)
+
+
+def status_of(verdicts: Sequence[Verdict]) -> str:
+    return min((verdict.status for verdict in verdicts), key=STATUSES.index)
+
+
+def check_report(verdicts: Sequence[Verdict], notes: Sequence[str]) -> Report:
+    status, counts = status_of(verdicts), Counter(verdict.status for verdict in verdicts)
+    cases = [verdict.to_dict(_KERNELS_SHOWN) for verdict in verdicts]
+    worst_first = sorted(verdicts, key=lambda verdict: STATUSES.index(verdict.status))
+    return Report(
+        data={"format_version": FORMAT_VERSION, "status": status, "passed": status in STATUSES[2:], "cases": cases},
+        records=[
+            {name: case[name] for name in _CSV_FIELDS}
+            | {"reasons": " ".join(verdict.reasons), "layers": " | ".join(_causes(verdict))}
+            for verdict, case in zip(verdicts, cases, strict=True)
+        ],
+        title="Latency check: " + ", ".join(f"{counts[name]} {name}" for name in STATUSES if counts[name]),
+        sections=[
+            Section("", _COLUMNS, [_row(verdict) for verdict in worst_first]),
+            *(_explained(verdict) for verdict in worst_first if verdict.status == "failed"),
+        ],
+        notes=notes,
+    )
+
+
+def _row(verdict: Verdict) -> list[str]:
+    limits = [f"+{100 * verdict.tolerance:g}%"] if verdict.tolerance is not None else []
+    limits += [f"{verdict.gate.budget_ms:g} ms"] if verdict.gate.budget_ms else []
+    return [
+        verdict.status.upper() if verdict.status in STATUSES[:2] else verdict.status,
+        verdict.name,
+        format_number(verdict.old.latency_ms) if verdict.old else "",
+        format_number(verdict.new.latency_ms),
+        "" if verdict.change is None else format_change(verdict.change),
+        ", ".join(limits),
+    ]
+
+
+def _causes(verdict: Verdict) -> list[str]:
+    return [change.latest.layer for change in verdict.changes if change.delta_us > 0][:_KERNELS_SHOWN]
+
+
+def _explained(verdict: Verdict) -> Section:
+    caption = f"{verdict.name}: {' '.join(verdict.reasons)}"
+    if slower := [change for change in verdict.changes if change.delta_us > 0]:
+        shown = (
+            f"The {_KERNELS_SHOWN} largest of {len(slower)} increases:"
+            if len(slower) > _KERNELS_SHOWN
+            else "Because of:"
+        )
+        return change_section(f"{caption} {shown}", slower[:_KERNELS_SHOWN])
+    costliest = sorted(verdict.new.costs, key=lambda cost: -cost.total_us)[:_KERNELS_SHOWN]
+    return cost_section(f"{caption} Its costliest kernels:", costliest)
+
+
+def junit(verdicts: Sequence[Verdict], advice: str) -> str:
+    """`advice` says how to refresh a stale baseline. `time` is zero: a latency there would pass for the test's."""
+    counts = Counter(verdict.status for verdict in verdicts)
+    totals = {
+        "tests": str(len(verdicts)),
+        "failures": str(counts["failed"]),
+        "errors": str(counts["stale"]),
+        "time": "0",
+    }
+    root = ElementTree.Element("testsuites", {"name": "cdmpp check", **totals})
+    suite = ElementTree.SubElement(root, "testsuite", {"name": "cdmpp check", **totals, "skipped": "0"})
+    for verdict in verdicts:
+        case = ElementTree.SubElement(suite, "testcase", classname="cdmpp.check", name=plain(verdict.name), time="0")
+        if verdict.status == "stale":
+            ElementTree.SubElement(case, "error", type="stale", message=plain(advice))
+        elif verdict.status == "failed":
+            failure = ElementTree.SubElement(case, "failure", type="latency", message=" ".join(verdict.reasons))
+            failure.text = "\n".join(map(plain, describe(_explained(verdict))))
+        ElementTree.SubElement(case, "system-out").text = f"{verdict.new.latency_ms} ms, estimated"
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def benchmark_json(verdicts: Sequence[Verdict]) -> str:
+    """For github-action-benchmark's customSmallerIsBetter. It puts names between backticks, in a Markdown table."""
+    entries = [
+        {
+            "name": plain(verdict.name).replace("`", "'").replace("|", "\N{BROKEN BAR}"),
+            "unit": "ms",
+            "value": verdict.new.latency_ms,
+            "extra": f"Estimated, not measured. estimator_id {verdict.new.estimator_id}",
+        }
+        for verdict in verdicts
+    ]
+    return json.dumps(entries, indent=2) + "\n"

@@ -1,0 +1,114 @@
+"""What an hour of each device costs."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+
+from cdmpp.errors import DataError, DeviceError
+from cdmpp.profiler.csv_reader import Table, parse_table
+from cdmpp.subject import device_of
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.text import decode, file_name
+
+_DEVICE_COLUMNS = ("device", "gpu", "device_name", "gpu_name", "gpu_type", "accelerator", "hardware", "name")
+_PRICE = re.compile("price|cost|rate|hour|usd|eur|gbp|[$\u20ac\xa3]|/h")
+_HOURLY = re.compile(r"hour|(?<![a-z])hr?(?![a-z])")
+_OTHER_PERIOD = re.compile(r"(?<![a-z])(s|sec|second|min|minute|day|daily|week|mo|month|monthly|year|yearly)(?![a-z])")
+_SIGNS = {"$": "USD", "US$": "USD", "\u20ac": "EUR", "\xa3": "GBP"}
+_CURRENCY = r"US\$|[$\u20ac\xa3\xa5\u20b9]|[A-Z]{3}"
+_AMOUNT = re.compile(
+    rf"({_CURRENCY})?\s*([-+\u2212]?[\d.,][\d., ]*(?:E[-+]?\d+)?)\s*({_CURRENCY})?\s*(?:(?:/|PER)\s*(?:H|HR|HOUR))?"
+)
+_NO_PRICE = ("", "-", "n/a", "na")
+
+
+@dataclass
+class Prices:
+    per_hour: dict[Device, float] = field(default_factory=dict)
+    currency: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_prices(source: object) -> Prices:
+    if isinstance(source, str | os.PathLike):
+        return _from_file(Path(source))
+    if not isinstance(source, Mapping):
+        raise DataError("prices must be the path of a CSV file, or a mapping such as {'a100': 3.67}.")
+    for name, price in source.items():
+        if isinstance(price, bool) or not isinstance(price, Real) or not 0 <= float(price) < math.inf:
+            raise DataError(f"The price of {name} must be a number, zero or more, not {price!r}.")
+    return Prices({device_of(name): float(price) for name, price in source.items()})
+
+
+def _from_file(path: Path) -> Prices:
+    try:
+        table, names, column = _table(path.expanduser().read_bytes(), path)
+    except OSError as error:
+        raise DataError(f"Cannot read the prices {path}: {error.strerror}.") from None
+    prices, lines = Prices(), dict[Device, int]()
+    for line, name, price, currency in _entries(table, names, column, path):
+        if currency and prices.currency not in (None, currency):
+            raise DataError(f"{path}, line {line}: this price is in {currency}, and others are in {prices.currency}.")
+        prices.currency = currency or prices.currency
+        try:
+            device = _device(name, path.parent)
+        except DeviceError as error:  # A provider's list may well have parts that the catalogue lacks.
+            prices.warnings.append(f"{path}, line {line} is not used. {error}")
+            continue
+        if prices.per_hour.setdefault(device, price) != price:
+            raise DataError(f"{path}, line {line}: {device.name} has another price on line {lines[device]}. Keep one.")
+        lines.setdefault(device, line)
+    if not prices.per_hour:
+        raise DataError(f"{path} has no price of a known device. {' '.join(prices.warnings[:1])}".rstrip())
+    stated = re.search(r"[$\u20ac\xa3]|(?<![A-Z])(USD|EUR|GBP)(?![A-Z])", column.upper())
+    prices.currency = prices.currency or (_SIGNS.get(stated[0], stated[0]) if stated else None)
+    return prices
+
+
+def _table(data: bytes, path: Path) -> tuple[Table, str, str]:
+    """The table, with the names of its columns of devices and of prices."""
+    for names in _DEVICE_COLUMNS:
+        if (table := parse_table(data, names)) and (others := [x for x in table.columns if x and x != names]):
+            table.refuse_repeated_columns(str(path))
+            priced = [column for column in others if _PRICE.search(column)] or others
+            priced = [column for column in priced if _HOURLY.search(column)] or priced
+            where = f"{path}, line {table.header_line}"
+            if len(priced) > 1:
+                raise DataError(f"{where}: {' or '.join(priced[:3])} could be the price. Name one price_per_hour.")
+            if _OTHER_PERIOD.search(priced[0]):
+                raise DataError(f"{where}: {priced[0]} is not the price of an hour, which is what is needed.")
+            return table, names, priced[0]
+    text = decode(data)
+    if first := re.search(r"^[^\n#,;\t|]*\w\"?([,;\t|])[ \"]*\D{0,4}\d", text, re.MULTILINE):
+        return Table(("device", "price"), first[1], text.count("\n", 0, first.start()), text), "device", "price"
+    raise DataError(f"{path} needs two columns, device and price_per_hour, with rows such as a100,3.67.")
+
+
+def _entries(table: Table, names: str, column: str, path: Path) -> Iterator[tuple[int, str, float, str | None]]:
+    for line, cells in table.rows():
+        where = f"{path}, line {line}"
+        if cells is None:
+            raise DataError(f"{where}: it does not have {len(table.columns)} cells. Is a decimal comma not in quotes?")
+        if (cell := cells[column]).lower() in _NO_PRICE:
+            continue
+        try:
+            if not (amount := _AMOUNT.fullmatch(cell.upper())):
+                raise ValueError
+            price = table.number(amount[2].strip())
+        except ValueError as error:
+            why = f": {error}" * ("separator" in str(error))
+            raise DataError(f"{where}: the price '{cell}' is not a clear number{why}.") from None
+        if not 0 <= price < math.inf or not cells[names]:
+            raise DataError(f"{where}: it needs a device, and a price of zero or more.")
+        currency = amount[1] or amount[3]
+        yield line, cells[names], float(price), _SIGNS.get(currency, currency)
+
+
+def _device(name: str, folder: Path) -> Device:
+    """A spec file counts from the table's folder, or else from the current one."""
+    beside = folder / file_name(name)
+    return device_of(beside if name.lower().endswith(".toml") and os.path.lexists(beside) else file_name(name))

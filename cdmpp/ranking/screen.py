@@ -1,0 +1,136 @@
+"""All the rows of one model. This is what a worker process does."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cdmpp.case import Case, Flag
+from cdmpp.e2e.estimator import choose_estimator
+from cdmpp.errors import Error, ModelError
+from cdmpp.ranking.batches import MOST_BATCH, largest_batch
+from cdmpp.result import Estimate, Row
+from cdmpp.subject import PathLike, Run, Study, Subject, Target
+from cdmpp.units import format_bytes, format_number
+from cdmpp.zoo.catalogue import Device
+
+_SHARED_FIELDS = (
+    *("runtime", "dtype", "batch", "latency_ms", "interval_ms", "throughput_per_s", "ttft_ms", "tpot_ms"),
+    *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "assumptions", "warnings"),
+)
+
+
+class Screened(NamedTuple):
+    rows: list[Row]
+    studies: dict[int, Study]  # of the best rows, by their place in `rows`
+    strays: dict[Flag, str] | None  # None if the model could not be opened
+    error: Exception | None  # set if the model itself is to blame for every row's reason
+
+
+@dataclass(frozen=True)
+class Screen:
+    devices: Sequence[Device]
+    cases: Sequence[Case]
+    runtime: str | None = None
+    predictor: PathLike | None = None
+    strict: bool = False
+    limit_ms: float | None = None  # Each row then has the largest batch that meets it.
+    batches: Sequence[int] = ()  # that it may choose from; empty for any
+    studies: int = 0
+
+    def targets(self) -> list[Target | Error]:
+        found: list[Target | Error] = []
+        for device in self.devices:
+            try:
+                found.append(Target(device, choose_estimator(device, self.runtime, self.predictor)))
+            except Error as error:
+                found.append(error)
+        return found
+
+    def rows_of(self, label: str, model: Any, targets: Sequence[Target | Error]) -> Screened:
+        try:
+            subject = model if isinstance(model, Subject) else Subject(model, label=label)
+        except Exception as error:
+            pairs = [(case, pair) for case in self.cases for pair in zip(self.devices, targets, strict=True)]
+            rows = [replace(_blank(label, case, *pair), reason=_reason(error)) for case, pair in pairs]
+            return Screened(rows, {}, None, _portable(error))
+        rows, runs, errors, done = [], {}, [], list[Case]()
+        for case in self.cases:
+            if case.without(subject.strays) in done:  # It differs only in a dimension that this model lacks.
+                continue
+            outcomes = [self._try(subject, target, case) for target in targets]
+            done.append(case := case.without(subject.strays))
+            for device, target, outcome in zip(self.devices, targets, outcomes, strict=True):
+                row = _blank(label, case, device, target)
+                if isinstance(outcome, Exception):
+                    errors.append(outcome)
+                    rows.append(replace(row, reason=_reason(outcome)))
+                else:
+                    runs |= {len(rows): outcome} if self.studies else {}
+                    rows.append(self._filled(row, outcome.estimate(kernels=False)))
+        best = sorted(runs, key=lambda i: (bool(rows[i].reason), -(rows[i].throughput_per_s or 0)))[: self.studies]
+        own = [error for error in errors if isinstance(error, ModelError) or not isinstance(error, Error)]
+        blame = _portable(own[0]) if own and len(errors) == len(rows) else None
+        return Screened(rows, {i: runs[i].study() for i in best}, subject.strays, blame)
+
+    def _try(self, subject: Subject, target: Target | Error, case: Case) -> Run | Exception:
+        if isinstance(target, Error):
+            return target
+        runs: dict[int | None, Run] = {}
+
+        def run(batch: int | None) -> Run:
+            if batch not in runs:
+                runs[batch] = subject.run(target, replace(case, batch=batch), strict=self.strict, shared=True)
+            return runs[batch]
+
+        def load(batch: int) -> float:
+            timeline = run(batch).outcome.timeline
+            latency = round(timeline.latency_us / 1e3, 6) / (self.limit_ms or 1)
+            return max(latency, timeline.peak_memory_bytes / target.device.memory_bytes)
+
+        try:
+            if self.limit_ms is None:
+                return run(case.batch)
+            if self.batches:
+                return run(next((x for x in sorted(self.batches, reverse=True) if load(x) <= 1), min(self.batches)))
+            return run(largest_batch(load) or 1)
+        except Exception as error:  # Even a fault of ours on one model must not cost the others their rows.
+            return error
+
+    def _filled(self, row: Row, estimate: Estimate) -> Row:
+        reason, notes = None, estimate.assumptions
+        if not estimate.fits:
+            need, have = format_bytes(estimate.peak_memory_bytes), format_bytes(estimate.device_memory_bytes)
+            reason = f"It needs {need} at batch {estimate.batch}, and the device has {have}."
+        elif self.limit_ms and estimate.latency_ms > self.limit_ms:
+            time = format_number(estimate.latency_ms)
+            reason = f"Even batch {estimate.batch} takes {time} ms, which is over {self.limit_ms:g} ms."
+        elif self.limit_ms and estimate.batch == MOST_BATCH:
+            notes += (f"No batch over {MOST_BATCH:,} was tried.",)
+        figures = {name: getattr(estimate, name) for name in _SHARED_FIELDS}
+        return replace(row, **figures | {"assumptions": notes}, reason=reason)
+
+
+def _blank(label: str, case: Case, device: Device, target: Target | Error) -> Row:
+    estimator = None if isinstance(target, Error) else target.estimator
+    return Row(
+        model=label,
+        device=device.name,
+        device_title=device.title,
+        runtime=estimator.runtime if estimator else None,
+        dtype=case.dtype,
+        batch=case.batch,
+        dims=dict(case.dims),
+        case=", ".join(case.words()),
+        evidence=estimator.evidence(device) if estimator else None,
+        device_memory_bytes=device.memory_bytes,
+    )
+
+
+def _portable(error: Exception) -> Exception:
+    """Not every exception can leave a worker."""
+    return error if isinstance(error, Error) else RuntimeError("".join(traceback.format_exception(error)))
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"A fault in cdmpp, which `cdmpp estimate` shows: {error!r}"

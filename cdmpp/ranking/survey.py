@@ -1,0 +1,181 @@
+"""Estimate models on devices, in several processes if asked, and gather the ranking."""
+
+import math
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cdmpp.case import Case, every_case, listed
+from cdmpp.e2e.packing import WEIGHT_DTYPES
+from cdmpp.e2e.sizes import Sizes, check_size, check_sizes
+from cdmpp.errors import DeviceError, Error, some_of
+from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked
+from cdmpp.ranking.prices import Prices, read_prices
+from cdmpp.ranking.screen import Screen, Screened
+from cdmpp.result import FORMAT_VERSION, Notice, Ranking, Row
+from cdmpp.subject import PathLike, Study, Subject, Target, device_of, refuse_strays
+from cdmpp.zoo.calibrated import calibrated_folders
+from cdmpp.zoo.catalogue import CURRENT, DTYPES, Device, by_name, catalogue
+
+_MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".relay")
+_MODELS_PER_ERRAND = 8
+
+
+class Survey(NamedTuple):
+    ranking: Ranking
+    studies: dict[int, Study]  # of the best rows, by their place in the ranking
+
+
+def survey(
+    models: Any,
+    devices: Any,
+    sweep: Mapping[str, Any],
+    *,
+    runtime: str | None = None,
+    strict: bool = False,
+    predictor: PathLike | None = None,
+    example_inputs: Any = None,
+    max_batch_under_ms: float | None = None,
+    prices: Any = None,
+    sort: str | None = None,
+    jobs: int = 1,
+    studies: int = 0,
+    progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Survey:
+    """`sweep` has the arguments of `every_case`."""
+    limit, cases = max_batch_under_ms, _checked(every_case(**sweep))
+    sort = sort or ("latency" if limit is None else "throughput")
+    if sort not in SORTS or (sort == "cost" and prices is None):
+        raise Error(
+            "--sort cost needs --prices."
+            if sort in SORTS
+            else f"Unknown sort '{sort}'. Choose from {', '.join(SORTS)}."
+        )
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or not 0 < limit < math.inf):
+        raise Error(f"--max-batch-under-ms must be a number above zero, not {limit!r}.")
+    check_size("--jobs", jobs, 1)
+    batches = [case.batch for case in cases if case.batch and limit]
+    cases = listed(replace(case, batch=None) for case in cases) if limit else cases
+    price_list = Prices() if prices is None else read_prices(prices)
+    specs, named = _devices(devices, price_list), _models(models, example_inputs)
+    each = studies and max(1, studies // len(named))
+    screen = Screen(specs, cases, runtime, predictor, strict, limit, list(dict.fromkeys(batches)), each)
+    targets = screen.targets()
+    for target in targets:  # Only what is about one device may stay in its row.
+        if (
+            isinstance(target, Error)
+            and not isinstance(target, DeviceError)
+            and all(isinstance(x, Error) for x in targets)
+        ):
+            raise target
+
+    rows, kept, strays, errors = list[Row](), dict[int, Study](), [], []
+    for done, part in enumerate(_screened(screen, named, targets, int(jobs)), 1):
+        kept |= {len(rows) + i: study for i, study in part.studies.items()}
+        rows += part.rows
+        kept = {i: kept[i] for i in sorted(kept, key=lambda i: -kept[i].estimate.throughput_per_s)[:studies]}
+        strays += [] if part.strays is None or (part.error and not part.strays) else [part.strays]
+        errors += [part.error] if part.error else []
+        progress(done, len(named))
+    refuse_strays(strays)
+    if len(errors) == len(named):
+        raise errors[0]
+
+    per_hour = {device.name: price_list.per_hour.get(device) for device in specs}
+    ordered = ranked([_costed(row, per_hour[row.device]) for row in rows], sort)
+    notes = list(price_list.warnings)
+    if prices is not None and (unpriced := [name for name, price in per_hour.items() if price is None]):
+        notes.append(f"There is no price for {some_of(unpriced, 4)}.")
+    warnings = tuple(Notice("prices", note) for note in notes)
+    ranking = Ranking(FORMAT_VERSION, sort, limit, RATIO_ERROR, price_list.currency, warnings, tuple(ordered.values()))
+    return Survey(ranking, {place: kept[i] for place, i in enumerate(ordered) if i in kept})
+
+
+def _checked(cases: list[Case]) -> list[Case]:
+    """What is wrong for any model is an error, not a reason in every row."""
+    for case in cases:
+        check_sizes(Sizes(case.batch, case.dims, case.shapes))
+        if case.dtype not in (None, *DTYPES):
+            raise Error(f"Unknown dtype '{case.dtype}'. Choose from {', '.join(DTYPES)}.")
+        if case.weight_dtype not in (None, *WEIGHT_DTYPES):
+            raise Error(f"Unknown weight dtype '{case.weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
+    return cases
+
+
+def _devices(given: Any, prices: Prices) -> list[Device]:
+    found: list[Device] = []
+    for name in [*(by_name()[name] for name in CURRENT), *prices.per_hour] if given is None else listed(given):
+        every = isinstance(name, str) and name.strip().lower() == "all"
+        found += [*catalogue(), *map(device_of, calibrated_folders())] if every else [device_of(name)]
+    if not (found := list({(device, device.folder): device for device in found}.values())):
+        raise DeviceError("The list of devices is empty.")
+    for name, count in Counter(device.name for device in found).items():
+        if count > 1:
+            raise DeviceError(f"Two different devices are called {name}. Give each spec file a `name` of its own.")
+    return found
+
+
+def _models(given: Any, example_inputs: Any) -> dict[str, Any]:
+    """By their labels. A file is only named here. An object is opened, since it might not travel to a worker."""
+    several = isinstance(given, list | tuple | set | Iterator) or hasattr(given, "__array__")
+    pairs = given.items() if isinstance(given, Mapping) else [(None, x) for x in (given if several else [given])]
+    named: dict[str, Any] = {}
+    for number, (label, model) in enumerate(pairs, 1):
+        if isinstance(model, str | os.PathLike):
+            named |= {str(label): model} if label is not None else {path: path for path in _files(os.fspath(model))}
+            continue
+        subject = Subject(model, example_inputs, None if label is None else str(label))
+        subject.label += f" #{number}" * (subject.label in named)
+        named[subject.label] = subject
+    if not named:
+        raise Error("There is no model to rank.")
+    if example_inputs is not None and not any(isinstance(model, Subject) for model in named.values()):
+        raise Error("example_inputs applies only to a torch.nn.Module. Use batch, dims or shapes.")
+    return named
+
+
+def _files(name: str) -> list[str]:
+    """A folder stands for the models in it, unless it is a language model's."""
+    if not os.path.isdir(name) or (Path(name) / "config.json").exists():  # noqa: PTH112
+        return [name]
+    return sorted(str(path) for path in Path(name).rglob("*") if path.suffix.lower() in _MODEL_SUFFIXES) or [name]
+
+
+def _screened(
+    screen: Screen, models: Mapping[str, Any], targets: Sequence[Target | Error], jobs: int
+) -> Iterator[Screened]:
+    if (workers := min(jobs, len(models))) == 1:
+        yield from (screen.rows_of(label, model, targets) for label, model in models.items())
+        return
+    from loky import ProcessPoolExecutor  # Unlike the standard one, it does not run the caller's script again.
+
+    pairs, size = list(models.items()), max(1, min(_MODELS_PER_ERRAND, len(models) // (4 * workers)))
+    errands = [pairs[start : start + size] for start in range(0, len(pairs), size)]
+    pool = ProcessPoolExecutor(workers, initializer=_keep_torch_out)
+    try:
+        for part in pool.map(_errand, [screen] * len(errands), errands):
+            yield from part
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _keep_torch_out() -> None:
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def _errand(screen: Screen, models: Sequence[tuple[str, Any]]) -> list[Screened]:
+    targets = screen.targets()
+    return [screen.rows_of(label, model, targets) for label, model in models]
+
+
+def _costed(row: Row, price: float | None) -> Row:
+    if price is None or row.reason or not row.throughput_per_s:
+        return replace(row, price_per_hour=price)
+    return replace(
+        row, price_per_hour=price, cost_per_million=float(f"{price / 3600 / row.throughput_per_s * 1e6:.7g}")
+    )

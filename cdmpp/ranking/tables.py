@@ -1,0 +1,148 @@
+"""A ranking, laid out for people."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+from cdmpp.errors import some_of
+from cdmpp.render import Column, Report, Section
+from cdmpp.result import Ranking, Row
+from cdmpp.units import format_bytes, format_number, natural
+
+_EVIDENCE = {
+    "calibrated": "adapted to times taken on it",
+    "whole-model": "checked against whole models timed on it",
+    "kernels": "kernels were measured on it",
+    "spec-sheet": "nothing was measured on it",
+}
+_MOST_ASSUMPTIONS = 6
+
+Field = tuple[Column, Callable[[Row], str]]
+
+
+def rank_report(ranking: Ranking) -> Report:
+    rows = ranking.rows
+    models, devices = (list(dict.fromkeys(getattr(row, name) for row in rows)) for name in ("model", "device"))
+    if len(devices) == 1 < len(rows):
+        labels = [(Column("Model", wraps=True), lambda row: row.model)] * (len(models) > 1)
+        labels += [(Column("Case", wraps=True), lambda row: row.case)] * (len({row.case for row in rows}) > 1)
+        sections = [_section("", rows, [*labels, *figures(ranking)], len(labels))]
+    else:
+        order = {model: i for i, model in enumerate(models)}
+        groups = _grouped(rows, lambda row: (row.model, row.case))
+        groups.sort(key=lambda group: (order[group[0].model], natural(group[0].case)))
+        sections = [_devices(ranking, group, named=len(models) > 1) for group in groups]
+    what = models[0] if len(models) == 1 else f"{len(models):,} models"
+    where = f"{rows[0].device_title} ({devices[0]})" if len(devices) == 1 else f"{len(devices)} devices"
+    target = (
+        f", each at its largest batch within {ranking.max_batch_under_ms:g} ms" if ranking.max_batch_under_ms else ""
+    )
+    first = {"latency": "fastest", "throughput": "highest throughput", "cost": "cheapest"}[ranking.sort]
+    return Report(
+        data=ranking.to_dict(),
+        records=[_record(row) for row in rows],
+        title=f"{what} on {where}{target}, {first} first",
+        sections=sections,
+        notes=list(_notes(ranking)),
+    )
+
+
+def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
+def places(rows: Sequence[Row]) -> dict[Row, str]:
+    """A row's place, or the range of places that it shares with devices too close to call."""
+    ranks = {(row.model, row.case, row.device): row.rank for row in rows}
+    spans = {row: [ranks[row.model, row.case, x] or 0 for x in (row.device, *row.too_close_to_call)] for row in rows}
+    return {row: "-".join(map(str, sorted({min(span), max(span)}))) if row.rank else "" for row, span in spans.items()}
+
+
+def figures(ranking: Ranking) -> list[Field]:
+    def number(title: str, name: str) -> Field:
+        return Column(title, numeric=True), lambda row: "" if (x := getattr(row, name)) is None else format_number(x)
+
+    fields: list[Field] = [(Column("Batch", True), lambda row: f"{row.batch or ''}")] * bool(ranking.max_batch_under_ms)
+    fields += [
+        number("ms", "latency_ms"),
+        (Column("80% range", True), lambda row: "-".join(format_number(x, 2) for x in row.interval_ms or ())),
+        number("Per s", "throughput_per_s"),
+    ]
+    if any(row.price_per_hour is not None for row in ranking):
+        fields.append(number(f"{ranking.currency or 'Cost'}/1M", "cost_per_million"))
+    if not ranking.max_batch_under_ms:
+        fields.append((Column("Fits"), lambda row: {True: "yes", False: "no", None: ""}[row.fits]))
+    return [*fields, (Column("Evidence"), lambda row: row.evidence or "")]
+
+
+def _devices(ranking: Ranking, rows: Sequence[Row], *, named: bool) -> Section:
+    place, needs = places(rows), [row.peak_memory_bytes for row in rows if row.peak_memory_bytes]
+    caption = ", ".join(filter(None, [rows[0].model * named, rows[0].case]))
+    if needs and not ranking.max_batch_under_ms:
+        caption = f"{caption}: needs" if caption else "Needs"
+        caption += f" {' to '.join(dict.fromkeys(map(format_bytes, (min(needs), max(needs)))))}"
+    alike = len(rows) > 1 and not needs and len({row.reason for row in rows}) == 1
+    labels: list[Field] = [
+        (Column("Place", numeric=True), place.__getitem__),
+        (Column("Device"), lambda row: "every device" if alike else row.device),
+    ]
+    return _section(caption, rows[:1] if alike else rows, [*labels, *figures(ranking)], len(labels))
+
+
+def _section(caption: str, rows: Sequence[Row], fields: Sequence[Field], labels: int) -> Section:
+    """A terminal has no room for a column of reasons, so there a reason takes the place of the row's figures."""
+    columns, cells = [column for column, _ in fields], [[cell(row) for _, cell in fields] for row in rows]
+    if not any(row.reason for row in rows):
+        return Section(caption, columns, cells)
+    pairs = list(zip(rows, cells, strict=True))
+    entries = [
+        ("    -  ", [f"{', '.join(filter(None, line[:labels]))}: {row.reason}"]) for row, line in pairs if row.reason
+    ]
+    narrow = Section(caption, columns, [line for row, line in pairs if not row.reason], entries=entries)
+    wide = [[*line, row.reason or ""] for row, line in pairs]
+    return Section(caption, [*columns, Column("Reason", wraps=True)], wide, in_terminal=narrow)
+
+
+def _notes(ranking: Ranking) -> Iterator[str]:
+    timed = [row for row in ranking if row.latency_ms]
+    if any(row.too_close_to_call for row in timed):
+        yield (
+            f"A range of places means too close to call: within {ranking.too_close_margin:.0%} of each other, which is"
+            " our error on the ratio of two similar devices."
+        )
+    if kinds := [f"{name}: {text}" for name, text in _EVIDENCE.items() if any(x.evidence == name for x in timed)]:
+        yield f"Evidence is {'; '.join(kinds)}."
+    if any(row.cost_per_million is not None for row in timed):
+        yield "Cost is for a million inferences, with the device always busy."
+    notes: dict[str, None] = {}
+    for rows in _grouped(timed, lambda row: (row.model, row.case)):
+        for name in ("dtype", "runtime"):
+            usual = Counter(getattr(row, name) for row in rows).most_common(1)[0][0]
+            for odd in _grouped(
+                (row for row in rows if getattr(row, name) != usual), lambda row, name=name: getattr(row, name)
+            ):  # type: ignore[misc]
+                notes[
+                    f"The {name} is {usual}, but {getattr(odd[0], name)} on {some_of(sorted(x.device for x in odd), 4)}."
+                ] = None
+        notes |= {note: None for note in rows[0].assumptions if all(note in row.assumptions for row in rows)}
+    yield from list(notes)[:_MOST_ASSUMPTIONS]
+    if len(notes) > _MOST_ASSUMPTIONS:
+        yield "--format json has every row's assumptions."
+
+
+def _record(row: Row) -> dict[str, object]:
+    record: dict[str, object] = {}
+    for name, value in vars(row).items():
+        if name == "interval_ms":
+            record |= zip(("interval_low_ms", "interval_high_ms"), value or (None, None), strict=True)
+        elif name != "assumptions":
+            record[name] = value
+    codes = " ".join(notice.code for notice in row.warnings)
+    return record | {
+        "dims": json.dumps(row.dims, default=int),
+        "too_close_to_call": " ".join(row.too_close_to_call),
+        "warnings": codes,
+    }

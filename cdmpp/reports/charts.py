@@ -1,0 +1,84 @@
+"""The geometry of a report's charts. Positions are percentages, from the left and from the top."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from cdmpp.predictor.workload import MATRIX_KINDS
+from cdmpp.result import Kernel
+from cdmpp.subject import Study
+from cdmpp.units import format_number, natural
+
+Ticks = list[tuple[float, str]]
+
+
+class Timeline(NamedTuple):
+    caption: str
+    lanes: dict[str, list[tuple[float, float, Kernel]]]  # each with its left edge and its width
+    ticks: Ticks
+
+
+class Roofline(NamedTuple):
+    points: list[tuple[float, float, Kernel]]
+    roofs: list[tuple[str, float, float, float]]  # a label, the slope's height at the left, and the ridge
+    x_ticks: Ticks
+    y_ticks: Ticks
+    left_out: int
+
+
+class LogAxis:
+    """Whole decades around some values."""
+
+    def __init__(self, values: Iterable[float]) -> None:
+        powers = [math.log10(value) for value in values]
+        self.low, self.high = math.floor(min(powers) - 0.05), math.ceil(max(powers) + 0.05)
+
+    def __call__(self, value: float) -> float:
+        return round(100 * (math.log10(value) - self.low) / (self.high - self.low), 3)
+
+    @property
+    def ticks(self) -> Ticks:
+        return [(self(10.0**power), format_number(10.0**power, 1)) for power in range(self.low, self.high + 1)]
+
+
+def timelines(kernels: Sequence[Kernel], least_us: float = 0) -> list[Timeline]:
+    """A decoder has one for each phase. `least_us` puts two models on one scale."""
+    found = []
+    for phase in dict.fromkeys(kernel.phase for kernel in kernels):
+        own = [kernel for kernel in kernels if kernel.phase == phase]
+        start = min(kernel.start_us for kernel in own)
+        length = max(least_us * (phase is None), *(kernel.start_us + kernel.latency_us - start for kernel in own))
+        lanes: dict[str, list[tuple[float, float, Kernel]]] = {
+            unit: [] for unit in sorted({x.unit for x in own}, key=natural)
+        }
+        for x in own:
+            lanes[x.unit].append(
+                (round(100 * (x.start_us - start) / length, 5), round(100 * x.latency_us / length, 5), x)
+            )
+        decade = 10.0 ** math.floor(math.log10(length / 8))
+        step = next(x * decade for x in (1, 2, 5, 10) if x * decade >= length / 8)
+        scale, unit = (1e3, "ms") if step >= 1e3 else (1, "us")
+        ticks = [
+            (100 * i * step / length, f"{i * step / scale:g} {unit}") for i in range(int(0.95 * length / step) + 1)
+        ]
+        found.append(Timeline(f"{phase}, run {own[0].runs} times" if own[0].runs > 1 else phase or "", lanes, ticks))
+    return found
+
+
+def roofline(study: Study) -> Roofline:
+    """TFLOPS against operations for each byte. A kernel that only moves data has no place in it."""
+    device, kernels = study.device, [x for x in study.estimate.kernels if x.flops and x.bytes]
+    dtypes = {x.dtype for x in kernels if x.kind in MATRIX_KINDS and x.dtype in device.dtypes}
+    peaks = {device.peak_tflops["fp32"]: "fp32"} | {device.matrix_tflops(dtype): dtype for dtype in sorted(dtypes)}
+    slope = device.bandwidth_gbs / 1e3
+    places = [(x.flops / x.bytes, x.flops / x.latency_us / 1e6, x) for x in kernels]
+    across = LogAxis([*(x for x, _, _ in places), *(peak / slope for peak in peaks)])
+    up = LogAxis([*(y for _, y, _ in places), *peaks, slope * 10.0**across.low])
+    edge = 100 - up(slope * 10.0**across.low)
+    return Roofline(
+        [(across(x), 100 - up(y), kernel) for x, y, kernel in places],
+        [(f"{dtype} {peak:g} TFLOPS", edge, across(peak / slope), 100 - up(peak)) for peak, dtype in peaks.items()],
+        across.ticks,
+        [(100 - place, label) for place, label in up.ticks],
+        len(study.estimate.kernels) - len(kernels),
+    )

@@ -1,0 +1,118 @@
+"""The pages of `--report`. Each is one file that loads nothing else, and escapes every name."""
+
+import base64
+import functools
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from cdmpp import __version__
+from cdmpp.ranking.tables import figures, places
+from cdmpp.render import Column, Report, Section
+from cdmpp.reports import breakdown, charts
+from cdmpp.result import Estimate, Ranking, Row
+from cdmpp.subject import Study
+from cdmpp.units import format_number
+from cdmpp.zoo.text import plain
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_MOST_CHARTS, _MOST_BARS = 12, 60
+_KERNEL_COLUMNS = (
+    Column("Kernel"),
+    *(Column(title, numeric=True) for title in ("Start us", "us", "Share", "TFLOPS", "GB/s")),
+    *map(Column, ("Bound", "Dtype", "Critical")),
+    *(Column(title, wraps=True) for title in ("Shape", "Nodes")),
+)
+
+
+def estimate_page(study: Study, report: Report) -> str:
+    return _render("estimate.html", report, [study.estimate], study=study)
+
+
+def diff_page(old: Study, new: Study, report: Report) -> str:
+    longest_us = 1e3 * max(old.estimate.latency_ms, new.estimate.latency_ms)
+    return _render("diff.html", report, [old.estimate, new.estimate], old=old, new=new, longest_us=longest_us)
+
+
+def rank_page(ranking: Ranking, studies: Mapping[int, Study], report: Report) -> str:
+    place, fields = places(ranking.rows), figures(ranking)
+    columns = [Column("Place", numeric=True), Column("Model", wraps=True), Column("Case"), Column("Device")]
+    columns += [*(column for column, _ in fields), Column("Dtype"), Column("Reason", wraps=True)]
+    rows = [
+        [place[x], x.model, x.case, x.device, *(cell(x) for _, cell in fields), x.dtype or "", x.reason or ""]
+        for x in ranking
+    ]
+    used = [i for i in range(len(columns)) if any(row[i] for row in rows)]
+    table = Section("", [columns[i] for i in used], [[row[i] for i in used] for row in rows])
+    groups, one_device = defaultdict(list), len({row.device for row in ranking}) == 1
+    for row in (row for row in ranking if not row.reason):
+        case = ", ".join(filter(None, (row.model, row.case)))
+        groups[row.device if one_device else case].append((case if one_device else row.device, row))
+    bars = [_bars(caption, members[:_MOST_BARS], ranking) for caption, members in list(groups.items())[:_MOST_CHARTS]]
+    details = [(ranking[i], study) for i, study in studies.items()]
+    return _render("rank.html", report, ranking.rows, table=table, bars=bars, details=details, ranking=ranking)
+
+
+def _bars(caption: str, members: Sequence[tuple[str, Row]], ranking: Ranking) -> dict[str, Any]:
+    """The figure that the rows are sorted by, with its range."""
+    name, unit = {
+        "latency": ("latency_ms", "ms"),
+        "throughput": ("throughput_per_s", "per second"),
+        "cost": ("cost_per_million", f"{ranking.currency or 'cost'} per million"),
+    }[ranking.sort]
+    marks = []
+    for label, row in members:
+        if (value := getattr(row, name)) and row.interval_ms and row.latency_ms:
+            factors = [(end / row.latency_ms) ** (-1 if ranking.sort == "throughput" else 1) for end in row.interval_ms]
+            marks.append((label, value, value * min(factors), value * max(factors), row.evidence))
+    axis = charts.LogAxis([end for mark in marks for end in mark[2:4]] or [1])
+    return {"caption": caption, "unit": unit, "axis": axis, "marks": marks}
+
+
+def _kernel_table(result: Estimate) -> Section:
+    whole = sum(kernel.latency_us * kernel.runs for kernel in result.kernels)
+    rows = [
+        [
+            x.name + " (fallback)" * (x.source == "fallback"),
+            f"{x.start_us:,.1f}",
+            format_number(x.latency_us) + f" x {x.runs}" * (x.runs > 1),
+            f"{x.latency_us * x.runs / whole:.2%}",
+            format_number(x.flops / x.latency_us / 1e6) if x.flops else "",
+            format_number(x.bytes / x.latency_us / 1e3),
+            x.bound,
+            x.dtype,
+            "yes" if x.critical else "no",
+            x.shape,
+            ", ".join(x.nodes),
+        ]
+        for x in result.kernels
+    ]
+    return Section("", _KERNEL_COLUMNS, rows)
+
+
+def _render(template: str, report: Report, results: Sequence[Estimate | Row], **values: Any) -> str:
+    style, script = ((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    warnings = dict.fromkeys(notice.message for result in results for notice in result.warnings)
+    own = {"style": Markup(style), "script": Markup(script), "script_digest": digest, "version": __version__}
+    return _environment().get_template(template).render(report=report, warnings=list(warnings)[:20], **own, **values)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: plain(value) if type(value) is str else value,
+    )
+    environment.filters |= {"number": format_number}
+    environment.globals |= {"charts": charts, "breakdown": breakdown, "kernel_table": _kernel_table}
+    return environment

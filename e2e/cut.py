@@ -1,0 +1,59 @@
+"""A graph cut into kernels. That depends on little of the device, so the cuts are kept for the next one."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import networkx as nx
+
+from cdmpp.e2e import describe
+from cdmpp.e2e.fuse import fuse
+from cdmpp.e2e.graph import Graph, Node, Tensor
+from cdmpp.e2e.memory import peak_memory
+from cdmpp.e2e.onnxruntime.layouts import with_reorders
+from cdmpp.e2e.precision import converted
+from cdmpp.e2e.task import Task
+from cdmpp.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Cut:
+    graph: Graph  # in the dtype that it runs in
+    tasks: "nx.DiGraph[Task]"
+    flow: "nx.DiGraph[Task]"  # the tasks, and the changes of layout between them
+    _peaks: dict[frozenset[Task], int] = field(default_factory=dict)
+
+    @functools.cached_property
+    def macs(self) -> dict[Task, int]:
+        return {task: describe.macs(task) for task in self.flow}
+
+    def peak_memory(self, eight_bit: Collection[Task]) -> int:
+        if (key := frozenset(eight_bit)) not in self._peaks:
+            self._peaks[key] = peak_memory(self.graph, self.tasks, key)
+        return self._peaks[key]
+
+
+class Cutter:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._cuts: dict[tuple[str | None, str, int], Cut] = {}
+
+    def cut(self, storage: str | None, runtime: str, block: int) -> Cut:
+        if (key := (storage, runtime, block)) not in self._cuts:
+            graph = self._graph if storage is None else converted(self._graph, storage)
+            tasks = fuse(graph, runtime, block)
+            if all(task.kind == "view" for task in tasks):
+                graph = _copying_outputs(graph)
+                tasks = fuse(graph, runtime, block)
+            self._cuts[key] = Cut(graph, tasks, with_reorders(tasks, graph.outputs, block) if block else tasks)
+        return self._cuts[key]
+
+
+def _copying_outputs(graph: Graph) -> Graph:
+    """A model that computes nothing still has to fill the caller's buffers."""
+    sources = {f"{name} (copy)": name for name in graph.outputs if graph.tensors[name].size}
+    if not sources or (graph.inputs and not any(graph.tensors[name].size for name in graph.inputs)):
+        raise ModelError("The model launches no kernel at these sizes: its inputs or its outputs are empty.")
+    copies = tuple(Node(copy, "Cast", (name,), (copy,), {}, "Identity") for copy, name in sources.items())
+    tensors = {copy: Tensor(graph.tensors[name].shape, graph.tensors[name].dtype) for copy, name in sources.items()}
+    return Graph(graph.nodes + copies, {**graph.tensors, **tensors}, graph.inputs, tuple(sources))
