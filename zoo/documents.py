@@ -68,7 +68,7 @@ class Document:
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for key, value in pairs:
-            if table.setdefault(key, value) != value:
+            if table.setdefault(key, value) is not value and table[key] != value:
                 line = next((line for place, line in self._json_places() if place[-1] == key_of(key)), None)
                 raise DocumentError(f"'{key}' is given twice, with different values.", line=line)
         return table
@@ -127,7 +127,7 @@ def folded(table: object, place: Place, known: Collection[str] | None = None) ->
         key = key_of(written)
         if known is not None and key not in known:
             raise DocumentError(f"unknown key '{written}'.{suggestion(key, known)}", (*place, key))
-        if found.setdefault(key, value) != value and value == value:
+        if found.setdefault(key, value) is not value and found[key] != value:
             raise DocumentError(f"{key} is given twice, with different values.", (*place, key))
     return found
 

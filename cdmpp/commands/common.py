@@ -69,7 +69,9 @@ def _items(values: Iterable[str]) -> list[str]:
     return items
 
 
-def _list_of(kind: click.ParamType) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any] | None]:
+def _list_of(
+    kind: "click.ParamType[Any]",
+) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any] | None]:
     return lambda ctx, param, values: [kind.convert(item, param, ctx) for item in _items(values)] or None
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cdmpp.case import Case
+from cdmpp.case import every_case
 from cdmpp.commands.common import (
     check_outputs,
     device_option,
@@ -66,7 +66,7 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
     strict = options.pop("strict")
     with without_torch():
         target = target_of(*map(options.pop, ("device", "runtime", "predictor")))
-        case, subjects = Case(**options | {"streams": options["streams"] or 1}), [Subject(old), Subject(new)]
+        (case,), subjects = every_case(**options), [Subject(old), Subject(new)]
         before, after = (subject.run_among_others(target, case, strict=strict).study() for subject in subjects)
     refuse_strays(subject.strays for subject in subjects)
     found = changes(before.costs, after.costs)
@@ -115,7 +115,7 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -
                 "kernels": [x.to_dict() for x in found],
             }
         ),
-        records=[whole | _record(change) for change in found or [None]],
+        records=[whole | _record(change) for change in [*found, *[None] * (not found)]],
         title=f"{old.model} to {new.model} on {new.device_title} ({new.device})",
         facts=facts,
         sections=[change_section(caption, found[:top])],

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from cdmpp.case import Case
+from cdmpp.case import every_case
 from cdmpp.commands.common import (
     check_outputs,
     device_option,
@@ -66,7 +66,7 @@ def estimate(model: str, top: int, report: Path | None, trace: Path | None, form
     strict, explain = options.pop("strict"), options.pop("explain")
     with without_torch():
         target = target_of(*map(options.pop, ("device", "runtime", "predictor", "database")))
-        case = Case(**options | {"streams": options["streams"] or 1})
+        (case,) = every_case(**options)
         study = Subject(model).run(target, case, strict=strict).study(explain)
     result = study.estimate
     if report:

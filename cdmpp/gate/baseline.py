@@ -175,12 +175,10 @@ def _entry(fields: _Fields) -> Entry:
         fields.get("estimator_id", str).strip().lower(),
         fields.number("latency_ms"),
         fields.get("fits", bool, True),
-        tuple(
-            Cost(
-                *(x.get(key, str) for key in ("layer", "ops", "shape", "dtype")),
-                x.number("latency_us"),
-                int(x.number("runs", 1)),
-            )
-            for x in fields.each("kernels")
-        ),
+        tuple(map(_cost, fields.each("kernels"))),
     )
+
+
+def _cost(fields: _Fields) -> Cost:
+    layer, ops, shape, dtype = (fields.get(key, str) for key in ("layer", "ops", "shape", "dtype"))
+    return Cost(layer, ops, shape, dtype, fields.number("latency_us"), int(fields.number("runs", 1)))

@@ -20,6 +20,8 @@ from cdmpp.zoo.text import decode, file_name
 FORMAT_VERSION = 1
 _PLURALS = {"model": "models", "device": "devices", "case": "cases", "dim": "dims", "shape": "shapes"}
 _MENTION = re.compile(r"^\s*\[*\s*\"?(tool\"?\s*\.\s*\"?)?cdmpp\"?\s*([.\]]|=\s*\{)", re.IGNORECASE | re.MULTILINE)
+# In double quotes, TOML takes the backslash of a Windows path and the letter after it for a control character.
+_SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
 
 Values = dict[str, Any]  # under the names of the command's own arguments
 
@@ -136,7 +138,7 @@ class _Reader:
 
     def _located(self, value: object) -> str:
         """A path counts from the config's folder."""
-        path = self._path.parent / os.path.expanduser(file_name(_text(value).replace("\\", "/")))  # noqa: PTH111
+        path = self._path.parent / os.path.expanduser(file_name(_text(value).translate(_SEPARATORS)))  # noqa: PTH111
         return os.path.normpath(path)
 
     def _model(self, value: object) -> str:

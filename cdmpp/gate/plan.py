@@ -43,7 +43,7 @@ def plan(models: Sequence[str], flags: Values, config: Config) -> list[Gate]:
     overrides = {name: value for name, value in flags.items() if name not in (*defining, "devices")}
     devices = [device_of(name) for name in flags.get("devices", ())]
     wanted = {place_of(model) for model in models}
-    listed = []
+    listed: list[Gate] = []
     for case in config.cases:
         values = _layered({"devices": devices}, config.defaults, case, overrides)
         values["models"] = [x for x in values["models"] if not models or place_of(x) in wanted]

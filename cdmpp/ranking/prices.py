@@ -75,6 +75,7 @@ def _table(data: bytes, path: Path) -> tuple[Table, str, str]:
         if (table := parse_table(data, names)) and (others := [x for x in table.columns if x and x != names]):
             table.refuse_repeated_columns(str(path))
             priced = [column for column in others if _PRICE.search(column)] or others
+            priced = [column for column in priced if not _OTHER_PERIOD.search(column)] or priced
             priced = [column for column in priced if _HOURLY.search(column)] or priced
             where = f"{path}, line {table.header_line}"
             if len(priced) > 1:

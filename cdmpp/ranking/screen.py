@@ -16,7 +16,7 @@ from cdmpp.zoo.catalogue import Device
 
 _SHARED_FIELDS = (
     *("runtime", "dtype", "batch", "latency_ms", "interval_ms", "throughput_per_s", "ttft_ms", "tpot_ms"),
-    *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "assumptions", "warnings"),
+    *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "warnings"),
 )
 
 
@@ -54,7 +54,7 @@ class Screen:
             pairs = [(case, pair) for case in self.cases for pair in zip(self.devices, targets, strict=True)]
             rows = [replace(_blank(label, case, *pair), reason=_reason(error)) for case, pair in pairs]
             return Screened(rows, {}, None, _portable(error))
-        rows, runs, errors, done = [], {}, [], list[Case]()
+        rows, runs, errors, done = list[Row](), dict[int, Run](), list[Exception](), list[Case]()
         for case in self.cases:
             if case.without(subject.strays) in done:  # It differs only in a dimension that this model lacks.
                 continue
@@ -108,7 +108,7 @@ class Screen:
         elif self.limit_ms and estimate.batch == MOST_BATCH:
             notes += (f"No batch over {MOST_BATCH:,} was tried.",)
         figures = {name: getattr(estimate, name) for name in _SHARED_FIELDS}
-        return replace(row, **figures | {"assumptions": notes}, reason=reason)
+        return replace(row, **figures, assumptions=notes, reason=reason)
 
 
 def _blank(label: str, case: Case, device: Device, target: Target | Error) -> Row:

@@ -59,12 +59,12 @@ def survey(
     if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or not 0 < limit < math.inf):
         raise Error(f"--max-batch-under-ms must be a number above zero, not {limit!r}.")
     check_size("--jobs", jobs, 1)
-    batches = [case.batch for case in cases if case.batch and limit]
+    batches = sorted({case.batch or 0 for case in cases if limit} - {0})
     cases = listed(replace(case, batch=None) for case in cases) if limit else cases
     price_list = Prices() if prices is None else read_prices(prices)
     specs, named = _devices(devices, price_list), _models(models, example_inputs)
     each = studies and max(1, studies // len(named))
-    screen = Screen(specs, cases, runtime, predictor, strict, limit, list(dict.fromkeys(batches)), each)
+    screen = Screen(specs, cases, runtime, predictor, strict, limit, batches, each)
     targets = screen.targets()
     for target in targets:  # Only what is about one device may stay in its row.
         if (
@@ -100,6 +100,7 @@ def _checked(cases: list[Case]) -> list[Case]:
     """What is wrong for any model is an error, not a reason in every row."""
     for case in cases:
         check_sizes(Sizes(case.batch, case.dims, case.shapes))
+        check_size("--streams", case.streams, 1)
         if case.dtype not in (None, *DTYPES):
             raise Error(f"Unknown dtype '{case.dtype}'. Choose from {', '.join(DTYPES)}.")
         if case.weight_dtype not in (None, *WEIGHT_DTYPES):

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, Section
@@ -10,10 +11,10 @@ from cdmpp.result import Ranking, Row
 from cdmpp.units import format_bytes, format_number, natural
 
 _EVIDENCE = {
-    "calibrated": "adapted to times taken on it",
-    "whole-model": "checked against whole models timed on it",
-    "kernels": "kernels were measured on it",
-    "spec-sheet": "nothing was measured on it",
+    "calibrated": "it was timed and adapted to",
+    "whole-model": "whole models were timed on it",
+    "kernels": "some were measured on the part",
+    "spec-sheet": "nothing was measured",
 }
 _MOST_ASSUMPTIONS = 6
 
@@ -29,7 +30,10 @@ def rank_report(ranking: Ranking) -> Report:
         sections = [_section("", rows, [*labels, *figures(ranking)], len(labels))]
     else:
         order = {model: i for i, model in enumerate(models)}
-        groups = _grouped(rows, lambda row: (row.model, row.case))
+        reasons = {group[0].model: {x.reason for x in group} for group in _grouped(rows, lambda row: row.model)}
+        broken = {model for model, texts in reasons.items() if len(texts) == 1 and None not in texts}
+        shown = (replace(row, case="") if row.model in broken else row for row in rows)
+        groups = _grouped(shown, lambda row: (row.model, row.case))
         groups.sort(key=lambda group: (order[group[0].model], natural(group[0].case)))
         sections = [_devices(ranking, group, named=len(models) > 1) for group in groups]
     what = models[0] if len(models) == 1 else f"{len(models):,} models"
@@ -98,9 +102,8 @@ def _section(caption: str, rows: Sequence[Row], fields: Sequence[Field], labels:
     if not any(row.reason for row in rows):
         return Section(caption, columns, cells)
     pairs = list(zip(rows, cells, strict=True))
-    entries = [
-        ("    -  ", [f"{', '.join(filter(None, line[:labels]))}: {row.reason}"]) for row, line in pairs if row.reason
-    ]
+    named = [(", ".join(filter(None, line[:labels])), row.reason) for row, line in pairs if row.reason]
+    entries = [("    -  ", [why if why.startswith(f"{name} ") else f"{name}: {why}"]) for name, why in named]
     narrow = Section(caption, columns, [line for row, line in pairs if not row.reason], entries=entries)
     wide = [[*line, row.reason or ""] for row, line in pairs]
     return Section(caption, [*columns, Column("Reason", wraps=True)], wide, in_terminal=narrow)
@@ -113,24 +116,29 @@ def _notes(ranking: Ranking) -> Iterator[str]:
             f"A range of places means too close to call: within {ranking.too_close_margin:.0%} of each other, which is"
             " our error on the ratio of two similar devices."
         )
-    if kinds := [f"{name}: {text}" for name, text in _EVIDENCE.items() if any(x.evidence == name for x in timed)]:
-        yield f"Evidence is {'; '.join(kinds)}."
+    if kinds := [
+        f"{name} means that {text}" for name, text in _EVIDENCE.items() if any(x.evidence == name for x in timed)
+    ]:
+        yield f"Evidence: {'; '.join(kinds)}."
     if any(row.cost_per_million is not None for row in timed):
         yield "Cost is for a million inferences, with the device always busy."
     notes: dict[str, None] = {}
     for rows in _grouped(timed, lambda row: (row.model, row.case)):
-        for name in ("dtype", "runtime"):
-            usual = Counter(getattr(row, name) for row in rows).most_common(1)[0][0]
-            for odd in _grouped(
-                (row for row in rows if getattr(row, name) != usual), lambda row, name=name: getattr(row, name)
-            ):  # type: ignore[misc]
-                notes[
-                    f"The {name} is {usual}, but {getattr(odd[0], name)} on {some_of(sorted(x.device for x in odd), 4)}."
-                ] = None
-        notes |= {note: None for note in rows[0].assumptions if all(note in row.assumptions for row in rows)}
+        notes |= dict.fromkeys([*_exceptions(rows, "dtype"), *_exceptions(rows, "runtime")])
+    counts = Counter(note for row in timed for note in row.assumptions)
+    for rows in _grouped(timed, lambda row: row.model):
+        common = (note for note in rows[0].assumptions if all(note in row.assumptions for row in rows))
+        notes |= {note: None for note in common if counts[note] > 1 or len(timed) == 1}
     yield from list(notes)[:_MOST_ASSUMPTIONS]
     if len(notes) > _MOST_ASSUMPTIONS:
         yield "--format json has every row's assumptions."
+
+
+def _exceptions(rows: Sequence[Row], field: str) -> Iterator[str]:
+    usual, *others = sorted(_grouped(rows, lambda row: getattr(row, field)), key=len, reverse=True)
+    for odd in others:
+        devices = some_of(sorted(row.device for row in odd), 4)
+        yield f"The {field} is {getattr(usual[0], field)}, but {getattr(odd[0], field)} on {devices}."
 
 
 def _record(row: Row) -> dict[str, object]:

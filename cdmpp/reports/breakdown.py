@@ -1,9 +1,9 @@
 """Where an estimate's time goes: by operator, and by layer."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from cdmpp.costs import Cost
@@ -48,7 +48,8 @@ def _tree(paths: Sequence[tuple[list[str], Cost]], depth: int) -> list[Part]:
         groups[path[0] if depth else "".join(path)].append((path, cost))
     parts, costs = [], {}
     for members in groups.values():
-        shared = len(os.path.commonprefix([path for path, _ in members]))
+        columns = zip(*(path for path, _ in members), strict=False)
+        shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
         name, below = "".join(members[0][0][:shared]), [(path[shared:], x) for path, x in members if path[shared:]]
         costs[name] = [cost for _, cost in members]
         parts.append(_part(name, costs[name])._replace(parts=_tree(below, depth - 1) if depth and below else ()))

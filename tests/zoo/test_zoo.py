@@ -40,6 +40,39 @@ def test_a_spec_as_windows_saves_it(tmp_path, encoding):
     assert find_device(tmp_path / "mine.toml") == find_device("t4")
 
 
+@pytest.mark.parametrize(
+    "retype",
+    [
+        str.upper,
+        lambda text: "My GPU, as of May\n\n" + text,
+        lambda text: text.replace("\n", "\n\n;;\n"),
+        lambda text: text.replace("\n", ";\n"),
+        lambda text: text.replace("fp32 = 8.1", "fp32 = 8,1  # TFLOPS"),
+        lambda text: text.replace('"nvidia"', "\u201cNVIDIA\u201d").replace("sm_count", "SM-Count"),
+        lambda text: f"```toml\n{text}```\n\0",
+    ],
+)
+def test_a_spec_as_people_type_it(tmp_path, retype):
+    (tmp_path / "mine.toml").write_text(retype(T4), encoding="utf-8")
+    mine, real = (cdmpp.estimate("zoo:resnet18", device) for device in (tmp_path / "mine.toml", "t4"))
+    assert (mine.latency_ms, mine.evidence, mine.estimator_id) == (real.latency_ms, real.evidence, real.estimator_id)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("bandwidth_gbs = 320", "bandwidth_gbs = 1,555", "write 1555 or 1.555"),
+        ("bandwidth_gbs = 320", "SM_COUNT = 41", "sm_count is given twice"),
+        ("bandwidth_gbs = 320", "bandwidth_gbs 320", "not valid TOML"),
+        ("fp32 = 8.1", "fp32 = -8.1", "above zero"),
+    ],
+)
+def test_what_is_unclear_in_a_spec_names_its_line(tmp_path, old, new, message):
+    (tmp_path / "mine.toml").write_text(T4.replace(old, new))
+    with pytest.raises(DeviceError, match=f"line {T4.splitlines().index(old) + 1}: .*{message}"):
+        find_device(tmp_path / "mine.toml")
+
+
 def test_changed_figures_lose_the_evidence_of_the_name(tmp_path):
     (tmp_path / "t4.toml").write_text(T4.replace("bandwidth_gbs = 320", "bandwidth_gbs = 160"))
     mine, real = (cdmpp.estimate("zoo:resnet18", device) for device in (tmp_path / "t4.toml", "t4"))
