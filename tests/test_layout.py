@@ -35,7 +35,7 @@ def test_folder_imports_only_those_below_it(folder):
 
 
 def test_public_names():
-    assert cdmpp.__all__ == ["Error", "Estimate", "estimate"]
+    assert cdmpp.__all__ == ["Error", "Estimate", "Ranking", "estimate", "rank"]
 
 
 def heavy_modules_after(*args):
@@ -61,15 +61,19 @@ def test_estimating_never_imports_torch_and_needs_tvm_only_for_new_shapes(tmp_pa
     ]
 
 
-def test_wheel_holds_one_package_with_its_data(tmp_path):
+def tracked(*folders):
+    done = subprocess.run(["git", "ls-files", "-z", *folders], cwd=ROOT, capture_output=True, text=True, check=True)
+    return {name for name in done.stdout.split("\0") if (ROOT / name).is_file()}
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_wheel_holds_one_package_with_every_tracked_file_but_the_training_data(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.db"))
     build = "import setuptools.build_meta as meta; meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    names = zipfile.ZipFile(next((source / "dist").iterdir())).namelist()
+    names = set(zipfile.ZipFile(next((source / "dist").iterdir())).namelist())
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"cdmpp"}
-    wanted = ["zoo/predictor/network.onnx", "zoo/predictor/card.json", "zoo/devices/t4.toml", "schemas/estimate.json"]
-    wanted += ["zoo/cpu_predictor/network.onnx", "profiler/calibrating/rounds.py", "profiler/tuning/search.py"]
-    assert {
-        f"cdmpp/{name}" for name in [*wanted, "e2e/fuse.py", "profiler/measuring/serve.py", "commands/train.py"]
-    } <= set(names)
+    wanted = tracked("cdmpp") | {f"cdmpp/{name}" for name in tracked(*MAY_IMPORT, ":!zoo/measurements")}
+    assert {"cdmpp/cli.py", "cdmpp/zoo/predictor/network.onnx"} <= wanted
+    assert sorted(wanted - names) == []
