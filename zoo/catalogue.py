@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.errors import DeviceError
-from cdmpp.zoo.documents import Document, DocumentError, Place, folded
+from cdmpp.zoo.documents import Document, DocumentError, Place, decimal, folded
 from cdmpp.zoo.text import decode
 
 FORMAT_VERSION = 1
@@ -161,8 +161,13 @@ def _typed(spec: Mapping[str, Any], key: str, kind: type) -> Any:
 
 def _number(place: Place, value: object) -> float:
     key = ".".join(map(str, place))
+    if isinstance(value, str):
+        try:
+            value = decimal(value)
+        except ValueError as error:
+            raise DocumentError(f"{key} must be a number without a unit: {error}.", place) from None
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < math.inf:
-        raise DocumentError(f"{key} must be a number without quotes or a unit, not {value!r}.", place)
+        raise DocumentError(f"{key} must be a number, not {value!r}.", place)
     if value < 0 or (value == 0 and key != "launch_gap_us"):
         raise DocumentError(f"{key} must be above zero, not {value}.", place)
     return float(value)

@@ -128,7 +128,7 @@ def _notes(ranking: Ranking) -> Iterator[str]:
     counts = Counter(note for row in timed for note in row.assumptions)
     for rows in _grouped(timed, lambda row: row.model):
         common = (note for note in rows[0].assumptions if all(note in row.assumptions for row in rows))
-        notes |= {note: None for note in common if counts[note] > 1 or len(timed) == 1}
+        notes |= {note: None for note in common if len(timed) == 1 or (counts[note] > 1 and "this part" not in note)}
     yield from list(notes)[:_MOST_ASSUMPTIONS]
     if len(notes) > _MOST_ASSUMPTIONS:
         yield "--format json has every row's assumptions."

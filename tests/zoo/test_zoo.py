@@ -49,6 +49,7 @@ def test_a_spec_as_windows_saves_it(tmp_path, encoding):
         lambda text: text.replace("\n", ";\n"),
         lambda text: text.replace("fp32 = 8.1", "fp32 = 8,1  # TFLOPS"),
         lambda text: text.replace('"nvidia"', "\u201cNVIDIA\u201d").replace("sm_count", "SM-Count"),
+        lambda text: text.replace("fp32 = 8.1", 'fp32 = "8,1"'),
         lambda text: f"```toml\n{text}```\n\0",
     ],
 )
@@ -86,7 +87,7 @@ def test_changed_figures_lose_the_evidence_of_the_name(tmp_path):
     [
         ("sm_count = 40", "", "lacks sm_count"),
         ("sm_count = 40", "sm_cont = 40", "unknown key 'sm_cont'. Did you mean sm_count"),
-        ("sm_count = 40", 'sm_count = "40"', "sm_count must be a number"),
+        ("sm_count = 40", 'sm_count = "40 SMs"', "sm_count must be a number"),
         ("sm_count = 40", "sm_count = 0", "above zero"),
         ("sm_count = 40", "sm_count = nan", "must be a number"),
         ("sm_count = 40", "sm_count = ", "not valid TOML"),
