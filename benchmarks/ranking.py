@@ -25,7 +25,7 @@ APART = 1.15  # Measured times that are closer do not say which device is faster
 SIMILAR = 2  # The error grows with the gap between two devices, and only that of similar ones decides a tie.
 
 
-def log_ratios(folder: Path) -> np.ndarray:
+def time_ratios(folder: Path) -> list[tuple[float, float]]:
     """For each pair of devices, the measured and the estimated one."""
     cases: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
     with (folder / "latencies.csv").open(newline="") as file:
@@ -39,7 +39,7 @@ def log_ratios(folder: Path) -> np.ndarray:
             ranking = cdmpp.rank(folder / "graphs" / name, list(measured), batch=int(batch), dims=dims, dtype=dtype)
             ours = {row.device: row.latency_ms or np.nan for row in ranking}
             ratios += [(measured[a] / measured[b], ours[a] / ours[b]) for a, b in combinations(measured, 2)]
-    return np.log(np.array(ratios))
+    return ratios
 
 
 def main() -> int:
@@ -49,7 +49,7 @@ def main() -> int:
     if not (folder / "latencies.csv").is_file():
         parser.error(f"{folder} has no latencies.csv")
     with without_torch():
-        measured, ours = log_ratios(folder).T
+        measured, ours = np.log(time_ratios(folder)).T
     right, error, gap = measured * ours > 0, np.expm1(np.abs(ours - measured)), np.exp(np.abs(ours))
     apart = np.abs(measured) > np.log(APART)
     parts = {f"Measured over {APART - 1:.0%} apart": apart}
