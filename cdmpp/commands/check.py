@@ -26,12 +26,17 @@ from cdmpp.zoo.files import write_text
 from cdmpp.zoo.text import plain
 
 _EXIT_CODES = {"failed": 1, "stale": 4}
+_OUTPUTS = ("--markdown", "--junit", "--benchmark-json", "--format")
 _TYPED = "cdmpp.check.arguments"
 
 
 class _Check(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta[_TYPED] = list(args)
+        """What was typed, less the outputs, makes the command that refreshes a stale baseline."""
+        pairs = zip(["", *args], args, strict=False)
+        ctx.meta[_TYPED] = [
+            arg for before, arg in pairs if before not in _OUTPUTS and arg.split("=")[0] not in _OUTPUTS
+        ]
         return super().parse_args(ctx, args)
 
 

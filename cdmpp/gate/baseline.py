@@ -81,13 +81,13 @@ class Baseline:
         alike = [
             x for x in self.entries if (x.device, x.runtime, x.case) == (wanted.device, wanted.runtime, wanted.case)
         ]
-        if exact := [entry for entry in alike if file_name(entry.model) == wanted.model]:
+        if exact := [entry for entry in alike if wanted.model in _spellings(entry.model)]:
             return exact[0]
         parts = PurePosixPath(Path(place_of(model)).as_posix().lower()).parts
         moved = [
             entry
             for entry in alike
-            if (tail := tuple(part for part in PurePosixPath(entry.model.lower()).parts if part != ".."))
+            if (tail := tuple(part for part in PurePosixPath(_spellings(entry.model)[1].lower()).parts if part != ".."))
             and parts[-len(tail) :] == tail
             and not os.path.lexists(self.path.parent / file_name(entry.model))
         ]
@@ -97,6 +97,11 @@ class Baseline:
         ordered = sorted(entries, key=lambda x: (x.model, x.device, x.runtime, natural(" ".join(x.case.words()))))
         cases = ",\n".join(map(_text, ordered))
         write_text(self.path, f'{{\n  "format_version": {FORMAT_VERSION},\n  "cases": [\n{cases}\n  ]\n}}\n')
+
+
+def _spellings(model: str) -> tuple[str, str]:
+    """As it stands, and as a path that was typed on Windows."""
+    return file_name(model), file_name(model.strip().replace("\\", "/"))
 
 
 def _text(entry: Entry) -> str:
@@ -168,7 +173,7 @@ def _entry(fields: _Fields) -> Entry:
     if not all(isinstance(shape, list) for shape in case.get("shapes", {}).values()):
         raise DocumentError("each shape must be a list.", place)
     return Entry(
-        fields.get("model", str).strip().replace("\\", "/"),
+        fields.get("model", str),
         slug_of(fields.get("device", str)),
         fields.get("runtime", str).strip().lower(),
         Case(**case),

@@ -8,11 +8,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from networks import mlp, renamed, save
 
 import cdmpp
 from cdmpp.zoo.networks import find_network
 from helpers import ROOT
+from networks import mlp, renamed, save
 
 WIDE = (1024, 1024, 1024, 4096, 1024)
 GATE = ("check", "m.onnx", "--device", "a100", "--baseline", "base.json")
@@ -103,6 +103,7 @@ def test_a_stale_baseline_exits_4_and_its_advice_works(baseline, cli):
     baseline.write_text(re.sub('(?<="estimator_id": ")[0-9a-f]+', "0" * 16, baseline.read_text()))
     result = cli(*GATE, "--junit", "junit.xml")
     assert result.exit_code == 4 and ElementTree.parse("junit.xml").find(".//error").get("type") == "stale"
+    assert "junit" not in result.stderr
     assert cli(*shlex.split(result.stderr.partition("with: cdmpp ")[2])).exit_code == 0
     assert cli(*GATE).exit_code == 0
 
@@ -159,6 +160,12 @@ def test_a_baseline_serves_from_any_folder_and_after_a_move(baseline, project, c
     assert cli("check", project / "m.onnx", "--device", "A100-80GB", "--baseline", "../base.json").exit_code == 0
     baseline.rename("moved.json")
     assert cli("check", "../m.onnx", "--device", "a100", "--baseline", "moved.json").exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["a\\b.onnx", " caf\xe9.onnx"])
+def test_an_odd_file_name_finds_its_case(project, cli):
+    gate = "check", save(mlp((8, 8)), name), "--device", "t4", "--baseline", "base.json"
+    assert (cli(*gate, "--update").exit_code, cli(*gate).exit_code) == (0, 0)
 
 
 def test_against_a_folder_finds_each_old_model(project, cli):

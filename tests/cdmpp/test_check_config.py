@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+
 from networks import mlp, save
 
 CONFIG = """baseline = "ci/base.json"

@@ -1,8 +1,8 @@
 import pytest
-from networks import branches, mlp, renamed, save
 
 from cdmpp import changes
 from cdmpp.costs import Cost
+from networks import branches, mlp, renamed, save
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from networks import mlp, save
 
 import cdmpp
 from cdmpp.e2e import request
@@ -15,6 +14,7 @@ from cdmpp.e2e.formats import sources
 from cdmpp.ranking.batches import MOST_BATCH, largest_batch
 from cdmpp.ranking.prices import read_prices
 from cdmpp.zoo.catalogue import CURRENT
+from networks import mlp, save
 
 PRICES = "device,price_per_hour\na100,3.67\nt4,0.526\n"
 

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from networks import HOSTILE, branches, mlp, save
 from playwright.sync_api import sync_playwright
 
 import cdmpp
 from cdmpp.zoo.text import plain
+from networks import HOSTILE, branches, mlp, save
 
 MODEL = "=<i>a|b&amp;*c*.onnx"
 COMMANDS = {

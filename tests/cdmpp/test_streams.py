@@ -1,8 +1,8 @@
 import pytest
-from networks import branches, mlp
 
 import cdmpp
 from helpers import ROOT, model
+from networks import branches, mlp
 
 
 @pytest.fixture
