@@ -30,7 +30,7 @@ _REQUIRED = ("sm_count", "boost_mhz", "memory_gb", "bandwidth_gbs", "l2_mb", "td
 _OPTIONAL = ("base_mhz", "shared_kb_per_sm", "launch_gap_us")
 _LABELS = ("name", "title", "architecture", "target", "notes")
 _KEYS = (*_REQUIRED, *_OPTIONAL, *_LABELS, "format_version", "vendor", "aliases", "peak_tflops", "engines", "sources")
-_MOST_ENGINES = 1024
+_MOST_ENGINES, _LARGEST = 1024, 1e8
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,18 @@ def read_spec_file(path: Path) -> Device:
     except OSError as error:
         raise DeviceError(f"Cannot read the device spec {path}: {error.strerror}.") from None
     try:
-        return parse_device(document.toml(), path.stem)
+        return _plausible(parse_device(document.toml(_KEYS), path.stem))
     except DocumentError as error:
         raise DeviceError(document.explain(error)) from None
+
+
+def _plausible(device: Device) -> Device:
+    """Who writes decimal commas writes a thousand as 1.000, and a data sheet may give its clocks in GHz."""
+    for key in ("boost_mhz", "base_mhz", "bandwidth_gbs"):
+        value = getattr(device, key)
+        if value < 10 and (key != "bandwidth_gbs" or round(value, 2) != value == round(value, 3)):
+            raise DocumentError(f"{key} is only {value:g}. Is {1000 * value:g} meant?", (key,))
+    return device
 
 
 def parse_device(table: Mapping[str, Any], default_name: str, vendors: tuple[str, ...] = VENDORS) -> Device:
@@ -170,6 +179,8 @@ def _number(place: Place, value: object) -> float:
         raise DocumentError(f"{key} must be a number, not {value!r}.", place)
     if value < 0 or (value == 0 and key != "launch_gap_us"):
         raise DocumentError(f"{key} must be above zero, not {value}.", place)
+    if value and not 1 / _LARGEST <= value <= _LARGEST:
+        raise DocumentError(f"{key} is beyond any device.", place)
     return float(value)
 
 

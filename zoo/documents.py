@@ -30,7 +30,8 @@ class Document:
     label: str  # such as "Device spec a.toml"
     text: str
 
-    def toml(self) -> dict[str, Any]:
+    def toml(self, keys: Collection[str]) -> dict[str, Any]:
+        """`keys` tell a mistyped first setting from a title."""
         lines = self.text.split("\n")
         for _ in range(_MOST_REPAIRS):
             try:
@@ -40,8 +41,8 @@ class Document:
             except tomllib.TOMLDecodeError as error:
                 reason, _, where = str(error).partition(" (at ")
                 number = int(found[0]) if (found := re.search("[0-9]+", where)) else len(lines)
-            first = not any("=" in line for line in lines[: number - 1] if not line.lstrip().startswith("#"))
-            if (mended := _mended_toml(lines[number - 1], number, first=first)) == lines[number - 1]:
+            line, first = lines[number - 1], all(x.lstrip()[:1] in ("", "#") for x in lines[: number - 1])
+            if (mended := "" if first and _is_title(line, keys) else _mended_toml(line, number)) == line:
                 break
             lines[number - 1] = mended
         raise DocumentError(f"it is not valid TOML: {reason}.", line=number)
@@ -154,10 +155,14 @@ def _decimal_point(text: str, line: int) -> str:
         raise DocumentError(f"{error}.", line=line) from None
 
 
-def _mended_toml(line: str, number: int, *, first: bool) -> str:
+def _is_title(line: str, keys: Collection[str]) -> bool:
+    word, *rest = re.findall(r"[^\s:;,]+|:", line) or [""]
+    setting = "_" in word or (key_of(word) in keys and (len(rest) < 2 or re.match(r"[:\d\"'[{]", rest[0])))
+    return not (setting or "=" in line or word.startswith("["))
+
+
+def _mended_toml(line: str, number: int) -> str:
     if not line.strip(" \t;,") or line.lstrip().startswith(("```", ";", "//")):
-        return ""
-    if "=" not in line and first and not line.lstrip().startswith("["):  # a title
         return ""
     end = r"(?=\s*(#.*)?$)"
     repairs: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [

@@ -110,7 +110,7 @@ def check(
 
     status, notes = status_of(verdicts), []
     if stored:
-        seen = [entry for verdict in verdicts for entry in (verdict.old, verdict.new)]
+        seen = [verdict.new if update else verdict.old for verdict in verdicts]
         others = [entry for entry in stored.entries if entry not in seen]
         if update:
             stored.write([*others * (not prune), *(verdict.new for verdict in verdicts)])

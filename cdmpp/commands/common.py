@@ -192,8 +192,14 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Pat
             continue
         if (owner := taken.setdefault(os.path.realpath(path), f"the file of {flag}")) != f"the file of {flag}":
             raise click.UsageError(f"{flag} {path} would overwrite {owner}.")
-        if path.suffix.lower() in (".onnx", ".relay", ".toml"):
+        if path.suffix.lower() in (".onnx", ".relay", ".toml") or (flag != "--baseline" and _is_baseline(path)):
             raise click.UsageError(f"{flag} takes the name of a file to write, and {path} looks like an input.")
+
+
+def _is_baseline(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return bool(re.search(rb'"format_version": \d+,\s*"cases"', file.read(100)))
+    return False
 
 
 def warn(message: str) -> None:

@@ -3,10 +3,9 @@
 import json
 import math
 import os
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from cdmpp.case import Case
@@ -50,7 +49,7 @@ def entry_of(model: str, case: Case, study: Study) -> Entry:
 
 class Baseline:
     def __init__(self, path: Path, *, may_be_new: bool) -> None:
-        self.path, self.entries = path, list[Entry]()
+        self.path, self._folder, self.entries = path, Path(os.path.realpath(path.parent)), list[Entry]()
         try:
             document = Document(f"The baseline {path}", decode(path.read_bytes()))
         except FileNotFoundError:
@@ -71,37 +70,28 @@ class Baseline:
 
     def written(self, model: str) -> str:
         """How the file names a model, so that the folder that a check runs in does not matter."""
-        if model.lower().startswith("zoo:"):
-            return "zoo:" + re.sub(r"[\W_]+", "_", model[4:].lower())
-        folder, name = os.path.split(place_of(model))
-        return Path(os.path.relpath(Path(folder).resolve() / name, self.path.absolute().parent.resolve())).as_posix()
+        place = place_of(model)
+        return place if place.startswith("zoo:") else Path(os.path.relpath(place, self._folder)).as_posix()
 
     def find(self, wanted: Entry, model: str) -> Entry | None:
-        """A baseline that was moved still serves, if the path of just one entry ends as the model's does."""
-        alike = [
-            x for x in self.entries if (x.device, x.runtime, x.case) == (wanted.device, wanted.runtime, wanted.case)
-        ]
-        if exact := [entry for entry in alike if wanted.model in _spellings(entry.model)]:
+        """A baseline that was moved still serves, if its paths count from the current folder or from one above it."""
+        alike = [entry for entry in self.entries if replace(entry, model=wanted.model) == wanted]
+        if exact := [entry for entry in alike if file_name(entry.model) == wanted.model]:
             return exact[0]
-        parts = PurePosixPath(Path(place_of(model)).as_posix().lower()).parts
-        moved = [
-            entry
-            for entry in alike
-            if (tail := tuple(part for part in PurePosixPath(_spellings(entry.model)[1].lower()).parts if part != ".."))
-            and parts[-len(tail) :] == tail
-            and not os.path.lexists(self.path.parent / file_name(entry.model))
-        ]
-        return moved[0] if len(moved) == 1 else None
+        place = place_of(model).lower()
+        for folder in (self._folder, Path.cwd(), *self._folder.parents):
+            for entry in alike:
+                path = file_name(entry.model.strip().replace("\\", "/"))
+                found = path.lower() if place.startswith("zoo:") else place_of(str(folder / path)).lower()
+                own = self._folder / path
+                if found == place and (not os.path.lexists(own) or place_of(str(own)) == place_of(model)):
+                    return entry
+        return None
 
     def write(self, entries: Iterable[Entry]) -> None:
         ordered = sorted(entries, key=lambda x: (x.model, x.device, x.runtime, natural(" ".join(x.case.words()))))
         cases = ",\n".join(map(_text, ordered))
         write_text(self.path, f'{{\n  "format_version": {FORMAT_VERSION},\n  "cases": [\n{cases}\n  ]\n}}\n')
-
-
-def _spellings(model: str) -> tuple[str, str]:
-    """As it stands, and as a path that was typed on Windows."""
-    return file_name(model), file_name(model.strip().replace("\\", "/"))
 
 
 def _text(entry: Entry) -> str:

@@ -61,13 +61,21 @@ def _read(path: Path) -> Config | None:
     if shared and not _MENTION.search(document.text):
         return None
     try:
-        table, place = document.toml(), list[str | int]()
+        reader = _Reader(path)
+        own_keys = [*reader.keys, *_PLURALS]
+        table, place = document.toml(own_keys), list[str | int]()
+        outside: list[Place] = []
         for name in ("tool", "cdmpp"):
             if keys := [key for key in table if key_of(key) == name and isinstance(table[key], dict)]:
+                outside += [
+                    (*place, key) for key in table if key_of(key) in (("case", "cases") if shared else own_keys)
+                ]
                 table, place = _merged([table[key] for key in keys], (*place, name)), [*place, name]
         if place != ["tool", "cdmpp"] and (shared or place == ["tool"]):
             return None
-        return _Reader(path).config(table, tuple(place))
+        for stray in outside:
+            raise DocumentError(f"{stray[-1]} is outside [{'.'.join(map(str, place))}], where it belongs.", stray)
+        return reader.config(table, tuple(place))
     except DocumentError as error:
         raise DataError(document.explain(error)) from None
 
@@ -103,6 +111,10 @@ class _Reader:
             "tolerance": tolerance_of,
             "budget_ms": budget_of,
         }
+
+    @property
+    def keys(self) -> list[str]:
+        return ["baseline", "format_version", "cases", *self._readers]
 
     def config(self, table: Mapping[str, Any], place: Place) -> Config:
         arrays = [(key, value) for key, value in table.items() if key_of(key) in ("case", "cases")]

@@ -1,6 +1,7 @@
 """Which cases to check, from the command line and the config together."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -28,7 +29,11 @@ class Gate:
 
 
 def place_of(model: str) -> str:
-    return model.lower() if model.lower().startswith("zoo:") else os.path.abspath(os.path.expanduser(model))  # noqa: PTH100, PTH111
+    """The same for every path to the model. A link to a model is a model of its own: it can be pointed elsewhere."""
+    if model.lower().startswith("zoo:"):
+        return "zoo:" + re.sub(r"[\W_]+", "_", model[4:].lower())
+    folder, name = os.path.split(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
+    return os.path.join(os.path.realpath(folder), name)  # noqa: PTH118
 
 
 def plan(models: Sequence[str], flags: Values, config: Config) -> list[Gate]:

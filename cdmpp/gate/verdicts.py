@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -50,14 +50,12 @@ class Verdict:
     @functools.cached_property
     def reasons(self) -> list[str]:
         reasons, budget, result = [], self.gate.budget_ms, self.estimate
-        if self.change is not None and self.tolerance is not None:
-            if self.change > self.tolerance + (0 if self.changes else ROUNDING):
-                reasons.append(
-                    f"It is {format_change(self.change)[1:]} slower, past the tolerance of {100 * self.tolerance:g}%."
-                )
-            if self.old and self.old.fits and not result.fits:
-                need, have = format_bytes(result.peak_memory_bytes), format_bytes(result.device_memory_bytes)
-                reasons.append(f"It no longer fits: it needs {need}, and the device has {have}.")
+        change, tolerance = self.change, self.tolerance
+        if change and tolerance is not None and change > tolerance + (0 if self.changes else ROUNDING):
+            reasons.append(f"It is {format_change(change)[1:]} slower, past the tolerance of {100 * tolerance:g}%.")
+        if not result.fits and (budget is not None or (self.tolerance is not None and self.old and self.old.fits)):
+            need, have = format_bytes(result.peak_memory_bytes), format_bytes(result.device_memory_bytes)
+            reasons.append(f"It does not fit: it needs {need}, and the device has {have}.")
         if budget is not None and result.latency_ms > budget:
             over = format_number(result.latency_ms - budget)
             reasons.append(
@@ -111,17 +109,14 @@ def judge(gates: Sequence[Gate], baseline: Baseline | None, against: str | None,
         new = entry_of(baseline.written(gate.model) if baseline else gate.model, run.case, study)
         old = baseline.find(new, gate.model) if baseline else None
         if against is not None:
-            before = opened(_old_model(against, gate.model))
+            before = opened(_old_model(against, gate.model, list(first)))
             old_run = before.run_among_others(gate.target, gate.case, strict=False)
             old = entry_of(before.label, run.case, old_run.study())
             strays[before.label] = before.strays
         if earlier := verdicts.get(
             key := (place_of(gate.model), new)
         ):  # A case that is listed twice keeps both limits.
-            limits = {
-                name: _tighter(getattr(x, name) for x in (gate, earlier.gate)) for name in ("tolerance", "budget_ms")
-            }
-            gate = replace(gate, **limits)  # type: ignore[arg-type]
+            gate = _tighter(gate, earlier.gate)
         verdicts[key] = Verdict(gate, study.estimate, new, old, update)
     refuse_strays(strays.values())
     if baseline and not update and (missing := [verdict for verdict in verdicts.values() if not verdict.old]):
@@ -133,18 +128,22 @@ def judge(gates: Sequence[Gate], baseline: Baseline | None, against: str | None,
     return list(verdicts.values())
 
 
-def _tighter(limits: Iterable[float | None]) -> float | None:
-    return min((limit for limit in limits if limit is not None), default=None)
+def _tighter(*gates: Gate) -> Gate:
+    tolerance = min(DEFAULT_TOLERANCE if gate.tolerance is None else gate.tolerance for gate in gates)
+    return replace(
+        gates[0], tolerance=tolerance, budget_ms=min((x.budget_ms for x in gates if x.budget_ms), default=None)
+    )
 
 
-def _old_model(against: str, model: str) -> str:
-    """A folder holds the old models at the paths that the new ones have from here, or else by their names."""
+def _old_model(against: str, model: str, models: Sequence[str]) -> str:
+    """A folder holds the old models at the paths that the new ones have from here, or else by names that are unique."""
     if not os.path.isdir(against):  # noqa: PTH112
         return against
     if model.lower().startswith("zoo:"):
         return model
     own = Path(place_of(model))
-    for path in (Path(against, os.path.relpath(own)), Path(against, own.name)):
+    unique = {place_of(x) for x in models if Path(x).name == own.name} == {str(own)}
+    for path in (Path(against, os.path.relpath(own)), *[Path(against, own.name)] * unique):
         if path.exists() and path.resolve() != own.resolve():
             return os.path.normpath(path)
     if Path(against, "config.json").is_file():

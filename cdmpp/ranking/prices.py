@@ -12,12 +12,16 @@ from cdmpp.errors import DataError, DeviceError
 from cdmpp.profiler.csv_reader import Table, parse_table
 from cdmpp.subject import device_of
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.documents import key_of
 from cdmpp.zoo.text import decode, file_name
 
 _DEVICE_COLUMNS = ("device", "gpu", "device_name", "gpu_name", "gpu_type", "accelerator", "hardware", "name")
-_PRICE = re.compile("price|cost|rate|hour|usd|eur|gbp|[$\u20ac\xa3]|/h")
-_HOURLY = re.compile(r"hour|(?<![a-z])hr?(?![a-z])")
-_OTHER_PERIOD = re.compile(r"(?<![a-z])(s|sec|second|min|minute|day|daily|week|mo|month|monthly|year|yearly)(?![a-z])")
+_PRICE = re.compile(r"price|cost|[$\u20ac\xa3]|(?<![a-z])(rate|usd|eur|gbp|hourly|per_hour)(?![a-z])")
+_HOURLY = re.compile(r"hour|(?<![a-z0-9])hr?(?![a-z])")
+_OTHER_PERIOD = re.compile(
+    r"second|minute|day|daily|week|month|year|annu|token|(?<![a-z])(s|sec|min|d|wk|mo|mth|y|yr)(?![a-z])|\d_?h(?!\d)"
+)
+_TEXT_COLUMN = re.compile("note|comment|remark|region|provider|source|currency|unit")
 _SIGNS = {"$": "USD", "US$": "USD", "\u20ac": "EUR", "\xa3": "GBP"}
 _CURRENCY = r"US\$|[$\u20ac\xa3\xa5\u20b9]|[A-Z]{3}"
 _AMOUNT = re.compile(
@@ -71,22 +75,29 @@ def _from_file(path: Path) -> Prices:
 
 def _table(data: bytes, path: Path) -> tuple[Table, str, str]:
     """The table, with the names of its columns of devices and of prices."""
-    for names in _DEVICE_COLUMNS:
-        if (table := parse_table(data, names)) and (others := [x for x in table.columns if x and x != names]):
-            table.refuse_repeated_columns(str(path))
-            priced = [column for column in others if _PRICE.search(column)] or others
-            priced = [column for column in priced if not _OTHER_PERIOD.search(column)] or priced
-            priced = [column for column in priced if _HOURLY.search(column)] or priced
-            where = f"{path}, line {table.header_line}"
-            if len(priced) > 1:
-                raise DataError(f"{where}: {' or '.join(priced[:3])} could be the price. Name one price_per_hour.")
-            if _OTHER_PERIOD.search(priced[0]):
-                raise DataError(f"{where}: {priced[0]} is not the price of an hour, which is what is needed.")
-            return table, names, priced[0]
     text = decode(data)
-    if first := re.search(r"^[^\n#,;\t|]*\w\"?([,;\t|])[ \"]*\D{0,4}\d", text, re.MULTILINE):
-        return Table(("device", "price"), first[1], text.count("\n", 0, first.start()), text), "device", "price"
+    first_row = re.search(r"^[^\n#,;\t|]*\w\"?([,;\t|])[ \"]*\D{0,4}\d", text, re.MULTILINE)
+    above = text[: first_row.start()].rstrip(" \n,;\t|").rpartition("\n")[2] if first_row else ""
+    for names in (*_DEVICE_COLUMNS, key_of(re.split("[,;\t|]", above)[0].strip('"'))):
+        if names and (table := parse_table(data, names)) and (others := [x for x in table.columns if x and x != names]):
+            table.refuse_repeated_columns(str(path))
+            return table, names, _price_column(others, f"{path}, line {table.header_line}")
+    if first_row:
+        return Table(("device", "price"), first_row[1], text.count("\n", 0, first_row.start()), text), "device", "price"
     raise DataError(f"{path} needs two columns, device and price_per_hour, with rows such as a100,3.67.")
+
+
+def _price_column(columns: list[str], where: str) -> str:
+    priced = [column for column in columns if _PRICE.search(column)]
+    usable = [column for column in priced if not _OTHER_PERIOD.search(column)]
+    usable = [column for column in usable if _HOURLY.search(column)] or usable
+    if len(usable) > 1:
+        raise DataError(f"{where}: {' or '.join(usable[:3])} could be the price. Name one price_per_hour.")
+    if not usable:
+        raise DataError(
+            f"{where}: {(priced or columns)[0]} is not the price of an hour. That column is price_per_hour."
+        )
+    return usable[0]
 
 
 def _entries(table: Table, names: str, column: str, path: Path) -> Iterator[tuple[int, str, float, str | None]]:
@@ -105,8 +116,16 @@ def _entries(table: Table, names: str, column: str, path: Path) -> Iterator[tupl
             raise DataError(f"{where}: the price '{cell}' is not a clear number{why}.") from None
         if not 0 <= price < math.inf or not cells[names]:
             raise DataError(f"{where}: it needs a device, and a price of zero or more.")
-        currency = amount[1] or amount[3]
-        yield line, cells[names], float(price), _SIGNS.get(currency, currency)
+        after = table.columns[(table.columns.index(column) + 1) % len(table.columns)]
+        split = table.separator == "," and cell.isdecimal() and cells.get(after, "").isdecimal()
+        if split and (not price or _TEXT_COLUMN.search(after)):
+            raise DataError(f"{where}: is the price {cell}.{cells[after]}? A decimal comma has to be in quotes here.")
+        if (unit := cells.get("unit") or cells.get("period") or cells.get("per")) and _OTHER_PERIOD.search(
+            unit.lower()
+        ):
+            raise DataError(f"{where}: the price is for '{unit}', and has to be for an hour.")
+        currency = amount[1] or amount[3] or cells.get("currency", "").upper() or None
+        yield line, cells[names], float(price), currency and _SIGNS.get(currency, currency)
 
 
 def _device(name: str, folder: Path) -> Device:

@@ -18,6 +18,7 @@ _SHARED_FIELDS = (
     *("runtime", "dtype", "batch", "latency_ms", "interval_ms", "throughput_per_s", "ttft_ms", "tpot_ms"),
     *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "warnings"),
 )
+_OUT_OF_REACH = 1e3  # the load of a batch that the model cannot take
 
 
 class Screened(NamedTuple):
@@ -66,17 +67,19 @@ class Screen:
                     errors.append(outcome)
                     rows.append(replace(row, reason=_reason(outcome)))
                 else:
-                    runs |= {len(rows): outcome} if self.studies else {}
-                    rows.append(self._filled(row, outcome.estimate(kernels=False)))
+                    runs |= {len(rows): outcome[0]} if self.studies else {}
+                    rows.append(self._filled(row, outcome[0].estimate(kernels=False), outcome[1]))
         best = sorted(runs, key=lambda i: (bool(rows[i].reason), -(rows[i].throughput_per_s or 0)))[: self.studies]
         own = [error for error in errors if isinstance(error, ModelError) or not isinstance(error, Error)]
         blame = _portable(own[0]) if own and len(errors) == len(rows) else None
         return Screened(rows, {i: runs[i].study() for i in best}, subject.strays, blame)
 
-    def _try(self, subject: Subject, target: Target | Error, case: Case) -> Run | Exception:
+    def _try(self, subject: Subject, target: Target | Error, case: Case) -> tuple[Run, tuple[str, ...]] | Exception:
+        """With the run comes why a larger batch was refused, if one was."""
         if isinstance(target, Error):
             return target
         runs: dict[int | None, Run] = {}
+        refusals: list[str] = []
 
         def run(batch: int | None) -> Run:
             if batch not in runs:
@@ -84,21 +87,27 @@ class Screen:
             return runs[batch]
 
         def load(batch: int) -> float:
-            timeline = run(batch).outcome.timeline
+            try:
+                timeline = run(batch).outcome.timeline
+            except ModelError as error:
+                refusals.append(f"Batch {batch:,} could not be estimated. {error}")
+                return _OUT_OF_REACH
             latency = round(timeline.latency_us / 1e3, 6) / (self.limit_ms or 1)
             return max(latency, timeline.peak_memory_bytes / target.device.memory_bytes)
 
         try:
             if self.limit_ms is None:
-                return run(case.batch)
+                return run(case.batch), ()
             if self.batches:
-                return run(next((x for x in sorted(self.batches, reverse=True) if load(x) <= 1), min(self.batches)))
-            return run(largest_batch(load) or 1)
+                best = next((x for x in sorted(self.batches, reverse=True) if load(x) <= 1), min(self.batches))
+            else:
+                best = largest_batch(load) or 1
+            return run(best if best in runs or self.batches else None), tuple(refusals[-1:])
         except Exception as error:  # Even a fault of ours on one model must not cost the others their rows.
             return error
 
-    def _filled(self, row: Row, estimate: Estimate) -> Row:
-        reason, notes = None, estimate.assumptions
+    def _filled(self, row: Row, estimate: Estimate, refusals: tuple[str, ...]) -> Row:
+        reason, notes = None, estimate.assumptions + refusals
         if not estimate.fits:
             need, have = format_bytes(estimate.peak_memory_bytes), format_bytes(estimate.device_memory_bytes)
             reason = f"It needs {need} at batch {estimate.batch}, and the device has {have}."

@@ -141,8 +141,8 @@ def _models(given: Any, example_inputs: Any) -> dict[str, Any]:
 
 
 def _files(name: str) -> list[str]:
-    """A folder stands for the models in it, unless it is a language model's."""
-    if not os.path.isdir(name) or (Path(name) / "config.json").exists():  # noqa: PTH112
+    """A folder stands for the models in it. If it has none, it may be a language model's."""
+    if not os.path.isdir(name):  # noqa: PTH112
         return [name]
     return sorted(str(path) for path in Path(name).rglob("*") if path.suffix.lower() in _MODEL_SUFFIXES) or [name]
 

@@ -96,7 +96,8 @@ def test_a_model_that_no_longer_fits_fails(project, cli):
     Path("small.toml").write_text(spec)
     files = save(mlp(WIDE), "m.onnx"), "--against", save(mlp(), "old.onnx")
     result = cli("check", *files, "--device", "small.toml", "--tolerance", "900%")
-    assert result.exit_code == 1 and "no longer fits" in result.stdout
+    assert result.exit_code == 1 and "does not fit" in result.stdout
+    assert cli("check", "m.onnx", "--device", "small.toml", "--budget-ms", "999").exit_code == 1
 
 
 def test_a_stale_baseline_exits_4_and_its_advice_works(baseline, cli):
@@ -129,6 +130,8 @@ def test_a_stale_baseline_exits_4_and_its_advice_works(baseline, cli):
         ("m.onnx --device a100 --against m.onnx --dim seq=3", "--dim seq matches no dimension"),
         ("m.onnx --device a100 --baseline m.onnx --update", "would overwrite an input"),
         ("m.onnx --device a100 --baseline base.json --junit base.json", "would overwrite the file of --baseline"),
+        ("m.onnx --device a100 --against m.onnx --junit base.json", "looks like an input"),
+        ("m.onnx sub/m.onnx --device a100 --against sub", "no old version of sub/m.onnx"),
         ("m.onnx --device a100 --baseline notes.json --update", "no baseline of cdmpp"),
     ],
 )
@@ -163,9 +166,17 @@ def test_a_baseline_serves_from_any_folder_and_after_a_move(baseline, project, c
 
 
 @pytest.mark.parametrize("name", ["a\\b.onnx", " caf\xe9.onnx"])
-def test_an_odd_file_name_finds_its_case(project, cli):
+def test_an_odd_file_name_finds_its_case(project, cli, name):
     gate = "check", save(mlp((8, 8)), name), "--device", "t4", "--baseline", "base.json"
     assert (cli(*gate, "--update").exit_code, cli(*gate).exit_code) == (0, 0)
+
+
+def test_a_namesake_neither_passes_for_an_absent_model_nor_replaces_it(baseline, project, cli, refusal):
+    (project / "other").mkdir()
+    (project / "m.onnx").rename("other/m.onnx")
+    assert "no case for other/m.onnx" in refusal("check", "other/m.onnx", *GATE[2:])
+    assert cli("check", "other/m.onnx", *GATE[2:], "--update").exit_code == 0
+    assert [case["model"] for case in json.loads(baseline.read_text())["cases"]] == ["m.onnx", "other/m.onnx"]
 
 
 def test_against_a_folder_finds_each_old_model(project, cli):

@@ -79,6 +79,14 @@ def test_arguments_pick_among_the_cases(config, cli_json, refusal):
     assert "no case for models/a.onnx on h100" in refusal("check", "models/a.onnx", "--device", "h100")
 
 
+def test_limits_hold_through_a_link_and_for_a_case_that_is_listed_twice(config, project, cli_json):
+    (project / "link").symlink_to("models")
+    assert [case[1:] for case in limits(cli_json("check", "link/a.onnx"))] == [(0.025, 40.5)] * 2
+    again = '[[cases]]\nmodel = "models/a.onnx"\nbatch = 1\ntolerance = "50%"\n'
+    config.write_text(CONFIG.replace('tolerance = "2.5%"', "") + again)
+    assert limits(cli_json("check"))[0][1:] == (0.05, 40.5)
+
+
 def test_a_case_that_the_baseline_lacks_is_an_error_and_one_too_many_a_warning(config, cli, refusal):
     config.write_text(CONFIG.replace("[1, 8]", "[1, 8, 16]"))
     assert "no case for models/a.onnx on a100-sxm4-80gb, batch 16" in refusal("check")
@@ -114,6 +122,9 @@ def test_a_config_reads_the_same_however_it_was_typed(config, project, cli_json,
         ("budget_ms = 40.5", "budget_ms = 1,500", "line 8: the comma of 1,500"),
         ("budget_ms = 40.5", "budget = 4", "line 8: unknown key 'budget'. Did you mean budget_ms?"),
         ("batch = [1, 8]", "batch = 1,8", "line 7: it is not valid TOML"),
+        ('baseline = "ci', 'budget_ms: 1\nbaseline = "ci', "line 1: it is not valid TOML"),
+        ('baseline = "ci', 'tolerance 1%\nbaseline = "ci', "line 1: it is not valid TOML"),
+        ('baseline = "ci', '[cdmpp]\nbaseline = "ci', "cases is outside [cdmpp]"),
         ("batch = [1, 8]", "batch = []", "line 7: batch: the list is empty"),
         ('dtype = "fp16"', 'baseline = "b.json"', "line 13: baseline belongs above the first case"),
         ('"l4"', '"l44"', "line 12: device: Unknown device 'l44'. Did you mean l4"),

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import cdmpp
@@ -109,6 +110,15 @@ def test_the_largest_batch_under_a_target(project, cli_json):
     assert "Even batch 1 takes" in cdmpp.rank(model, "t4", max_batch_under_ms=times[1] / 2)[0].reason
 
 
+def test_a_model_that_takes_no_other_batch_keeps_its_own():
+    for batch in (1, 4):
+        mixing = onnx.parser.parse_model(
+            f'<ir_version: 10, opset_import: ["" : 20]> g (float[{batch},8] x) => (float[] y) {{ y = Gemm<transA = 1>(x, x) }}'
+        )
+        (row,) = cdmpp.rank(mixing, "t4", max_batch_under_ms=5)
+        assert (row.batch, row.reason) == (batch, None) and "could not be estimated" in row.assumptions[-1]
+
+
 def test_the_largest_batch_has_to_fit(model):
     (row,) = cdmpp.rank(model, "jetson-nano-2gb", max_batch_under_ms=1e9)
     assert row.fits and not cdmpp.estimate(model, "jetson-nano-2gb", batch=row.batch + 1).fits
@@ -153,6 +163,8 @@ def test_prices_give_the_cost_of_a_million(model, cli):
         "device\tprice\tprice per month\na100\t$3.67\t2000\nt4\t$ 0.526/hr\t300\nt4\t0.526\t300\n",
         "Device,\nDevice,EUR\na100,3.67 \u20ac\nt4,0.526 EUR\n",
         "a100,3.67\nt4,0.526",
+        "device,price,hours\na100,3.67,730\nt4,0.526,730",
+        "Card,Hourly\na100,3.67\nt4,0.526",
         "Our prices\na100;3,67\nt4;0,526",
     ],
 )
@@ -174,6 +186,13 @@ def test_prices_read_the_same_however_they_were_saved(project, text):
         ("device,price\na100,$3\nt4,1 EUR\n", "line 3: this price is in EUR"),
         ("device,spot price,list price\na100,1,3\n", "line 1: spot_price or list_price could be the price"),
         ("device,price per month\na100,900\n", "line 1: price_per_month is not the price of an hour"),
+        *(
+            (f"{header}\nt4,380\n", "line 1: ")
+            for header in ("Card,Monthly", "gpu,Price/yr", "gpu,price/24h", "gpu,memory_gb")
+        ),
+        ("device,price,currency\na100,3,USD\nt4,90,JPY\n", "line 3: this price is in JPY"),
+        ("device,price,unit\na100,3,hour\nt4,90,month\n", "line 3: the price is for 'month'"),
+        ("device,price,notes\nt4,1,53\n", "line 2: is the price 1.53?"),
         ("device,price\n", "no price of a known device"),
         ("", "needs two columns"),
     ],
@@ -184,7 +203,7 @@ def test_unclear_prices_name_their_line(model, refusal, text, message):
 
 
 def test_jobs_change_nothing_even_from_a_script_without_a_guard(project):
-    Path("many").mkdir(), Path("many/bad.onnx").write_text("no model")
+    Path("many").mkdir(), Path("many/bad.onnx").write_text("no model"), Path("many/config.json").write_text("{}")
     for width in range(64, 64 * 12, 64):
         save(mlp((64, width)), f"many/{width}.onnx")
     Path("script.py").write_text("import cdmpp\nprint(cdmpp.rank('many', ['t4', 'l4'], jobs=2).to_dict())")

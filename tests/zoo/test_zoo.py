@@ -65,6 +65,10 @@ def test_a_spec_as_people_type_it(tmp_path, retype):
         ("bandwidth_gbs = 320", "bandwidth_gbs = 1,555", "write 1555 or 1.555"),
         ("bandwidth_gbs = 320", "SM_COUNT = 41", "sm_count is given twice"),
         ("bandwidth_gbs = 320", "bandwidth_gbs 320", "not valid TOML"),
+        ("bandwidth_gbs = 320", "bandwidth_gbs = 1.008", "Is 1008 meant"),
+        ("boost_mhz = 1590", "boost_mhz = 1.59", "Is 1590 meant"),
+        ("memory_gb = 16", "memory_gb = 1e308", "beyond any device"),
+        ("format_version = 1", "launch_gap_us: 50", "not valid TOML"),
         ("fp32 = 8.1", "fp32 = -8.1", "above zero"),
     ],
 )
