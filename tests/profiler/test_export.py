@@ -137,7 +137,7 @@ def test_stdout_is_utf_8_in_any_locale(store, monkeypatch):
 def test_refusals(store, tmp_path, cli, refusal):
     before = store.read_bytes()
     assert "the store itself" in refusal("export", "--store", store, "--out", store)
-    assert "No such file" in refusal("export", "--store", store, "--out", tmp_path / "missing/t.csv")
+    assert "a part of that path is a file" in refusal("export", "--store", store, "--out", store / "t.csv")
     (tmp_path / "t.csv").write_text(cli("export", "--store", store).stdout.replace(",1\n", ",2\n"))
     assert "has format 2" in refusal("import", tmp_path / "t.csv", "--store", store)
     assert store.read_bytes() == before

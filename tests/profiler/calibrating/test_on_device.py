@@ -13,7 +13,6 @@ import pytest
 
 import cdmpp
 from cdmpp.e2e.ast_cache import cache_folder
-from cdmpp.errors import DeviceError
 from cdmpp.profiler.calibrating import rounds, saving
 from cdmpp.profiler.calibrating.choosing import representatives
 from cdmpp.profiler.calibrating.pool import pool_subjects
@@ -105,7 +104,7 @@ def test_a_save_that_fails_leaves_the_earlier_one_whole(calibrated, tmp_path, mo
         rename(path, target)
 
     monkeypatch.setattr(Path, "replace", full_disk)
-    with pytest.raises(DeviceError, match="No space left"):
+    with pytest.raises(cdmpp.Error, match="No space left"):
         saving.save(folder, earlier.device, "onnxruntime", earlier.runtimes["onnxruntime"], {"network.onnx": b"new"})
     assert cdmpp.estimate("zoo:resnet18", folder) == before
 
