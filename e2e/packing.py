@@ -26,10 +26,14 @@ def pack_activations(graph: Graph) -> Graph:
     return replace(graph, tensors=tensors)
 
 
+def check_weight_dtype(weight_dtype: str | None) -> None:
+    if weight_dtype not in (None, *WEIGHT_DTYPES):
+        raise ModelError(f"Unknown weight dtype '{weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
+
+
 def pack_weights(graph: Graph, weight_dtype: str) -> Graph:
     """Quantise the weights of the matrix products, but for one that is an embedding table too."""
-    if weight_dtype not in WEIGHT_DTYPES:
-        raise ModelError(f"Unknown weight dtype '{weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
+    check_weight_dtype(weight_dtype)
     tensors = graph.tensors
     tables = {tensors[x].storage or x for node in graph.nodes if node.op == "Gather" for x in node.inputs[:1]}
     operands = [name for node in graph.nodes if node.op in ops.PRODUCTS for name in node.inputs[:2]]

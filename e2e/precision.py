@@ -62,6 +62,11 @@ def _fastest(narrow: str, device: Device) -> str:
     return narrow if usable else _half(device)
 
 
+def check_dtype(dtype: str | None) -> None:
+    if dtype not in (None, *DTYPES):
+        raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
+
+
 def choose_precision(dtype: str | None, device: Device, runtime: str, preferred: str | None = None) -> Precision:
     """`preferred` is the dtype of a model that an engine would convert if it had to."""
     if dtype is None and preferred not in (None, *device.dtypes):
@@ -69,8 +74,7 @@ def choose_precision(dtype: str | None, device: Device, runtime: str, preferred:
         return Precision(device, half, half, (f"This device has no {preferred}, so the model runs in {half}.",))
     if dtype is None:
         return Precision(device, None, None, tf32=runtime != "tvm" and "tf32" in device.dtypes)
-    if dtype not in DTYPES:
-        raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
+    check_dtype(dtype)
     if dtype not in device.dtypes:
         raise DeviceError(f"{device.name} ({device.title}) has no {dtype}. It has {', '.join(device.dtypes)}.")
     if dtype == "tf32" and runtime == "tvm":

@@ -1,6 +1,7 @@
 """`cdmpp check`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ def check(
         raise Error("--prune needs --update.")
     files = {f"--{name}": options.pop(f"{name.split('-')[0]}_file") for name in ("markdown", "junit", "benchmark-json")}
     format_name, config = options.pop("format_name"), find_config(options.pop("config"))
-    flags = {name: value for name, value in options.items() if value or (name == "tolerance" and value == 0)}
+    flags = {name: value for name, value in options.items() if value or type(value) in (int, float)}
     gates, baseline = plan(models, flags, config), None if against is not None else baseline or config.baseline
     if not baseline and against is None and (update or any(not x.budget_ms or x.tolerance is not None for x in gates)):
         needs = (
@@ -130,12 +131,16 @@ def check(
         " has changed, and its times do not compare. Refresh it from the models as they were, with:"
         f" {shlex.join(['cdmpp', 'check', '--update', *ctx.meta[_TYPED]])}"
     )
-    report = check_report(verdicts, notes + [advice] * (status == "stale"))
-    texts = markdown(report), junit(verdicts, advice), benchmark_json(verdicts)
-    for path, text in zip(files.values(), texts, strict=True):
+    report = check_report(verdicts, notes)
+    advised = (
+        replace(report, notes=[*notes, advice]) if status == "stale" else report
+    )  # Markdown is read without stderr.
+    for path, text in zip(
+        files.values(), (markdown(advised), junit(verdicts, advice), benchmark_json(verdicts)), strict=True
+    ):
         if path:
             write_text(path, text)
-    show(report if format_name == "markdown" else check_report(verdicts, notes), format_name)
+    show(advised if format_name == "markdown" else report, format_name)
     warn_once((verdict.gate.model, notice) for verdict in verdicts for notice in verdict.estimate.warnings)
     if status == "stale":
         click.echo(f"Error: {plain(advice)}", err=True)

@@ -37,19 +37,19 @@ class Config:
 def find_config(given: Path | None) -> Config:
     """The nearest one, from the current folder up to the repository's root."""
     if given:
-        return _read(given) or _fail(f"{given} has no [tool.cdmpp] table.")
+        if not (config := _read(given)):
+            raise DataError(f"{given} has no [tool.cdmpp] table.")
+        return config
     for folder in (Path.cwd(), *Path.cwd().parents):
         paths = (Path(os.path.relpath(folder / name)) for name in ("cdmpp.toml", "pyproject.toml"))
         found = [config for path in paths if path.is_file() and (config := _read(path))]
         if len(found) > 1:
-            _fail(f"Both {found[0].path} and {found[1].path} configure cdmpp. Keep one, or choose with --config.")
+            raise DataError(
+                f"Both {found[0].path} and {found[1].path} configure cdmpp. Keep one, or choose with --config."
+            )
         if found or (folder / ".git").exists():
             return found[0] if found else Config()
     return Config()
-
-
-def _fail(message: str) -> Config:
-    raise DataError(message)
 
 
 def _read(path: Path) -> Config | None:
@@ -99,9 +99,7 @@ class _Reader:
             "devices": _several(self._device),
             "batch": _several(_whole),
             "dtype": _several(_one_of(DTYPES)),
-            "dims": _table(
-                _several(lambda size: size if isinstance(size, str) and not size.isdecimal() else _whole(size, 0))
-            ),
+            "dims": _table(_several(_size)),
             "shapes": _table(_shape),
             "weight_dtype": _one_of(tuple(WEIGHT_DTYPES)),
             "runtime": _one_of(RUNTIMES),
@@ -125,11 +123,8 @@ class _Reader:
         cases = []
         for key, entries in arrays:
             for i, entry in enumerate(entries if isinstance(entries, list) else [entries]):
-                cases.append(
-                    self._values(
-                        entry, where := (*place, key, i)[: None if entries is not entry else -1], self._readers
-                    )
-                )
+                where = (*place, key, i) if isinstance(entries, list) else (*place, key)
+                cases.append(self._values(entry, where, self._readers))
                 if "models" not in defaults | cases[-1]:
                     raise DocumentError("this case names no model.", where)
         return Config(self._path, baseline and Path(baseline), defaults, tuple(cases or [{}] * ("models" in defaults)))
@@ -175,6 +170,11 @@ def _whole(value: object, least: int = 1) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,9}\s*", str(value)) or int(str(value)) < least:
         raise ValueError(f"it must be a whole number from {least}, not {value!r}. A list is written [1, 8]")
     return int(str(value))
+
+
+def _size(value: object) -> int | str:
+    """A number, or arithmetic on other dimensions."""
+    return value if isinstance(value, str) and not value.isdecimal() else _whole(value, 0)
 
 
 def _flag(value: object) -> bool:

@@ -85,8 +85,7 @@ def _explained(verdict: Verdict) -> Section:
             else "Because of:"
         )
         return change_section(f"{caption} {shown}", slower[:_KERNELS_SHOWN])
-    costliest = sorted(verdict.new.costs, key=lambda cost: -cost.total_us)[:_KERNELS_SHOWN]
-    return cost_section(f"{caption} Its costliest kernels:", costliest)
+    return cost_section(f"{caption} Its costliest kernels:", verdict.costliest(_KERNELS_SHOWN))
 
 
 def junit(verdicts: Sequence[Verdict], advice: str) -> str:

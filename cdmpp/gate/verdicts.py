@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.changes import ROUNDING, Change, changes
+from cdmpp.costs import Cost
 from cdmpp.errors import DataError, ModelError, some_of
 from cdmpp.gate.baseline import Baseline, Entry, entry_of
 from cdmpp.gate.limits import DEFAULT_TOLERANCE
@@ -71,8 +72,11 @@ class Verdict:
     def changes(self) -> list[Change]:
         return changes(self.comparable.costs, self.new.costs) if self.comparable else []
 
+    def costliest(self, count: int) -> list[Cost]:
+        return sorted(self.new.costs, key=lambda cost: -cost.total_us)[:count]
+
     def to_dict(self, costliest: int) -> dict[str, Any]:
-        top = sorted(self.new.costs, key=lambda cost: -cost.total_us)[: costliest * (self.status == "failed")]
+        top = self.costliest(costliest) if self.status == "failed" else []
         return {
             "name": self.name,
             "model": self.gate.model,

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdmpp.case import Case, every_case, listed
-from cdmpp.e2e.packing import WEIGHT_DTYPES
+from cdmpp.e2e.packing import check_weight_dtype
+from cdmpp.e2e.precision import check_dtype
 from cdmpp.e2e.sizes import Sizes, check_size, check_sizes
 from cdmpp.errors import DeviceError, Error, some_of
 from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked
@@ -20,7 +21,7 @@ from cdmpp.ranking.screen import Screen, Screened
 from cdmpp.result import FORMAT_VERSION, Notice, Ranking, Row
 from cdmpp.subject import PathLike, Study, Subject, Target, device_of, refuse_strays
 from cdmpp.zoo.calibrated import calibrated_folders
-from cdmpp.zoo.catalogue import CURRENT, DTYPES, Device, by_name, catalogue
+from cdmpp.zoo.catalogue import CURRENT, Device, by_name, catalogue
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".relay")
 _MODELS_PER_ERRAND = 8
@@ -66,13 +67,10 @@ def survey(
     each = studies and max(1, studies // len(named))
     screen = Screen(specs, cases, runtime, predictor, strict, limit, batches, each)
     targets = screen.targets()
-    for target in targets:  # Only what is about one device may stay in its row.
-        if (
-            isinstance(target, Error)
-            and not isinstance(target, DeviceError)
-            and all(isinstance(x, Error) for x in targets)
-        ):
-            raise target
+    if all(isinstance(target, Error) for target in targets):
+        for error in targets:  # Only what is about one device may stay in its row.
+            if isinstance(error, Error) and not isinstance(error, DeviceError):
+                raise error
 
     rows, kept, strays, errors = list[Row](), dict[int, Study](), [], []
     for done, part in enumerate(_screened(screen, named, targets, int(jobs)), 1):
@@ -101,10 +99,8 @@ def _checked(cases: list[Case]) -> list[Case]:
     for case in cases:
         check_sizes(Sizes(case.batch, case.dims, case.shapes))
         check_size("--streams", case.streams, 1)
-        if case.dtype not in (None, *DTYPES):
-            raise Error(f"Unknown dtype '{case.dtype}'. Choose from {', '.join(DTYPES)}.")
-        if case.weight_dtype not in (None, *WEIGHT_DTYPES):
-            raise Error(f"Unknown weight dtype '{case.weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
+        check_dtype(case.dtype)
+        check_weight_dtype(case.weight_dtype)
     return cases
 
 

@@ -123,6 +123,7 @@ def test_a_stale_baseline_exits_4_and_its_advice_works(baseline, cli):
         ("m.onnx --device a100 --baseline base.json --tolerance 5", "needs a percent sign"),
         ("m.onnx --device a100 --baseline base.json --tolerance=-5%", "below zero"),
         ("m.onnx --device a100 --baseline base.json --tolerance nan%", "not a number"),
+        ("m.onnx --device a100 --baseline base.json --prompt-tokens 0", "--prompt-tokens must be"),
         ("m.onnx --device a100 --budget-ms nan", "not a number"),
         ("m.onnx --device a100 --against none.onnx", "none.onnx does not exist"),
         ("zoo:resnet18 m.onnx --device a100 --against .", "no old version of m.onnx"),
