@@ -4,6 +4,8 @@ import functools
 import hashlib
 from typing import Any, Literal, NamedTuple
 
+from cdmpp.e2e.reference import reference_program
+from cdmpp.e2e.reference_tree import TreeWriter
 from cdmpp.e2e.schedules import steps
 from cdmpp.e2e.task import Task
 from cdmpp.predictor.compact_ast import CompactAst
@@ -31,12 +33,12 @@ class Reference(NamedTuple):
         return f"{shape_key(self.shape)} {self.tiling.m}x{self.tiling.n}"
 
     def tir(self) -> Any:
-        from cdmpp.e2e.reference import reference_program
+        from cdmpp.e2e.reference_tir import TirWriter
 
-        return reference_program(*self)
+        return reference_program(TirWriter(), *self)
 
     def tree(self) -> list[Leaf]:
-        return _read_tree(self)
+        return reference_program(TreeWriter(), *self)
 
 
 class Scheduled(NamedTuple):

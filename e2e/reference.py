@@ -1,4 +1,6 @@
-"""Emit the scheduled TIR program that the predictor scores.
+"""The scheduled program that stands for a library's kernel, written once for both of its forms.
+
+`reference_tree` writes it as the loop tree that the predictor scores, and `reference_tir` as TIR.
 
 Programs are written already tiled, and the schedule only places stages and binds loops: splitting afterwards is
 several times slower, and fusing loops that index a tensor separately ruins TVM's byte counts. A program keeps its
@@ -7,18 +9,37 @@ task's loop nest and main operands. The roofline prices its epilogue.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from tvm import s_tir, te, tirx
+from typing import Any, Protocol, TypeVar
 
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Shape, Tiling, Window, ceil_div
 
 # The dtype reaches the network through the task features. Here it is fixed, so that int8 has float operations too.
-_DTYPE = "float16"
+DTYPE = "float16"
 # TVM describes five buffers for each store, and one of them is the output.
 _MAX_INPUTS = 4
 
-Expr = Any
+Expr = Any  # an index or a value, with Python's arithmetic
+Tensor = Any  # subscripting it gives a value
+Form = TypeVar("Form", covariant=True)
+
+
+class Writer(Protocol[Form]):
+    """The part of TVM's tensor expressions that these programs use."""
+
+    def input(self, name: str, *extents: int) -> Tensor: ...
+
+    def stage(self, name: str, extents: Sequence[int], body: Callable[..., Expr]) -> Tensor: ...
+
+    def reduction(self, name: str, extent: int) -> Expr: ...
+
+    def sum(self, value: Expr, *axes: Expr) -> Expr: ...
+
+    def max(self, value: Expr, *axes: Expr) -> Expr: ...
+
+    def exp(self, value: Expr) -> Expr: ...
+
+    def kernel(self, inputs: list[Tensor], stages: list[Tensor], out: Tensor, bindings: list[str]) -> Form:
+        """Bind the output's outer loops. Every stage runs inside the innermost of them and lives in registers."""
 
 
 @dataclass(frozen=True)
@@ -41,51 +62,51 @@ class _Axis:
         return self.blocks * self.threads * self.points
 
 
-def reference_program(shape: Shape, tiling: Tiling) -> s_tir.Schedule:
+def reference_program(w: Writer[Form], shape: Shape, tiling: Tiling) -> Form:
     match shape:
         case Conv():
-            return _conv(shape, tiling)
+            return _conv(w, shape, tiling)
         case Pool():
-            return _pool(shape, tiling)
+            return _pool(w, shape, tiling)
         case MatMul():
-            return _matmul(shape, tiling)
+            return _matmul(w, shape, tiling)
         case Attention():
-            return _attention(shape, tiling)
+            return _attention(w, shape, tiling)
         case Rows():
-            return _rows(shape, tiling)
+            return _rows(w, shape, tiling)
         case Pointwise():
-            return _pointwise(shape, tiling)
+            return _pointwise(w, shape, tiling)
 
 
-def _matmul(shape: MatMul, tiling: Tiling) -> s_tir.Schedule:
+def _matmul(w: Writer[Form], shape: MatMul, tiling: Tiling) -> Form:
     axes = [_Axis.cut(shape.batch, 1), _Axis.cut(shape.m, tiling.m, 16), _Axis.cut(shape.n, tiling.n, 16)]
-    left = _input("left", shape.batch, axes[1].padded, shape.k)
-    right = _input("right", shape.batch, shape.k, axes[2].padded)
-    k = _reduction("k", shape.k)
-    return _tiled(axes, [left, right], lambda b, i, j: te.sum(left[b, i, k] * right[b, k, j], k))
+    left = w.input("left", shape.batch, axes[1].padded, shape.k)
+    right = w.input("right", shape.batch, shape.k, axes[2].padded)
+    k = w.reduction("k", shape.k)
+    return _tiled(w, axes, [left, right], lambda b, i, j: w.sum(left[b, i, k] * right[b, k, j], k))
 
 
-def _conv(shape: Conv, tiling: Tiling) -> s_tir.Schedule:
+def _conv(w: Writer[Form], shape: Conv, tiling: Tiling) -> Form:
     per_group, filters = shape.channels // shape.groups, shape.filters // shape.groups
     axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.filters, tiling.n, 16)]
-    image = _image(shape, axes, shape.dilation, ceil_div(axes[3].padded, filters) * per_group)
-    weight = _input("weight", axes[3].padded, *shape.kernel, per_group)
-    ky, kx, c = _reduction("ky", shape.kernel[0]), _reduction("kx", shape.kernel[1]), _reduction("c", per_group)
+    image = _image(w, shape, axes, shape.dilation, ceil_div(axes[3].padded, filters) * per_group)
+    weight = w.input("weight", axes[3].padded, *shape.kernel, per_group)
+    ky, kx, c = w.reduction("ky", shape.kernel[0]), w.reduction("kx", shape.kernel[1]), w.reduction("c", per_group)
 
     def point(n: Expr, y: Expr, x: Expr, f: Expr) -> Expr:
         row, col = y * shape.stride[0] + ky * shape.dilation[0], x * shape.stride[1] + kx * shape.dilation[1]
         channel = c if shape.groups == 1 else f // filters * per_group + c
-        return te.sum(image[n, row, col, channel] * weight[f, ky, kx, c], [ky, kx, c])
+        return w.sum(image[n, row, col, channel] * weight[f, ky, kx, c], ky, kx, c)
 
-    return _tiled(axes, [image, weight], point)
+    return _tiled(w, axes, [image, weight], point)
 
 
-def _pool(shape: Pool, tiling: Tiling) -> s_tir.Schedule:
+def _pool(w: Writer[Form], shape: Pool, tiling: Tiling) -> Form:
     axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.channels, tiling.n, 16)]
-    image = _image(shape, axes, (1, 1), axes[3].padded)
-    ky, kx = _reduction("ky", shape.kernel[0]), _reduction("kx", shape.kernel[1])
+    image = _image(w, shape, axes, (1, 1), axes[3].padded)
+    ky, kx = w.reduction("ky", shape.kernel[0]), w.reduction("kx", shape.kernel[1])
     sy, sx = shape.stride
-    return _tiled(axes, [image], lambda n, y, x, c: te.sum(image[n, y * sy + ky, x * sx + kx, c], [ky, kx]))
+    return _tiled(w, axes, [image], lambda n, y, x, c: w.sum(image[n, y * sy + ky, x * sx + kx, c], ky, kx))
 
 
 def _pixel_axes(shape: Window, tiling: Tiling) -> list[_Axis]:
@@ -95,13 +116,13 @@ def _pixel_axes(shape: Window, tiling: Tiling) -> list[_Axis]:
     return [_Axis.cut(shape.batch, tiling.m // (width * height)), _Axis.cut(height, tiling.m // width), cols]
 
 
-def _image(shape: Window, axes: Sequence[_Axis], dilation: tuple[int, int], channels: int) -> te.Tensor:
+def _image(w: Writer[Form], shape: Window, axes: Sequence[_Axis], dilation: tuple[int, int], channels: int) -> Tensor:
     """The padded input, channels last."""
     size = [(axes[1 + i].padded - 1) * shape.stride[i] + (shape.kernel[i] - 1) * dilation[i] + 1 for i in (0, 1)]
-    return _input("image", axes[0].padded, *size, channels)
+    return w.input("image", axes[0].padded, *size, channels)
 
 
-def _tiled(axes: Sequence[_Axis], inputs: list[te.Tensor], point: Callable[..., Expr]) -> s_tir.Schedule:
+def _tiled(w: Writer[Form], axes: Sequence[_Axis], inputs: list[Tensor], point: Callable[..., Expr]) -> Form:
     """Accumulate each thread's points in registers, and write the tile."""
     rank = len(axes)
     # A grid has three axes. Where there are four, the shortest pixel axis becomes a loop around the others.
@@ -116,36 +137,36 @@ def _tiled(axes: Sequence[_Axis], inputs: list[te.Tensor], point: Callable[..., 
             for i, axis in enumerate(axes)
         ]
 
-    total = _stage("total", extents, lambda *loops: point(*coordinates(loops)))
-    out = _stage("out", extents, lambda *loops: total(*loops))
+    total = w.stage("total", extents, lambda *loops: point(*coordinates(loops)))
+    out = w.stage("out", extents, lambda *loops: total[loops])
     bindings = [*[""] * (rank - 3), "blockIdx.z", "blockIdx.y", "blockIdx.x", "threadIdx.y", "threadIdx.x"]
-    return _schedule(inputs, [total], out, bindings)
+    return w.kernel(inputs, [total], out, bindings)
 
 
-def _attention(shape: Attention, tiling: Tiling) -> s_tir.Schedule:
+def _attention(w: Writer[Form], shape: Attention, tiling: Tiling) -> Form:
     """Six stages at the query row. The heads that share a key head are further rows of one problem."""
     nest, dim = shape.nest, shape.head_dim
     rows = _Axis.cut(nest.m, tiling.m, tiling.m)
-    query = _input("query", nest.batch, rows.padded, dim)
-    key, value = _input("key", nest.batch, nest.k, dim), _input("value", nest.batch, nest.k, nest.n)
+    query = w.input("query", nest.batch, rows.padded, dim)
+    key, value = w.input("key", nest.batch, nest.k, dim), w.input("value", nest.batch, nest.k, nest.n)
     row = [nest.batch, rows.blocks, rows.threads]
-    d, j1, j2, j3 = _reduction("d", dim), *(_reduction("j", nest.k) for _ in range(3))
-    score = _stage(
-        "score", [*row, nest.k], lambda h, b, t, j: te.sum(query[h, b * rows.threads + t, d] * key[h, j, d], d)
+    d, j1, j2, j3 = w.reduction("d", dim), *(w.reduction("j", nest.k) for _ in range(3))
+    score = w.stage(
+        "score", [*row, nest.k], lambda h, b, t, j: w.sum(query[h, b * rows.threads + t, d] * key[h, j, d], d)
     )
-    top = _stage("top", row, lambda *i: te.max(score(*i, j1), j1))
-    weight = _stage("weight", [*row, nest.k], lambda *i: te.exp(score(*i) - top(*i[:3])))
-    norm = _stage("norm", row, lambda *i: te.sum(weight(*i, j2), j2))
-    total = _stage("total", [*row, nest.n], lambda h, b, t, e: te.sum(weight[h, b, t, j3] * value[h, j3, e], j3))
-    out = _stage("out", [*row, nest.n], lambda *i: total(*i) / norm(*i[:3]))
+    top = w.stage("top", row, lambda *i: w.max(score[*i, j1], j1))
+    weight = w.stage("weight", [*row, nest.k], lambda *i: w.exp(score[i] - top[i[:3]]))
+    norm = w.stage("norm", row, lambda *i: w.sum(weight[*i, j2], j2))
+    total = w.stage("total", [*row, nest.n], lambda h, b, t, e: w.sum(weight[h, b, t, j3] * value[h, j3, e], j3))
+    out = w.stage("out", [*row, nest.n], lambda *i: total[i] / norm[i[:3]])
     bindings = ["blockIdx.y", "blockIdx.x", "threadIdx.x"]
-    return _schedule([query, key, value], [score, top, weight, norm, total], out, bindings)
+    return w.kernel([query, key, value], [score, top, weight, norm, total], out, bindings)
 
 
-def _rows(shape: Rows, tiling: Tiling) -> s_tir.Schedule:
+def _rows(w: Writer[Form], shape: Rows, tiling: Tiling) -> Form:
     """The threads of a row each reduce a strided share of it, and then scale that share."""
     rows, cols = _Axis.cut(shape.rows, tiling.m, tiling.m), _Axis.cut(shape.cols, shape.cols, 256)
-    inputs = [_input(f"in{i}", rows.padded, cols.padded) for i in range(min(shape.inputs, _MAX_INPUTS - 1))]
+    inputs = [w.input(f"in{i}", rows.padded, cols.padded) for i in range(min(shape.inputs, _MAX_INPUTS - 1))]
     thread = [rows.blocks, rows.threads, cols.threads]
 
     def element(*index: Expr) -> Expr:
@@ -153,54 +174,23 @@ def _rows(shape: Rows, tiling: Tiling) -> s_tir.Schedule:
         first, *others = (tensor[b * rows.threads + r, i * cols.threads + t] for tensor in inputs)
         return sum(others, first)
 
-    i1, i2 = _reduction("i", cols.points), _reduction("i", cols.points)
-    stats = [_stage("stat", thread, lambda *t: te.sum(element(*t, i1), i1))]
+    i1, i2 = w.reduction("i", cols.points), w.reduction("i", cols.points)
+    stats = [w.stage("stat", thread, lambda *t: w.sum(element(*t, i1), i1))]
     if shape.passes > 1:
-        stats.append(_stage("spread", thread, lambda *t: te.sum(element(*t, i2) - stats[0](*t), i2)))
+        stats.append(w.stage("spread", thread, lambda *t: w.sum(element(*t, i2) - stats[0][t], i2)))
     points = 1 if shape.reduced else cols.points
-    out = _stage("out", [*thread, points], lambda *i: element(*i) * stats[-1](*i[:3]))
-    return _schedule(inputs, stats, out, ["blockIdx.x", "threadIdx.y", "threadIdx.x"])
+    out = w.stage("out", [*thread, points], lambda *i: element(*i) * stats[-1][i[:3]])
+    return w.kernel(inputs, stats, out, ["blockIdx.x", "threadIdx.y", "threadIdx.x"])
 
 
-def _pointwise(shape: Pointwise, tiling: Tiling) -> s_tir.Schedule:
+def _pointwise(w: Writer[Form], shape: Pointwise, tiling: Tiling) -> Form:
     axis = _Axis.cut(shape.elements, tiling.n, 256)
     count = min(max(round(shape.reads / shape.elements), 1), _MAX_INPUTS)
-    inputs = [_input(f"in{i}", axis.padded) for i in range(count)]
+    inputs = [w.input(f"in{i}", axis.padded) for i in range(count)]
 
     def point(b: Expr, t: Expr, i: Expr) -> Expr:
         first, *others = (tensor[(b * axis.threads + t) * axis.points + i] for tensor in inputs)
         return sum(others, first)
 
-    out = _stage("out", [axis.blocks, axis.threads, axis.points], point)
-    return _schedule(inputs, [], out, ["blockIdx.x", "threadIdx.x"])
-
-
-def _schedule(inputs: list[te.Tensor], stages: list[te.Tensor], out: te.Tensor, bindings: list[str]) -> s_tir.Schedule:
-    """Make one kernel: every stage runs inside the output's innermost thread loop and lives in registers."""
-    schedule = s_tir.Schedule(te.create_prim_func([*inputs, out]), enable_check=False)
-    loops = schedule.get_loops(schedule.get_sblock("out"))
-    for stage in reversed(stages):
-        block = schedule.get_sblock(stage.op.name)
-        schedule.compute_at(block, loops[len(bindings) - 1], preserve_unit_loops=True)
-        schedule.set_scope(block, 0, "local")
-    for loop, binding in zip(loops, bindings, strict=False):
-        if binding:
-            schedule.bind(loop, binding)
-    return schedule
-
-
-def _extent(value: int) -> Expr:
-    """With 32-bit extents, TVM gives no feature rows at all for a tensor of 2**32 elements."""
-    return tirx.IntImm("int64", value)
-
-
-def _input(name: str, *extents: int) -> te.Tensor:
-    return te.placeholder([_extent(extent) for extent in extents], _DTYPE, name)
-
-
-def _stage(name: str, extents: Sequence[int], body: Callable[..., Expr]) -> te.Tensor:
-    return te.compute([_extent(extent) for extent in extents], body, name)
-
-
-def _reduction(name: str, extent: int) -> Expr:
-    return te.reduce_axis((_extent(0), _extent(extent)), name)
+    out = w.stage("out", [axis.blocks, axis.threads, axis.points], point)
+    return w.kernel(inputs, [], out, ["blockIdx.x", "threadIdx.x"])

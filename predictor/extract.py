@@ -6,7 +6,7 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 
 from cdmpp.errors import DataError
-from cdmpp.predictor.loops import Access, Buffer, Digit, Index, Leaf, Loop, divided, scaled
+from cdmpp.predictor.loops import CALL_OPERATIONS, Access, Buffer, Digit, Index, Leaf, Loop, divided, scaled
 
 Expr = Any
 
@@ -15,7 +15,6 @@ _KINDS = {
     int(tirx.ForKind.VECTORIZED): "vector",
     int(tirx.ForKind.PARALLEL): "parallel",
 }
-_CALL_OPERATIONS = 4  # an exponential and the like run at a quarter of the rate
 _INSTRUCTIONS = ("if_then_else", "sqrt", "rsqrt", "fabs", "floor", "ceil", "round", "nearbyint", "isnan")
 _UNROLL = "pragma_auto_unroll_max_step"
 
@@ -89,7 +88,7 @@ class _Reader:
             elif isinstance(value, ir.Call):
                 choice = value.op.name.endswith(".if_then_else")
                 pending += reversed(list(value.args)[choice:])
-                selects, operations = selects or choice, operations + _CALL_OPERATIONS * (not choice)
+                selects, operations = selects or choice, operations + CALL_OPERATIONS * (not choice)
                 calls += value.op.name.rpartition(".")[2] not in _INSTRUCTIONS
             elif isinstance(value, tirx.Cast):
                 pending.append(value.value)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+CALL_OPERATIONS = 4  # an exponential and the like run at a quarter of the rate
 _SLACK = 1.000001
 
 

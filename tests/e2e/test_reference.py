@@ -1,4 +1,5 @@
 import hashlib
+import random
 
 import numpy as np
 import pytest
@@ -10,11 +11,11 @@ from cdmpp.e2e.ast_cache import cache_folder, compact_asts, read_cached
 from cdmpp.e2e.explain import leaf_figures
 from cdmpp.e2e.lower import lower
 from cdmpp.e2e.programs import Reference
-from cdmpp.e2e.reference import reference_program
 from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
+from cdmpp.predictor.extract import loop_tree
 from cdmpp.predictor.leaves import compact_ast
-from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows
+from cdmpp.predictor.workload import KINDS, Attention, Conv, MatMul, Pointwise, Pool, Rows
 from helpers import kernels_of, model
 
 SHAPES = [
@@ -51,10 +52,44 @@ def test_flops_equal_the_runnable_task_up_to_tile_padding(inputs, body, padding)
     (task,) = kernels_of(model(f"g ({inputs}) => (float[] y) {{ {body} }}"))
     shape = describe.shape_of(task)
     runnable = estimate_tir_flops(tvm.IRModule({"main": lower(task)}))
-    assert estimate_tir_flops(reference_program(shape, reference_tiling(shape)).mod) == pytest.approx(
+    assert estimate_tir_flops(Reference(shape, reference_tiling(shape)).tir().mod) == pytest.approx(
         runnable * padding, rel=0.01
     )
     assert shape.flops == pytest.approx(runnable, rel=0.02)
+
+
+def random_shape(kind, rng):
+    def size(most):
+        """Ones, powers of two and odd sizes, which tiles and TVM's simplifier each treat in their own way."""
+        power = rng.uniform(0, np.log2(most))
+        return rng.choice([1, *[2 ** round(power), round(2**power)] * 3])
+
+    def pair(most):
+        return size(most), size(most)
+
+    out, kernel, stride = pair(300), pair(7), pair(4)
+    window = tuple(o * s for o, s in zip(out, stride, strict=True)), out, kernel, stride
+    groups, heads, elements = 1 + size(64), size(16), size(2**34)
+    return {
+        "conv": Conv(size(256), size(2048), *window, size(2048), 1, pair(4)),
+        "grouped-conv": Conv(size(256), groups * (1 + size(64)), *window, groups * size(200), groups, pair(4)),
+        "depthwise-conv": Conv(size(256), 8 * groups, *window, 8 * groups * size(4), 8 * groups, pair(4)),
+        "matmul": MatMul(size(512), size(2**17), size(2**17), size(2**15)),
+        "attention": Attention(size(64), heads * size(8), heads, size(8192), size(8192), size(256), size(256)),
+        "rows": Rows(size(2**20), size(2**18), size(3), size(4), rng.random() < 0.5),
+        "pool": Pool(size(256), size(2048), *window),
+        "pointwise": Pointwise(elements, round(elements * rng.uniform(0, 6))),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_direct_tree_gives_the_ast_of_the_tir(kind):
+    rng = random.Random(kind)
+    for _ in range(100):
+        shape = random_shape(kind, rng)
+        program = Reference(shape, reference_tiling(shape))
+        assert shape.kind == kind
+        assert compact_ast(program.tree()).to_bytes() == compact_ast(loop_tree(program.tir())).to_bytes(), shape
 
 
 def test_a_convolution_touches_all_of_its_image_and_weights():
