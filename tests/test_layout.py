@@ -6,11 +6,12 @@ import subprocess
 import sys
 import zipfile
 
+import onnx
 import pytest
 
 import cdmpp
 from cdmpp.cli import main
-from helpers import ROOT
+from helpers import ROOT, model
 
 MAY_IMPORT = {
     "zoo": set(),
@@ -52,13 +53,14 @@ def test_help_imports_nothing_heavy(command):
     assert heavy_modules_after(*command, "--help") == []
 
 
-def test_estimating_never_imports_torch_and_needs_tvm_only_for_new_shapes(tmp_path, monkeypatch):
+def test_estimating_never_imports_torch_and_needs_tvm_only_for_new_cpu_programs(tmp_path, monkeypatch):
     monkeypatch.setenv("CDMPP_HOME", str(tmp_path))
-    assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "a100") == ["onnx", "onnxruntime", "tvm"]
-    assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "t4", "--dtype", "int8") == [
-        "onnx",
-        "onnxruntime",
-    ]
+    assert heavy_modules_after("estimate", "zoo:resnet18", "--device", "a100") == ["onnx", "onnxruntime"]
+    path = tmp_path / "model.onnx"
+    onnx.save(model("g (float[8,64] x) => (float[] y) { y = Relu(x) }"), path)
+    on_cpu = "estimate", str(path), "--device", "cpu", "--runtime", "tvm"
+    assert heavy_modules_after(*on_cpu) == ["onnx", "onnxruntime", "tvm"]
+    assert heavy_modules_after(*on_cpu) == ["onnx", "onnxruntime"]
 
 
 def tracked(*folders):
