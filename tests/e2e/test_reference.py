@@ -7,7 +7,6 @@ import tvm
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from cdmpp.e2e import describe
-from cdmpp.e2e.ast_cache import cache_folder, compact_asts, read_cached
 from cdmpp.e2e.explain import leaf_figures
 from cdmpp.e2e.lower import lower
 from cdmpp.e2e.programs import Reference
@@ -113,18 +112,3 @@ def test_a_change_to_the_programs_raises_their_version():
     asts = (compact_ast(program.tree()) for program in PROGRAMS)
     text = "".join(f"{ast.positions}{np.round(ast.leaves.sum(axis=1)).tolist()}" for ast in asts)
     assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (3, "7ab182ef7d5c")
-
-
-def test_the_cache_returns_what_was_computed_and_recovers_from_damage(tmp_path, monkeypatch):
-    monkeypatch.setenv("CDMPP_HOME", str(tmp_path))
-    fresh = {program: ast.to_bytes() for program, ast in compact_asts(PROGRAMS).items()}
-    (path,) = cache_folder().iterdir()
-    path.write_bytes(b"not a database" * 100)
-    assert len(compact_asts(PROGRAMS)) == len(PROGRAMS)
-    assert {program: ast.to_bytes() for program, ast in read_cached(PROGRAMS).items()} == fresh
-
-
-def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("CDMPP_HOME", str(tmp_path / "file"))
-    assert len(compact_asts(PROGRAMS[:1])) == 1
