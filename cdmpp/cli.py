@@ -25,12 +25,18 @@ from cdmpp.commands.rank import rank
 from cdmpp.commands.train import train
 from cdmpp.commands.tune import tune
 from cdmpp.errors import Error
+from cdmpp.process import prepare_process
 from cdmpp.zoo.text import plain
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The entry point of a process."""
+        prepare_process("".join(sys.argv[1:2]))
+        return super().__call__(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         """The main ones first."""
         return list(self.commands)

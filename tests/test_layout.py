@@ -1,6 +1,7 @@
 """The folders import each other in one direction, and the package is whole when installed."""
 
 import ast
+import os
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,18 @@ def test_estimating_never_imports_torch_and_needs_tvm_only_for_new_cpu_programs(
     on_cpu = "estimate", str(path), "--device", "cpu", "--runtime", "tvm"
     assert heavy_modules_after(*on_cpu) == ["onnx", "onnxruntime", "tvm"]
     assert heavy_modules_after(*on_cpu) == ["onnx", "onnxruntime"]
+
+
+@pytest.mark.parametrize(("command", "threads"), [("estimate", "1"), ("train", None)])
+def test_the_command_line_turns_telemetry_off_and_tunes_only_brief_commands(command, threads):
+    names = ["ORT_DISABLE_TELEMETRY", "OPENBLAS_NUM_THREADS"]
+    script = (
+        "import gc, os, sys; from cdmpp.cli import main; before = gc.get_threshold(); main(standalone_mode=False);"
+        f"print([*map(os.environ.get, {names}), gc.get_threshold() > before, 'numpy' in sys.modules])"
+    )
+    env = {name: value for name, value in os.environ.items() if name not in names}
+    printed = subprocess.check_output([sys.executable, "-c", script, command, "--help"], env=env, text=True)
+    assert ast.literal_eval(printed.splitlines()[-1]) == ["1", threads, bool(threads), False]
 
 
 def tracked(*folders):

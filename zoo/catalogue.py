@@ -85,13 +85,29 @@ class Device:
 
 @functools.cache
 def catalogue() -> tuple[Device, ...]:
-    paths = (Path(__file__).parent / "devices").glob("*.toml")
-    return tuple(read_spec_file(path) for path in sorted(paths, key=lambda path: path.stem))
+    return tuple(map(_shipped, _shipped_texts()))
 
 
 @functools.cache
 def by_name() -> dict[str, Device]:
     return {name: device for device in catalogue() for name in (device.name, *device.aliases)}
+
+
+def shipped_device(name: str) -> Device | None:
+    """As `by_name` has it, but only the specs that mention the name are parsed."""
+    mentions = (_shipped(path) for path, text in _shipped_texts().items() if f'"{name}"' in text)
+    return next((device for device in mentions if name in (device.name, *device.aliases)), None)
+
+
+@functools.cache
+def _shipped_texts() -> dict[Path, str]:
+    paths = (Path(__file__).parent / "devices").glob("*.toml")
+    return {path: path.read_text("utf-8") for path in sorted(paths, key=lambda path: path.stem)}
+
+
+@functools.cache
+def _shipped(path: Path) -> Device:
+    return read_spec_file(path)
 
 
 def read_spec_file(path: Path) -> Device:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cdmpp.errors import DeviceError, suggestion
 from cdmpp.zoo.calibrated import DEVICE_FILE, NAME, calibrated_folders, devices_folder, read_calibrated
-from cdmpp.zoo.catalogue import Device, by_name, read_spec_file
+from cdmpp.zoo.catalogue import Device, by_name, read_spec_file, shipped_device
 from cdmpp.zoo.cpus import THIS_CPU, this_cpu
 
 
@@ -25,8 +25,8 @@ def find_device(name: str | os.PathLike[str]) -> Device:
     is_file, is_folder = os.path.isfile, os.path.isdir
     if NAME.fullmatch(slug) and is_file(devices_folder() / slug / DEVICE_FILE):
         return read_calibrated(devices_folder() / slug).device
-    if slug in by_name():
-        return by_name()[slug]
+    if device := shipped_device(slug):
+        return device
     if slug == THIS_CPU:
         return this_cpu()
     if is_file(path / DEVICE_FILE) or (path.name == DEVICE_FILE and is_file(path)):

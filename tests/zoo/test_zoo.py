@@ -3,7 +3,7 @@ import pytest
 
 import cdmpp
 from cdmpp.errors import DeviceError
-from cdmpp.zoo.catalogue import catalogue
+from cdmpp.zoo.catalogue import by_name, catalogue, shipped_device
 from cdmpp.zoo.finding import find_device
 from cdmpp.zoo.networks import NETWORKS, find_network
 from helpers import ROOT, needs_shared, shared_rows
@@ -125,3 +125,8 @@ def test_reference_networks(name, macs):
 
 def test_network_names_ignore_case_and_punctuation():
     assert find_network("ViT-B/16") == NETWORKS["vit_b_16"]()
+
+
+def test_every_name_is_found_without_reading_the_whole_catalogue():
+    assert {name: shipped_device(name) for name in by_name()} == by_name()
+    assert shipped_device("nvidia") is None

@@ -1,0 +1,19 @@
+"""Settings for a process that is the command line's own. A program that calls the Python API keeps its settings."""
+
+import atexit
+import gc
+import os
+
+# Starting and stopping are most of what these take.
+_BRIEF_COMMANDS = ("estimate", "rank", "check", "diff")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+def prepare_process(command: str) -> None:
+    """Call it before NumPy and ONNX Runtime are imported: that is when they read the environment."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if command in _BRIEF_COMMANDS:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin as they start, and get no work here.
+        # Imports make objects that all stay alive. Searching them for cycles, then and at exit, takes 0.15 s.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
