@@ -6,7 +6,7 @@ from math import prod
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import FLOAT_DTYPES, Node, Tensor, is_narrow
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.task import Task, per_task
 from cdmpp.predictor.workload import (
     WIDTH,
     Attention,
@@ -39,6 +39,7 @@ def node_macs(tensors: Mapping[str, Tensor], node: Node) -> int:
     return 0
 
 
+@per_task
 def workload(task: Task, dtype: str) -> Workload:
     shape, extra, packing = shape_of(task), 0, 1.0
     if isinstance(shape, Attention):
@@ -50,6 +51,7 @@ def workload(task: Task, dtype: str) -> Workload:
     return Workload(shape, dtype, _epilogue_ops(task), extra, packing)
 
 
+@per_task
 def own_dtype(task: Task) -> str | None:
     """The dtype that the model gives the task's arithmetic. None: a convolution or product in no supported type."""
     if anchors := task.having(ops.CONTRACTIONS):
@@ -71,8 +73,9 @@ def _quantised_traffic(task: Task, shape: Conv | MatMul | Pool, width: int) -> t
         quantised = any(tensor.packed or is_narrow(tensor.dtype) for tensor in tensors)
         return sum(x.bytes for x in tensors) / sum(x.size * width for x in tensors) if quantised else 1.0
 
-    stored = min(sum(tensor.size for tensor in weights), shape.traffic)
-    return int((ratio(weights) - 1) * stored + (ratio(others) - 1) * (shape.traffic - stored)), ratio(weights)
+    traffic, packing = shape.traffic, ratio(weights)
+    stored = min(sum(tensor.size for tensor in weights), traffic)
+    return int((packing - 1) * stored + (ratio(others) - 1) * (traffic - stored)), packing
 
 
 def _epilogue_ops(task: Task) -> int:
@@ -83,6 +86,7 @@ def _epilogue_ops(task: Task) -> int:
     return sum(costs) // len(task.having(ops.CONTRACTIONS))
 
 
+@per_task
 def shape_of(task: Task) -> Shape:
     match task.kind:
         case "conv":
@@ -102,6 +106,7 @@ def shape_of(task: Task) -> Shape:
     return _traffic_only(task)
 
 
+@per_task
 def _traffic_only(task: Task) -> Pointwise:
     """A pass over the task's inputs and outputs. Tensors of other widths count as that many bytes of its own dtype."""
     width = WIDTH[own_dtype(task) or "fp32"]

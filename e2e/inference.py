@@ -24,6 +24,7 @@ OPSET = 23  # of the operators that rules write
 DTYPE_NAMES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()}
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 _REMEMBERED_OPERAND = 64
+_REMEMBERED_ATTRIBUTES = 1024  # bytes
 _NO_NAME = ("?", "*", "-1", "None")  # Two dimensions that are both called so need not be equal.
 
 
@@ -100,7 +101,8 @@ class Oracle:
         values = [v if v is not None and v.ndim <= 1 and v.size <= limits.MAX_INTEGERS else None for v in values]
         key = call, *((t.shape, t.dtype) for t in tensors), *(v if v is None else v.tobytes() for v in values)
         if key not in self._types:
-            self._types[key] = _infer(call, tensors, values)
+            brief = all(v is None for v in values) and sum(map(len, call.attributes)) <= _REMEMBERED_ATTRIBUTES
+            self._types[key] = _infer_by_shapes(call, *tensors) if brief else _infer(call, tensors, values)
         return self._types[key]
 
     def values(self, call: Call, values: Sequence[Value]) -> list[Value] | None:
@@ -137,6 +139,12 @@ def _evaluator(call: Call) -> Any:
 
 def _type_proto(tensor: Tensor) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(DTYPE_CODES[tensor.dtype], tensor.shape)
+
+
+@functools.lru_cache(4096)
+def _infer_by_shapes(call: Call, *tensors: Tensor) -> list[Type]:
+    """These answers outlast a model, since the variants in a search have most of their layers in common."""
+    return _infer(call, tensors, [None] * len(tensors))
 
 
 def _infer(call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]) -> list[Type]:

@@ -1,8 +1,9 @@
 """Replay a task graph on a device's execution units."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 import networkx as nx
@@ -62,14 +63,15 @@ def replay(
                 spans[task], left[task] = Span(now, now, heapq.heappop(free[engine])), jobs[task].duration
         if not left and not gaps:
             return spans
-        slowdown = _slowdowns({task: jobs[task] for task in left})
-        ends = {task: now + left[task] * slowdown[task] for task in left}
-        then = min([*ends.values(), *(end for end, _, _ in gaps[:1])])
-        for task, end in ends.items():
-            left[task] -= (then - now) / slowdown[task]
-            if end <= then:
+        slowdowns, then = _slowdowns(left, jobs), gaps[0][0] if gaps else math.inf
+        for task, slowdown in slowdowns.items():
+            then = min(then, now + left[task] * slowdown)
+        for task, slowdown in slowdowns.items():
+            if (end := now + left[task] * slowdown) > then:
+                left[task] -= (then - now) / slowdown
+            else:
                 del left[task]
-                spans[task] = spans[task]._replace(end=end)
+                spans[task] = Span(spans[task].start, end, spans[task].unit)
                 heapq.heappush(gaps, (end + gap, order[task], task))
         now = then
         while gaps and gaps[0][0] <= now:
@@ -78,9 +80,10 @@ def replay(
             release_readers(task)
 
 
-def _slowdowns(running: Mapping[T, Job]) -> dict[T, float]:
-    if len(running) < 2:
-        return dict.fromkeys(running, 1.0)
+def _slowdowns(tasks: Collection[T], jobs: Mapping[T, Job]) -> dict[T, float]:
+    if len(tasks) < 2:
+        return dict.fromkeys(tasks, 1.0)
+    running = {task: jobs[task] for task in tasks}
     compute, bandwidth = Counter[str](), sum(job.bandwidth for job in running.values())
     for job in running.values():
         compute[job.engine] += job.compute  # type: ignore[assignment]

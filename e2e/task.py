@@ -2,15 +2,18 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar, TypeVarTuple
+from weakref import WeakKeyDictionary
 
 from cdmpp.e2e.graph import Graph, Node, Tensor
 
 Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
 # Whether images are in blocks of channels, or are moved into or out of them. Empty where the runtime has no blocks.
 Layout = Literal["", "plain", "blocked", "to-blocks", "from-blocks"]
+Arguments = TypeVarTuple("Arguments")
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,3 +52,18 @@ class Task:
             *[self.layout] * bool(self.layout),
         )
         return hashlib.sha256(repr(program).encode()).hexdigest()[:24]
+
+
+def per_task(function: Callable[[Task, *Arguments], Answer]) -> Callable[[Task, *Arguments], Answer]:
+    """Keep the answers for as long as their task lives, so that a further device repeats none of the work."""
+    answers = WeakKeyDictionary[Task, dict[tuple[*Arguments], Answer]]()
+
+    @functools.wraps(function)
+    def remembering(task: Task, *arguments: *Arguments) -> Answer:
+        if (known := answers.get(task)) is None:
+            known = answers[task] = {}
+        if arguments not in known:
+            known[arguments] = function(task, *arguments)
+        return known[arguments]
+
+    return remembering

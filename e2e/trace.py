@@ -4,6 +4,7 @@ import shlex
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 import onnx
 
@@ -58,9 +59,11 @@ class Tracer:
             site = self._site(proto, frame)
             function = self._wiring.functions.get((site.domain, site.op_type, proto.overload))
             results = self.apply(site) if function is None else self._call(site, function, frame.origin)
-            frame.names.update((name, x) for name, x in zip(proto.output, results, strict=False) if name and x)
-            if lost := next((name for name in proto.output if name in needed and name not in frame.names), None):
-                raise ModelError(f"The node '{site.origin.name}' ({site.origin.op}) gives no output '{lost}'.")
+            for name, result in zip_longest(proto.output[:], results):
+                if name and result:
+                    frame.names[name] = result
+                elif name in needed and name not in frame.names:
+                    raise ModelError(f"The node '{site.origin.name}' ({site.origin.op}) gives no output '{name}'.")
         return [_look_up(frame, name) for name in outputs]
 
     def count(self, nodes: int) -> None:
@@ -172,21 +175,22 @@ class Tracer:
         return self.run(function, frame, {name: site.input(i) for i, name in enumerate(function.input)})
 
     def _site(self, proto: onnx.NodeProto, frame: Frame) -> Site:
-        names = proto.name, proto.op_type, proto.domain, *proto.input, *proto.output
-        check_text(*names, *(attribute.name for attribute in proto.attribute))
-        name = proto.name or f"{proto.op_type}:{next(filter(None, proto.output), '')}"
+        # protobuf makes new objects at each access, and a slice is its quickest way to do so.
+        op_type, sources, outputs, written = proto.op_type, proto.input[:], proto.output[:], proto.attribute[:]
+        check_text(proto.name, op_type, proto.domain, *sources, *outputs, *[attribute.name for attribute in written])
+        name = proto.name or f"{op_type}:{next(filter(None, outputs), '')}"
         attributes = []
-        for attribute in proto.attribute:
+        for attribute in written:
             if not attribute.ref_attr_name:
                 attributes.append(attribute)
             elif attribute.ref_attr_name in frame.attributes:
                 attributes.append(onnx.AttributeProto())
                 attributes[-1].CopyFrom(frame.attributes[attribute.ref_attr_name])
                 attributes[-1].name = attribute.name
-        domain, origin = domain_of(proto.domain), frame.origin or Origin(frame.prefix + name, proto.op_type)
-        inputs = [_look_up(frame, name) for name in proto.input]
-        operator = domain, proto.op_type, frame.opsets.get(domain, 1)
-        return Site(self, origin, operator, inputs, proto.output, attributes, frame)
+        domain, origin = domain_of(proto.domain), frame.origin or Origin(frame.prefix + name, op_type)
+        inputs = [_look_up(frame, name) for name in sources]
+        operator = domain, op_type, frame.opsets.get(domain, 1)
+        return Site(self, origin, operator, inputs, outputs, attributes, frame)
 
 
 def check_text(*names: object) -> None:

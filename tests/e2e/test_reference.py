@@ -1,5 +1,7 @@
+import gc
 import hashlib
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -112,3 +114,12 @@ def test_a_change_to_the_programs_raises_their_version():
     asts = (compact_ast(program.tree()) for program in PROGRAMS)
     text = "".join(f"{ast.positions}{np.round(ast.leaves.sum(axis=1)).tolist()}" for ast in asts)
     assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (3, "7ab182ef7d5c")
+
+
+def test_a_task_is_described_once_and_not_kept_alive_for_that():
+    (task,) = kernels_of(model("g (float[8,64] x, float[64,32] w) => (float[] y) { y = MatMul(x, w) }"))
+    half = describe.workload(task, "fp16")
+    assert describe.workload(task, "fp16") is half and describe.workload(task, "fp32").dtype == "fp32"
+    task = weakref.ref(task)
+    gc.collect()
+    assert task() is None
