@@ -65,6 +65,12 @@ def write_model(name: str, graphs: Path, path: Path) -> None:
     for info in model.graph.input:
         for dim in info.type.tensor_type.shape.dim:
             dim.dim_value = dim.dim_value or DIMS[dim.dim_param]
+    for node in model.graph.node:
+        # onnx-tool fails on the zoo's BERT unless this slice states its end and its axis.
+        if (node.op_type, node.name) == ("Slice", "embeddings.positions"):
+            stated = {"positions.end": DIMS["seq"], "positions.axis": 0}
+            model.graph.initializer.extend(onnx.numpy_helper.from_array(np.array([x]), k) for k, x in stated.items())
+            node.input[2:] = stated
     onnx.save(model, path)
 
 
