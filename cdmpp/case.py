@@ -1,34 +1,21 @@
 """A case: the sizes and settings that a model is estimated at, whatever the device."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from cdmpp.e2e.strays import SizeFlags
 from cdmpp.errors import Error
-
-Flag = tuple[str, str]  # "dims" or "shapes", and a name
 
 
 @dataclass(frozen=True)
-class Case:
-    batch: int | None = None
-    dims: Mapping[str, int | str] = field(default_factory=dict, hash=False)
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict, hash=False)
+class Case(SizeFlags):
     dtype: str | None = None
     weight_dtype: str | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     streams: int = 1
-
-    @property
-    def flags(self) -> list[Flag]:
-        return [*(("dims", name) for name in self.dims), *(("shapes", name) for name in self.shapes)]
-
-    def without(self, flags: Collection[Flag]) -> "Case":
-        dims = {name: size for name, size in self.dims.items() if ("dims", name) not in flags}
-        shapes = {name: shape for name, shape in self.shapes.items() if ("shapes", name) not in flags}
-        return replace(self, dims=dims, shapes=shapes)
 
     def settings(self) -> dict[str, Any]:
         """Those that are set, as JSON has them."""

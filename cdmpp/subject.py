@@ -1,12 +1,11 @@
 """A model that is opened once, and then estimated at any number of cases on any number of devices."""
 
 import os
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cdmpp import notices
-from cdmpp.case import Case, Flag
+from cdmpp.case import Case
 from cdmpp.costs import Cost
 from cdmpp.e2e import ops
 from cdmpp.e2e.describe import shape_of
@@ -16,7 +15,8 @@ from cdmpp.e2e.graph import format_shape
 from cdmpp.e2e.pipeline import Step
 from cdmpp.e2e.precision import choose_precision
 from cdmpp.e2e.request import Outcome, Passes, Request
-from cdmpp.e2e.sizes import Sizes, StrayFlagError
+from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.strays import Flag, skipping_strays
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
 from cdmpp.explanation import explained
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pool, Rows
@@ -67,21 +67,17 @@ class Subject:
         """If the case is `shared` with other models, flags that name nothing in this one are noted and left out."""
         network, (device, estimator) = self.network, target
         precision = choose_precision(case.dtype, device, estimator.runtime, network.dtype)
-        while True:
-            case = case.without(self.strays) if self.strays else case
-            sizes = Sizes(case.batch, case.dims, case.shapes, network.default_dims)
-            weight_dtype = case.weight_dtype or network.weight_dtype
-            request = Request(network, sizes, weight_dtype, precision, estimator, case.streams, self._passes)
-            try:
-                outcome = request.run((case.prompt_tokens, case.output_tokens))
-                break
-            except StrayFlagError as error:
-                if not shared or error.flag not in case.flags:
-                    raise
-                self.strays[error.flag] = str(error)
-        if strict and outcome.timeline.fallback_share:
-            raise ModelError(f"{notices.fallbacks(outcome.timeline)} --strict allows no fallback price.")
-        return Run(self.label, case, request, outcome)
+
+        def attempt(own: Case) -> Run:
+            sizes = Sizes(own.batch, own.dims, own.shapes, network.default_dims)
+            weight_dtype = own.weight_dtype or network.weight_dtype
+            request = Request(network, sizes, weight_dtype, precision, estimator, own.streams, self._passes)
+            return Run(self.label, own, request, request.run((own.prompt_tokens, own.output_tokens)))
+
+        run = skipping_strays(attempt, case, self.strays) if shared else attempt(case)
+        if strict and run.outcome.timeline.fallback_share:
+            raise ModelError(f"{notices.fallbacks(run.outcome.timeline)} --strict allows no fallback price.")
+        return run
 
     def run_among_others(self, target: Target, case: Case, *, strict: bool) -> "Run":
         """An error then has to say which model it is about."""
@@ -89,14 +85,6 @@ class Subject:
             return self.run(target, case, strict=strict, shared=True)
         except Error as error:
             raise type(error)(f"{self.label}: {error}") from None
-
-
-def refuse_strays(strays: Iterable[Mapping[Flag, str]]) -> None:
-    """Each mapping is one model's. A flag that matches none of the models is an error."""
-    if models := list(strays):
-        for flag, message in models[0].items():
-            if all(flag in model for model in models):
-                raise ModelError(message + " No other model has it either." * (len(models) > 1))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """From an ONNX model and the user's sizes to a graph."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import onnx
 
@@ -15,7 +14,8 @@ from cdmpp.e2e.order import Wiring
 from cdmpp.e2e.packing import pack_activations
 from cdmpp.e2e.rebatch import rebatch
 from cdmpp.e2e.site import MismatchError
-from cdmpp.e2e.sizes import Binding, Sizes, StrayFlagError, bind, check_names
+from cdmpp.e2e.sizes import Binding, Sizes, bind, check_names
+from cdmpp.e2e.strays import Flag, refuse_strays, skipping_strays
 from cdmpp.e2e.trace import Frame, Tracer, check_text, opsets_of
 from cdmpp.e2e.weights import fold_weights, weight_inputs
 from cdmpp.errors import ModelError, some_of
@@ -90,19 +90,12 @@ def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
 
 def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
     """Each takes the sizes whose names it has. One that none of them has is an error."""
-    loaded, strays = [], Counter[tuple[str, str]]()
-    for network in networks:
-        own = replace(sizes, defaults=network.default_dims)
-        while True:
-            try:
-                loaded.append(load(network.model, own))
-                break
-            except StrayFlagError as error:
-                (field, name), strays[error.flag] = error.flag, strays[error.flag] + 1
-                if strays[error.flag] == len(networks):
-                    raise
-                others: Any = {field: {key: value for key, value in getattr(own, field).items() if key != name}}
-                own = replace(own, **others)
+    strays: list[dict[Flag, str]] = [{} for _ in networks]
+    loaded = [
+        skipping_strays(partial(load, network.model), replace(sizes, defaults=network.default_dims), own)
+        for network, own in zip(networks, strays, strict=True)
+    ]
+    refuse_strays(strays)
     return loaded
 
 

@@ -8,6 +8,7 @@ from numbers import Integral
 
 from cdmpp.e2e import expressions
 from cdmpp.e2e.graph import format_shape
+from cdmpp.e2e.strays import SizeFlags, StrayFlagError
 from cdmpp.errors import ModelError, suggestion
 
 Declared = tuple[int | str, ...] | None  # an open dimension is its name, or "" if it has none; None: no stated rank
@@ -22,21 +23,10 @@ class OpenSizeError(ModelError):
     """The user has to give a size."""
 
 
-class StrayFlagError(ModelError):
-    """A size is given for a name that this model lacks, though another of the same command may have it."""
-
-    def __init__(self, message: str, flag: tuple[str, str] = ("", "")) -> None:
-        super().__init__(message)
-        self.flag = flag  # the field of `Sizes`, and the name
-
-
 @dataclass(frozen=True)
-class Sizes:
+class Sizes(SizeFlags):
     """What the user asked for."""
 
-    batch: int | None = None
-    dims: Mapping[str, int | str] = field(default_factory=dict)  # a number, or an expression in other dimensions
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     defaults: Mapping[str, int] = field(default_factory=dict)  # for dimensions that nothing else fixes
     axes: Mapping[tuple[str, int], int] = field(default_factory=dict)  # single axes of inputs, whatever their names
     values: Mapping[str, int] = field(default_factory=dict)  # of inputs that pick a branch or fix a size

@@ -60,7 +60,8 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
     Kernels are matched by what they compute, so renamed nodes are no change.
     """
     from cdmpp.changes import changes
-    from cdmpp.subject import Subject, refuse_strays, target_of
+    from cdmpp.e2e.strays import refuse_strays
+    from cdmpp.subject import Subject, target_of
 
     check_outputs({"--report": report}, [old, new, options["device"]])
     strict = options.pop("strict")

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from cdmpp.case import SETTINGS, Case, Flag, every_case
+from cdmpp.case import SETTINGS, Case, every_case
+from cdmpp.e2e.strays import Flag
 from cdmpp.errors import Error
 from cdmpp.gate.config import Config, Values
 from cdmpp.subject import Target, device_of, target_of

@@ -9,12 +9,13 @@ from typing import Any
 
 from cdmpp.changes import ROUNDING, Change, changes
 from cdmpp.costs import Cost
+from cdmpp.e2e.strays import refuse_strays
 from cdmpp.errors import DataError, ModelError, some_of
 from cdmpp.gate.baseline import Baseline, Entry, entry_of
 from cdmpp.gate.limits import DEFAULT_TOLERANCE
 from cdmpp.gate.plan import Gate, place_of
 from cdmpp.result import Estimate
-from cdmpp.subject import Subject, refuse_strays
+from cdmpp.subject import Subject
 from cdmpp.units import format_bytes, format_change, format_number
 
 

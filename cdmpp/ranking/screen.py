@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cdmpp.case import Case, Flag
+from cdmpp.case import Case
 from cdmpp.e2e.estimator import choose_estimator
+from cdmpp.e2e.strays import Flag
 from cdmpp.errors import Error, ModelError
 from cdmpp.ranking.batches import MOST_BATCH, largest_batch
 from cdmpp.result import Estimate, Row

@@ -14,12 +14,13 @@ from cdmpp.case import Case, every_case, listed
 from cdmpp.e2e.packing import check_weight_dtype
 from cdmpp.e2e.precision import check_dtype
 from cdmpp.e2e.sizes import Sizes, check_size, check_sizes
+from cdmpp.e2e.strays import refuse_strays
 from cdmpp.errors import DeviceError, Error, some_of
 from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked
 from cdmpp.ranking.prices import Prices, read_prices
 from cdmpp.ranking.screen import Screen, Screened
 from cdmpp.result import FORMAT_VERSION, Notice, Ranking, Row
-from cdmpp.subject import PathLike, Study, Subject, Target, device_of, refuse_strays
+from cdmpp.subject import PathLike, Study, Subject, Target, device_of
 from cdmpp.zoo.calibrated import calibrated_folders
 from cdmpp.zoo.catalogue import CURRENT, Device, by_name, catalogue
 

@@ -2,10 +2,11 @@ import onnx
 import pytest
 
 import cdmpp
-from cdmpp.e2e.load import load
+from cdmpp.e2e.load import load, load_several
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import ModelError
 from cdmpp.zoo import cnns, transformers
+from cdmpp.zoo.networks import NETWORKS
 from helpers import graph_of, model, with_random_weights
 
 
@@ -187,3 +188,12 @@ def test_sizes_fixed_at_export_do_not_hide_behind_a_new_shape():
         graph_of(model(header + "<int64[4] s = {1, 1, 4, 4}> { y = Resize(x, , , s) }"), shapes={"x": [1, 1, 9, 9]})
     with pytest.raises(ModelError, match="no rule for this operator"):
         graph_of(model(header + "{ y = custom.Magic(x) }"), shapes={"x": [1, 1, 9, 9]})
+
+
+def test_several_models_each_take_the_sizes_that_they_have():
+    networks = [NETWORKS["resnet18"](), NETWORKS["bert_base"]()]
+    cnn, bert = load_several(networks, Sizes(dims={"seq": 8}, shapes={"image": [1, 3, 64, 64]}))
+    assert cnn.graph.tensors["image"].shape == (1, 3, 64, 64)
+    assert bert.graph.tensors[bert.graph.inputs[0]].shape == (1, 8)
+    with pytest.raises(cdmpp.Error, match=r"--dim sq matches no dimension.* No other model has it either"):
+        load_several(networks, Sizes(dims={"seq": 8, "sq": 8}))
