@@ -102,7 +102,7 @@ class ScheduleRecord(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What became of one candidate in the profiler. docs/store.md explains the fields."""
+    """What became of one candidate in the profiler. docs/formats.md explains the fields."""
 
     id: int  # a digest of the series and the schedule
     series: int  # a digest of the task, the kind of host, and the runtime with its settings

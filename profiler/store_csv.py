@@ -1,4 +1,4 @@
-"""A whole store as one CSV table, and back. docs/store.md gives the columns."""
+"""A whole store as one CSV table, and back. docs/formats.md gives the columns."""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""Calibrated devices: each is a folder with all that an estimate on it needs. docs/calibration.md has the format."""
+"""Calibrated devices: each is a folder with all that an estimate on it needs. docs/formats.md has the format."""
 
 import json
 import os

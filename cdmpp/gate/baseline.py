@@ -1,4 +1,4 @@
-"""The baseline file. docs/ci.md has its format."""
+"""The baseline file. docs/formats.md has its format."""
 
 import json
 import math

@@ -1,0 +1,62 @@
+"""The docs' links lead somewhere, and commands.md keeps up with the command line."""
+
+import re
+
+import click
+import pytest
+
+from cdmpp.cli import main
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("zoo/*/*.md"))]
+COMMANDS = (ROOT / "docs/commands.md").read_text("utf-8")
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leaves(group, prefix=""):
+    for name, command in group.commands.items():
+        yield from leaves(command, f"{name} ") if isinstance(command, click.Group) else [(prefix + name, command)]
+
+
+def flags_after(start):
+    (line,) = re.findall(rf"^{start}.*", COMMANDS, re.MULTILINE)
+    return set(re.findall(r"`(--[a-z-]+)`", line)), line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_relative_links_and_anchors(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_links_every_page():
+    readme = prose(ROOT / "README.md")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize(("name", "command"), dict(leaves(main)).items(), ids=dict(leaves(main)))
+def test_commands_md_lists_each_flag(name, command):
+    listed, row = flags_after(rf"\| \[`{name}[ `]")
+    if "size flags" in row or "model flags" in row:
+        listed |= flags_after(r"- The \*size flags")[0]
+    if "model flags" in row:
+        listed |= flags_after(r"- The \*model flags")[0]
+    assert listed == {param.opts[0] for param in command.params if isinstance(param, click.Option)} - {"--format"}
+
+
+def test_commands_md_lists_each_environment_variable():
+    folders = "cdmpp", "e2e", "predictor", "profiler", "zoo"
+    source = "".join(path.read_text("utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    names = set(re.findall(r'os\.environ(?:\.\w+\(|\[)"(\w+)"', source))
+    assert "CDMPP_HOME" in names and [name for name in names if f"`{name}`" not in COMMANDS] == []
