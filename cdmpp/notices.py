@@ -38,7 +38,12 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
     elif calibration:
         count = int(calibration.error.get("records", 0))
         yield f"It is {calibration.about.get('base')}, corrected by {count} whole-model time{'s' * (count != 1)}."
-    if estimator.measured(precision.device) and run.unmeasured_share >= _WORTH_SAYING:
+    if "far-tasks" in run.interval.reasons:
+        yield (
+            f"{run.interval.far_share:.0%} of the time is in tasks far from the training data. For that share, the"
+            " range is the one of single kernels on unseen chips."
+        )
+    elif estimator.measured(precision.device) and run.unmeasured_share >= _WORTH_SAYING:
         yield (
             f"{run.unmeasured_share:.0%} of the time is in kinds of kernel, or dtypes, that were not measured on this"
             " part. Those follow from its spec sheet and from other devices."
@@ -82,7 +87,7 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
         yield Notice(
             "not-validated",
             f"No whole-model measurement of {' or of '.join(unchecked)} stands behind this estimate,"
-            " so its error is unknown. Its range is that of single kernels.",
+            " so its error is unknown, and may lie beyond its range.",
         )
 
 

@@ -65,6 +65,7 @@ class Estimate:
     inputs: Mapping[str, tuple[int, ...]] = field(hash=False)
     latency_ms: float
     interval_ms: tuple[float, float]
+    interval_widened_by: tuple[str, ...]
     critical_path_ms: float
     throughput_per_s: float
     prompt_tokens: int | None

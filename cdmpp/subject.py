@@ -110,6 +110,7 @@ class Run:
             inputs={name: loaded.graph.tensors[name].shape for name in loaded.graph.inputs},
             latency_ms=_ms(run.latency_us),
             interval_ms=(_ms(run.interval_us[0]), _ms(run.interval_us[1])),
+            interval_widened_by=run.interval.reasons,
             critical_path_ms=_ms(min(run.critical_path_us, run.latency_us)),
             throughput_per_s=round(loaded.batch / run.latency_us * 1e6, 6),
             prompt_tokens=generation.prompt_tokens if generation else None,

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cdmpp.e2e.task import Task
-from cdmpp.predictor.roofline import roofline
+from cdmpp.predictor.roofline import Roofline
 from cdmpp.predictor.workload import MATRIX_KINDS, Workload
-from cdmpp.zoo.catalogue import Device
 
 # These are microseconds. Every other constant is the logarithm of a factor on a trait.
 CALL = "call_us"  # of a whole run
@@ -40,8 +39,8 @@ def saved_copies(task: Task) -> int:
     return sum(len(node.inputs) for node in task.nodes if node.op == "Concat")
 
 
-def load_of(task: Task, work: Workload, latency_us: float, device: Device, model_mib: float, copies: int) -> Load:
-    roof, kind, own_mib = roofline(work, device), work.shape.kind, weight_mib(task, work)
+def load_of(task: Task, work: Workload, latency_us: float, roof: Roofline, model_mib: float, copies: int) -> Load:
+    kind, own_mib = work.shape.kind, weight_mib(task, work)
     evicted = model_mib / (model_mib + _CACHE_MIB)
     traits = {
         "all": 1.0,

@@ -1,14 +1,16 @@
 """What prices a kernel: the runtime's program for it, and the predictor's time for that program."""
 
+import functools
 import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cdmpp.e2e.ast_cache import compact_asts
+from cdmpp.e2e.interval import Interval, widest
 from cdmpp.e2e.onnxruntime.calls import call_of
 from cdmpp.e2e.programs import Program, Reference, Scheduled, Seeded, definition_of, seeded_programs
 from cdmpp.e2e.schedule import reference_tiling
@@ -19,13 +21,13 @@ from cdmpp.errors import DataError, DeviceError, Error
 from cdmpp.predictor.compact_ast import CompactAst
 from cdmpp.predictor.inputs import Query, call_inputs, head_of, library_inputs, schedule_inputs
 from cdmpp.predictor.trained import RUNTIMES, Predictor, shipped_for, spec_digest
-from cdmpp.predictor.workload import Pointwise, Rows, Workload, canonical
+from cdmpp.predictor.workload import Pointwise, Rows, Shape, Workload, canonical
 from cdmpp.zoo.calibrated import Calibration, read_calibrated
 from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
 from cdmpp.zoo.cpus import lanes_of
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
-RULES_VERSION = 3
+RULES_VERSION = 4
 CANDIDATES = 128  # schedules that are scored for each GPU kernel that has no tuning record
 # The shipped predictor knows one CPU, so no measurement says how far off another is. This range is assumed.
 UNCALIBRATED_CPU = (0.5, 2.0)
@@ -61,21 +63,41 @@ class Estimator:
             return self.calibration.block
         return lanes_of(device) * (self.runtime == "onnxruntime" and device.is_cpu and lanes_of(device) >= 8)
 
+    @property
+    def engine(self) -> Mapping[str, Any]:
+        """What was fitted on whole models, if anything."""
+        return self.predictor.card.get("engine", {}) if self.runtime == "vendor" else {}
+
     def evidence(self, device: Device) -> str:
-        return "calibrated" if self.calibration else "kernels" if self.measured(device) else "spec-sheet"
+        if self.calibration:
+            return "calibrated"
+        if self.engine and self.engine["devices"].get(device.name.lower()) == spec_digest(device):
+            return "whole-model"
+        return "kernels" if self.measured(device) else "spec-sheet"
 
     def measured(self, device: Device) -> dict[str, dict[str, int]]:
         return self.predictor.measured(device, head_of(self.runtime, device))
 
-    def interval(self, device: Device) -> tuple[float, float]:
+    def trained_on(self, device: Device) -> Mapping[str, Any]:
+        """For each kind of library kernel, the dtypes and the largest sizes. Nothing is known of the other heads'."""
+        return self.predictor.card["runtimes"][head_of(self.runtime, device)].get("reach", {})  # type: ignore[no-any-return]
+
+    def interval(self, device: Device) -> Interval:
+        evidence, engine = self.evidence(device), self.engine
+        if device.is_cpu and not self.calibration and not self.measured(device):
+            return Interval(UNCALIBRATED_CPU, UNCALIBRATED_CPU)
+        kernels = self.predictor.interval(device, head_of(self.runtime, device))
         if self.calibration:
-            return self.calibration.interval
-        if device.is_cpu and not self.measured(device):
-            return UNCALIBRATED_CPU
-        return self.predictor.interval(device, head_of(self.runtime, device))
+            return Interval(self.calibration.interval, kernels if engine else self.calibration.interval)
+        if not engine:
+            return Interval(kernels, kernels)
+        if evidence != "whole-model" and device.vendor not in engine["vendors"]:
+            return Interval(widest(kernels, engine["interval"][evidence]), kernels, evidence)
+        return Interval(tuple(engine["interval"][evidence]), kernels, None if evidence == "whole-model" else evidence)
 
     def fingerprint(self, device: Device) -> str:
-        parts = [self.predictor.fingerprint, self.runtime, RULES_VERSION, spec_digest(device)]
+        parts = [self.predictor.fingerprint, self.runtime, RULES_VERSION, spec_digest(device), device.target]
+        parts += [json.dumps(self.engine["constants"], sort_keys=True)] if self.engine else []
         parts += [self.database.fingerprint] if self.database else []
         parts += [self.block(device), json.dumps(self.correction, sort_keys=True)] if self.calibration else []
         return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
@@ -114,7 +136,7 @@ class Estimator:
             return {work: self._tuned(work, device) for work in workloads}
         queries = reference_queries([(canonical(work), device) for work in workloads])
         times = self.predictor.predict(library_inputs(queries)).latency_us.tolist()
-        programs = (Reference(query.workload.shape, query.tiling) for query in queries)
+        programs = (_reference(query.workload.shape) for query in queries)
         return {work: [Scored(p, "reference", time)] for work, p, time in zip(workloads, programs, times, strict=True)}
 
     def _tuned(self, workload: Workload, device: Device) -> list[Scored]:
@@ -188,7 +210,11 @@ def reference_queries(
     featurise: Callable[[list[Program]], Mapping[Program, CompactAst]] = compact_asts,
 ) -> list[Query]:
     """What the predictor is asked about a library's kernel on a device: in an estimate and in training alike."""
-    programs = {workload.shape: Reference(workload.shape, reference_tiling(workload.shape)) for workload, _ in cases}
+    programs = {workload.shape: _reference(workload.shape) for workload, _ in cases}
     asts = featurise(list(programs.values()))
-    scheduled = {shape: (program.tiling, asts[program]) for shape, program in programs.items()}
-    return [Query(workload, *scheduled[workload.shape], device) for workload, device in cases]
+    return [Query(workload, asts[programs[workload.shape]], device) for workload, device in cases]
+
+
+@functools.lru_cache(4096)
+def _reference(shape: Shape) -> Reference:
+    return Reference(shape, reference_tiling(shape))

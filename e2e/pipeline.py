@@ -1,20 +1,22 @@
 """The whole way from a graph to a timeline on one device."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e.correction import CALL, GAP, Load, corrected_us, load_of, saved_copies, weight_mib
 from cdmpp.e2e.cut import Cutter
+from cdmpp.e2e.engine import in_engine
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.interval import Interval, is_far
 from cdmpp.e2e.memory import overlapped_memory
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.price import Price, price
 from cdmpp.e2e.replay import critical_path
 from cdmpp.e2e.task import Task
 from cdmpp.e2e.units import dispatch, engine_of
-from cdmpp.predictor.workload import WIDTH
-from cdmpp.zoo.catalogue import Device
+from cdmpp.predictor.workload import WIDTH, sibling
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Timeline:
     tasks: tuple[Task, ...]  # the views too
     latency_us: float
     critical_path_us: float
-    interval_us: tuple[float, float]
+    interval: Interval
     macs: int
     peak_memory_bytes: int
     dtype: str  # of most of the work
@@ -44,14 +46,21 @@ class Timeline:
     unmeasured_share: float  # of the latency, in kinds of kernel and dtypes that were never timed on this device
     widened: str | None  # the model's own 8-bit type, if the device runs those kernels in a wider one
 
+    @property
+    def interval_us(self) -> tuple[float, float]:
+        low, high = self.interval.factors
+        return self.latency_us * low, self.latency_us * high
+
 
 def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams: int = 1) -> Timeline:
     device, constants = precision.device, estimator.correction
     cut = cutter.cut(precision.storage, estimator.runtime, estimator.block(device))
     flow, macs = cut.flow, cut.macs
     prices = price(flow, precision, estimator)
+    if engine := estimator.engine:
+        prices = in_engine(flow, prices, device, engine["constants"])
     if constants:
-        loads = loads_of(flow, prices, device)
+        loads = loads_of(flow, prices)
         prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}
     gap = constants.get(GAP, device.launch_gap_us)
     spans = dispatch(flow, prices, device, streams, gap)
@@ -61,16 +70,18 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
     units = {task: f"{engine_of(prices[task], device)} {span.unit}" for task, span in spans.items()}
 
     work, measured = Counter[str](), estimator.measured(device)
-    fallback = unmeasured = 0.0
+    fallback = unmeasured = far = 0.0
+    is_far_here = functools.cache(functools.partial(is_far, trained=estimator.trained_on(device)))
     for task, cost in prices.items():
         work[cost.workload.dtype] += macs[task] + 1
         fallback += cost.latency_us * (cost.source == "fallback")
         kinds = measured if device.is_cpu else [cost.workload.shape.kind]  # A calibration takes in every kind.
-        timed = {_sibling(dtype) for kind in kinds for dtype in measured.get(kind, ())}
-        unmeasured += cost.latency_us * (task.kind == "routine" or _sibling(cost.workload.dtype) not in timed)
+        timed = {sibling(dtype) for kind in kinds for dtype in measured.get(kind, ())}
+        unmeasured += cost.latency_us * (task.kind == "routine" or sibling(cost.workload.dtype) not in timed)
+        far += cost.latency_us * (not cost.programs or task.kind == "routine" or is_far_here(cost.workload))
     converted = precision.products and WIDTH[precision.products] == 1
     eight_bit = {task for task, cost in prices.items() if converted and WIDTH[cost.workload.dtype] == 1}
-    (low, high), busiest = estimator.interval(device), work.most_common(1)[0][0]
+    busiest = work.most_common(1)[0][0]
     memory = cut.peak_memory(eight_bit)
     if len(set(units.values())) > 1:
         memory = max(memory, overlapped_memory(cut.graph, cut.tasks, spans, eight_bit))
@@ -84,7 +95,7 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
         tasks=tuple(flow),
         latency_us=latency,
         critical_path_us=path_us + constants.get(CALL, 0),
-        interval_us=(latency * low, latency * high),
+        interval=estimator.interval(device)._replace(far_share=far / whole),
         macs=sum(macs.values()),
         peak_memory_bytes=memory,
         dtype=busiest if WIDTH[busiest] == 1 else precision.products or busiest,
@@ -94,17 +105,12 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
     )
 
 
-def loads_of(tasks: Iterable[Task], prices: Mapping[Task, Price], device: Device) -> dict[Task, Load]:
+def loads_of(tasks: Iterable[Task], prices: Mapping[Task, Price]) -> dict[Task, Load]:
     """`tasks` are in order, with the views. The copies that a view saves count for the kernel after it."""
     weights = sum(weight_mib(task, cost.workload) for task, cost in prices.items())
     loads, copies = {}, 0
     for task in tasks:
         copies += saved_copies(task)
         if cost := prices.get(task):
-            loads[task], copies = load_of(task, cost.workload, cost.latency_us, device, weights, copies), 0
+            loads[task], copies = load_of(task, cost.workload, cost.latency_us, cost.roof, weights, copies), 0
     return loads
-
-
-def _sibling(dtype: str) -> str:
-    """bf16 and fp16 run on the same units, so a measurement of either stands for both."""
-    return "fp16" if dtype == "bf16" else dtype

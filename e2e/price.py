@@ -9,7 +9,7 @@ from cdmpp.e2e.estimator import Estimator, Scored
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.routines import Launches, launches
 from cdmpp.e2e.task import Task
-from cdmpp.predictor.roofline import roofline
+from cdmpp.predictor.roofline import Roofline, rooflines
 from cdmpp.predictor.workload import Workload, canonical
 
 
@@ -18,6 +18,7 @@ class Price:
     workload: Workload  # the main one, in canonical form
     programs: tuple[tuple[Scored, int], ...]  # each with how often it runs; a fallback has none
     latency_us: float  # with the gaps between the launches
+    roof: Roofline  # of the main workload
     bound: str
     own: str | None  # the dtype that the model gives the task
     flops: int  # this and the bytes are of all its launches
@@ -46,8 +47,8 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         series = {task: ((parts[0][0], 1),) if task in lowered else parts for task, parts in series.items()}
     wanted = [(task, work) for task, parts in series.items() if task in lowered for work, _ in parts]
     scored = dict(zip(wanted, estimator.score(wanted, device), strict=True))
-    every = {work for parts in series.values() for work, _ in parts}
-    roofs = {work: roofline(canonical(work), device) for work in every}
+    every = list({work for parts in series.values() for work, _ in parts})
+    roofs = dict(zip(every, rooflines(list(map(canonical, every)), device), strict=True))
 
     prices = {}
     for task, parts in series.items():
@@ -57,5 +58,5 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         main = parts[0][0]
         flops, moved = sum(work.shape.flops * n for work, n in parts), sum(work.bytes * n for work, n in parts)
         bound = roofs[main].bound(times[0][0])
-        prices[task] = Price(canonical(main), programs, latency, bound, dtypes[task], flops, moved)
+        prices[task] = Price(canonical(main), programs, latency, roofs[main], bound, dtypes[task], flops, moved)
     return prices

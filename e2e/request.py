@@ -155,13 +155,12 @@ def _in_turn(phases: Sequence[tuple[str, Timeline, int]], memory: int) -> Timeli
         fallback += part.latency_us * runs * part.fallback_share
         unmeasured += part.latency_us * runs * part.unmeasured_share
     first = phases[0][1]
-    low, high = (end * latency / first.latency_us for end in first.interval_us)
     return replace(
         first,
         steps=tuple(steps),
         latency_us=latency,
         critical_path_us=sum(part.critical_path_us * runs for _, part, runs in phases),
-        interval_us=(low, high),
+        interval=first.interval._replace(far_share=1.0),  # No generation is among the whole models that were timed.
         macs=sum(part.macs * runs for _, part, runs in phases),
         peak_memory_bytes=memory,
         fallback_share=fallback / latency,

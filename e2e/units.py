@@ -8,7 +8,6 @@ from cdmpp.e2e.price import Price
 from cdmpp.e2e.replay import STREAM, Job, Span, replay
 from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.e2e.task import Task
-from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.workload import MATRIX_KINDS, Tiling
 from cdmpp.zoo.catalogue import Device
 
@@ -40,7 +39,7 @@ def _job(cost: Price, device: Device) -> Job:
     """A kernel holds the SMs that it has blocks for, however well it uses them, for all its time but the launch."""
     if device.is_cpu:  # Each kernel takes every thread.
         return Job(cost.latency_us)
-    shape, roof, time = cost.workload.shape, roofline(cost.workload, device), cost.latency_us
+    shape, roof, time = cost.workload.shape, cost.roof, cost.latency_us
     tiling = _SMALL_TILE if shape.kind in MATRIX_KINDS else reference_tiling(shape)
     held = min(1.0, tiling.blocks(shape.nest) / device.sm_count) * (1 - roof.launch / time)
     return Job(time, engine_of(cost, device), min(1.0, max(held, roof.compute / time)), min(1.0, roof.memory / time))

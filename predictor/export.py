@@ -13,10 +13,10 @@ from cdmpp.predictor.network import Ensemble, Network
 
 
 def to_onnx(members: list[Network]) -> bytes:
-    """It has an output for each runtime. `task` is as wide as the widest of them needs."""
+    """It has an output for each runtime. `task` and `device` are as wide as the widest of them needs."""
     runtimes = list(members[0].heads)
     heads = [members[0].head(runtime) for runtime in runtimes]
-    task, device = max(head.task_columns for head in heads), len(heads[0].scale_device.low)
+    task, device = max(head.task_columns for head in heads), max(head.device_columns for head in heads)
     # The exporter takes a size of 0 or 1 for fixed.
     shapes = [(7, 5, COLUMNS), (7, 5), (7, task), (7, device), (7, 2)]
     rows, leaves = {0: "queries"}, {0: "queries", 1: "leaves"}

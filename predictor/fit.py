@@ -54,19 +54,22 @@ def fit(
     *,
     start: Fitted | None = None,
     target: Inputs | None = None,
+    frame: Network | None = None,
 ) -> Fitted:
     """Train on the samples of one runtime or several. Every step takes a batch of each.
 
     `start` is fine-tuned, and stays as it is. `target` holds programs of the networks or the device that the result is
-    meant for. They need no labels: CMD draws their codes and those of the samples together.
+    meant for. They need no labels: CMD draws their codes and those of the samples together. `frame` gives the
+    transformer and the other runtimes' heads, so that only the samples' own heads learn.
     """
     torch.manual_seed(seed)
     network = copy.deepcopy(start.network).train() if start else Network(training, settings)
+    network = network.on_frame(frame) if frame else network
     overheads = {samples.inputs.runtime: nn.Parameter(torch.zeros(samples.harnesses)) for samples in training}
     if start:
         for runtime, overhead in overheads.items():
             overhead.data.copy_(_tensor(start.overhead_share[runtime]).logit(1e-6))
-    optimiser = Optimiser([*network.parameters(), *overheads.values()], settings)
+    optimiser = Optimiser([*(p for p in network.parameters() if p.requires_grad), *overheads.values()], settings)
     first = _restore(checkpoint, optimiser) if checkpoint else 0
     steps = math.ceil(max(map(len, training)) / settings.batch)
     on_epoch(first)
@@ -107,7 +110,7 @@ def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Set
     beyond = error.detach() - outputs[0, :, 1]
     loss = loss + torch.maximum(_CAUTION * beyond, (_CAUTION - 1) * beyond).mean()
     if twins:
-        # A device that is twice as fast in one respect is between one and two times as fast.
+        # A twin that is twice as well off in one respect is between one and two times as fast.
         gain, most = log_us[0] - log_us[1], _tensor(batch.speedup).log()
         impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
         loss = loss + settings.physics_weight * impossible.mean()

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from cdmpp.predictor.compact_ast import COLUMNS, CompactAst, Floats
 from cdmpp.predictor.cpu_calls import Call, call_costs, call_features
 from cdmpp.predictor.cpu_costs import cpu_costs
-from cdmpp.predictor.features import device_features, task_features
-from cdmpp.predictor.roofline import roofline
+from cdmpp.predictor.features import device_features
+from cdmpp.predictor.library_costs import library_costs, target_code
 from cdmpp.predictor.schedule_costs import schedule_costs
-from cdmpp.predictor.workload import Tiling, Workload
+from cdmpp.predictor.workload import Workload
 from cdmpp.zoo.catalogue import Device
 
 INPUT_NAMES = ("leaves", "positions", "task", "device", "scales")
@@ -35,9 +35,9 @@ class Query(NamedTuple):
     """A library's kernel, for which a reference program stands."""
 
     workload: Workload
-    tiling: Tiling
     ast: CompactAst
     device: Device
+    crowding: float = 2  # the data that competes for L2, over its own; in a model, its neighbours' is there too
 
 
 class Prediction(NamedTuple):
@@ -83,12 +83,14 @@ def taken(arrays: object, rows: Rows) -> dict[str, Any]:
 
 
 def library_inputs(queries: Sequence[Query]) -> Inputs:
-    roofs = [roofline(query.workload, query.device) for query in queries]
-    task = [task_features(q.workload, q.tiling, q.device, roof) for q, roof in zip(queries, roofs, strict=True)]
-    device = [device_features(query.device) for query in queries]
-    base, floor = np.array([(roof.base, roof.floor) for roof in roofs]).T
-    programs = _padded([query.ast for query in queries])
-    return Inputs("vendor", *programs, np.array(task, np.float32), np.array(device, np.float32), base, base, floor)
+    parts, order = [], []
+    for device, rows in _by_device([query.device for query in queries]):
+        crowding = np.array([queries[row].crowding for row in rows])
+        costs = library_costs([queries[row].workload for row in rows], crowding, device)
+        code = np.tile(np.array(target_code(device), np.float32), (len(rows), 1))
+        parts.append((costs.features.astype(np.float32), code, costs.base, costs.base, costs.floor))
+        order += rows
+    return Inputs("vendor", *_padded([query.ast for query in queries]), *_in_order(parts, order))
 
 
 def call_inputs(calls: Sequence[Call], devices: Sequence[Device]) -> Inputs:
@@ -103,19 +105,27 @@ def call_inputs(calls: Sequence[Call], devices: Sequence[Device]) -> Inputs:
 def schedule_inputs(asts: Sequence[CompactAst], devices: Sequence[Device]) -> Inputs:
     """The devices are all CPUs, or all GPUs."""
     leaves, positions = _padded(asts)
+    parts, order = [], []
+    for device, rows in _by_device(devices):
+        costs = (cpu_costs if device.is_cpu else schedule_costs)(leaves[rows], device)
+        figures = np.tile(np.array(device_features(device), np.float32), (len(rows), 1))
+        parts.append((costs.features.astype(np.float32), figures, costs.base, costs.roofline, costs.floor))
+        order += rows
+    return Inputs(head_of("tvm", devices[0]), leaves, positions, *_in_order(parts, order))
+
+
+def _by_device(devices: Sequence[Device]) -> Iterator[tuple[Device, list[int]]]:
+    """Each device's rows, a chunk at a time."""
     rows_of = defaultdict(list)
     for row, device in enumerate(devices):
         rows_of[device].append(row)
-    parts, order = [], []
     for device, rows in rows_of.items():
-        order += rows
-        for start in range(0, len(rows), _CHUNK):
-            costs = (cpu_costs if device.is_cpu else schedule_costs)(leaves[rows[start : start + _CHUNK]], device)
-            figures = np.tile(np.array(device_features(device), np.float32), (len(costs.base), 1))
-            parts.append((costs.features.astype(np.float32), figures, costs.base, costs.roofline, costs.floor))
+        yield from ((device, rows[start : start + _CHUNK]) for start in range(0, len(rows), _CHUNK))
+
+
+def _in_order(parts: Sequence[Sequence[NDArray[Any]]], order: list[int]) -> list[NDArray[Any]]:
     back = np.argsort(order)
-    columns = (np.concatenate(column)[back] for column in zip(*parts, strict=True))
-    return Inputs(head_of("tvm", devices[0]), leaves, positions, *columns)
+    return [np.concatenate(column)[back] for column in zip(*parts, strict=True)]
 
 
 def _padded(asts: Sequence[CompactAst]) -> tuple[Floats, Floats]:

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from cdmpp.errors import DataError
 from cdmpp.predictor.cpu_costs import RESOURCES
+from cdmpp.predictor.library_costs import OVERLAP, STARTS, Resources
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.schedule_costs import Limits
-
-_SHARPNESS = 4  # of the norm over the resources: 1 would add their times, and infinity take the longest
 
 
 class Label(nn.Module):
@@ -32,14 +31,26 @@ class ByResource(Label):
     """
 
     width = len(Limits._fields) + 1
+    sharpness = 4  # of the norm over the resources: 1 would add their times, and infinity take the longest
 
     def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
         times = task[..., : self.width].clamp(min=1e-6).log() + outputs
-        running = (_SHARPNESS * times[..., :-1]).logsumexp(-1) / _SHARPNESS
+        running = (self.sharpness * times[..., :-1]).logsumexp(-1) / self.sharpness
         return torch.stack([running, times[..., -1]], dim=-1).logsumexp(-1)
 
     def strain(self, outputs: Tensor) -> Tensor:
         return nn.functional.smooth_l1_loss(outputs, torch.zeros_like(outputs), reduction="none", beta=0.5).mean(-1)
+
+
+class ByLibraryResource(ByResource):
+    """The same for a library's kernel, whose first resources are those of its launch."""
+
+    width = len(Resources._fields)
+
+    def forward(self, outputs: Tensor, task: Tensor, scales: Tensor) -> Tensor:
+        times = task[..., : self.width].clamp(min=1e-9).log() + outputs
+        running = (OVERLAP * times[..., STARTS:]).logsumexp(-1, keepdim=True) / OVERLAP
+        return torch.cat([times[..., :STARTS], running], dim=-1).logsumexp(-1)
 
 
 class ByLeaf(ByResource):
@@ -80,6 +91,6 @@ class BoxCox(Label):
 def label_transform(name: str, samples: Samples) -> Label:
     if samples.inputs.runtime == "tvm-cpu":
         return ByLeaf()
-    if name == "resources" and samples.inputs.runtime == "tvm":
-        return ByResource()
+    if name == "resources" and samples.inputs.runtime in ("tvm", "vendor"):
+        return ByResource() if samples.inputs.runtime == "tvm" else ByLibraryResource()
     return BoxCox(samples) if name == "box-cox" else Ratio(to_roofline=name == "roofline")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from cdmpp.predictor.compact_ast import COLUMNS, Floats
 from cdmpp.predictor.cpu_costs import RESOURCES, SLOTS
 from cdmpp.predictor.labels import label_transform
+from cdmpp.predictor.library_costs import Resources
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
 
@@ -71,13 +72,13 @@ class Head(nn.Module):
     def __init__(self, samples: Samples, settings: Settings) -> None:
         super().__init__()
         inputs, width, hidden = samples.inputs, settings.width, settings.hidden
-        self.settings, self.task_columns = settings, inputs.task.shape[1]
+        self.settings, self.task_columns, self.device_columns = settings, inputs.task.shape[1], inputs.device.shape[1]
         self.task_noise = settings.cpu_task_noise.get(inputs.runtime, settings.task_noise)
         table = self._table(inputs.task)
-        self.scale_task, self.scale_device = _Scale(table), _Scale(inputs.device)
+        self.scale_task = _Scale(table)
         self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
         self.task_encoder = _mlp(table.shape[1], hidden, hidden)
-        self.device_encoder = _mlp(inputs.device.shape[1], width, hidden)
+        self._add_device_encoder(inputs.device)
         self.norm = nn.LayerNorm(hidden)
         self.label = label_transform(settings.label, samples)
         self.decoder = _mlp(hidden, hidden, hidden, self.label.width + 1)
@@ -88,7 +89,7 @@ class Head(nn.Module):
 
         In training, all but `program` have a further leading axis, of variants of the same programs.
         """
-        code = self._code(program, task[..., : self.task_columns], device)
+        code = self._code(program, task[..., : self.task_columns], device[..., : self.device_columns])
         outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
         return torch.stack([self.label(outputs, task, scales), margin[..., 0], self.label.strain(outputs)], -1), code
 
@@ -96,18 +97,48 @@ class Head(nn.Module):
         """The rows that the task encoder reads."""
         return task
 
+    def _add_device_encoder(self, table: Floats) -> None:
+        self.scale_device = _Scale(table)
+        self.device_encoder: nn.Module = _mlp(table.shape[1], self.settings.width, self.settings.hidden)
+
+    def _device_code(self, device: Tensor) -> Tensor:
+        device = self.scale_device(device)
+        if self.training:
+            # There are only a few dozen devices. Blurred, they cannot be recognised in place of being understood.
+            device = device + self.settings.device_noise * torch.randn(device.shape[1:])
+        return self.device_encoder(device)  # type: ignore[no-any-return]
+
     def _code(self, program: Tensor, task: Tensor, device: Tensor) -> Tensor:
         scaled = self.scale_task(task)
         if self.training:
             scaled = scaled + self.task_noise * torch.randn(scaled.shape[1:])
         code = program + self.task_encoder(scaled)
         if self.settings.device_encoder:
-            device = self.scale_device(device)
-            if self.training:
-                # There are only a few dozen devices. Blurred, they cannot be recognised in place of being understood.
-                device = device + self.settings.device_noise * torch.randn(device.shape[1:])
-            code = code + self.device_encoder(device)
+            code = code + self._device_code(device)
         return self.norm(code)  # type: ignore[no-any-return]
+
+
+class LibraryHead(Head):
+    """For libraries' kernels. The resources' times only weigh the factors, and never reach the decoder.
+
+    The device is its compiler target. Training hides that from half of the rows, so a target that it never saw, whose
+    weights stay zero, gets what holds on all of them.
+    """
+
+    def _table(self, task: Floats) -> Floats:
+        return task[:, len(Resources._fields) :]
+
+    def _add_device_encoder(self, table: Floats) -> None:
+        self.device_encoder = nn.Linear(table.shape[1], self.settings.hidden)
+        nn.init.zeros_(self.device_encoder.weight)
+
+    def _device_code(self, device: Tensor) -> Tensor:
+        if self.training:
+            device = device * (torch.rand(device.shape[-2], 1) >= self.settings.target_dropout)
+        return self.device_encoder(device)  # type: ignore[no-any-return]
+
+    def _code(self, program: Tensor, task: Tensor, device: Tensor) -> Tensor:
+        return super()._code(program, task[..., len(Resources._fields) :], device)
 
 
 class LeafHead(Head):
@@ -115,7 +146,7 @@ class LeafHead(Head):
 
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         slots = task[..., : self.task_columns].unflatten(-1, (SLOTS, -1))
-        codes = self._code(program[..., None, :], slots[..., RESOURCES:], device[..., None, :])
+        codes = self._code(program[..., None, :], slots[..., RESOURCES:], device[..., None, : self.device_columns])
         outputs, margin = self.decoder(codes).split(self.label.width, dim=-1)
         shares = slots[..., :RESOURCES].sum(-1)
         means = ((figure * shares).sum(-1) for figure in (margin[..., 0], self.label.strain(outputs)))
@@ -133,9 +164,15 @@ class Network(nn.Module):
         self.scale_leaves = _Scale(np.concatenate([s.inputs.leaves[s.inputs.positions > 0] for s in training]))
         self.embed = nn.Linear(COLUMNS, settings.width)
         self.layers = nn.ModuleList(_Layer(settings.width, settings.heads) for _ in range(settings.layers))
-        self.heads = nn.ModuleDict(
-            {s.inputs.runtime: (LeafHead if s.inputs.runtime == "tvm-cpu" else Head)(s, settings) for s in training}
-        )
+        kinds = {"vendor": LibraryHead, "tvm-cpu": LeafHead}
+        self.heads = nn.ModuleDict({s.inputs.runtime: kinds.get(s.inputs.runtime, Head)(s, settings) for s in training})
+
+    def on_frame(self, other: "Network") -> "Network":
+        """Take the other's transformer, which then stays as it is, and those of its heads that this one lacks."""
+        self.scale_leaves, self.embed, self.layers = other.scale_leaves, other.embed, other.layers
+        self.heads.update({name: head for name, head in other.heads.items() if name not in self.heads})
+        other.requires_grad_(False)
+        return self
 
     def head(self, runtime: str) -> Head:
         return self.heads[runtime]  # type: ignore[return-value]

@@ -1,10 +1,21 @@
-"""The physical base: what a spec sheet alone says about a kernel. Times are in microseconds."""
+"""The physical base: what a spec sheet alone says about a kernel. Times are in microseconds.
 
+No time here grows with a device's bandwidth or peak rates, and none falls as the work grows.
+"""
+
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import hypot, prod
+from math import hypot, prod, sqrt
+from typing import NamedTuple
 
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv, Tiling, Workload, ceil_div
+import numpy as np
+from numpy.typing import NDArray
+
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv, Workload
 from cdmpp.zoo.catalogue import Device
+
+Column = NDArray[np.float64]
 
 # The shortest measured kernels take about 2 us at 1.5 GHz, however little they do.
 LAUNCH_CYCLES = 3000
@@ -17,22 +28,27 @@ L2_GAIN = 4.0
 STEP_BYTES = 64  # of one operand's row, for each turn of a product's main loop
 
 _LAUNCH_BOUND = 4  # a launch-bound kernel takes less than this many launches
-_L2_BYTES_PER_CYCLE = 48  # into one SM
+_FEED_BYTES_PER_CYCLE = 96  # of operands into one SM
+_STEP_CYCLES = 64  # the least that a turn of the main loop takes
+_SPLITS = np.array([1, 2, 4, 8, 16])[:, None, None]  # of a product's reduction among thread blocks
+_MERGE_CYCLES = 4500  # to add the parts of a split reduction up
 _SIDES = (16, 32, 64, 128, 256)
-_LIBRARY_TILES = [Tiling(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15]
+_TILE_M, _TILE_N = np.array([(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15], float).T
+_MOST_QUERIES = 128  # in a tile of attention
+_VECTOR_WATTS = 1.8  # for each SM and GHz: with these, the vector units hold the boost clock
 
 
 @dataclass(frozen=True)
 class Roofline:
     launch: float
     compute: float  # at the peak rate
-    tiled: float  # the same in whole tiles on whole SMs
+    tiled: float  # in whole tiles on whole SMs, at the clock that the power limit allows
     memory: float
     floor: float  # the hard floor: no prediction goes under it
 
     @property
     def base(self) -> float:
-        """The time that the network scales. Compute and memory overlap, but least well where they are equal."""
+        """Compute and memory overlap, but least well where they are equal."""
         return self.launch + hypot(self.tiled, self.memory)
 
     def bound(self, latency: float) -> str:
@@ -42,47 +58,97 @@ class Roofline:
         return "compute" if self.tiled > self.memory else "memory"
 
 
-def peak_per_us(workload: Workload, device: Device) -> float:
-    """Operations per microsecond of the units that run the kernel's main loop."""
-    if workload.shape.kind in MATRIX_KINDS:
-        return device.matrix_tflops(workload.dtype) * 1e6
+class Work(NamedTuple):
+    """Workloads on one device, a row for each."""
+
+    batch: Column
+    m: Column
+    n: Column
+    k: Column
+    flops: Column
+    vector_ops: Column
+    bytes: Column
+    width: Column
+    packing: Column
+    matrix: Column  # this and the next two are 0 or 1
+    attention: Column
+    transformable: Column
+    peak: Column  # operations per microsecond of the units that run the main loop
+    tensor: Column  # 1 if those are tensor cores
+
+    @classmethod
+    def of(cls, workloads: Sequence[Workload], device: Device) -> "Work":
+        units = functools.cache(functools.partial(_units, device))
+        rows = [(*_sizes(work), *units(work.dtype, work.shape.kind in MATRIX_KINDS)) for work in workloads]
+        return cls(*np.array(rows, float).reshape(-1, len(cls._fields)).T)
+
+
+@functools.lru_cache(4096)
+def _sizes(workload: Workload) -> tuple[float, ...]:
+    shape, nest = workload.shape, workload.shape.nest
+    vector_ops = workload.epilogue_ops * nest.batch * nest.m * nest.n
+    vector_ops += SOFTMAX_OPS * shape.scores if isinstance(shape, Attention) else 0
+    kinds = shape.kind in MATRIX_KINDS, shape.kind == "attention", isinstance(shape, Conv) and prod(shape.kernel) > 1
+    return *nest, shape.flops, vector_ops, workload.bytes, WIDTH[workload.dtype], workload.packing, *kinds
+
+
+def uses_tensor_cores(device: Device, dtype: str) -> bool:
+    """For a product. Every GPU with bf16 has them, and no vector unit is over four times as fast as in fp32."""
+    peaks = device.peak_tflops
+    return dtype != "fp32" and ("bf16" in peaks or peaks[dtype] > 4.5 * peaks["fp32"])
+
+
+def _units(device: Device, dtype: str, matrix: bool) -> tuple[float, bool]:
+    peaks = device.peak_tflops
+    if matrix:
+        return device.matrix_tflops(dtype) * 1e6, uses_tensor_cores(device, dtype)
     # Vector units take two 16-bit or four 8-bit values to an instruction at best, and never outrun the dtype's peak.
-    packed = 1 if workload.dtype in ("fp32", "tf32") else 2
-    return min(device.peak_tflops["fp32"] * packed, device.matrix_tflops(workload.dtype)) * 1e6
+    return min(peaks["fp32"] * (1 if WIDTH[dtype] == 4 else 2), device.matrix_tflops(dtype)) * 1e6, False
 
 
 def roofline(workload: Workload, device: Device) -> Roofline:
-    shape, nest = workload.shape, workload.shape.nest
-    main_loop = shape.flops / peak_per_us(workload, device)
-    vector_ops = workload.epilogue_ops * nest.batch * nest.m * nest.n
-    if isinstance(shape, Attention):
-        vector_ops += SOFTMAX_OPS * shape.scores
+    return rooflines([workload], device)[0]
+
+
+def rooflines(workloads: Sequence[Workload], device: Device) -> list[Roofline]:
+    return [Roofline(*row) for row in np.transpose(roofline_columns(Work.of(workloads, device), device)).tolist()]
+
+
+def roofline_columns(work: Work, device: Device) -> tuple[Column, Column, Column, Column, Column]:
+    """The fields of each row's Roofline."""
+    main_loop, vector = work.flops / work.peak, work.vector_ops / (device.peak_tflops["fp32"] * 1e6)
     bytes_per_us = device.bandwidth_gbs * 1e3
-    launch, memory = LAUNCH_CYCLES / device.boost_mhz, workload.bytes / bytes_per_us
-    transformable = isinstance(shape, Conv) and prod(shape.kernel) > 1
-    floor = max(
-        launch / 2,
-        main_loop / (WINOGRAD_GAIN if transformable else 1),
-        memory / L2_GAIN,
-        memory - device.l2_mb * 2**20 / bytes_per_us,
-    )
-    vector = vector_ops / (device.peak_tflops["fp32"] * 1e6)
-    tiled = _best_tiled_time(workload, device) if shape.kind in MATRIX_KINDS else main_loop
-    return Roofline(launch, main_loop + vector, tiled + vector, memory, floor)
+    launch, memory = np.full(len(main_loop), LAUNCH_CYCLES / device.boost_mhz), work.bytes / bytes_per_us
+    least_compute = main_loop / np.where(work.transformable, WINOGRAD_GAIN, 1)
+    floor = np.max([launch / 2, least_compute, memory / L2_GAIN, memory - device.l2_mb * 2**20 / bytes_per_us], axis=0)
+    tiled = np.where(work.matrix, _best_tiled_time(work, device), main_loop)
+    return launch, main_loop + vector, tiled + vector, memory, floor
 
 
-def _best_tiled_time(workload: Workload, device: Device) -> float:
-    """The main loop under the best of a library's tile sizes, with padding, idle SMs and the feed from L2."""
-    shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
-    sm_ops, sm_bytes = peak_per_us(workload, device) / device.sm_count, _L2_BYTES_PER_CYCLE * device.boost_mhz
-    depth = ceil_div(nest.k * width, STEP_BYTES) * STEP_BYTES / width
-    tiles = _LIBRARY_TILES
-    if isinstance(shape, Attention):
-        depth *= shape.flops / (2 * prod(nest))
-        tiles = [Tiling(m, nest.n) for m in (16, 64, 128)]
-    return min(
-        ceil_div(tile.blocks(nest), device.sm_count)
-        * depth
-        * max(2 * tile.m * tile.n / sm_ops, (tile.m + tile.n * workload.packing) * width / sm_bytes)
-        for tile in tiles
-    )
+def throttling(work: Work, device: Device) -> Column:
+    """The boost clock over the one that a busy part holds.
+
+    Tensor cores pull it about halfway down to the base clock. Vector units do so only where power is short.
+    """
+    tensor = sqrt(max(1, device.boost_mhz / device.base_mhz))
+    vector = max(1, _VECTOR_WATTS * device.sm_count * device.boost_mhz / 1e3 / device.tdp_w)
+    return np.where(work.tensor, tensor, min(tensor, vector))
+
+
+def _best_tiled_time(work: Work, device: Device) -> Column:
+    """The main loop under the best of a library's tiles and splits, with padding, idle SMs and the feed of operands."""
+    rows = Work(*(column[:, None] for column in work))
+    feed = _FEED_BYTES_PER_CYCLE * device.boost_mhz
+    m = np.where(rows.attention, np.minimum(_TILE_M, _MOST_QUERIES), _TILE_M)
+    n = np.where(rows.attention, rows.n, _TILE_N)
+    depth = np.ceil(rows.k * rows.width / STEP_BYTES) * STEP_BYTES / rows.width
+    depth *= np.where(rows.attention, rows.flops / np.maximum(2 * rows.batch * rows.m * rows.n * rows.k, 1), 1)
+    arithmetic = 2 * m * n * device.sm_count / rows.peak * throttling(rows, device)
+    waiting = np.maximum((m + n * rows.packing) / feed, _STEP_CYCLES / STEP_BYTES / device.boost_mhz) * rows.width
+    waves = rows.batch * np.ceil(rows.m / m) * np.ceil(rows.n / np.maximum(n, 1)) * _SPLITS / device.sm_count
+    waves = np.maximum(1, (waves + np.ceil(waves)) / 2)  # Blocks do not end together, so a last wave costs less.
+    written = m * n * np.where(_SPLITS > 1, 4, rows.width) / feed
+    parts = _SPLITS * rows.batch * rows.m * rows.n * 4 / (feed / 2 * device.sm_count)
+    merge = (_SPLITS > 1) * (_MERGE_CYCLES / device.boost_mhz + parts)
+    times = waves * (depth / _SPLITS * np.maximum(arithmetic, waiting) + written) + merge
+    return np.asarray(times.min(axis=(0, 2)))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 # What the network learns: a factor on each resource's time, the ratio to the base, the ratio to the roofline, or the
-# latency itself under the paper's transform. A library's schedule is unknown, so there the first three are the same.
+# latency itself under the paper's transform. A library's schedule is unknown, so its base and roofline are one.
 LABELS = ("resources", "base", "roofline", "box-cox")
 METHODS = ("moses", "finetune", "cmd")  # of adapting to a new device
 DEFAULT_METHOD = "moses"
@@ -24,6 +24,7 @@ class Settings:
     layers: int = 1
     hidden: int = 128  # of the codes and the decoder
     device_noise: float = 0.2  # in training, in standard deviations of each figure
+    target_dropout: float = 0.5  # the share of a library's rows whose compiler target is hidden
     task_noise: float = 0.1  # the same for the task's features
     cpu_task_noise: dict[str, float] = field(default_factory=lambda: {"onnxruntime": 0.1, "tvm-cpu": 0.2})
     # For each runtime: the share of rows whose AST is hidden, and the error below which the loss is quadratic.
@@ -34,7 +35,7 @@ class Settings:
         default_factory=lambda: {"vendor": 0.1, "tvm": 0.02, "onnxruntime": 0.05, "tvm-cpu": 0.1}
     )
     # The runtimes whose loss is MAPE. The others' is the error of the logarithm.
-    percentage_loss: tuple[str, ...] = ("tvm",)
+    percentage_loss: tuple[str, ...] = ("vendor", "tvm")
     strain_weight: float = 0.1  # of the penalty on a resource's factor that is far from 1
     physics_weight: float = 1.0  # of the penalty on answers that no hardware could give
     cmd_weight: float = 0.0  # of the distance between the codes of measured programs and of the target's

@@ -51,7 +51,9 @@ class Predictor:
         parts = []
         for chunk in inputs.chunks():
             arrays = {name: getattr(chunk, name) for name in INPUT_NAMES if name in columns}
-            arrays["task"] = np.pad(chunk.task, [(0, 0), (0, columns["task"] - chunk.task.shape[1])])
+            for name in arrays.keys() & {"task", "device"}:
+                if missing := columns[name] - arrays[name].shape[1]:
+                    arrays[name] = np.hstack([arrays[name], np.zeros((len(chunk), missing), np.float32)])
             parts += self._session.run([inputs.runtime], arrays)
         return inputs.prediction(np.concatenate(parts, dtype=np.float64))
 
@@ -83,5 +85,6 @@ def shipped_for(device: Device) -> Predictor:
     return shipped_predictor(SHIPPED_FOR_CPUS if device.is_cpu else SHIPPED)
 
 
+@functools.lru_cache(256)
 def spec_digest(device: Device) -> str:
     return hashlib.sha256(json.dumps(device.figures(), sort_keys=True).encode()).hexdigest()[:12]

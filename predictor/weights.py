@@ -2,25 +2,43 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import onnx
 import torch
 from onnx import numpy_helper
 
+from cdmpp.predictor.compact_ast import COLUMNS
+from cdmpp.predictor.inputs import Inputs
 from cdmpp.predictor.network import Network
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.trained import Predictor
 
 
-def read_members(predictor: Predictor, like: Samples) -> list[Network]:
-    """Each network with only the head that `like` is for. The samples give nothing but the sizes."""
+def read_members(predictor: Predictor, *like: Samples) -> list[Network]:
+    """Each network with only the heads that `like` is for. The samples give nothing but the sizes."""
     settings, model = Settings(**predictor.card["settings"]), onnx.ModelProto.FromString(predictor.network)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    members = [Network([like], settings).eval() for _ in range(settings.members)]
+    members = [Network(like, settings).eval() for _ in range(settings.members)]
     for weights, name, transposed in _places(model, members):
         values = torch.tensor(numpy_helper.to_array(stored[name]))
         weights.copy_(values.T if transposed else values)
     return members
+
+
+def read_frames(predictor: Predictor, without: str) -> list[Network]:
+    """Each network with all of its heads but one."""
+    model = onnx.ModelProto.FromString(predictor.network)
+    sizes = {tensor.name: tensor.dims[0] for tensor in model.graph.initializer if tensor.dims}
+
+    def blank(runtime: str) -> Samples:
+        task, device = (sizes[f"members.0.heads.{runtime}.scale_{name}.middle"] for name in ("task", "device"))
+        shapes = (1, 1, COLUMNS), (1, 1), (1, task), (1, device)
+        return Samples.of(
+            Inputs(runtime, *(np.ones(shape, np.float32) for shape in shapes), *np.ones((3, 1))), np.ones(1)
+        )
+
+    return read_members(predictor, *(blank(runtime) for runtime in predictor.runtimes if runtime != without))
 
 
 def with_members(predictor: Predictor, members: Sequence[Network]) -> bytes:

@@ -3,6 +3,7 @@
 A shape holds the geometry alone, so that one reference program serves every dtype and device. Sizes count elements.
 """
 
+import functools
 import json
 from dataclasses import dataclass, replace
 from math import prod
@@ -216,6 +217,7 @@ class Workload:
         return (self.shape.traffic + self.extra_traffic) * WIDTH[self.dtype]
 
 
+@functools.lru_cache(4096)
 def canonical(workload: Workload) -> Workload:
     """The form that the predictor sees, for measured rows and models alike.
 
@@ -228,6 +230,11 @@ def canonical(workload: Workload) -> Workload:
     elif isinstance(shape, Conv | MatMul):
         shape = replace(shape, residuals=0)
     return replace(workload, shape=shape, extra_traffic=workload.extra_traffic + workload.shape.traffic - shape.traffic)
+
+
+def sibling(dtype: str) -> str:
+    """bf16 and fp16 run on the same units, so a measurement of either stands for both."""
+    return "fp16" if dtype == "bf16" else dtype
 
 
 def shape_key(shape: Shape) -> str:

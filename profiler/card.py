@@ -1,6 +1,8 @@
 """A predictor's card: what it was trained on, by which command, and how well it does."""
 
 import hashlib
+import json
+import math
 import re
 import shlex
 from collections import Counter
@@ -9,12 +11,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from cdmpp.e2e.engine import FACTORS, TERMS
+from cdmpp.e2e.interval import reach_of
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.inputs import Rows
 from cdmpp.predictor.settings import Settings
-from cdmpp.predictor.trained import FORMAT_VERSION, spec_digest
+from cdmpp.predictor.trained import CARD_FILE, FORMAT_VERSION, spec_digest
 from cdmpp.profiler.dataset import Dataset
-from cdmpp.profiler.selection import grouped
+from cdmpp.profiler.selection import grouped, workload_of
 from cdmpp.profiler.sources import source_named
 
 
@@ -29,20 +33,36 @@ def make_card(
     dropped: Counter[str],
 ) -> dict[str, Any]:
     """`only` is the runtime that the command named, if any."""
-    # Cards are shared, so they keep no absolute path.
-    paths = [path.name if path.is_absolute() else path.as_posix() for path in (store, out)]
     flags = [f"--{name} {getattr(settings, name)}" for name in ("seed", "rows", "epochs", "members", "label")]
     flags += [f"--runtime {only}"] if only else []
     return {
         "format_version": FORMAT_VERSION,
         "program_version": PROGRAM_VERSION,
         "network_sha256": hashlib.sha256(network).hexdigest(),
-        "command": f"cdmpp train --store {shlex.quote(paths[0])} --out {shlex.quote(paths[1])} {' '.join(flags)}",
+        "command": f"cdmpp train --store {_shown(store)} --out {_shown(out)} {' '.join(flags)}",
         "settings": asdict(settings),
         "weights": weights,
         "runtimes": runtimes,
         "dropped": dict(dropped.most_common()),
     }
+
+
+def with_kept_head(card: Mapping[str, Any], kept: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    return {
+        **card,
+        "command": f"{card['command']} --keep-tvm {_shown(folder)}",
+        "kept_from": kept.get("kept_from", kept.get("command", "cdmpp calibrate")),
+        "runtimes": {**card["runtimes"], "tvm": kept["runtimes"]["tvm"]},
+    }
+
+
+def _shown(path: Path) -> str:
+    """Cards are shared, so they keep no absolute path."""
+    return shlex.quote(path.name if path.is_absolute() else path.as_posix())
+
+
+def card_files(card: Mapping[str, Any]) -> dict[str, bytes]:
+    return {CARD_FILE: f"{json.dumps(card, indent=1)}\n".encode(), "CARD.md": card_text(card).encode()}
 
 
 def runtime_entry(
@@ -60,7 +80,7 @@ def runtime_entry(
             name: {"spec": spec_digest(rows[0].device), "rows": _coverage(train, train.devices == name)}
             for name, rows in sorted(grouped(train.rows, lambda row: row.device.name).items())
         },
-    }
+    } | ({"reach": reach_of(map(workload_of, train.rows))} if train.runtime == "vendor" else {})
 
 
 def _coverage(data: Dataset, rows: Rows) -> dict[str, dict[str, int]]:
@@ -86,11 +106,11 @@ def card_text(card: Mapping[str, Any]) -> str:
 
 This predictor prices kernels for {" and ".join(f"`{runtime}`" for runtime, _ in runtimes)}. It averages \
 {card["settings"]["members"]} networks with {card["weights"]:,} weights in all,
-and learned from measured kernels only: no whole-model latency went into it. After `cdmpp import` of the sources
+which learned from measured kernels only. After `cdmpp import` of the sources
 below, this command made it, and wrote this card:
 
     {" ".join(card["command"].splitlines())}
-
+{_kept_text(card)}{_engine_text(card["engine"]) if "engine" in card else ""}
 ## Sources
 
 The measurements are the work of these projects. Rows are those in the training split.
@@ -109,8 +129,8 @@ are not scored.
 
 {_table(["Runtime", "Kernels", "Records", "MAPE", "Median error"], errors)}
 
-`interval_ms` is the estimate times these factors: the 10th and 90th percentiles of measured over predicted time on
-validation kernels, with their chip left out if the store has more than one.
+Where no whole models calibrate it, `interval_ms` is the estimate times these factors: the 10th and 90th percentiles of
+measured over predicted time on validation kernels, with their chip left out if the store has more than one.
 
 {_table(["Runtime", "Vendor", "Low", "High"], ranges)}
 
@@ -120,6 +140,38 @@ Every other pair of kind and dtype, and every other device, follows from the phy
 convolution counts as a matmul.
 
 {_table(["Runtime", "Device", "Kinds of kernel"], devices)}
+"""
+
+
+def _kept_text(card: Mapping[str, Any]) -> str:
+    if "kept_from" not in card:
+        return ""
+    command = " ".join(card["kept_from"].splitlines())
+    return f"\nIt kept the transformer and the `tvm` head that this one had made:\n\n    {command}\n"
+
+
+def _engine_text(engine: Mapping[str, Any]) -> str:
+    values = engine["constants"]
+    constants = [[name, f"times {math.exp(values[name]):.2f}", meaning] for name, meaning in FACTORS.items()]
+    constants += [[name, f"plus {values[name]:.2f} of", meaning] for name, meaning in TERMS.items()]
+    errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in engine["errors"].items()]
+    ranges = [[evidence, *map(str, factors)] for evidence, factors in engine["interval"].items()]
+    return f"""
+## Fitted on whole models
+
+`python benchmarks/fit_engine.py` fitted these constants of the `vendor` runtime on published latencies from
+{", ".join(f"{name} ({count})" for name, count in engine["sources"].items())}.
+The devices were {", ".join(engine["devices"])}.
+
+{_table(["Constant", "Effect on a kernel's time", "Meaning"], constants)}
+
+Each row's error is that of a fit without one of its groups:
+
+{_table(["Left out", "MAPE", "Median error"], errors)}
+
+`interval_ms` is the estimate times these factors, from the errors of such fits:
+
+{_table(["Evidence", "Low", "High"], ranges)}
 """
 
 

@@ -10,22 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.estimator import reference_queries
-from cdmpp.predictor.inputs import Inputs, Rows, library_inputs, schedule_inputs, taken
+from cdmpp.predictor.inputs import Rows, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
-from cdmpp.predictor.samples import Samples, make_twins
+from cdmpp.predictor.samples import Samples, grown, make_twins, without_programs
 from cdmpp.profiler.featurise import Progress, featurise
 from cdmpp.profiler.identity import Identity, draw, kernel_identity, schedule_identity
 from cdmpp.profiler.selection import grouped, select_kernels, select_schedules, usable, workload_of
-from cdmpp.profiler.sources import has_overhead
+from cdmpp.profiler.sources import has_overhead, operand_sets
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Trial, open_store
 from cdmpp.profiler.trial_data import featurised, identity_of, program_of
-from cdmpp.zoo.catalogue import Device
 
 Numbers = NDArray[np.int64]
 Row = TypeVar("Row", Measurement, ScheduleRecord, Trial)
 
 NOT_CHOSEN = "beyond the budget of --rows"
 _MOST_OVERHEAD = 0.2
+_ANCHORS = 3  # the weight of rows that time NVIDIA's libraries without the launch, which are nearest to an engine
 
 
 @dataclass(frozen=True)
@@ -98,20 +98,20 @@ def load_datasets(
 def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
     cases = [(workload_of(row), row.device) for row in rows]
     queries = reference_queries(cases, lambda programs: featurise(programs, progress)[0])
-
-    def inputs_on(devices: list[Device]) -> Inputs:
-        return library_inputs([query._replace(device=device) for query, device in zip(queries, devices, strict=True)])
-
+    queries = [query._replace(crowding=operand_sets(row)) for query, row in zip(queries, rows, strict=True)]
+    random = np.random.default_rng(0)
+    larger, slowdown = zip(*(grown(query.workload, random) for query in queries), strict=True)
+    twins = library_inputs([query._replace(workload=work) for query, work in zip(queries, larger, strict=True)])
     limits = {key: _overhead_limit(members) for key, members in grouped(rows, _harness).items()}
-    twins, speedup = make_twins([row.device for row in rows], inputs_on)
+    anchors = np.array([row.device.vendor == "nvidia" and not has_overhead(row) for row in rows])
     samples = Samples(
         library_inputs(queries),
         latency_us=np.array([row.latency_us for row in rows]),
-        weight=_attention(_numbered((_harness(row), row.dtype) for row in rows)),
+        weight=_attention(_numbered((_harness(row), row.dtype) for row in rows)) * np.where(anchors, _ANCHORS, 1),
         harness=_numbered(map(_harness, rows)),
         overhead_limit_us=np.array([limits[_harness(row)] for row in rows]),
-        twins=twins,
-        speedup=speedup,
+        twins=without_programs(twins),
+        speedup=1 / np.array(slowdown),
         harnesses=len(limits),
     )
     identities = [kernel_identity(row.shape, row.dtype) for row in rows]

@@ -3,9 +3,10 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice
 from typing import TypeVar
 
-from cdmpp.predictor.roofline import roofline
+from cdmpp.predictor.roofline import rooflines
 from cdmpp.predictor.workload import Workload, canonical, shape_key
 from cdmpp.profiler.identity import draw
 from cdmpp.profiler.sources import source_named, unfit
@@ -14,6 +15,7 @@ from cdmpp.profiler.store import Measurement, ScheduleRecord
 # A kernel this many times slower than its roofline ran on a library's fallback path.
 _FALLBACK_RATIO = 30
 _MOST_LAUNCH_US = 200
+_CHUNK = 2048
 
 # Replaying a trace takes twenty times as long as following Ansor's steps.
 _MOST_TRACES = 250  # of one task, where records must be left out anyway
@@ -29,16 +31,16 @@ def workload_of(row: Measurement) -> Workload:
 def usable(rows: Iterable[Measurement]) -> tuple[list[Measurement], Counter[str]]:
     """The rows fit to learn from, and a count of the others by reason."""
     kept, dropped = [], Counter[str]()
-    for row in rows:
-        reason = unfit(row)
-        if reason is None:
-            launch = _MOST_LAUNCH_US if source_named(row.source).includes_launch else 0
-            if row.latency_us - launch > _FALLBACK_RATIO * roofline(workload_of(row), row.device).base:
-                reason = f"over {_FALLBACK_RATIO} times the roofline, as on a library's fallback path"
-        if reason:
-            dropped[reason] += 1
-        else:
-            kept.append(row)
+    rows = iter(rows)
+    while chunk := list(islice(rows, _CHUNK)):
+        reasons = {row.id: unfit(row) for row in chunk}
+        for device, own in grouped((row for row in chunk if not reasons[row.id]), lambda row: row.device).items():
+            for row, roof in zip(own, rooflines(list(map(workload_of, own)), device), strict=True):
+                launch = _MOST_LAUNCH_US if source_named(row.source).includes_launch else 0
+                if row.latency_us - launch > _FALLBACK_RATIO * roof.base:
+                    reasons[row.id] = f"over {_FALLBACK_RATIO} times the roofline, as on a library's fallback path"
+        kept += [row for row in chunk if not reasons[row.id]]
+        dropped.update(reason for row in chunk if (reason := reasons[row.id]))
     return kept, dropped
 
 

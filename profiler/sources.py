@@ -44,6 +44,11 @@ def has_overhead(row: Measurement) -> bool:
     return writes_cache or source_named(row.source).includes_launch
 
 
+def operand_sets(row: Measurement) -> int:
+    """How many sets of operands the harness takes turns with. All of them compete for L2."""
+    return 6 if row.source == "cdmpp" or (row.source, row.shape.kind) == ("aiconfigurator", "matmul") else 1
+
+
 def unfit(row: Measurement) -> str | None:
     """Why a row does not show what a compiled engine would do, if it does not."""
     shape, device, half = row.shape, row.device, WIDTH[row.dtype] == 2

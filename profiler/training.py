@@ -1,7 +1,6 @@
 """From a store to a predictor's folder."""
 
 import hashlib
-import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,9 +16,11 @@ from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.export import to_onnx
 from cdmpp.predictor.fit import Fitted, as_measured, fit
 from cdmpp.predictor.metrics import error_summary
+from cdmpp.predictor.network import Network
 from cdmpp.predictor.settings import Settings
-from cdmpp.predictor.trained import CARD_FILE, NETWORK_FILE
-from cdmpp.profiler.card import card_text, make_card, runtime_entry
+from cdmpp.predictor.trained import NETWORK_FILE, Predictor
+from cdmpp.predictor.weights import read_frames
+from cdmpp.profiler.card import card_files, make_card, runtime_entry, with_kept_head
 from cdmpp.profiler.dataset import Dataset, load_datasets
 from cdmpp.profiler.featurise import Progress
 from cdmpp.profiler.splits import TRAINED_BELOW, VALIDATED_BELOW, draws_of
@@ -36,48 +37,62 @@ class _Parts(NamedTuple):
 
 
 def train_predictor(
-    store: Path, out: Path, settings: Settings, progress: Progress, runtime: str | None = None
+    store: Path, out: Path, settings: Settings, progress: Progress, runtime: str | None = None, keep: Path | None = None
 ) -> dict[str, Any]:
-    """Write the predictor and return its card. An earlier predictor in `out` stays until the new one is complete."""
+    """Write the predictor and return its card. An earlier predictor in `out` stays until the new one is complete.
+
+    The predictor in `keep` gives its transformer and its `tvm` head, so that only `vendor` is trained.
+    """
+    kept = keep and _kept(keep, settings, runtime)
     datasets, dropped = load_datasets(store, settings.rows, settings.seed, progress, runtime)
     splits = {data.runtime: parts for data in datasets if (parts := _split(data, dropped))}
     if not splits:
         count = f"{sum(map(len, datasets))} usable {f'{runtime} ' if runtime else ''}measurements"
         raise DataError(f"{count} from {store} are too few to train on. Use at least 100 shapes or schedules.")
-    checkpoints = _checkpoint_folder(out, datasets, settings)
+    checkpoints = _checkpoint_folder(out, datasets, (settings, kept and kept.fingerprint))
 
     folds = {name: _chip_folds(parts) for name, parts in splits.items()}
     brief = replace(settings, epochs=-(-settings.epochs // _FOLDS))
     total = settings.members * settings.epochs + sum(map(len, folds.values())) * brief.epochs
     finished: list[int] = []
 
-    def run(training: Sequence[Dataset], recipe: Settings) -> Fitted:
+    def run(training: Sequence[Dataset], recipe: Settings, frame: Network | None = None) -> Fitted:
         def on_epoch(done: int) -> None:
             progress("Training", sum(finished) + done, total)
 
         seed, checkpoint = settings.seed_of(len(finished)), checkpoints / f"{len(finished)}.npz"
-        fitted = fit([data.samples for data in training], recipe, seed, checkpoint, on_epoch)
+        fitted = fit([data.samples for data in training], recipe, seed, checkpoint, on_epoch, frame=frame)
         finished.append(recipe.epochs)
         return fitted
 
-    members = [run([parts.train for parts in splits.values()], settings) for _ in range(settings.members)]
+    frames: Sequence[Network | None] = read_frames(kept, without="vendor") if kept else [None] * settings.members
+    members = [run([parts.train for parts in splits.values()], settings, frame) for frame in frames]
     runtimes = {
         name: _assess(members, parts, folds[name], lambda data: run([data], brief)) for name, parts in splits.items()
     }
     network = to_onnx([member.network for member in members])
     weights = sum(p.numel() for member in members for p in member.network.parameters())
     card = make_card(network, weights, store, out, settings, runtime, runtimes, dropped)
-    files = {
-        NETWORK_FILE: network,
-        CARD_FILE: f"{json.dumps(card, indent=1)}\n".encode(),
-        "CARD.md": card_text(card).encode(),
-    }
+    card = with_kept_head(card, kept.card, keep) if kept and keep else card
+    files = {NETWORK_FILE: network, **card_files(card)}
     for name, content in files.items():
         (checkpoints / name).write_bytes(content)
     for name in files:
         (checkpoints / name).replace(out / name)
     shutil.rmtree(checkpoints)
     return card
+
+
+def _kept(folder: Path, settings: Settings, runtime: str | None) -> Predictor:
+    predictor = Predictor(folder)
+    if runtime != "vendor":
+        raise DataError("--keep-tvm trains only the vendor runtime. Add --runtime vendor.")
+    if "tvm" not in predictor.runtimes or not set(predictor.runtimes) <= {"vendor", "tvm"}:
+        raise DataError(f"--keep-tvm needs a predictor of GPUs with a tvm head, which {folder} is not.")
+    for name in ("members", "label"):
+        if (theirs := predictor.card["settings"][name]) != getattr(settings, name):
+            raise DataError(f"The predictor in {folder} was trained with --{name} {theirs}. Give the same.")
+    return predictor
 
 
 def _split(data: Dataset, dropped: Counter[str]) -> _Parts | None:
@@ -90,10 +105,10 @@ def _split(data: Dataset, dropped: Counter[str]) -> _Parts | None:
     return None
 
 
-def _checkpoint_folder(out: Path, datasets: Sequence[Dataset], settings: Settings) -> Path:
+def _checkpoint_folder(out: Path, datasets: Sequence[Dataset], recipe: object) -> Path:
     """Named by all that decides the weights, so that a run never resumes from another's."""
     rows = [row.id for data in datasets for row in data.rows]
-    folder = out / f"unfinished-{hashlib.sha256(repr((PROGRAM_VERSION, settings, rows)).encode()).hexdigest()[:12]}"
+    folder = out / f"unfinished-{hashlib.sha256(repr((PROGRAM_VERSION, recipe, rows)).encode()).hexdigest()[:12]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -51,7 +51,7 @@ class Device:
     peak_tflops: Mapping[str, float] = field(hash=False)
     title: str = field(compare=False)
     architecture: str = field(compare=False)
-    target: str = field(compare=False)
+    target: str
     aliases: tuple[str, ...] = field(compare=False)
     sources: Mapping[str, str] = field(compare=False)
     notes: str = field(compare=False)
@@ -77,7 +77,7 @@ class Device:
         return self.peak_tflops[dtype]
 
     def figures(self) -> dict[str, Any]:
-        """All that an estimate depends on, as a valid spec."""
+        """All that an estimate depends on but the target, as a valid spec."""
         numbers = {key: getattr(self, key) for key in _REQUIRED + _OPTIONAL}
         engines = {"engines": dict(self.engines)} if self.engines else {}
         return {"vendor": self.vendor, **numbers, "peak_tflops": dict(self.peak_tflops), **engines}

@@ -30,8 +30,14 @@ from cdmpp.zoo.files import write_text
 
 _EVIDENCE = {
     "calibrated": "calibrated (adapted to times taken on this device)",
+    "whole-model": "whole-model (networks were timed on this part)",
     "kernels": "kernels (some were measured on this part)",
     "spec-sheet": "spec-sheet (nothing was measured on this part)",
+}
+_WIDENED = {
+    "kernels": "a device on which no whole model was timed",
+    "spec-sheet": "a device known only from its spec sheet",
+    "far-tasks": "tasks far from the training data",
 }
 _RUNTIMES = {"vendor": "a compiled engine", "tvm": "TVM's own schedules", "onnxruntime": "ONNX Runtime's kernels"}
 _CSV_FIELDS = ("model", "device", "runtime", "dtype", "batch", "latency_ms")
@@ -84,6 +90,7 @@ def estimate(model: str, top: int, report: Path | None, trace: Path | None, form
 
 def estimate_report(result: Estimate, top: int) -> Report:
     low, high = map(format_number, result.interval_ms)
+    widened = " and ".join(_WIDENED[reason] for reason in result.interval_widened_by)
     inputs = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items()]
     dtype = f"{result.dtype}, with weights in {result.weight_dtype}" if result.weight_dtype else result.dtype
     unchecked = any(notice.code == "not-validated" for notice in result.warnings)
@@ -101,6 +108,7 @@ def estimate_report(result: Estimate, top: int) -> Report:
     whole_us = max(result.latency_ms * 1e3, bounds.total())  # Times that overlap add up to more than the latency.
     facts = [
         ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
+        *[("Range", f"widened for {widened}")] * bool(widened),
         *_token_facts(result),
         ("Throughput", f"{format_number(result.throughput_per_s)} per second at batch {result.batch}"),
         ("Memory", memory if result.fits else f"{memory}: does not fit"),

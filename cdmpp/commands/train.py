@@ -21,15 +21,21 @@ _COLUMNS = (
 @click.command(short_help="Train a predictor on a store.", context_settings={"show_default": True})
 @store_option
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The predictor's folder.")
+@click.option(
+    "--keep-tvm",
+    "keep",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="With --runtime vendor: take the transformer and the tvm head from this predictor.",
+)
 @training_options
 @format_option
-def train(store: Path, out: Path, runtime: str | None, format_name: str, **settings: Any) -> None:
+def train(store: Path, out: Path, keep: Path | None, runtime: str | None, format_name: str, **settings: Any) -> None:
     """Train a predictor on a store's measurements. After an interruption, the same command goes on where it was."""
     require_extra("train", "Training")
     from cdmpp.profiler.training import train_predictor
 
     with progress_bars() as progress:
-        card = train_predictor(store, out, Settings(**settings), progress, runtime)
+        card = train_predictor(store, out, Settings(**settings), progress, runtime, keep)
     errors = {name: entry["errors"] for name, entry in card["runtimes"].items()}
     records = [{"runtime": name, "split": split, **scores} for name in errors for split, scores in errors[name].items()]
     rows = [

@@ -55,7 +55,7 @@ def calibrate_from(
             raise DataError(f"{path}, line {timing.line}: {error}") from None
     before = [total_us(model.loads, {GAP: base.launch_gap_us, **estimator.correction}) for model in models]
     fit, measured = fit_to_times(models, base, estimator), np.array([model.measured_us for model in models])
-    least = _LEAST_INTERVAL if len(models) >= _FEWEST_FOR_INTERVAL else estimator.interval(base)
+    least = _LEAST_INTERVAL if len(models) >= _FEWEST_FOR_INTERVAL else estimator.interval(base).usual
     rows = [
         {"model": x.written, "batch": x.sizes.batch, "dims": x.sizes.dims, "shapes": x.sizes.shapes, "dtype": x.dtype}
         | {"latency_ms": round(x.latency_us / 1e3, 6)}

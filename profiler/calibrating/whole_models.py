@@ -42,7 +42,7 @@ class Fit(NamedTuple):
 def timed(graph: Graph, precision: Precision, estimator: Estimator, measured_us: float) -> Timed:
     """The estimator's own correction is not applied."""
     run = timeline(Cutter(graph), precision, estimator.uncorrected())
-    loads = loads_of(run.tasks, {step.task: step.price for step in run.steps}, precision.device)
+    loads = loads_of(run.tasks, {step.task: step.price for step in run.steps})
     return Timed(list(loads.values()), measured_us)
 
 

@@ -1,0 +1,33 @@
+"""Fit the vendor runtime's constants and intervals on published latencies, and write them into a predictor's card.
+
+    python benchmarks/fit_engine.py [FOLDER] [--predictor DIR]
+
+Run it after every training of the shipped predictor.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from published import add_folder, read_cases
+
+from cdmpp.predictor.trained import SHIPPED, Predictor
+from cdmpp.profiler.card import card_files
+from cdmpp.profiler.engine_fit import EngineFit
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_folder(parser)
+    parser.add_argument("--predictor", type=Path, default=SHIPPED)
+    args = parser.parse_args()
+    predictor = Predictor(args.predictor)
+    cases = read_cases(args.folder / "latencies.csv", args.folder / "graphs", predictor)
+    entry = EngineFit([case.timed for case in cases]).card_entry()
+    for name, content in card_files(predictor.card | {"engine": entry}).items():
+        (args.predictor / name).write_bytes(content)
+    print(json.dumps({key: entry[key] for key in ("constants", "interval", "errors")}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
