@@ -1,118 +1,119 @@
-"""Score whole-model estimates against published latencies, beside a plain roofline.
+"""Score whole-model estimates against published latencies. No row is scored by constants that were fitted on it.
 
-    python benchmarks/accuracy.py [FOLDER] [--predictor DIR] [--rows FILE.csv]
+    python benchmarks/accuracy.py [FOLDER] [--predictor DIR] [--rows FILE.csv] [--plots DIR]
 
-FOLDER holds latencies.csv and graphs/. Nothing here is fitted. The exit code is 1 if the target is missed.
+FOLDER holds latencies.csv and graphs/. The exit code is 1 if a target is missed.
 """
 
 import argparse
 import csv
-import hashlib
 import sys
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from cdmpp.commands.common import progress_bars, without_torch
-from cdmpp.e2e.cut import Cutter
-from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.formats.files import read_model
-from cdmpp.e2e.load import load
-from cdmpp.e2e.pipeline import timeline
-from cdmpp.e2e.precision import choose_precision
-from cdmpp.e2e.sizes import Sizes
+import numpy as np
+from published import Case, add_folder, read_cases
+from schedule_data import print_table, verdict
+from scipy.stats import kendalltau
+
 from cdmpp.predictor.metrics import error_summary
-from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.trained import SHIPPED, Predictor
-from cdmpp.zoo.finding import find_device
+from cdmpp.profiler.engine_fit import LEFT_OUT, TIERS, EngineFit, Mask, Vector
+from cdmpp.profiler.selection import grouped
 
-TARGET_MAPE = 0.25
-ROOFLINE_LAUNCH_US = 2.5
-
-
-@dataclass(frozen=True)
-class Case:
-    row: dict[str, str]
-    device: str
-    measured_ms: float
-    estimate_ms: float
-    roofline_ms: float
-    inside_interval: bool
+TARGET_MAPE, TARGET_TAU, TARGET_INSIDE = 0.2, 0.85, (0.75, 0.85)
+_FEWEST_RANKED = 5  # different networks
 
 
-def score(folder: Path, predictor: Predictor) -> list[Case]:
-    with (folder / "latencies.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    by_graph = defaultdict(list)
-    for row in rows:
-        by_graph[row["file"], int(row["batch"]), row["seq"]].append(row)
-    cases: list[Case] = []
-    with progress_bars() as progress:
-        for (name, batch, seq), members in by_graph.items():
-            sizes = Sizes(batch, {"seq": int(seq)} if seq else {})
-            cutter = Cutter(load(read_model(folder / "graphs" / name).model, sizes).graph)
-            for row in members:
-                device, measured = find_device(row["device"]), float(row["latency_ms"])
-                run = timeline(cutter, choose_precision(row["dtype"], device, "vendor"), Estimator("vendor", predictor))
-                roofs = [roofline(step.price.workload, device) for step in run.steps]
-                plain = sum(max(roof.compute, roof.memory) + ROOFLINE_LAUNCH_US for roof in roofs)
-                inside = run.interval_us[0] <= measured * 1e3 <= run.interval_us[1]
-                cases.append(Case(row, device.name, measured, run.latency_us / 1e3, plain / 1e3, inside))
-            progress("Estimating", len(cases), len(rows))
-    return cases
+def mape(estimates: Vector, fit: EngineFit, rows: Mask | slice = slice(None)) -> float:
+    return error_summary(estimates[rows], fit.measured[rows])["mape"]
 
 
-def batch_range(case: Case) -> str:
-    batch = int(case.row["batch"])
+def taus(cases: Sequence[Case], estimates: Vector) -> dict[tuple[str, ...], float]:
+    """Kendall's, for each source, device, dtype and batch with enough networks."""
+    keys = [tuple(case.row[name] for name in ("source", "device", "dtype", "batch")) for case in cases]
+    return {
+        key: kendalltau(estimates[rows], [cases[i].timed.measured_us for i in rows]).statistic
+        for key, rows in grouped(range(len(cases)), keys.__getitem__).items()
+        if len({cases[i].row["file"] for i in rows}) >= _FEWEST_RANKED
+    }
+
+
+def batch_range(batch: int) -> str:
     return "1" if batch == 1 else "2 to 8" if batch <= 8 else "9 to 32" if batch <= 32 else "over 32"
 
 
-def half(case: Case) -> str:
-    """Study errors on the development half only. The other shows whether what was learned there carries over."""
-    return "held out" if hashlib.sha256(case.row["file"].encode()).digest()[0] % 2 else "development"
+def headline(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
+    a100 = np.array([case.timed.device.name.startswith("a100") for case in cases])
+    methods = {f"One {by} left out": fit.left_out_us(by) for by in LEFT_OUT}
+    others = {
+        "No fitted constants": fit.estimates_us(np.zeros_like(fit.solve(a100))),
+        "Roofline": np.array([case.roofline_us for case in cases]),
+    }
+    rows, worst = [], []
+    for name, estimates in (methods | others).items():
+        ours, order = error_summary(estimates, fit.measured), np.array(list(taus(cases, estimates).values()))
+        figures = ours["mape"], ours["median_ape"], mape(estimates, fit, a100)
+        reached = f"{(order >= TARGET_TAU).sum()} of {len(order)}"
+        rows.append([name, *(f"{x:.1%}" for x in figures), f"{order.mean():.3f}", f"{order.min():.2f}", reached])
+        worst += [(ours["mape"], figures[2], -order.mean())] * (name in methods)
+    header = ["Estimates", "MAPE", "Median error", "MAPE on A100", "Mean tau", "Least tau", f"Tau of {TARGET_TAU}"]
+    print_table(header, rows)
+    everywhere, on_a100, least_tau = np.max(worst, axis=0)
+    return {
+        f"a MAPE of at most {TARGET_MAPE:.0%}": everywhere <= TARGET_MAPE,
+        f"a MAPE of at most {TARGET_MAPE:.0%} on A100": on_a100 <= TARGET_MAPE,
+        f"a mean tau of at least {TARGET_TAU}": -least_tau >= TARGET_TAU,
+    }
 
 
-def summary(cases: list[Case], field: str = "estimate_ms") -> dict[str, float]:
-    return error_summary([getattr(case, field) for case in cases], [case.measured_ms for case in cases])
+def breakdown(title: str, names: Sequence[str], cases: Sequence[Case], fit: EngineFit) -> None:
+    ours, inside, table = fit.left_out_us("source"), fit.inside("whole-model"), []
+    for name in sorted(set(names), key=str.lower):
+        rows = np.array(names) == name
+        own, roofline = error_summary(ours[rows], fit.measured[rows]), np.array([x.roofline_us for x in cases])
+        figures = f"{own['mape']:.1%}", f"{own['bias']:+.0%}", f"{inside[rows].mean():.0%}"
+        table.append([name, str(rows.sum()), *figures, f"{mape(roofline, fit, rows):.1%}"])
+    print_table([title, "Rows", "MAPE", "Bias", "In interval", "Roofline MAPE"], table)
 
 
-def print_table(title: str, cases: list[Case], key: Callable[[Case], str]) -> None:
-    print(f"| {title} | Rows | MAPE | Median error | Bias | In interval | Roofline MAPE |\n|---|{'--:|' * 6}")
-    for name in sorted({key(case) for case in cases}, key=str.lower):
-        part = [case for case in cases if key(case) == name]
-        ours, inside = summary(part), sum(case.inside_interval for case in part) / len(part)
-        print(
-            f"| {name} | {len(part)} | {ours['mape']:.1%} | {ours['median_ape']:.1%} | {ours['bias']:+.0%}"
-            f" | {inside:.0%} | {summary(part, 'roofline_ms')['mape']:.1%} |"
-        )
-    print()
+def intervals(fit: EngineFit) -> dict[str, bool]:
+    factors, shares = fit.intervals(np.ones(len(fit.rows), bool)), {x: fit.inside(x).mean() for x in TIERS}
+    rows = (
+        [x, f"{np.abs(1 / fit.ratios(x) - 1).mean():.1%}", *(f"{end:.2f}" for end in factors[x]), f"{shares[x]:.1%}"]
+        for x in TIERS
+    )
+    print_table(["Evidence", "MAPE", "Low", "High", "In interval"], rows)
+    low, high = TARGET_INSIDE
+    return {f"{low:.0%} to {high:.0%} in the {x} interval": low <= share <= high for x, share in shares.items()}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parents[2] / "shared/data/models")
+    add_folder(parser)
     parser.add_argument("--predictor", type=Path, default=SHIPPED)
-    parser.add_argument("--rows", type=Path, help="also write every row's estimate to this CSV file")
+    parser.add_argument("--rows", type=Path, help="also write every row's estimates to this CSV file")
+    parser.add_argument("--plots", type=Path, help="also draw the manual's plots in this folder")
     args = parser.parse_args()
-    if not (args.folder / "latencies.csv").is_file():
-        parser.error(f"{args.folder} has no latencies.csv")
-    with without_torch():
-        cases = score(args.folder, Predictor(args.predictor))
-    print_table("Set", cases, lambda case: "all")
-    print_table("Networks", cases, half)
-    print_table("Source", cases, lambda case: case.row["source"])
-    print_table("Device", cases, lambda case: case.device)
-    print_table("Batch", cases, batch_range)
-    print_table("Dtype", cases, lambda case: case.row["dtype"])
+    cases = read_cases(args.folder / "latencies.csv", args.folder / "graphs", Predictor(args.predictor))
+    fit = EngineFit([case.timed for case in cases])
+    targets = headline(cases, fit)
+    breakdown("Source", [case.row["source"] for case in cases], cases, fit)
+    breakdown("Device", [case.timed.device.name for case in cases], cases, fit)
+    breakdown("Batch", [batch_range(int(case.row["batch"])) for case in cases], cases, fit)
+    breakdown("Dtype", [case.row["dtype"] for case in cases], cases, fit)
+    targets |= intervals(fit)
     if args.rows:
         with args.rows.open("w", newline="") as file:
             writer = csv.writer(file)
-            writer.writerow([*cases[0].row, "estimate_ms", "roofline_ms"])
-            writer.writerows([*case.row.values(), case.estimate_ms, case.roofline_ms] for case in cases)
-    met = summary(cases)["mape"] <= TARGET_MAPE
-    print(f"The target, a MAPE of at most {TARGET_MAPE:.0%}, is {'met' if met else 'missed'}.")
-    return int(not met)
+            writer.writerow([*cases[0].row, *(f"without_{by}_ms" for by in LEFT_OUT), "roofline_ms"])
+            for case, *ours in zip(cases, *map(fit.left_out_us, LEFT_OUT), strict=True):
+                writer.writerow([*case.row.values(), *(round(us / 1e3, 4) for us in (*ours, case.roofline_us))])
+    if args.plots:
+        from accuracy_plots import draw
+
+        draw(fit, args.plots)
+    return verdict(targets)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ STEP_BYTES = 64  # of one operand's row, for each turn of a product's main loop
 _LAUNCH_BOUND = 4  # a launch-bound kernel takes less than this many launches
 _FEED_BYTES_PER_CYCLE = 96  # of operands into one SM
 _STEP_CYCLES = 64  # the least that a turn of the main loop takes
-_SPLITS = np.array([1, 2, 4, 8, 16])[:, None, None]  # of a product's reduction among thread blocks
+_SPLITS: Column = np.array([1.0, 2, 4, 8, 16])[:, None, None]  # of a product's reduction among thread blocks
 _MERGE_CYCLES = 4500  # to add the parts of a split reduction up
 _SIDES = (16, 32, 64, 128, 256)
 _TILE_M, _TILE_N = np.array([(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15], float).T

@@ -33,10 +33,9 @@ def read_frames(predictor: Predictor, without: str) -> list[Network]:
 
     def blank(runtime: str) -> Samples:
         task, device = (sizes[f"members.0.heads.{runtime}.scale_{name}.middle"] for name in ("task", "device"))
-        shapes = (1, 1, COLUMNS), (1, 1), (1, task), (1, device)
-        return Samples.of(
-            Inputs(runtime, *(np.ones(shape, np.float32) for shape in shapes), *np.ones((3, 1))), np.ones(1)
-        )
+        leaves, one = np.ones((1, 1, COLUMNS), np.float32), np.ones(1)
+        positions, tasks, devices = (np.ones((1, columns), np.float32) for columns in (1, task, device))
+        return Samples.of(Inputs(runtime, leaves, positions, tasks, devices, one, one, one), one)
 
     return read_members(predictor, *(blank(runtime) for runtime in predictor.runtimes if runtime != without))
 

@@ -79,7 +79,8 @@ class EngineFit:
             return weights @ np.hypot(errors, _SMOOTH) + pull, gradient * self._scales + 2 * _PULL * scaled
 
         bounds = [(None, None)] * len(FACTORS) + [(0, None)] * self._terms.shape[1]
-        return np.round(minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x * self._scales, 3)
+        best: Vector = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x
+        return np.round(best * self._scales, 3)
 
     def estimates_us(self, constants: Vector, *, unknown: bool = False) -> Vector:
         """What a user would be told."""
@@ -98,9 +99,7 @@ class EngineFit:
 
     def ratios(self, evidence: str) -> Vector:
         """Measured over estimated."""
-        if evidence == "spec-sheet":
-            return self.measured / self.left_out_us(*TIERS[evidence], unknown=True)
-        return self.measured / self.left_out_us(*TIERS[evidence])
+        return np.asarray(self.measured / self.left_out_us(*TIERS[evidence], unknown=evidence == "spec-sheet"))
 
     def intervals(self, used: Mask) -> dict[str, tuple[float, float]]:
         """Each holds the one before: less evidence never narrows it."""

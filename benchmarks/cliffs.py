@@ -1,0 +1,128 @@
+"""Look for estimates that fall as the work grows, or rise as a device gets better.
+
+    python benchmarks/cliffs.py
+
+A fall is from any size to any larger one. Alignment explains it if the larger size is a multiple of a higher power of
+two, up to 32; a batch has no such excuse. The exit code is 1 if a target is missed.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+from math import gcd
+from typing import Any, NamedTuple
+
+from schedule_data import print_table, verdict
+
+import cdmpp
+from cdmpp.zoo import cnns, transformers
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.finding import find_device
+
+MOST_FALL, MOST_RISE = 0.03, 0.01
+DEVICES = ("a100", "h100", "l4", "t4", "v100", "rtx-4090", "mi250", "jetson-agx-orin", "jetson-nano")
+DTYPES = ("fp32", "fp16", "int8")
+NETWORKS = ("resnet50", "mobilenet_v2", "bert_base", "vit_b_16")
+BATCHES = (*range(1, 35), 40, 48, 63, 64, 65, 96, 127, 128, 129, 256)
+LENGTHS = (*range(1, 20), *range(20, 140, 3), 32, 64, 127, 129, *range(144, 513, 16), 255, 257, 383, 385)
+GAINS = (0.5, 0.7, 1, 1.05, 1.2, 1.5, 2, 4)
+
+
+class Sweep(NamedTuple):
+    kind: str
+    title: str
+    sizes: Sequence[int]
+    case: Callable[[int], tuple[Any, dict[str, Any]]]  # the model and the keywords at a size
+
+
+def _encoder(width: int, heads: int) -> Any:
+    return transformers.bert(transformers.Size(2, width, heads))
+
+
+def sweeps() -> Iterator[Sweep]:
+    def of(name: str, batch: int) -> Iterator[Sweep]:
+        given: dict[str, Any] = {"batch": batch}
+        yield Sweep("sequence length", f"{name} x {batch}", LENGTHS, lambda n: (name, given | {"dims": {"seq": n}}))
+
+    def widths(batch: int) -> Iterator[Sweep]:
+        image, text = {"batch": batch}, {"batch": batch, "dims": {"seq": 128}}
+        resnet, sizes = cnns.resnet, (*range(8, 70), *range(72, 137, 4))
+        yield Sweep("width", f"ResNet x {batch}", sizes, lambda n: (resnet((1, 1, 1, 1), True, n), image))
+        yield Sweep("width", f"head size x {batch}", range(8, 161, 2), lambda n: (_encoder(8 * n, 8), text))
+        yield Sweep("width", f"heads x {batch}", range(64, 2049, 64), lambda n: (_encoder(n, n // 64), text))
+
+    def batches(name: str) -> Sweep:
+        return Sweep("batch", name, BATCHES, lambda n: (name, {"batch": n}))
+
+    yield from (batches(f"zoo:{name}") for name in NETWORKS)
+    for batch in (1, 16):
+        yield from (*of("zoo:bert_base", batch), *of("zoo:gpt2", batch), *widths(batch))
+
+
+def falls(sweep: Sweep, devices: Sequence[str], dtypes: Sequence[str]) -> Iterator[tuple[float, bool, str]]:
+    """For each pair of sizes: the fall, whether alignment explains it, and where it is."""
+    times: dict[tuple[str, str], dict[int, float]] = {}
+    for size in sorted(set(sweep.sizes)):
+        model, keywords = sweep.case(size)
+        for row in cdmpp.rank(model, devices, dtype=dtypes, **keywords):
+            if row.latency_ms:
+                times.setdefault((row.device, row.case), {})[size] = row.latency_ms
+    for (device, case), own in times.items():
+        for small, large in combinations(own, 2):
+            explained = sweep.kind != "batch" and gcd(large, 32) > gcd(small, 32)
+            yield 1 - own[large] / own[small], explained, f"{sweep.title}, {device}, {case}, {small} to {large}"
+
+
+def _with_peaks(device: Device, gain: float, only: str | None = None) -> Device:
+    peaks = device.peak_tflops
+    return replace(device, peak_tflops={x: peak * (gain if only in (None, x) else 1) for x, peak in peaks.items()})
+
+
+BETTER: Mapping[str, Callable[[Device, float], Device]] = {
+    "bandwidth": lambda device, gain: replace(device, bandwidth_gbs=device.bandwidth_gbs * gain),
+    "every peak rate": _with_peaks,
+    "the fp32 peak": lambda device, gain: _with_peaks(device, gain, "fp32"),
+    "the fp16 peak": lambda device, gain: _with_peaks(device, gain, "fp16"),
+    "SMs, with the peak rates": lambda device, gain: replace(
+        _with_peaks(device, round(device.sm_count * gain + 0.5) / device.sm_count),
+        sm_count=round(device.sm_count * gain + 0.5),
+    ),
+}
+
+
+def rises(figure: str, name: str, networks: Sequence[str] = NETWORKS) -> Iterator[tuple[float, str]]:
+    specs = [replace(BETTER[figure](find_device(name), gain), name=str(gain), aliases=()) for gain in GAINS]
+    times: dict[tuple[str, str], dict[float, float]] = {}
+    for row in cdmpp.rank([f"zoo:{x}" for x in networks], specs, batch=(1, 32), dtype=DTYPES):
+        if row.latency_ms:
+            times.setdefault((row.model, row.case), {})[float(row.device)] = row.latency_ms
+    for (model, case), own in times.items():
+        for less, more in combinations(sorted(own), 2):
+            yield own[more] / own[less] - 1, f"{model}, {name}, {case}, {less:g} to {more:g} times"
+
+
+def main() -> int:
+    found: dict[tuple[str, bool], list[tuple[float, str]]] = {}
+    for sweep in sweeps():
+        for fall, explained, where in falls(sweep, DEVICES, DTYPES):
+            found.setdefault((sweep.kind, explained), []).append((fall, where))
+    rows = (
+        [kind, "yes" if explained else "no", max(pairs)[1], f"{len(pairs):,}", f"{max(*max(pairs)[:1], 0):.1%}"]
+        for (kind, explained), pairs in sorted(found.items())
+    )
+    print_table(["Sweep", "Better aligned", "Worst case", "Pairs", "Largest fall"], rows, labels=3)
+    worst = {figure: max(rise for name in DEVICES for rise in rises(figure, name)) for figure in BETTER}
+    rows = ([figure, where, f"{max(rise, 0):.1%}"] for figure, (rise, where) in worst.items())
+    print_table(["More of", "Worst case", "Largest rise"], rows, labels=2)
+    steepest = max(max(pairs)[0] for (_, explained), pairs in found.items() if not explained)
+    return verdict(
+        {
+            f"no fall over {MOST_FALL:.0%} that alignment does not explain": steepest <= MOST_FALL,
+            f"no rise over {MOST_RISE:.0%}": max(worst.values())[0] <= MOST_RISE,
+        }
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
