@@ -67,11 +67,11 @@ def falls(sweep: Sweep, devices: Sequence[str], dtypes: Sequence[str]) -> Iterat
         model, keywords = sweep.case(size)
         for row in cdmpp.rank(model, devices, dtype=dtypes, **keywords):
             if row.latency_ms:
-                times.setdefault((row.device, row.case), {})[size] = row.latency_ms
-    for (device, case), own in times.items():
+                times.setdefault((row.device, row.case.rpartition(" ")[2]), {})[size] = row.latency_ms
+    for (device, dtype), own in times.items():
         for small, large in combinations(own, 2):
             explained = sweep.kind != "batch" and gcd(large, 32) > gcd(small, 32)
-            yield 1 - own[large] / own[small], explained, f"{sweep.title}, {device}, {case}, {small} to {large}"
+            yield 1 - own[large] / own[small], explained, f"{sweep.title}, {device}, {dtype}, {small} to {large}"
 
 
 def _with_peaks(device: Device, gain: float, only: str | None = None) -> Device:

@@ -99,11 +99,13 @@ def fit(
 
 def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:
     """The loss, and the batch's codes."""
-    twins = [batch.twins] * bool(settings.physics_weight and (batch.speedup != 1).any())
+    runtime = batch.inputs.runtime
+    weight = settings.growth_weight if runtime == "vendor" else settings.physics_weight
+    twins = [batch.twins] * bool(weight and (batch.speedup != 1).any())
     outputs, codes = forward(network, batch.inputs, *twins)
     log_us = outputs[..., 0] + _tensor(np.log([inputs.base_us for inputs in (batch.inputs, *twins)]))
     timed = log_us[0].exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
-    error, runtime = _tensor(batch.latency_us).log() - timed.log(), batch.inputs.runtime
+    error = _tensor(batch.latency_us).log() - timed.log()
     miss = _percentage(error) if runtime in settings.percentage_loss else error
     loss = nn.functional.smooth_l1_loss(miss, torch.zeros_like(miss), beta=settings.beta[runtime])
     loss = loss + settings.strain_weight * outputs[..., 2].mean()
@@ -113,7 +115,7 @@ def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Set
         # A twin that is twice as well off in one respect is between one and two times as fast.
         gain, most = log_us[0] - log_us[1], _tensor(batch.speedup).log()
         impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
-        loss = loss + settings.physics_weight * impossible.mean()
+        loss = loss + weight * impossible.mean()
     return loss, codes[0]
 
 
@@ -132,18 +134,21 @@ def _tensor(array: NDArray[np.floating]) -> Tensor:
 
 
 def forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
-    """The outputs and the codes of the first's programs, on the devices of each variant."""
+    """The outputs and the codes of each variant. If one has no programs, all read the first's."""
     arrays = (_tensor(np.stack([getattr(v, name) for v in variants])) for name in ("task", "device", "scales"))
-    return network.head(variants[0].runtime)(_encode(network, variants[0]), *arrays)  # type: ignore[no-any-return]
-
-
-def _encode(network: Network, inputs: Inputs) -> Tensor:
-    """Encode programs in groups of equal leaf count: padding would triple the work."""
-    settings, counts = network.settings, (inputs.positions > 0).sum(axis=1)
+    first, shown = variants[0], np.ones(len(variants[0]), bool)
     if network.training:
         # Each source has shapes of its own. Hiding a program now and then stops the network from recognising them.
-        counts[torch.rand(len(counts)).numpy() < settings.program_dropout[inputs.runtime]] = 0
-    codes = torch.zeros(len(counts), settings.hidden)
+        shown = torch.rand(len(first)).numpy() >= network.settings.program_dropout[first.runtime]
+    own = variants if all(v.leaves.size for v in variants) else [first]
+    programs = torch.stack([_encode(network, v, shown) for v in own])
+    return network.head(first.runtime)(programs, *arrays)  # type: ignore[no-any-return]
+
+
+def _encode(network: Network, inputs: Inputs, visible: NDArray[np.bool]) -> Tensor:
+    """Encode programs in groups of equal leaf count: padding would triple the work."""
+    counts = (inputs.positions > 0).sum(axis=1) * visible
+    codes = torch.zeros(len(counts), network.settings.hidden)
     if groups := [(np.flatnonzero(counts == count), count) for count in np.unique(counts) if count]:
         programs = [
             network.encode(*(_tensor(x[rows, :n]) for x in (inputs.leaves, inputs.positions))) for rows, n in groups

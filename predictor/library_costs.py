@@ -7,7 +7,7 @@ arithmetic for each byte, which is what it is.
 
 import functools
 from collections.abc import Sequence
-from math import gcd, log, prod
+from math import log, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,9 @@ TARGETS = (
     *("sm_30", "sm_37", "sm_52", "sm_60", "sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90"),
     *("sm_100", "sm_120", "gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100"),
 )
+
+_LOAD_BYTES = (2, 4, 8, 16, 32)
+MISALIGNMENTS = 2 * len(_LOAD_BYTES)  # whether the runs that are read, and those written, rule out each size of load
 
 _START_US = 0.8  # of a launch, that no clock shortens
 _L2_BYTES_PER_CYCLE = 48  # for each SM
@@ -42,7 +45,7 @@ class Resources(NamedTuple):
 
 
 class LibraryCosts(NamedTuple):
-    features: Column  # rows of the resources' shares of the base, and then the form
+    features: Column  # rows of the resources' shares of the base, the misalignments, and then the form
     base: Column
     floor: Column
 
@@ -70,7 +73,7 @@ def library_costs(workloads: Sequence[Workload], crowding: Column, device: Devic
         work.tensor,
         np.full(len(base), device.vendor == "amd"),
     ]
-    features = np.column_stack([*(table / base), *on_device, np.array(list(map(_form, workloads)))])
+    features = np.column_stack([*(table / base), np.array(list(map(_form, workloads))), *on_device])
     return LibraryCosts(features, base, floor)
 
 
@@ -83,15 +86,16 @@ def _form(workload: Workload) -> tuple[float, ...]:
     shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
     window, (read, written) = shape if isinstance(shape, Window) else None, _contiguous(workload)
     return (
+        *(float(length * width % size > 0) for length in (read, written) for size in _LOAD_BYTES),
         *(float(shape.kind == kind) for kind in KINDS),
         _bounded_log(nest.n, 1, 1024) if shape.kind != "pointwise" else 0.0,
         _bounded_log(read if shape.kind in ("conv", "grouped-conv") else 64, 1, 64),
         _bounded_log(nest.batch, 1, 4) if shape.kind == "matmul" else 0.0,
-        *(log(gcd(length * width, 32)) for length in (read, written)),
         log(prod(window.kernel)) if window else 0.0,
         log(prod(window.stride)) if window else 0.0,
         _bounded_log(shape.cols * width, 64, 2**16) if isinstance(shape, Rows) else 0.0,
         float(isinstance(shape, Attention) and shape.causal and shape.q_len > 1),
+        _bounded_log(nest.m, 1, 4096) if shape.kind in MATRIX_KINDS else 0.0,
     )
 
 

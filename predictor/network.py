@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from cdmpp.predictor.compact_ast import COLUMNS, Floats
 from cdmpp.predictor.cpu_costs import RESOURCES, SLOTS
 from cdmpp.predictor.labels import label_transform
-from cdmpp.predictor.library_costs import Resources
+from cdmpp.predictor.library_costs import MISALIGNMENTS, STARTS, Resources
 from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import Settings
 
 _MOST_SPREADS = 8
+_MOST_REFINED = 0.012
 
 
 def positional_encoding(positions: Tensor, width: int) -> Tensor:
@@ -87,7 +88,7 @@ class Head(nn.Module):
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The two outputs and the label's strain along a last axis, and the code that they were decoded from.
 
-        In training, all but `program` have a further leading axis, of variants of the same programs.
+        In training, all have a further leading axis, of a row and its twin.
         """
         code = self._code(program, task[..., : self.task_columns], device[..., : self.device_columns])
         outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
@@ -108,7 +109,7 @@ class Head(nn.Module):
             device = device + self.settings.device_noise * torch.randn(device.shape[1:])
         return self.device_encoder(device)  # type: ignore[no-any-return]
 
-    def _code(self, program: Tensor, task: Tensor, device: Tensor) -> Tensor:
+    def _code(self, program: Tensor | float, task: Tensor, device: Tensor) -> Tensor:
         scaled = self.scale_task(task)
         if self.training:
             scaled = scaled + self.task_noise * torch.randn(scaled.shape[1:])
@@ -123,10 +124,30 @@ class LibraryHead(Head):
 
     The device is its compiler target. Training hides that from half of the rows, so a target that it never saw, whose
     weights stay zero, gets what holds on all of them.
+
+    Two limits keep a larger kernel from looking quicker. Misalignment can only slow a kernel down. The reference
+    program, whose figures jump at the edge of every tile, moves the time by no more than _MOST_REFINED.
     """
 
+    _first = len(Resources._fields) + MISALIGNMENTS  # of the form's columns
+
+    def __init__(self, samples: Samples, settings: Settings) -> None:
+        super().__init__(samples, settings)
+        self.misaligned = nn.Linear(settings.hidden, MISALIGNMENTS)
+        nn.init.constant_(self.misaligned.bias, -3)
+        self.refine = nn.Linear(settings.hidden, 1)
+
+    def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        code = self._code(0, task[..., self._first : self.task_columns], device[..., : self.device_columns])
+        outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
+        flags = task[..., len(Resources._fields) : self._first]
+        slower = (nn.functional.softplus(self.misaligned(code)) * flags).sum(-1, keepdim=True)
+        ratio = self.label(outputs + slower * (torch.arange(self.label.width) >= STARTS), task, scales)
+        ratio = ratio + _MOST_REFINED * self.refine(program)[..., 0].tanh()
+        return torch.stack([ratio, margin[..., 0], self.label.strain(outputs)], -1), code
+
     def _table(self, task: Floats) -> Floats:
-        return task[:, len(Resources._fields) :]
+        return task[:, self._first :]
 
     def _add_device_encoder(self, table: Floats) -> None:
         self.device_encoder = nn.Linear(table.shape[1], self.settings.hidden)
@@ -136,9 +157,6 @@ class LibraryHead(Head):
         if self.training:
             device = device * (torch.rand(device.shape[-2], 1) >= self.settings.target_dropout)
         return self.device_encoder(device)  # type: ignore[no-any-return]
-
-    def _code(self, program: Tensor, task: Tensor, device: Tensor) -> Tensor:
-        return super()._code(program, task[..., len(Resources._fields) :], device)
 
 
 class LeafHead(Head):

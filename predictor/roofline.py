@@ -35,6 +35,7 @@ _MERGE_CYCLES = 4500  # to add the parts of a split reduction up
 _SIDES = (16, 32, 64, 128, 256)
 _TILE_M, _TILE_N = np.array([(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15], float).T
 _MOST_QUERIES = 128  # in a tile of attention
+_EARLY_TENSOR_CORES = {"sm_70": ("fp16",), "sm_72": ("fp16", "int8"), "sm_75": ("fp16", "int8")}
 _VECTOR_WATTS = 1.8  # for each SM and GHz: with these, the vector units hold the boost clock
 
 
@@ -93,9 +94,13 @@ def _sizes(workload: Workload) -> tuple[float, ...]:
 
 
 def uses_tensor_cores(device: Device, dtype: str) -> bool:
-    """For a product. Every GPU with bf16 has them, and no vector unit is over four times as fast as in fp32."""
+    """For a product. Every GPU with bf16 has them. Where no target says, no vector unit is five times its fp32 self."""
     peaks = device.peak_tflops
-    return dtype != "fp32" and ("bf16" in peaks or peaks[dtype] > 4.5 * peaks["fp32"])
+    if "bf16" in peaks:
+        return dtype != "fp32"
+    if device.target.startswith(("sm_", "gfx")):
+        return dtype in _EARLY_TENSOR_CORES.get(device.target, ())
+    return dtype != "fp32" and peaks[dtype] > 4.5 * peaks["fp32"]
 
 
 def _units(device: Device, dtype: str, matrix: bool) -> tuple[float, bool]:
@@ -143,12 +148,14 @@ def _best_tiled_time(work: Work, device: Device) -> Column:
     n = np.where(rows.attention, rows.n, _TILE_N)
     depth = np.ceil(rows.k * rows.width / STEP_BYTES) * STEP_BYTES / rows.width
     depth *= np.where(rows.attention, rows.flops / np.maximum(2 * rows.batch * rows.m * rows.n * rows.k, 1), 1)
-    arithmetic = 2 * m * n * device.sm_count / rows.peak * throttling(rows, device)
+    arithmetic, throttle = 2 * m * n * device.sm_count / rows.peak, throttling(rows, device)
     waiting = np.maximum((m + n * rows.packing) / feed, _STEP_CYCLES / STEP_BYTES / device.boost_mhz) * rows.width
-    waves = rows.batch * np.ceil(rows.m / m) * np.ceil(rows.n / np.maximum(n, 1)) * _SPLITS / device.sm_count
-    waves = np.maximum(1, (waves + np.ceil(waves)) / 2)  # Blocks do not end together, so a last wave costs less.
+    load = rows.batch * np.ceil(rows.m / m) * np.ceil(rows.n / np.maximum(n, 1)) * _SPLITS / device.sm_count
+    waves = np.maximum(1, (load + np.ceil(load)) / 2)  # Blocks do not end together, so a last wave costs less.
+    # Idle SMs draw no power, so they leave the clock of the others higher.
+    step = np.maximum(waves * np.maximum(arithmetic, waiting), load * arithmetic * throttle)
     written = m * n * np.where(_SPLITS > 1, 4, rows.width) / feed
     parts = _SPLITS * rows.batch * rows.m * rows.n * 4 / (feed / 2 * device.sm_count)
     merge = (_SPLITS > 1) * (_MERGE_CYCLES / device.boost_mhz + parts)
-    times = waves * (depth / _SPLITS * np.maximum(arithmetic, waiting) + written) + merge
+    times = depth / _SPLITS * step + waves * written + merge
     return np.asarray(times.min(axis=(0, 2)))

@@ -49,12 +49,7 @@ def make_twins(
     random = np.random.default_rng(0)
     speedup, arithmetic = random.choice(_SPEEDUPS, len(devices)), random.random(len(devices)) < 0.5
     twins = inputs_on(list(map(functools.cache(_sped_up), devices, speedup.tolist(), arithmetic.tolist())))
-    return without_programs(twins), speedup
-
-
-def without_programs(twins: Inputs) -> Inputs:
-    """Training reads the originals'."""
-    return replace(twins, leaves=twins.leaves[:, :0].copy())
+    return replace(twins, leaves=twins.leaves[:, :0].copy()), speedup  # Training reads the originals' programs.
 
 
 def grown(workload: Workload, random: np.random.Generator) -> tuple[Workload, float]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cdmpp.e2e.estimator import reference_queries
 from cdmpp.predictor.inputs import Rows, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
-from cdmpp.predictor.samples import Samples, grown, make_twins, without_programs
+from cdmpp.predictor.samples import Samples, grown, make_twins
 from cdmpp.profiler.featurise import Progress, featurise
 from cdmpp.profiler.identity import Identity, draw, kernel_identity, schedule_identity
 from cdmpp.profiler.selection import grouped, select_kernels, select_schedules, usable, workload_of
@@ -96,26 +96,25 @@ def load_datasets(
 
 
 def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
-    cases = [(workload_of(row), row.device) for row in rows]
+    workloads, random = list(map(workload_of, rows)), np.random.default_rng(0)
+    larger, slowdown = zip(*(grown(workload, random) for workload in workloads), strict=True)
+    cases = list(zip([*workloads, *larger], [row.device for row in rows] * 2, strict=True))
     queries = reference_queries(cases, lambda programs: featurise(programs, progress)[0])
-    queries = [query._replace(crowding=operand_sets(row)) for query, row in zip(queries, rows, strict=True)]
-    random = np.random.default_rng(0)
-    larger, slowdown = zip(*(grown(query.workload, random) for query in queries), strict=True)
-    twins = library_inputs([query._replace(workload=work) for query, work in zip(queries, larger, strict=True)])
+    queries = [query._replace(crowding=operand_sets(row)) for query, row in zip(queries, [*rows] * 2, strict=True)]
     limits = {key: _overhead_limit(members) for key, members in grouped(rows, _harness).items()}
     anchors = np.array([row.device.vendor == "nvidia" and not has_overhead(row) for row in rows])
     samples = Samples(
-        library_inputs(queries),
+        library_inputs(queries[: len(rows)]),
         latency_us=np.array([row.latency_us for row in rows]),
         weight=_attention(_numbered((_harness(row), row.dtype) for row in rows)) * np.where(anchors, _ANCHORS, 1),
         harness=_numbered(map(_harness, rows)),
         overhead_limit_us=np.array([limits[_harness(row)] for row in rows]),
-        twins=without_programs(twins),
+        twins=library_inputs(queries[len(rows) :]),
         speedup=1 / np.array(slowdown),
         harnesses=len(limits),
     )
     identities = [kernel_identity(row.shape, row.dtype) for row in rows]
-    return _dataset(samples, rows, [workload for workload, _ in cases], identities, [str(row.id) for row in rows])
+    return _dataset(samples, rows, workloads, identities, [str(row.id) for row in rows])
 
 
 def schedule_dataset(
