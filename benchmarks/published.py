@@ -75,7 +75,7 @@ def _case(row: dict[str, str], cutter: Cutter, input_bytes: int, estimator: Esti
     flow = cutter.cut(precision.storage, "vendor", 0).flow
     prices = price(flow, precision, estimator)
     unknown = price(flow, replace(precision, device=replace(device, target="")), estimator)
-    kernels, unknown_kernels = (list(engine_view(flow, x, device).values()) for x in (prices, unknown))
+    kernels, unknown_kernels = (list(engine_view(x, device).values()) for x in (prices, unknown))
     rest = sum(cost.latency_us for cost in prices.values() if not cost.programs)
     timed = Timed(
         source=row["source"],

@@ -1,37 +1,39 @@
 """What kernels cost inside a compiled engine, beyond their time alone. The constants were fitted on whole models.
 
-A factor depends on no bandwidth, peak rate or size, and an added time never grows with a rate or falls with the work.
+A factor depends on no bandwidth or peak rate, and an added time never grows with a rate or falls with the work.
 So the constants keep the order of two estimates that the predictor gives.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from cdmpp.e2e.correction import saved_copies
+from cdmpp.e2e import ops
 from cdmpp.e2e.price import Price
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.task import Task, per_task
 from cdmpp.predictor.roofline import uses_tensor_cores
-from cdmpp.predictor.workload import MATRIX_KINDS, Conv
+from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, Shape
 from cdmpp.zoo.catalogue import Device
 
 # Each is the logarithm of a factor on the kernels that it names.
 FACTORS = {
     "all": "Every kernel: an engine tunes its choice of kernels, and pays for cold caches",
-    "depthwise": "Depthwise convolutions, which are measured on few parts",
-    "winograd": "Dense 3x3 convolutions of stride 1 in fp32, for which an engine picks Winograd",
-    "old-grouped": "Grouped convolutions before Ampere, which engines run group by group",
+    "image": "Convolutions of up to four channels, before which an engine pads the image and changes its layout",
     "joined": "Passes over a concatenation, whose parts an engine first copies together",
+    "old-depthwise": "Depthwise convolutions before Ampere, for which engines had no tuned kernels",
+    "old-grouped": "Grouped convolutions before Ampere, which engines run group by group",
 }
 # Each is a multiple of a time that is added.
 TERMS = {
     "old-tensor": "The time at the peak rate, on Volta's and Turing's tensor cores, which no asynchronous copy feeds",
-    "tf32": "The time at the fp16 peak, for tf32 products, whose operands are rounded on their way in",
-    "parts": "A launch, for each part of a concatenation",
+    "tf32": "The time of a tf32 product at the fp32 peak, as engines leave some of them off the tensor cores",
+    "head": "The time of one head of attention, of up to 512 tokens, on one SM: fused kernels do not split a head",
     "jetson": "A microsecond, for each launch by a Jetson's slow host",
 }
 _JETSONS = ("sm_53", "sm_62", "sm_72", "sm_87")
+_IMAGE_CHANNELS = 4
+_UNSPLIT_TOKENS = 512
 
 
 class InEngine(NamedTuple):
@@ -41,36 +43,46 @@ class InEngine(NamedTuple):
     terms_us: tuple[float, ...]  # for each of TERMS
 
 
-def engine_view(tasks: Iterable[Task], prices: Mapping[Task, Price], device: Device) -> dict[Task, InEngine]:
-    """`tasks` are in order, with the views, whose parts count for the kernel after them. Fallbacks are left out."""
+def engine_view(prices: Mapping[Task, Price], device: Device) -> dict[Task, InEngine]:
+    """Fallbacks are left out."""
     old = device.vendor == "nvidia" and "bf16" not in device.peak_tflops
-    jetson, half = device.target in _JETSONS, device.peak_tflops.get("fp16", math.inf) * 1e6
-    kernels, parts = {}, 0
-    for task in tasks:
-        parts += (own := saved_copies(task))
-        if not (cost := prices.get(task)) or not cost.programs:
+    kernels = {}
+    for task, cost in prices.items():
+        if not cost.programs:
             continue
-        shape, dtype, roof = cost.workload.shape, cost.workload.dtype, cost.roof
+        shape, dtype = cost.workload.shape, cost.workload.dtype
         kind, matrix = shape.kind, shape.kind in MATRIX_KINDS
-        dense = isinstance(shape, Conv) and (kind, shape.kernel, shape.stride) == ("conv", (3, 3), (1, 1))
-        traits = True, kind == "depthwise-conv", dense and dtype == "fp32", old and kind == "grouped-conv", own > 0
+        image = isinstance(shape, Conv) and kind == "conv" and shape.channels <= _IMAGE_CHANNELS
+        traits = True, image, _joins(task), old and kind == "depthwise-conv", old and kind == "grouped-conv"
         terms = (
-            roof.compute * (old and matrix and uses_tensor_cores(device, dtype)),
-            shape.flops / half * (matrix and dtype == "tf32"),
-            roof.launch * parts,
-            jetson * sum(count for _, count in cost.programs),
+            cost.roof.compute * (old and matrix and uses_tensor_cores(device, dtype)),
+            shape.flops / device.matrix_tflops("fp32") / 1e6 * (matrix and dtype == "tf32"),
+            _head_flops(shape) * device.sm_count / device.matrix_tflops(dtype) / 1e6,
+            (device.target in _JETSONS) * sum(count for _, count in cost.programs),
         )
-        kernels[task], parts = InEngine(cost.latency_us, roof.floor, traits, terms), 0
+        kernels[task] = InEngine(cost.latency_us, cost.roof.floor, traits, terms)
     return kernels
 
 
-def in_engine(
-    tasks: Iterable[Task], prices: Mapping[Task, Price], device: Device, constants: Mapping[str, float]
-) -> dict[Task, Price]:
+def in_engine(prices: Mapping[Task, Price], device: Device, constants: Mapping[str, float]) -> dict[Task, Price]:
     factors, terms = ([constants[name] for name in names] for names in (FACTORS, TERMS))
     changed = dict(prices)
-    for task, kernel in engine_view(tasks, prices, device).items():
+    for task, kernel in engine_view(prices, device).items():
         factor = math.exp(sum(value for value, applies in zip(factors, kernel.traits, strict=True) if applies))
         added = sum(value * time for value, time in zip(terms, kernel.terms_us, strict=True))
         changed[task] = replace(prices[task], latency_us=max(kernel.alone_us * factor, kernel.floor_us) + added)
     return changed
+
+
+@per_task
+def _joins(task: Task) -> bool:
+    """Parts that the kernel computes itself, as in a rotary embedding, need no copy."""
+    computed = {node.output for node in task.having(ops.POINTWISE)}
+    return any(computed.isdisjoint(node.inputs) for node in task.nodes if node.op == "Concat")
+
+
+def _head_flops(shape: Shape) -> int:
+    if not isinstance(shape, Attention):
+        return 0
+    scores = min(shape.q_len, _UNSPLIT_TOKENS) * min(shape.kv_len, _UNSPLIT_TOKENS)
+    return 2 * scores * (shape.head_dim + shape.value_dim)

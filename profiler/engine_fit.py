@@ -21,7 +21,7 @@ LEFT_OUT = ("source", "family", "chip")
 TIERS = {"whole-model": ("source",), "kernels": ("source", "chip"), "spec-sheet": ("source", "chip")}
 
 _PULL = 0.002  # of each constant towards no effect, against the mean error
-_SCALES = {"jetson": 4.0}  # a constant's size at which that pull is as strong as on 1
+_SCALES = {"jetson": 4.0, "tf32": 0.2}  # a constant's size at which that pull is as strong as on 1
 _SMOOTH = 0.05  # the error below which the loss is quadratic
 _COPY_BYTES_PER_US = 5e3  # only a scale: the rate is fitted
 
