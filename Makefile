@@ -29,7 +29,7 @@ lint-scripts:
 	shellcheck .ci/* .github/action/*.sh
 	actionlint
 
-accuracy: $(VENV)/.installed
+accuracy: $(VENV)/.dev
 	$(BIN)/python benchmarks/accuracy.py
 
 $(VENV)/pyvenv.cfg:

@@ -12,7 +12,8 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
 
-from schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, print_table, quiet, validation_split
+from printing import print_table, quiet
+from schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, validation_split
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset, schedule_dataset

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from printing import print_table, verdict
 from published import Case, add_folder, read_cases
-from schedule_data import print_table, verdict
 from scipy.stats import kendalltau
 
 from cdmpp.predictor.metrics import error_summary

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from schedule_data import print_table, quiet, validation_split
+from printing import print_table, quiet
+from schedule_data import validation_split
 
 from cdmpp.predictor.adapt import Recipe, adapt
 from cdmpp.predictor.fit import fit, predicted

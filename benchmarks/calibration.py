@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from cpu_networks import NETWORKS, dims_of, path_of
-from schedule_data import percent, print_table, verdict
+from printing import percent, print_table, verdict
 
 import cdmpp
 from cdmpp.commands.common import without_torch

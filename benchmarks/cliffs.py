@@ -13,7 +13,7 @@ from itertools import combinations
 from math import gcd
 from typing import Any, NamedTuple
 
-from schedule_data import print_table, verdict
+from printing import print_table, verdict
 
 import cdmpp
 from cdmpp.zoo import cnns, transformers
@@ -108,7 +108,7 @@ def main() -> int:
         for fall, explained, where in falls(sweep, DEVICES, DTYPES):
             found.setdefault((sweep.kind, explained), []).append((fall, where))
     rows = (
-        [kind, "yes" if explained else "no", max(pairs)[1], f"{len(pairs):,}", f"{max(*max(pairs)[:1], 0):.1%}"]
+        [kind, "yes" if explained else "no", max(pairs)[1], f"{len(pairs):,}", f"{max(max(pairs)[0], 0):.1%}"]
         for (kind, explained), pairs in sorted(found.items())
     )
     print_table(["Sweep", "Better aligned", "Worst case", "Pairs", "Largest fall"], rows, labels=3)

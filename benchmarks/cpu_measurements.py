@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from random import Random
 
-from schedule_data import quiet
+from printing import quiet
 
 from cdmpp.e2e.schedules.cpu_tiles import seeded_trace
 from cdmpp.profiler.calibrating.pool import pool_subjects

@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from boosted_trees import grow, predict_with_trees
-from schedule_data import CMD_WEIGHT, GPUS, arguments, percent, print_table, quiet, verdict
+from printing import percent, print_table, quiet, verdict
+from schedule_data import CMD_WEIGHT, GPUS, arguments
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.dataset import Dataset

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 from boosted_trees import grow, predict_with_trees
-from schedule_data import GPUS, arguments, percent, print_table, quiet, verdict
+from printing import percent, print_table, quiet, verdict
+from schedule_data import GPUS, arguments
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.holdout import predict, train_members

@@ -3,25 +3,27 @@
     python benchmarks/from_timings.py [--validate]
 
 The five are drawn at random, many times over. Jetson AGX Xavier is the test. `--validate` compares priors on the other
-devices, with no Jetson among them. The exit code is 1 if the target is missed.
+devices, with no Jetson among them. The engine's constants are fitted without the source that is scored.
+The exit code is 1 if the target is missed.
 """
 
-import csv
+import copy
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
-from cpu_networks import GRAPHS
-from schedule_data import print_table, verdict
+from printing import print_table, verdict
+from published import FOLDER, read_cases
 
-from cdmpp.commands.common import without_torch
 from cdmpp.e2e.correction import GAP
-from cdmpp.e2e.estimator import choose_estimator
+from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.sizes import Sizes
+from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.profiler.calibrating.from_timings import PRIOR, fit_to_times, timed_model
 from cdmpp.profiler.calibrating.timings import Timing
 from cdmpp.profiler.calibrating.whole_models import Prior, Timed, total_us
+from cdmpp.profiler.engine_fit import EngineFit
 from cdmpp.zoo.finding import find_device
 
 GIVEN, TARGET_MAPE, TESTED = 5, 0.15, "jetson-agx-xavier"
@@ -32,16 +34,24 @@ Groups = dict[tuple[str, str], list[Timed]]
 
 def groups(wanted: Callable[[str], bool]) -> Groups:
     rows, found = defaultdict(list), {}
-    with (GRAPHS.parent / "latencies.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            sizes = Sizes(int(row["batch"]), {"seq": int(row["seq"])} if row["seq"] else {})
-            timing = Timing(0, "", str(GRAPHS / row["file"]), sizes, row["dtype"], float(row["latency_ms"]) * 1e3)
-            rows[row["source"], find_device(row["device"]).name].append(timing)
+    cases = read_cases(FOLDER / "latencies.csv", FOLDER / "graphs", shipped_predictor())
+    fit = EngineFit([case.timed for case in cases])
+    for row, timed, _ in cases:
+        sizes = Sizes(int(row["batch"]), {"seq": int(row["seq"])} if row["seq"] else {})
+        timing = Timing(0, "", str(FOLDER / "graphs" / row["file"]), sizes, row["dtype"], timed.measured_us)
+        rows[timed.source, timed.device.name].append(timing)
     for (source, name), timings in rows.items():
         if wanted(name) and len(timings) >= _FEWEST_ROWS:
             kept, device = np.random.default_rng(0).permutation(len(timings))[:_MOST_ROWS], find_device(name)
-            found[source, name] = [timed_model(timings[i], device, choose_estimator(device)) for i in sorted(kept)]
+            estimator = _with_constants(fit.constants(fit.groups["source"] != source))
+            found[source, name] = [timed_model(timings[i], device, estimator) for i in sorted(kept)]
     return found
+
+
+def _with_constants(constants: dict[str, float]) -> Estimator:
+    predictor = copy.copy(shipped_predictor())
+    predictor.card = predictor.card | {"engine": predictor.card["engine"] | {"constants": constants}}
+    return Estimator("vendor", predictor)
 
 
 def errors(name: str, models: list[Timed], prior: Prior, draws: int) -> np.ndarray:
@@ -54,7 +64,7 @@ def errors(name: str, models: list[Timed], prior: Prior, draws: int) -> np.ndarr
     for _ in range(draws):
         shuffled = [models[i] for i in random.permutation(len(models))]
         given, others = shuffled[:GIVEN], shuffled[GIVEN:]
-        fit = fit_to_times(given, device, choose_estimator(device), prior)
+        fit = fit_to_times(given, device, Estimator("vendor", shipped_predictor()), prior)
         reported = np.mean(np.abs(fit.left_out_us / [row.measured_us for row in given] - 1))
         scores.append([mape(others, {GAP: device.launch_gap_us}), mape(others, fit.constants), reported])
     return np.array(scores)
@@ -88,5 +98,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    with without_torch():
-        sys.exit(validate() if sys.argv[1:] == ["--validate"] else main())
+    sys.exit(validate() if sys.argv[1:] == ["--validate"] else main())

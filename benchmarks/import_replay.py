@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from schedule_data import print_table, verdict
+from printing import print_table, verdict
 
 from cdmpp.commands.common import progress_bars, without_torch
 from cdmpp.errors import DataError

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from boosted_trees import grow, predict_with_trees
-from schedule_data import print_table, quiet, verdict
+from printing import print_table, quiet, verdict
 
 from cdmpp.errors import Error
 from cdmpp.predictor.settings import Settings

@@ -8,7 +8,7 @@ Kernels are matched by their class. Views and the arithmetic on shapes count on 
 import sys
 
 from cpu_networks import NETWORKS, dims_of, path_of
-from schedule_data import print_table
+from printing import print_table
 
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.profiler.measuring.host import Setup, block_of, detect_host

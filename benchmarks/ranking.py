@@ -1,4 +1,4 @@
-"""Score the order of devices, on the cases that one source timed on several.
+"""Score the order of devices, on the cases that one source timed on several. That source is left out of the fit.
 
     python benchmarks/ranking.py [FOLDER]
 
@@ -7,18 +7,18 @@ FOLDER holds latencies.csv and graphs/. The exit code is 1 if the target is miss
 """
 
 import argparse
-import csv
 import sys
 from collections import defaultdict
 from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
+from printing import print_table
+from published import add_folder, read_cases
 
-import cdmpp
-from cdmpp.commands.common import without_torch
+from cdmpp.predictor.trained import shipped_predictor
+from cdmpp.profiler.engine_fit import EngineFit
 from cdmpp.ranking.order import RATIO_ERROR
-from cdmpp.zoo.finding import find_device
 
 TARGET = 0.95
 APART = 1.15  # Measured times that are closer do not say which device is faster.
@@ -27,42 +27,38 @@ SIMILAR = 2  # The error grows with the gap between two devices, and only that o
 
 def time_ratios(folder: Path) -> list[tuple[float, float]]:
     """For each pair of devices, the measured and the estimated one."""
-    cases: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
-    with (folder / "latencies.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            times = cases[row["source"], row["file"], row["batch"], row["seq"], row["dtype"]]
-            times[find_device(row["device"]).name] = float(row["latency_ms"])
-    ratios = []
-    for (_, name, batch, seq, dtype), measured in cases.items():
-        if len(measured) > 1:
-            dims = {"seq": int(seq)} if seq else {}
-            ranking = cdmpp.rank(folder / "graphs" / name, list(measured), batch=int(batch), dims=dims, dtype=dtype)
-            ours = {row.device: row.latency_ms or np.nan for row in ranking}
-            ratios += [(measured[a] / measured[b], ours[a] / ours[b]) for a, b in combinations(measured, 2)]
-    return ratios
+    cases = read_cases(folder / "latencies.csv", folder / "graphs", shipped_predictor())
+    times: dict[tuple[str, ...], dict[str, tuple[float, float]]] = defaultdict(dict)
+    for case, ours in zip(cases, EngineFit([case.timed for case in cases]).left_out_us("source"), strict=True):
+        key = tuple(case.row[name] for name in ("source", "file", "batch", "seq", "dtype"))
+        times[key][case.timed.device.name] = case.timed.measured_us, ours
+    return [(a[0] / b[0], a[1] / b[1]) for devices in times.values() for a, b in combinations(devices.values(), 2)]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parents[2] / "shared/data/models")
-    folder = parser.parse_args().folder
-    if not (folder / "latencies.csv").is_file():
-        parser.error(f"{folder} has no latencies.csv")
-    with without_torch():
-        measured, ours = np.log(time_ratios(folder)).T
+    add_folder(parser)
+    measured, ours = np.log(time_ratios(parser.parse_args().folder)).T
     right, error, gap = measured * ours > 0, np.expm1(np.abs(ours - measured)), np.exp(np.abs(ours))
     apart = np.abs(measured) > np.log(APART)
     parts = {f"Measured over {APART - 1:.0%} apart": apart}
     for low, high in pairwise((1, 1 + RATIO_ERROR, SIMILAR, np.inf)):
         span = f"{low:g} to {high:g}" if high < np.inf else f"over {low:g}"
         parts[f"Estimated {span} times apart"] = (low <= gap) & (gap < high)
-    print("| Pairs of devices | Pairs | In the right order | Median error of the ratio | 80th percentile |")
-    print("|---|--:|--:|--:|--:|")
-    for name, rows in parts.items():
-        median, most = np.quantile(error[rows], [0.5, 0.8])
-        print(f"| {name} | {rows.sum()} | {right[rows].mean():.1%} | {median:.0%} | {most:.0%} |")
+    table = (
+        [
+            name,
+            str(rows.sum()),
+            f"{right[rows].mean():.1%}",
+            *(f"{x:.0%}" for x in np.quantile(error[rows], [0.5, 0.8])),
+        ]
+        for name, rows in parts.items()
+    )
+    print_table(
+        ["Pairs of devices", "Pairs", "In the right order", "Median error of the ratio", "80th percentile"], table
+    )
     met, margin = right[apart].mean() >= TARGET, float(np.quantile(error[gap < SIMILAR], 0.8))
-    print(f"\nThe target, {TARGET:.0%} of the first row in the right order, is {'met' if met else 'missed'}.")
+    print(f"The target, {TARGET:.0%} of the first row in the right order, is {'met' if met else 'missed'}.")
     print(f"80% of the ratios under {SIMILAR} are within {margin:.1%}. `cdmpp rank` uses {RATIO_ERROR:.0%}.")
     return int(not met or abs(margin - RATIO_ERROR) > 0.01)
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from adaptation import CASES, ROWS, source_network
 from boosted_trees import grow, predict_with_trees
-from schedule_data import print_table, quiet
+from printing import print_table, quiet
 
 from cdmpp.predictor.adapt import adapt
 from cdmpp.predictor.fit import predicted

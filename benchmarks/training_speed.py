@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from boosted_trees import TREES, grow, predict_with_trees
 from paper_network import LEAVES, PaperNetwork, train_for
-from schedule_data import arguments, percent, print_table, verdict
+from printing import percent, print_table, verdict
+from schedule_data import arguments
 
 from cdmpp.predictor.fit import as_measured, fit
 from cdmpp.predictor.metrics import Times, error_summary

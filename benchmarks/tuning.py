@@ -133,7 +133,7 @@ def main() -> int:
         side, network = args.only
         (args.folder / f"{side}-{network}.json").write_text(json.dumps(search(side, network, args.trials)))
         return 0
-    from schedule_data import verdict
+    from printing import verdict
 
     for network in NETWORKS:
         paths = {side: args.folder / f"{side}-{network}.json" for side in SIDES}

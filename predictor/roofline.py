@@ -33,7 +33,7 @@ _STEP_CYCLES = 64  # the least that a turn of the main loop takes
 _SPLITS: Column = np.array([1.0, 2, 4, 8, 16])[:, None, None]  # of a product's reduction among thread blocks
 _MERGE_CYCLES = 4500  # to add the parts of a split reduction up
 _SIDES = (16, 32, 64, 128, 256)
-_TILE_M, _TILE_N = np.array([(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15], float).T
+_TILES: Column = np.array([(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15], float).T
 _MOST_QUERIES = 128  # in a tile of attention
 _EARLY_TENSOR_CORES = {"sm_70": ("fp16",), "sm_72": ("fp16", "int8"), "sm_75": ("fp16", "int8")}
 _VECTOR_WATTS = 1.8  # for each SM and GHz: with these, the vector units hold the boost clock
@@ -144,8 +144,8 @@ def _best_tiled_time(work: Work, device: Device) -> Column:
     """The main loop under the best of a library's tiles and splits, with padding, idle SMs and the feed of operands."""
     rows = Work(*(column[:, None] for column in work))
     feed = _FEED_BYTES_PER_CYCLE * device.boost_mhz
-    m = np.where(rows.attention, np.minimum(_TILE_M, _MOST_QUERIES), _TILE_M)
-    n = np.where(rows.attention, rows.n, _TILE_N)
+    m: Column = np.where(rows.attention, np.minimum(_TILES[0], _MOST_QUERIES), _TILES[0])
+    n: Column = np.where(rows.attention, rows.n, _TILES[1])
     depth = np.ceil(rows.k * rows.width / STEP_BYTES) * STEP_BYTES / rows.width
     depth *= np.where(rows.attention, rows.flops / np.maximum(2 * rows.batch * rows.m * rows.n * rows.k, 1), 1)
     arithmetic, throttle = 2 * m * n * device.sm_count / rows.peak, throttling(rows, device)

@@ -80,7 +80,11 @@ class EngineFit:
 
         bounds = [(None, None)] * len(FACTORS) + [(0, None)] * self._terms.shape[1]
         best: Vector = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x
-        return np.round(best * self._scales, 3)
+        return np.asarray(np.round(best * self._scales, 3))
+
+    def constants(self, used: Mask) -> dict[str, float]:
+        """As a card holds them."""
+        return dict(zip((*FACTORS, *TERMS), self.solve(used).tolist(), strict=False))
 
     def estimates_us(self, constants: Vector, *, unknown: bool = False) -> Vector:
         """What a user would be told."""
@@ -120,7 +124,7 @@ class EngineFit:
     def card_entry(self) -> dict[str, Any]:
         everyone, vendors = np.ones(len(self.rows), bool), np.array([row.device.vendor for row in self.rows])
         return {
-            "constants": dict(zip((*FACTORS, *TERMS), self.solve(everyone).tolist(), strict=False)),
+            "constants": self.constants(everyone),
             "interval": self.intervals(everyone),
             # With a single chip, nothing shows how the error carries over to another.
             "vendors": [x for x in np.unique(vendors).tolist() if len(set(self.groups["chip"][vendors == x])) > 1],
