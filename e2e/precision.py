@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from cdmpp.e2e.graph import FLOAT_DTYPES, Graph
 from cdmpp.e2e.task import Kind
 from cdmpp.errors import DeviceError, Error
+from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.predictor.workload import WIDTH
 from cdmpp.zoo.catalogue import DTYPES, Device
 
@@ -58,8 +59,10 @@ def _half(device: Device) -> str:
 
 
 def _fastest(narrow: str, device: Device) -> str:
-    usable = narrow in device.dtypes and device.matrix_tflops(narrow) >= device.matrix_tflops(_half(device))
-    return narrow if usable else _half(device)
+    """The units decide, not their rates: a higher fp16 peak must not move a model to a type with twice the bytes."""
+    half = _half(device)
+    usable = narrow in device.dtypes and uses_tensor_cores(device, narrow) >= uses_tensor_cores(device, half)
+    return narrow if usable else half
 
 
 def check_dtype(dtype: str | None) -> None:
@@ -85,4 +88,7 @@ def choose_precision(dtype: str | None, device: Device, runtime: str, preferred:
     if _fastest(dtype, device) == rest:
         note = f"{dtype} is slower than {rest} on this device, so the engine, which picks the fastest, runs {rest}."
         return Precision(device, rest, rest, (note,))
-    return Precision(device, rest, dtype, (f"Convolutions and matrix products run in {dtype}, the rest in {rest}.",))
+    notes = [f"Convolutions and matrix products run in {dtype}, the rest in {rest}."]
+    if device.matrix_tflops(dtype) < device.matrix_tflops(rest):
+        notes.append(f"{dtype} has a lower peak than {rest} on this device, so --dtype {rest} may be quicker.")
+    return Precision(device, rest, dtype, tuple(notes))
