@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import onnx
 import pytest
@@ -23,7 +24,7 @@ PRODUCT = MatMul(1, 2048, 1024, 1024)
 
 def query(shape, device="a100", dtype="fp16", tiling=None):
     program = Reference(shape, tiling or reference_tiling(shape))
-    return Query(Workload(shape, dtype), program.tiling, compact_asts([program])[program], find_device(device))
+    return Query(Workload(shape, dtype), compact_asts([program])[program], find_device(device))
 
 
 def predict_all(queries):
@@ -34,20 +35,34 @@ def predict(query):
     return predict_all([query])[0]
 
 
-@pytest.mark.parametrize("change", [{"device": "t4"}, {"dtype": "fp32"}, {"dtype": "int8"}, {"tiling": Tiling(16, 16)}])
-def test_device_dtype_and_schedule_each_change_the_prediction(change):
+@pytest.mark.parametrize("change", [{"device": "t4"}, {"dtype": "fp32"}, {"dtype": "int8"}])
+def test_device_and_dtype_each_change_the_prediction(change):
     assert predict(query(PRODUCT, **change)) != pytest.approx(predict(query(PRODUCT)), rel=0.01)
 
 
-def test_the_ast_alone_changes_the_prediction():
-    asts = [query(PRODUCT, tiling=Tiling(side, side)).ast for side in (16, 64, 256)]
+def test_a_reference_program_refines_the_prediction_by_less_than_a_cliff():
+    asts = [query(shape).ast for shape in random_shapes(5)]
+    asts += [query(PRODUCT, tiling=Tiling(side, side)).ast for side in (16, 64, 256)]
     times = predict_all([query(PRODUCT)._replace(ast=ast) for ast in asts])
-    assert times.max() > 1.01 * times.min()
+    assert 1.001 < times.max() / times.min() < 1.025
+
+
+def test_misalignment_only_slows_a_kernel_down():
+    for device in ("a100", "t4", "mi250"):
+        times = predict_all([query(MatMul(1, 2048, 1024, k), device) for k in (1024, 1028, 1030, 1031)])
+        assert times[-1] > times[0] and all(times[1:] > 0.99 * times[:-1])
 
 
 def test_the_device_reaches_the_network_and_not_only_the_base():
-    ratios = [predict(q) / roofline(q.workload, q.device).base for q in (query(PRODUCT, "t4"), query(PRODUCT, "v100"))]
-    assert ratios[0] != pytest.approx(ratios[1], rel=0.01)
+    known = query(PRODUCT, "t4")
+    unnamed = known._replace(device=replace(known.device, target=""))
+    assert predict(known) != pytest.approx(predict(unnamed), rel=0.01)
+
+
+def test_a_target_that_was_never_measured_gets_what_holds_on_all():
+    known = query(PRODUCT)
+    times = predict_all([known._replace(device=replace(known.device, target=x)) for x in ("", "sm_87", "sm_999")])
+    assert times == pytest.approx(times[0], rel=1e-5)
 
 
 def test_a_prediction_does_not_depend_on_its_companions():

@@ -20,6 +20,7 @@ from cdmpp.profiler.dataset import kernel_dataset
 from cdmpp.profiler.identity import kernel_identity
 from cdmpp.profiler.selection import select_kernels, select_schedules, usable
 from cdmpp.profiler.training import train_predictor
+from networks import mlp
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,21 @@ def test_the_command_makes_a_predictor_that_estimates(store, tmp_path, cli_json)
     for runtime in ("vendor", "tvm"):
         mine = cli_json("estimate", "zoo:bert_base", "--device", "t4", "--runtime", runtime, "--predictor", tmp_path)
         assert mine["estimator_id"] != cdmpp.estimate("zoo:bert_base", "t4", runtime=runtime).estimator_id
+
+
+def test_keeping_tvm_trains_the_vendor_head_alone(store, tmp_path, cli_json, refusal):
+    def estimates():
+        return [cdmpp.estimate(mlp(), "t4", runtime=x, predictor=tmp_path).latency_ms for x in ("vendor", "tvm")]
+
+    command = "train", "--store", store, "--out", tmp_path, "--members", 1
+    cli_json(*command, "--epochs", 1)
+    before, keep = estimates(), ("--keep-tvm", tmp_path)
+    assert "Add --runtime vendor" in refusal(*command, *keep)
+    assert "--members 1" in refusal(*command, *keep, "--runtime", "vendor", "--members", 2)
+    cli_json(*command, *keep, "--runtime", "vendor", "--epochs", 2)
+    vendor, tvm = estimates()
+    assert vendor != before[0] and tvm == pytest.approx(before[1], rel=1e-5)
+    assert "--epochs 1" in (text := (tmp_path / "CARD.md").read_text()) and "--epochs 2" in text
 
 
 def test_a_log_of_one_workload_trains_a_predictor_for_tvm_alone(tmp_path, cli, refusal):
