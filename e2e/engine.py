@@ -45,7 +45,7 @@ class InEngine(NamedTuple):
 
 def engine_view(prices: Mapping[Task, Price], device: Device) -> dict[Task, InEngine]:
     """Fallbacks are left out."""
-    old = device.vendor == "nvidia" and "bf16" not in device.peak_tflops
+    old = device.vendor == "nvidia" and not device.is_modern
     kernels = {}
     for task, cost in prices.items():
         if not cost.programs:

@@ -78,7 +78,7 @@ def library_costs(workloads: Sequence[Workload], crowding: Column, device: Devic
 
 
 def target_code(device: Device) -> list[float]:
-    return [float(device.target.strip().lower() == target) for target in TARGETS]
+    return [float(device.target == target) for target in TARGETS]
 
 
 @functools.lru_cache(4096)

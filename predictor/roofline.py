@@ -94,9 +94,9 @@ def _sizes(workload: Workload) -> tuple[float, ...]:
 
 
 def uses_tensor_cores(device: Device, dtype: str) -> bool:
-    """For a product. Every GPU with bf16 has them. Where no target says, no vector unit is five times its fp32 self."""
+    """For a product. Where nothing else says, no vector unit is five times its fp32 self."""
     peaks = device.peak_tflops
-    if "bf16" in peaks:
+    if device.is_modern:
         return dtype != "fp32"
     if device.target.startswith(("sm_", "gfx")):
         return dtype in _EARLY_TENSOR_CORES.get(device.target, ())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +62,12 @@ class Device:
     @property
     def is_cpu(self) -> bool:
         return self.vendor == CPU_VENDOR
+
+    @property
+    def is_modern(self) -> bool:
+        """Of Ampere, CDNA or later: its matrix units take every dtype. A spec may show that in either of two ways."""
+        late_target = re.fullmatch(r"sm_([89]\d|\d{3})|gfx(908|90a|9[45]\w|1[1-9]\w\w)", self.target)
+        return bool(late_target or self.peak_tflops.keys() & {"tf32", "bf16", "fp8"})
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -148,6 +155,7 @@ def parse_device(table: Mapping[str, Any], default_name: str, vendors: tuple[str
     sm_count = _whole(("sm_count",), numbers.pop("sm_count"))
     labels = {key: _typed(spec, key, str) for key in _LABELS}
     labels["name"] = labels["name"].strip() or default_name
+    labels["target"] = _target(labels["target"])
     labels["title"] = labels["title"] or labels["name"]
     return Device(
         vendor=vendor,
@@ -158,6 +166,13 @@ def parse_device(table: Mapping[str, Any], default_name: str, vendors: tuple[str
         sources={source: str(figures) for source, figures in _typed(spec, "sources", dict).items()},
         **{**numbers, **labels},
     )
+
+
+def _target(text: str) -> str:
+    """NVIDIA's are also written sm86, SM 8.6, 8.6 and sm_90a."""
+    text = text.strip().lower()
+    match = re.fullmatch(r"(?:sm|compute)?[ _-]?(\d\d?)[.,]?(\d)[af]?", text)
+    return f"sm_{match[1]}{match[2]}" if match else text
 
 
 def _refuse_misplaced(spec: Mapping[str, Any]) -> None:

@@ -1,3 +1,5 @@
+import re
+
 import onnx
 import pytest
 
@@ -50,6 +52,8 @@ def test_a_spec_as_windows_saves_it(tmp_path, encoding):
         lambda text: text.replace("fp32 = 8.1", "fp32 = 8,1  # TFLOPS"),
         lambda text: text.replace('"nvidia"', "\u201cNVIDIA\u201d").replace("sm_count", "SM-Count"),
         lambda text: text.replace("fp32 = 8.1", 'fp32 = "8,1"'),
+        lambda text: text.replace('"sm_75"', '"SM75"'),
+        lambda text: text.replace('"sm_75"', '"7.5"'),
         lambda text: f"```toml\n{text}```\n\0",
     ],
 )
@@ -78,10 +82,18 @@ def test_what_is_unclear_in_a_spec_names_its_line(tmp_path, old, new, message):
         find_device(tmp_path / "mine.toml")
 
 
+@pytest.mark.parametrize("left_out", ["bf16", "bf16|tf32"])
+def test_a_spec_that_lists_fewer_dtypes_is_the_same_chip(tmp_path, left_out):
+    text = (ROOT / "zoo/devices/rtx-3090.toml").read_text()
+    (tmp_path / "mine.toml").write_text(re.sub(f"(?m)^({left_out}) = .*", "", text))
+    mine, real = (cdmpp.estimate("zoo:mobilenet_v2", x, dtype="fp16") for x in (tmp_path / "mine.toml", "rtx-3090"))
+    assert "bf16" not in find_device(tmp_path / "mine.toml").dtypes and mine.latency_ms == real.latency_ms
+
+
 def test_changed_figures_lose_the_evidence_of_the_name(tmp_path):
     (tmp_path / "t4.toml").write_text(T4.replace("bandwidth_gbs = 320", "bandwidth_gbs = 160"))
     mine, real = (cdmpp.estimate("zoo:resnet18", device) for device in (tmp_path / "t4.toml", "t4"))
-    assert (mine.evidence, real.evidence) == ("spec-sheet", "kernels")
+    assert (mine.evidence, real.evidence) == ("spec-sheet", "whole-model")
     assert mine.estimator_id != real.estimator_id
     assert mine.latency_ms > real.latency_ms
 
