@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 # Raise this when a reference program or any input of the network changes.
 # It retires cached ASTs and trained predictors.
-PROGRAM_VERSION = 3
+PROGRAM_VERSION = 4
 
 # docs/predictor.md says what each means. A leaf describes its store, then its largest reads.
 STORE_COLUMNS = (

@@ -113,7 +113,7 @@ def test_tensors_past_32_bit_sizes_have_features():
 def test_a_change_to_the_programs_raises_their_version():
     asts = (compact_ast(program.tree()) for program in PROGRAMS)
     text = "".join(f"{ast.positions}{np.round(ast.leaves.sum(axis=1)).tolist()}" for ast in asts)
-    assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (3, "7ab182ef7d5c")
+    assert (PROGRAM_VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (4, "7ab182ef7d5c")
 
 
 def test_a_task_is_described_once_and_not_kept_alive_for_that():
