@@ -73,17 +73,15 @@ def _case(row: dict[str, str], cutter: Cutter, input_bytes: int, estimator: Esti
     device = find_device(row["device"])
     precision = choose_precision(row["dtype"], device, "vendor")
     flow = cutter.cut(precision.storage, "vendor", 0).flow
-    prices = price(flow, precision, estimator)
-    unknown = price(flow, replace(precision, device=replace(device, target="")), estimator)
-    kernels, unknown_kernels = (list(engine_view(x, device).values()) for x in (prices, unknown))
+    prices, unknown = price(flow, precision, estimator), replace(precision, device=replace(device, target=""))
     rest = sum(cost.latency_us for cost in prices.values() if not cost.programs)
     timed = Timed(
         source=row["source"],
         family=family(row["file"]),
         device=device,
         measured_us=float(row["latency_ms"]) * 1e3,
-        kernels=kernels,
-        unknown_us=[kernel.alone_us for kernel in unknown_kernels],
+        kernels=list(engine_view(prices, precision, estimator).values()),
+        unknown=list(engine_view(price(flow, unknown, estimator), unknown, estimator).values()),
         rest_us=rest + device.launch_gap_us * (len(prices) - 1),
         copied_bytes=input_bytes * (row["source"] in _WITH_COPIES),
     )

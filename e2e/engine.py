@@ -10,24 +10,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cdmpp.e2e import ops
-from cdmpp.e2e.price import Price
+from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.precision import Precision
+from cdmpp.e2e.price import Price, price
 from cdmpp.e2e.task import Task, per_task
 from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, Shape
-from cdmpp.zoo.catalogue import Device
 
-# Each is the logarithm of a factor on the kernels that it names.
+# Each is the logarithm of a factor on the kernels that it names. The last has a ceiling, so its place matters.
 FACTORS = {
     "all": "Every kernel: an engine tunes its choice of kernels, and pays for cold caches",
     "image": "Convolutions of up to four channels, before which an engine pads the image and changes its layout",
     "joined": "Passes over a concatenation, whose parts an engine first copies together",
     "old-depthwise": "Depthwise convolutions before Ampere, for which engines had no tuned kernels",
     "old-grouped": "Grouped convolutions before Ampere, which engines run group by group",
+    "tf32": "tf32 products, whose kernels engines fuse and tune less; but never slower than in fp32, which they try too",
 }
 # Each is a multiple of a time that is added.
 TERMS = {
     "old-tensor": "The time at the peak rate, on Volta's and Turing's tensor cores, which no asynchronous copy feeds",
-    "tf32": "The time of a tf32 product at the fp32 peak, as engines leave some of them off the tensor cores",
     "head": "The time of one head of attention, of up to 512 tokens, on one SM: fused kernels do not split a head",
     "jetson": "A microsecond, for each launch by a Jetson's slow host",
 }
@@ -38,13 +39,17 @@ _UNSPLIT_TOKENS = 512
 
 class InEngine(NamedTuple):
     alone_us: float
+    in_fp32_us: float  # of a tf32 product; of any other kernel, its time alone
     floor_us: float
     traits: tuple[bool, ...]  # for each of FACTORS
     terms_us: tuple[float, ...]  # for each of TERMS
 
 
-def engine_view(prices: Mapping[Task, Price], device: Device) -> dict[Task, InEngine]:
+def engine_view(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> dict[Task, InEngine]:
     """Fallbacks are left out."""
+    device = precision.device
+    tf32 = [task for task, cost in prices.items() if cost.workload.dtype == "tf32"]
+    in_fp32 = price(tf32, replace(precision, products="fp32"), estimator) if tf32 else {}
     old = device.vendor == "nvidia" and not device.is_modern
     kernels = {}
     for task, cost in prices.items():
@@ -53,24 +58,28 @@ def engine_view(prices: Mapping[Task, Price], device: Device) -> dict[Task, InEn
         shape, dtype = cost.workload.shape, cost.workload.dtype
         kind, matrix = shape.kind, shape.kind in MATRIX_KINDS
         image = isinstance(shape, Conv) and kind == "conv" and shape.channels <= _IMAGE_CHANNELS
-        traits = True, image, _joins(task), old and kind == "depthwise-conv", old and kind == "grouped-conv"
+        depthwise, grouped = old and kind == "depthwise-conv", old and kind == "grouped-conv"
+        traits = True, image, _joins(task), depthwise, grouped, task in in_fp32
         terms = (
             cost.roof.compute * (old and matrix and uses_tensor_cores(device, dtype)),
-            shape.flops / device.matrix_tflops("fp32") / 1e6 * (matrix and dtype == "tf32"),
             _head_flops(shape) * device.sm_count / device.matrix_tflops(dtype) / 1e6,
             (device.target in _JETSONS) * sum(count for _, count in cost.programs),
         )
-        kernels[task] = InEngine(cost.latency_us, cost.roof.floor, traits, terms)
+        kernels[task] = InEngine(cost.latency_us, in_fp32.get(task, cost).latency_us, cost.roof.floor, traits, terms)
     return kernels
 
 
-def in_engine(prices: Mapping[Task, Price], device: Device, constants: Mapping[str, float]) -> dict[Task, Price]:
+def in_engine(
+    prices: Mapping[Task, Price], precision: Precision, estimator: Estimator, constants: Mapping[str, float]
+) -> dict[Task, Price]:
     factors, terms = ([constants[name] for name in names] for names in (FACTORS, TERMS))
     changed = dict(prices)
-    for task, kernel in engine_view(prices, device).items():
+    for task, kernel in engine_view(prices, precision, estimator).items():
         factor = math.exp(sum(value for value, applies in zip(factors, kernel.traits, strict=True) if applies))
         added = sum(value * time for value, time in zip(terms, kernel.terms_us, strict=True))
-        changed[task] = replace(prices[task], latency_us=max(kernel.alone_us * factor, kernel.floor_us) + added)
+        ceiling = kernel.in_fp32_us * math.exp(-constants["tf32"] * kernel.traits[-1])
+        time = max(min(kernel.alone_us, ceiling) * factor, kernel.floor_us)
+        changed[task] = replace(prices[task], latency_us=time + added)
     return changed
 
 

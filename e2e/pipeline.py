@@ -58,7 +58,7 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
     flow, macs = cut.flow, cut.macs
     prices = price(flow, precision, estimator)
     if engine := estimator.engine:
-        prices = in_engine(prices, device, engine["constants"])
+        prices = in_engine(prices, precision, estimator, engine["constants"])
     if constants:
         loads = loads_of(flow, prices)
         prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}

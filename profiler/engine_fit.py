@@ -21,7 +21,7 @@ LEFT_OUT = ("source", "family", "chip")
 TIERS = {"whole-model": ("source",), "kernels": ("source", "chip"), "spec-sheet": ("source", "chip")}
 
 _PULL = 0.002  # of each constant towards no effect, against the mean error
-_SCALES = {"jetson": 4.0, "tf32": 0.2}  # a constant's size at which that pull is as strong as on 1
+_SCALES = {"jetson": 4.0}  # a constant's size at which that pull is as strong as on 1
 _SMOOTH = 0.05  # the error below which the loss is quadratic
 _COPY_BYTES_PER_US = 5e3  # only a scale: the rate is fitted
 
@@ -32,7 +32,7 @@ class Timed(NamedTuple):
     device: Device
     measured_us: float
     kernels: Sequence[InEngine]
-    unknown_us: Sequence[float]  # each kernel's time alone if its chip were new to the predictor
+    unknown: Sequence[InEngine]  # the same if their chip were new to the predictor
     rest_us: float  # gaps and fallbacks
     copied_bytes: int  # from the host, within the measured time. The fit allows for them, and no estimate does.
 
@@ -48,15 +48,15 @@ class EngineFit:
         # Kernels of one row that are alike in all respects are counted, not repeated.
         table, self._count = np.unique(
             [
-                (i, kernel.alone_us, unknown, kernel.floor_us, *kernel.traits)
+                (i, kernel.floor_us, *kernel[:2], *unknown[:2], *kernel.traits)
                 for i, row in enumerate(rows)
-                for kernel, unknown in zip(row.kernels, row.unknown_us, strict=True)
+                for kernel, unknown in zip(row.kernels, row.unknown, strict=True)
             ],
             axis=0,
             return_counts=True,
         )
-        self._row, self._traits = table[:, 0].astype(np.intp), table[:, 4:]
-        self._alone, self._unknown, self._floor = table[:, 1:4].T
+        self._row, self._floor, self._traits = table[:, 0].astype(np.intp), table[:, 1], table[:, 6:]
+        self._known, self._unknown = table[:, 2:4], table[:, 4:6]
         terms = [np.sum([kernel.terms_us for kernel in row.kernels], axis=0) for row in rows]
         self._terms = np.column_stack([terms, [row.copied_bytes / _COPY_BYTES_PER_US for row in rows]])
         self._rest = np.array([row.rest_us for row in rows])
@@ -71,16 +71,24 @@ class EngineFit:
 
         def loss(scaled: Vector) -> tuple[float, Vector]:
             factors, terms = np.split(scaled * self._scales, [len(FACTORS)])
-            kernels = self._alone * np.exp(self._traits @ factors) * self._count
+            kernels, traits = self._kernels_us(self._known, factors)
+            kernels *= self._count
             errors = (np.bincount(self._row, kernels) + self._rest + self._terms @ terms) / self.measured - 1
             slopes = weights * errors / np.hypot(errors, _SMOOTH) / self.measured
-            gradient = np.concatenate([(slopes[self._row] * kernels) @ self._traits, slopes @ self._terms])
+            gradient = np.concatenate([(slopes[self._row] * kernels) @ traits, slopes @ self._terms])
             pull = _PULL * scaled @ scaled
             return weights @ np.hypot(errors, _SMOOTH) + pull, gradient * self._scales + 2 * _PULL * scaled
 
         bounds = [(None, None)] * len(FACTORS) + [(0, None)] * self._terms.shape[1]
         best: Vector = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x
         return np.asarray(np.round(best * self._scales, 3))
+
+    def _kernels_us(self, times: Vector, factors: Vector) -> tuple[Vector, Vector]:
+        """Each kernel's time, and the traits whose factors are in it: one that runs in fp32 loses that of tf32."""
+        (alone, in_fp32), traits = times.T, self._traits.copy()
+        falls_back = in_fp32 < alone * np.exp(factors[-1] * traits[:, -1])
+        traits[falls_back, -1] = 0
+        return np.where(falls_back, in_fp32, alone) * np.exp(traits @ factors), traits
 
     def constants(self, used: Mask) -> dict[str, float]:
         """As a card holds them."""
@@ -89,7 +97,7 @@ class EngineFit:
     def estimates_us(self, constants: Vector, *, unknown: bool = False) -> Vector:
         """What a user would be told."""
         factors, terms = np.split(constants[:-1], [len(FACTORS)])
-        kernels = np.maximum((self._unknown if unknown else self._alone) * np.exp(self._traits @ factors), self._floor)
+        kernels = np.maximum(self._kernels_us(self._unknown if unknown else self._known, factors)[0], self._floor)
         return np.asarray(np.bincount(self._row, kernels * self._count) + self._rest + self._terms[:, :-1] @ terms)
 
     def _left_out_us(self, *by: str, unknown: bool = False) -> Vector:

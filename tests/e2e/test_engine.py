@@ -1,5 +1,6 @@
 """Which kernels each constant of an engine applies to."""
 
+import functools
 import math
 
 import pytest
@@ -11,6 +12,7 @@ from cdmpp.e2e.precision import choose_precision
 from cdmpp.e2e.price import price
 from cdmpp.zoo.finding import find_device
 from helpers import graph_of, model
+from networks import mlp
 
 
 def conv(channels, groups=1):
@@ -26,7 +28,7 @@ ATTENTION = model("g (float[1,4,128,64] q) => (float[] y) { y = Attention(q, q, 
 def prices_of(proto, name, dtype):
     precision = choose_precision(dtype, device := find_device(name), "vendor")
     flow = Cutter(graph_of(proto)).cut(precision.storage, "vendor", 0).flow
-    return price(flow, precision, choose_estimator(device)), device
+    return price(flow, precision, estimator := choose_estimator(device)), precision, estimator
 
 
 @pytest.mark.parametrize(
@@ -53,13 +55,20 @@ def test_each_constant_names_its_kernels(proto, device, dtype, expected):
     assert applied == expected | {"all"}
 
 
+def time_of(case, **constants):
+    (cost,) = in_engine(*case, dict.fromkeys((*FACTORS, *TERMS), 0) | constants).values()
+    return cost.latency_us
+
+
+def test_tf32_takes_its_factor_until_fp32_is_quicker():
+    tf32, fp32 = (prices_of(mlp((4096, 4096)), "a100", dtype) for dtype in ("tf32", "fp32"))
+    assert time_of(tf32, tf32=math.log(2)) == pytest.approx(2 * time_of(tf32))
+    assert time_of(tf32, tf32=9, all=1) == pytest.approx(time_of(fp32, tf32=9, all=1))
+
+
 def test_factors_multiply_terms_add_and_the_floor_holds():
-    prices, device = prices_of(conv(3), "jetson-nano", "fp16")
-    (alone,), nothing = prices.values(), dict.fromkeys((*FACTORS, *TERMS), 0)
-
-    def time(**constants):
-        return next(iter(in_engine(prices, device, nothing | constants).values())).latency_us
-
+    case = prices_of(conv(3), "jetson-nano", "fp16")
+    (alone,), time = case[0].values(), functools.partial(time_of, case)
     assert time() == alone.latency_us
     assert time(all=math.log(2), image=math.log(3), joined=9, jetson=5) == pytest.approx(6 * alone.latency_us + 5)
     assert time(all=-9) == alone.roof.floor

@@ -19,11 +19,11 @@ def rows(source, device, slowdown=1.0):
     for i in range(1, 21):
         times = {"all": 100.0 * i, "image": 50.0 * (21 - i)}
         kernels = [
-            InEngine(time, 0, tuple(x in ("all", trait) for x in FACTORS), (0,) * len(TERMS))
+            InEngine(time, time, 0, tuple(x in ("all", trait) for x in FACTORS), (0,) * len(TERMS))
             for trait, time in times.items()
         ]
         measured = slowdown * (times["all"] + 2 * times["image"] + 30)
-        yield Timed(source, f"family{i % 2}", find_device(device), measured, kernels, [*times.values()], 30, 0)
+        yield Timed(source, f"family{i % 2}", find_device(device), measured, kernels, kernels, 30, 0)
 
 
 def test_the_constants_are_found_and_the_others_left_alone():
@@ -48,6 +48,7 @@ def test_a_source_is_not_inside_an_interval_of_its_own_making():
 def test_the_benchmarks_score_what_a_user_is_told(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     some, graphs = shared_rows("data/models/latencies.csv")[::45], SHARED / "data/models/graphs"
+    some += [row for row in shared_rows("data/models/latencies.csv") if row["dtype"] == "tf32"][::7]
     columns = ("source", "file", "batch", "seq", "dtype", "device", "latency_ms")
     table = tmp_path / "latencies.csv"
     table.write_text("\n".join(map(",".join, [columns, *([row[x] for x in columns] for row in some)])))
