@@ -24,7 +24,7 @@ FACTORS = {
     "joined": "Passes over a concatenation, whose parts an engine first copies together",
     "old-depthwise": "Depthwise convolutions before Ampere, for which engines had no tuned kernels",
     "old-grouped": "Grouped convolutions before Ampere, which engines run group by group",
-    "tf32": "tf32 products, whose kernels engines fuse and tune less; but never slower than in fp32, which they try too",
+    "tf32": "tf32 products, which engines fuse and tune less, but at most to their time in fp32, which engines try too",
 }
 # Each is a multiple of a time that is added.
 TERMS = {

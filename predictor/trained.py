@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
 from cdmpp import zoo
 from cdmpp.errors import DataError
@@ -47,15 +48,7 @@ class Predictor:
         return tuple(self.card["runtimes"])
 
     def predict(self, inputs: Inputs) -> Prediction:
-        columns = {node.name: node.shape[-1] for node in self._session.get_inputs()}
-        parts = []
-        for chunk in inputs.chunks():
-            arrays = {name: getattr(chunk, name) for name in INPUT_NAMES if name in columns}
-            for name in arrays.keys() & {"task", "device"}:
-                if missing := columns[name] - arrays[name].shape[1]:
-                    arrays[name] = np.hstack([arrays[name], np.zeros((len(chunk), missing), np.float32)])
-            parts += self._session.run([inputs.runtime], arrays)
-        return inputs.prediction(np.concatenate(parts, dtype=np.float64))
+        return inputs.prediction(run_network(self._session, inputs))
 
     def measured(self, device: Device, runtime: str) -> dict[str, dict[str, int]]:
         """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""
@@ -74,6 +67,19 @@ class Predictor:
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         return onnxruntime.InferenceSession(self.network, options, providers=["CPUExecutionProvider"])
+
+
+def run_network(session: Any, inputs: Inputs) -> NDArray[np.float64]:
+    """The heads share the network's inputs, so one with fewer columns than the widest is padded."""
+    columns = {node.name: node.shape[-1] for node in session.get_inputs()}
+    parts = []
+    for chunk in inputs.chunks():
+        arrays = {name: getattr(chunk, name) for name in INPUT_NAMES if name in columns}
+        for name in arrays.keys() & {"task", "device"}:
+            if missing := columns[name] - arrays[name].shape[1]:
+                arrays[name] = np.hstack([arrays[name], np.zeros((len(chunk), missing), np.float32)])
+        parts += session.run([inputs.runtime], arrays)
+    return np.concatenate(parts, dtype=np.float64)
 
 
 @functools.cache

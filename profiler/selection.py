@@ -33,15 +33,20 @@ def usable(rows: Iterable[Measurement]) -> tuple[list[Measurement], Counter[str]
     kept, dropped = [], Counter[str]()
     rows = iter(rows)
     while chunk := list(islice(rows, _CHUNK)):
-        reasons = {row.id: unfit(row) for row in chunk}
-        for device, own in grouped((row for row in chunk if not reasons[row.id]), lambda row: row.device).items():
-            for row, roof in zip(own, rooflines(list(map(workload_of, own)), device), strict=True):
-                launch = _MOST_LAUNCH_US if source_named(row.source).includes_launch else 0
-                if row.latency_us - launch > _FALLBACK_RATIO * roof.base:
-                    reasons[row.id] = f"over {_FALLBACK_RATIO} times the roofline, as on a library's fallback path"
-        kept += [row for row in chunk if not reasons[row.id]]
-        dropped.update(reason for row in chunk if (reason := reasons[row.id]))
+        reasons = _reasons(chunk)
+        kept += [row for row, reason in zip(chunk, reasons, strict=True) if not reason]
+        dropped.update(filter(None, reasons))
     return kept, dropped
+
+
+def _reasons(rows: Sequence[Measurement]) -> list[str | None]:
+    reasons = list(map(unfit, rows))
+    for device, places in grouped((i for i, x in enumerate(reasons) if not x), lambda i: rows[i].device).items():
+        for i, roof in zip(places, rooflines([workload_of(rows[i]) for i in places], device), strict=True):
+            launch = _MOST_LAUNCH_US if source_named(rows[i].source).includes_launch else 0
+            if rows[i].latency_us - launch > _FALLBACK_RATIO * roof.base:
+                reasons[i] = f"over {_FALLBACK_RATIO} times the roofline, as on a library's fallback path"
+    return reasons
 
 
 def select_kernels(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurement]:

@@ -41,7 +41,7 @@ def explanation_report(result: Estimate) -> Report:
 
 
 def _sections(program: ExplainedProgram) -> Iterator[Section]:
-    time = f"{format_number(program.latency_us)} us" + f" x {program.runs}" * (program.runs > 1)
+    time = f"{format_number(program.latency_us)} us alone" + f" x {program.runs}" * (program.runs > 1)
     yield Section(f"Loop nest of {program.kernel} ({time}): {_SCHEDULES[program.schedule]}", lines=program.loop_nest)
     for first in range(0, len(program.compact_ast), _LEAVES_ABREAST):
         leaves = [{"position": x.position, **x.features} for x in program.compact_ast[first : first + _LEAVES_ABREAST]]

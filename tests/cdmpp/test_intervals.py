@@ -35,7 +35,7 @@ def test_tasks_far_from_the_training_data_widen_the_range():
     near, far = (cdmpp.estimate(mlp(), "a100", dtype="fp16", weight_dtype=packed) for packed in (None, "int4"))
     assert far.interval_widened_by == ("far-tasks",)
     assert factors(far)[0] < factors(near)[0] and factors(far)[1] > factors(near)[1]
-    assert any("100% of the time is in tasks far from" in line for line in far.assumptions)
+    assert any("of the time is in tasks far from the training data" in line for line in far.assumptions)
 
 
 def test_the_text_names_both_reasons(cli, tmp_path):

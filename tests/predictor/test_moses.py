@@ -11,9 +11,8 @@ from timings import quiet, schedule_records
 
 from cdmpp.predictor.adapt import Recipe, Steadiness, _domain_loss, adapt, transferable
 from cdmpp.predictor.fit import predicted
-from cdmpp.predictor.inputs import INPUT_NAMES
 from cdmpp.predictor.settings import METHODS
-from cdmpp.predictor.trained import shipped_predictor
+from cdmpp.predictor.trained import run_network, shipped_predictor
 from cdmpp.predictor.weights import read_members, with_members
 from cdmpp.profiler.dataset import schedule_dataset
 
@@ -43,7 +42,7 @@ def test_the_weights_that_are_read_predict_as_the_file_does(members, target):
 def test_the_file_that_is_written_predicts_as_the_adapted_networks_do(members, target):
     adapted = [adapt(x, target, target.inputs, Recipe("finetune", most_steps=3), 0) for x in members]
     session = onnxruntime.InferenceSession(with_members(shipped_predictor(), adapted))
-    (outputs,) = session.run(None, {name: getattr(target.inputs, name) for name in INPUT_NAMES})
+    outputs = run_network(session, target.inputs)
     np.testing.assert_allclose(target.inputs.prediction(outputs), predicted(adapted, target.inputs), rtol=1e-3)
 
 

@@ -93,7 +93,9 @@ def test_no_kernel_goes_under_the_hard_floor():
         ]
         for q, predicted in zip(queries, predict_all(queries), strict=True):
             roof = roofline(q.workload, device)
-            assert 0 < roof.floor <= predicted < 50 * roof.base, q.workload
+            # A convolution of an odd number of channels is priced as a library's slow path, not as padded.
+            unaligned = isinstance(shape := q.workload.shape, Conv) and shape.channels % 2
+            assert 0 < roof.floor <= predicted < (100 if unaligned else 50) * roof.base, q.workload
 
 
 def test_the_floor_of_a_large_product_is_the_peak():

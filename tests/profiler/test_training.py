@@ -12,9 +12,9 @@ from timings import SHAPES, SMALL, kernel_rows, quiet, schedule_records, schedul
 import cdmpp
 from cdmpp.errors import DataError
 from cdmpp.predictor.export import to_onnx
-from cdmpp.predictor.fit import as_measured, fit
-from cdmpp.predictor.inputs import INPUT_NAMES
+from cdmpp.predictor.fit import as_measured, fit, predicted
 from cdmpp.predictor.settings import LABELS, Settings
+from cdmpp.predictor.trained import run_network
 from cdmpp.predictor.workload import Attention, MatMul
 from cdmpp.profiler.dataset import kernel_dataset
 from cdmpp.profiler.identity import kernel_identity
@@ -85,7 +85,9 @@ def test_a_harness_overhead_is_learned_and_kept_out_of_the_prediction():
     samples = kernel_dataset(rows, quiet).samples
     fitted = fit([samples], Settings(epochs=120, batch=64, width=16, hidden=32, learning_rate=0.02), seed=0)
     assert np.median(abs(as_measured([fitted], samples).latency_us / samples.latency_us - 1)) < 0.05
-    assert np.median(np.exp(fitted.outputs(samples.inputs)[len(SHAPES) :, 0])) == pytest.approx(2, rel=0.1)
+    bare, with_overhead = np.split(samples.latency_us, 2)
+    short, ours = with_overhead > 2 * bare, predicted([fitted.network], samples.inputs).latency_us[len(SHAPES) :]
+    assert np.median((ours / bare)[short]) == pytest.approx(1, rel=0.1)
 
 
 @pytest.mark.parametrize("label", LABELS)
@@ -124,9 +126,7 @@ def test_the_exported_network_equals_the_trained_one_and_the_seed_matters(label)
     session = onnxruntime.InferenceSession(to_onnx([member.network for member in members]))
     for inputs in (samples.inputs for samples in training):
         first, second = (member.outputs(inputs) for member in members)
-        arrays = {name: getattr(inputs, name) for name in INPUT_NAMES}
-        arrays["task"] = np.pad(inputs.task, [(0, 0), (0, training[1].inputs.task.shape[1] - inputs.task.shape[1])])
-        ratio, margin = session.run([inputs.runtime], arrays)[0].T
+        ratio, margin = run_network(session, inputs).T
         np.testing.assert_allclose(ratio, (first + second)[:, 0] / 2, atol=1e-4)
         # Of two values, the mean plus the standard deviation is the larger.
         cautious = np.maximum(*(outputs[:, 0] + outputs[:, 1].clip(min=0) for outputs in (first, second)))
