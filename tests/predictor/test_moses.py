@@ -7,14 +7,15 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from timings import quiet, schedule_records
+from timings import kernel_rows, quiet, schedule_records
 
 from cdmpp.predictor.adapt import Recipe, Steadiness, _domain_loss, adapt, transferable
 from cdmpp.predictor.fit import predicted
+from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.settings import METHODS
 from cdmpp.predictor.trained import run_network, shipped_predictor
 from cdmpp.predictor.weights import read_members, with_members
-from cdmpp.profiler.dataset import schedule_dataset
+from cdmpp.profiler.dataset import kernel_dataset, schedule_dataset
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,17 @@ def test_each_method_learns_a_slower_device_and_leaves_the_start_alone(members, 
     network = adapt(members[0], known, target.inputs, Recipe(method), 0)
     assert error(network, unseen) < 0.15 < 0.5 < error(members[0], unseen)
     assert torch.equal(flat(members[0]), before)
+
+
+def test_the_head_for_libraries_is_read_adapted_and_written():
+    rows = kernel_dataset(kernel_rows("mine", "rtx-5090", overhead=10), quiet).samples
+    slow, shipped = Samples.of(rows.inputs, 2 * rows.latency_us), shipped_predictor()
+    starts, known = read_members(shipped, slow), np.arange(len(slow)) % 4 > 0
+    np.testing.assert_allclose(predicted(starts, slow.inputs), shipped.predict(slow.inputs), rtol=1e-3)
+    adapted = [adapt(start, slow.take(known), slow.inputs, Recipe(), 0) for start in starts]
+    assert error(adapted[0], slow.take(~known)) < 0.15 < 0.5 < error(starts[0], slow.take(~known))
+    outputs = run_network(onnxruntime.InferenceSession(with_members(shipped, adapted)), slow.inputs)
+    np.testing.assert_allclose(slow.inputs.prediction(outputs), predicted(adapted, slow.inputs), rtol=1e-3)
 
 
 def test_the_ticket_is_the_weights_with_the_largest_product_with_their_gradient():
