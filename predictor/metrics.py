@@ -13,7 +13,7 @@ def error_summary(predicted: ArrayLike, measured: ArrayLike) -> dict[str, float]
     error = np.asarray(predicted) / np.asarray(measured) - 1
     return {
         "records": error.size,
-        "mape": round(float(np.abs(error).mean()), 4),
+        "mape": round(float(np.abs(error).mean()), 6),
         "median_ape": round(float(np.median(np.abs(error))), 4),
         "within_10": round(float((np.abs(error) <= 0.1).mean()), 4),
         "within_20": round(float((np.abs(error) <= 0.2).mean()), 4),

@@ -41,7 +41,9 @@ def source_named(name: str) -> Source:
 def has_overhead(row: Measurement) -> bool:
     """Whether the time holds more than the kernel: the launch, or vLLM's write to its KV cache."""
     writes_cache = row.source == "aiconfigurator" and isinstance(row.shape, Attention) and row.shape.causal
-    return writes_cache or source_named(row.source).includes_launch
+    # MIOpen's times on these chips start at 12 us, and on the others at 2 to 4.
+    high_floor = row.source == "miopen" and row.device.target in ("gfx942", "gfx1030")
+    return writes_cache or high_floor or source_named(row.source).includes_launch
 
 
 def operand_sets(row: Measurement) -> int:

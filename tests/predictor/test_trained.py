@@ -65,6 +65,11 @@ def test_a_target_that_was_never_measured_gets_what_holds_on_all():
     assert times == pytest.approx(times[0], rel=1e-5)
 
 
+@pytest.mark.parametrize("device", ["a100", "h100", "t4", "mi210", "mi300x"])
+def test_no_harness_floor_reaches_a_tiny_kernel(device):
+    assert predict(query(MatMul(1, 64, 64, 64), device)) < 8
+
+
 def test_a_prediction_does_not_depend_on_its_companions():
     together = predict_all([query(PRODUCT), query(Attention(1, 8, 8, 64, 64, 64, 64))])
     assert together[0] == pytest.approx(predict(query(PRODUCT)), rel=1e-5)

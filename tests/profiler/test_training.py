@@ -90,6 +90,12 @@ def test_a_harness_overhead_is_learned_and_kept_out_of_the_prediction():
     assert np.median((ours / bare)[short]) == pytest.approx(1, rel=0.1)
 
 
+def test_a_floor_that_a_source_has_on_one_chip_alone_counts_as_overhead():
+    rows = [kernel_rows("miopen", device, overhead=12, shapes=SHAPES[:1])[0] for device in ("mi300x", "mi210")]
+    high, usual = kernel_dataset(rows, quiet).samples.overhead_limit_us
+    assert high > 12 and usual == 0
+
+
 @pytest.mark.parametrize("label", LABELS)
 def test_every_label_transform_learns_the_latencies(label):
     samples = schedules_of("t4").samples
