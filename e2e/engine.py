@@ -15,12 +15,11 @@ from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.price import Price, price
 from cdmpp.e2e.task import Task, per_task
 from cdmpp.predictor.roofline import uses_tensor_cores
-from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, Shape
+from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Shape
 
 # Each is the logarithm of a factor on the kernels that it names. The last has a ceiling, so its place matters.
 FACTORS = {
     "all": "Every kernel: an engine tunes its choice of kernels, and pays for cold caches",
-    "image": "Convolutions of up to four channels, before which an engine pads the image and changes its layout",
     "joined": "Passes over a concatenation, whose parts an engine first copies together",
     "old-depthwise": "Depthwise convolutions before Ampere, for which engines had no tuned kernels",
     "old-grouped": "Grouped convolutions before Ampere, which engines run group by group",
@@ -33,7 +32,6 @@ TERMS = {
     "jetson": "A microsecond, for each launch by a Jetson's slow host",
 }
 _JETSONS = ("sm_53", "sm_62", "sm_72", "sm_87")
-_IMAGE_CHANNELS = 4
 _UNSPLIT_TOKENS = 512
 
 
@@ -57,9 +55,8 @@ def engine_view(prices: Mapping[Task, Price], precision: Precision, estimator: E
             continue
         shape, dtype = cost.workload.shape, cost.workload.dtype
         kind, matrix = shape.kind, shape.kind in MATRIX_KINDS
-        image = isinstance(shape, Conv) and kind == "conv" and shape.channels <= _IMAGE_CHANNELS
         depthwise, grouped = old and kind == "depthwise-conv", old and kind == "grouped-conv"
-        traits = True, image, _joins(task), depthwise, grouped, task in in_fp32
+        traits = True, _joins(task), depthwise, grouped, task in in_fp32
         terms = (
             cost.roof.compute * (old and matrix and uses_tensor_cores(device, dtype)),
             _head_flops(shape) * device.sm_count / device.matrix_tflops(dtype) / 1e6,

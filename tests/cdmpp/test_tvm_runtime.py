@@ -84,8 +84,7 @@ def test_explain_shows_the_loop_nest_and_the_compact_ast(cli, cli_json, runtime)
     command = *RESNET, "--runtime", runtime, "--explain"
     data = cli_json(*command, "stem.bn")
     (program,) = data["explanation"]
-    constants = shipped_predictor().card["engine"]["constants"]
-    in_engine = math.exp(constants["all"] + constants["image"]) if runtime == "vendor" else 1
+    in_engine = math.exp(shipped_predictor().card["engine"]["constants"]["all"]) if runtime == "vendor" else 1
     assert program["kernel"] == "conv_0"
     assert program["latency_us"] * in_engine == pytest.approx(data["kernels"][0]["latency_us"], rel=1e-4)
     assert sum("leaf" in line for line in program["loop_nest"]) == len(program["compact_ast"])

@@ -35,7 +35,6 @@ def prices_of(proto, name, dtype):
     ("proto", "device", "dtype", "expected"),
     [
         (conv(64), "a100", "fp16", set()),
-        (conv(3), "a100", "fp16", {"image"}),
         (conv(64, 64), "a100", "fp16", set()),
         (conv(64, 64), "t4", "fp16", {"old-depthwise"}),
         (conv(64, 4), "t4", "fp32", {"old-grouped"}),
@@ -67,8 +66,8 @@ def test_tf32_takes_its_factor_until_fp32_is_quicker():
 
 
 def test_factors_multiply_terms_add_and_the_floor_holds():
-    case = prices_of(conv(3), "jetson-nano", "fp16")
+    case = prices_of(JOINED, "jetson-nano", "fp16")
     (alone,), time = case[0].values(), functools.partial(time_of, case)
     assert time() == alone.latency_us
-    assert time(all=math.log(2), image=math.log(3), joined=9, jetson=5) == pytest.approx(6 * alone.latency_us + 5)
+    assert time(all=math.log(2), joined=math.log(3), tf32=9, jetson=5) == pytest.approx(6 * alone.latency_us + 5)
     assert time(all=-9) == alone.roof.floor

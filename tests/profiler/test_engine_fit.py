@@ -15,20 +15,20 @@ from helpers import ROOT, SHARED, needs_shared, shared_rows
 
 
 def rows(source, device, slowdown=1.0):
-    """An image's convolution takes twice its time alone."""
+    """A pass over a concatenation takes twice its time alone."""
     for i in range(1, 21):
-        times = {"all": 100.0 * i, "image": 50.0 * (21 - i)}
+        times = {"all": 100.0 * i, "joined": 50.0 * (21 - i)}
         kernels = [
             InEngine(time, time, 0, tuple(x in ("all", trait) for x in FACTORS), (0,) * len(TERMS))
             for trait, time in times.items()
         ]
-        measured = slowdown * (times["all"] + 2 * times["image"] + 30)
+        measured = slowdown * (times["all"] + 2 * times["joined"] + 30)
         yield Timed(source, f"family{i % 2}", find_device(device), measured, kernels, kernels, 30, 0)
 
 
 def test_the_constants_are_found_and_the_others_left_alone():
     constants = EngineFit([*rows("a", "t4"), *rows("b", "a100")]).card_entry()["constants"]
-    assert constants == pytest.approx(dict.fromkeys(constants, 0) | {"image": math.log(2)}, abs=0.01)
+    assert constants == pytest.approx(dict.fromkeys(constants, 0) | {"joined": math.log(2)}, abs=0.01)
 
 
 @pytest.mark.parametrize("by", ["source", "chip"])
