@@ -21,7 +21,7 @@ from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 
 # `benchmarks/from_timings.py --validate` compares other widths on devices that are no Jetsons.
-PRIOR = Prior(noise=0.15, spreads={"all": 0.5, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.25)
+PRIOR = Prior(noise=0.15, spreads={"all": 0.5, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.12)
 _START_US = {CALL: 20.0, COPY: 0.3}
 _LEAST_INTERVAL = (0.87, 1.15)  # A few times cannot show that the error is any smaller.
 _FEWEST_FOR_INTERVAL = 3
