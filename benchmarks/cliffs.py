@@ -3,16 +3,18 @@
     python benchmarks/cliffs.py
 
 A fall is from any size to any larger one. Alignment explains it if the larger size is a multiple of a higher power of
-two, up to 32; a batch has no such excuse. The exit code is 1 if a target is missed.
+two, up to 32; a batch or an image has no such excuse. The exit code is 1 if a target is missed.
 """
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from math import gcd
 from typing import Any, NamedTuple
 
+import onnx
 from printing import print_table, verdict
 
 import cdmpp
@@ -21,11 +23,12 @@ from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.finding import find_device
 
 MOST_FALL, MOST_RISE = 0.03, 0.01
-DEVICES = ("a100", "h100", "l4", "t4", "v100", "rtx-4090", "mi250", "jetson-agx-orin", "jetson-nano")
+DEVICES = ("a100", "h100", "l4", "t4", "v100", "rtx-4090", "mi250", "mi50", "jetson-agx-orin", "jetson-nano")
 DTYPES = ("fp32", "fp16", "int8")
 NETWORKS = ("resnet50", "mobilenet_v2", "bert_base", "vit_b_16")
 BATCHES = (*range(1, 35), 40, 48, 63, 64, 65, 96, 127, 128, 129, 256)
 LENGTHS = (*range(1, 20), *range(20, 140, 3), 32, 64, 127, 129, *range(144, 513, 16), 255, 257, 383, 385)
+WIDTHS = (*range(8, 256, 8), *range(256, 4097, 256))
 GAINS = (0.5, 0.7, 1, 1.05, 1.2, 1.5, 2, 4)
 
 
@@ -38,6 +41,14 @@ class Sweep(NamedTuple):
 
 def _encoder(width: int, heads: int) -> Any:
     return transformers.bert(transformers.Size(2, width, heads))
+
+
+def _perceptron(width: int) -> onnx.ModelProto:
+    inputs = f"float[batch,4096] x, float[4096,{width}] v, float[{width},4096] w"
+    body = "h = MatMul(x, v)  r = Relu(h)  y = MatMul(r, w)"
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : 20]> g ({inputs}) => (float[] y) {{ {body} }}'
+    )
 
 
 def sweeps() -> Iterator[Sweep]:
@@ -55,7 +66,17 @@ def sweeps() -> Iterator[Sweep]:
     def batches(name: str) -> Sweep:
         return Sweep("batch", name, BATCHES, lambda n: (name, {"batch": n}))
 
+    def pictures(batch: int, side: int) -> tuple[Any, dict[str, Any]]:
+        return "zoo:resnet18", {"shapes": {"image": (batch, 3, side, side)}}
+
+    def layers(width: int, batch: int) -> tuple[Any, dict[str, Any]]:
+        return _perceptron(width), {"batch": batch}
+
     yield from (batches(f"zoo:{name}") for name in NETWORKS)
+    yield Sweep("batch", "ResNet-18 of 32x32", BATCHES, lambda n: pictures(n, 32))
+    yield from (Sweep("batch", f"MLP of {width}", BATCHES, partial(layers, width)) for width in (256, 4096))
+    yield Sweep("image size", "ResNet-18", (*range(32, 320, 16), 225, 299), partial(pictures, 1))
+    yield from (Sweep("width", f"MLP x {batch}", WIDTHS, partial(layers, batch=batch)) for batch in (1, 64))
     for batch in (1, 16):
         yield from (*of("zoo:bert_base", batch), *of("zoo:gpt2", batch), *widths(batch))
 
@@ -70,7 +91,7 @@ def falls(sweep: Sweep, devices: Sequence[str], dtypes: Sequence[str]) -> Iterat
                 times.setdefault((row.device, row.case.rpartition(" ")[2]), {})[size] = row.latency_ms
     for (device, dtype), own in times.items():
         for small, large in combinations(own, 2):
-            explained = sweep.kind != "batch" and gcd(large, 32) > gcd(small, 32)
+            explained = sweep.kind in ("width", "sequence length") and gcd(large, 32) > gcd(small, 32)
             yield 1 - own[large] / own[small], explained, f"{sweep.title}, {device}, {dtype}, {small} to {large}"
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from cdmpp.predictor.cmd import central_moment_discrepancy
 from cdmpp.predictor.compact_ast import Floats
+from cdmpp.predictor.growth import growing_pairs
 from cdmpp.predictor.inputs import Inputs, Prediction
 from cdmpp.predictor.network import Network, pooled
 from cdmpp.predictor.optimiser import Optimiser
@@ -83,6 +84,10 @@ def fit(
             for samples, rows in zip(training, draws, strict=True):
                 runtime = samples.inputs.runtime
                 loss, codes = batch_loss(network, overheads[runtime], samples.take(rows[step]), settings)
+                if settings.growth_weight and runtime == "vendor":
+                    pairs = growing_pairs(len(samples))
+                    some = random.integers(len(pairs[0]), size=settings.batch // 2)
+                    loss = loss + settings.growth_weight * _fall(network, *(side.take(some) for side in pairs))
                 if settings.cmd_weight and target and target.runtime == runtime:
                     _, others = forward(network, target.take(random.integers(len(target), size=len(codes))))
                     loss = loss + settings.cmd_weight * central_moment_discrepancy(codes, others[0])
@@ -100,8 +105,7 @@ def fit(
 def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:
     """The loss, and the batch's codes."""
     runtime = batch.inputs.runtime
-    weight = settings.growth_weight if runtime == "vendor" else settings.physics_weight
-    twins = [batch.twins] * bool(weight and (batch.speedup != 1).any())
+    twins = [batch.twins] * bool(settings.physics_weight and (batch.speedup != 1).any())
     outputs, codes = forward(network, batch.inputs, *twins)
     log_us = outputs[..., 0] + _tensor(np.log([inputs.base_us for inputs in (batch.inputs, *twins)]))
     timed = log_us[0].exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
@@ -115,8 +119,15 @@ def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Set
         # A twin that is twice as well off in one respect is between one and two times as fast.
         gain, most = log_us[0] - log_us[1], _tensor(batch.speedup).log()
         impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
-        loss = loss + weight * impossible.mean()
+        loss = loss + settings.physics_weight * impossible.mean()
     return loss, codes[0]
+
+
+def _fall(network: Network, smaller: Inputs, larger: Inputs) -> Tensor:
+    """The mean of how much quicker each larger kernel looks, as a logarithm."""
+    outputs = network.head(smaller.runtime)(torch.zeros(network.settings.hidden), *_arrays(smaller, larger))[0]
+    log_us: Tensor = outputs[..., 0] + _tensor(np.log([smaller.base_us, larger.base_us]))
+    return (log_us[0] - log_us[1]).relu().mean()
 
 
 def _percentage(log_error: Tensor) -> Tensor:
@@ -133,16 +144,17 @@ def _tensor(array: NDArray[np.floating]) -> Tensor:
     return torch.from_numpy(array).float()
 
 
+def _arrays(*variants: Inputs) -> list[Tensor]:
+    return [_tensor(np.stack([getattr(v, name) for v in variants])) for name in ("task", "device", "scales")]
+
+
 def forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
-    """The outputs and the codes of each variant. If one has no programs, all read the first's."""
-    arrays = (_tensor(np.stack([getattr(v, name) for v in variants])) for name in ("task", "device", "scales"))
+    """The outputs and the codes of each variant. All read the first's programs."""
     first, shown = variants[0], np.ones(len(variants[0]), bool)
     if network.training:
         # Each source has shapes of its own. Hiding a program now and then stops the network from recognising them.
         shown = torch.rand(len(first)).numpy() >= network.settings.program_dropout[first.runtime]
-    own = variants if all(v.leaves.size for v in variants) else [first]
-    programs = torch.stack([_encode(network, v, shown) for v in own])
-    return network.head(first.runtime)(programs, *arrays)  # type: ignore[no-any-return]
+    return network.head(first.runtime)(_encode(network, first, shown), *_arrays(*variants))  # type: ignore[no-any-return]
 
 
 def _encode(network: Network, inputs: Inputs, visible: NDArray[np.bool]) -> Tensor:

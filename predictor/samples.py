@@ -1,7 +1,6 @@
 """Labelled inputs: what training and evaluation work on."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,11 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.predictor.inputs import Inputs, Rows, taken
-from cdmpp.predictor.workload import Pointwise, Workload
 from cdmpp.zoo.catalogue import Device
 
 _SPEEDUPS = 2 ** np.linspace(-1.5, 1.5, 16)
-_SIZES = ("batch", "channels", "filters", "m", "n", "k", "q_len", "kv_len", "rows", "cols", "elements")
 
 
 @dataclass(frozen=True)
@@ -24,8 +21,8 @@ class Samples:
     # Rows timed by one harness on one device share a launch overhead, which is learned between 0 and this limit.
     harness: NDArray[np.int64]
     overhead_limit_us: NDArray[np.float64]
-    # Each row again, with no label, on a faster or slower device or with more work. The row's time over its twin's
-    # lies between 1 and `speedup`.
+    # Each row again, with no label, on a faster or slower device. The row's time over its twin's lies between 1 and
+    # `speedup`.
     twins: Inputs
     speedup: NDArray[np.float64]
     harnesses: int
@@ -50,20 +47,6 @@ def make_twins(
     speedup, arithmetic = random.choice(_SPEEDUPS, len(devices)), random.random(len(devices)) < 0.5
     twins = inputs_on(list(map(functools.cache(_sped_up), devices, speedup.tolist(), arithmetic.tolist())))
     return replace(twins, leaves=twins.leaves[:, :0].copy()), speedup  # Training reads the originals' programs.
-
-
-def grown(workload: Workload, random: np.random.Generator) -> tuple[Workload, float]:
-    """The kernel with one of its sizes raised, and as well aligned as before; and the most that this can slow it."""
-    shape = workload.shape
-    sizes = ["batch"] if shape.kind == "grouped-conv" else [name for name in _SIZES if hasattr(shape, name)]
-    name = sizes[random.integers(len(sizes))]
-    size = getattr(shape, name)
-    step = math.gcd(size, 32)
-    changes = {name: size + 2 * step * max(1, round(size * random.uniform(0, 0.4) / step))}
-    if shape.kind == "depthwise-conv" and name in ("channels", "filters"):
-        changes = dict.fromkeys(("channels", "filters", "groups"), changes[name])
-    changes |= {"reads": round(shape.reads * changes[name] / size)} if isinstance(shape, Pointwise) else {}
-    return replace(workload, shape=replace(shape, **changes)), 2 * changes[name] / size
 
 
 def _sped_up(device: Device, factor: float, arithmetic: bool) -> Device:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cdmpp.e2e.estimator import reference_queries
 from cdmpp.predictor.inputs import Rows, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
-from cdmpp.predictor.samples import Samples, grown, make_twins
+from cdmpp.predictor.samples import Samples, make_twins
 from cdmpp.profiler.featurise import Progress, featurise
 from cdmpp.profiler.identity import Identity, draw, kernel_identity, schedule_identity
 from cdmpp.profiler.selection import grouped, select_kernels, select_schedules, usable, workload_of
@@ -96,21 +96,20 @@ def load_datasets(
 
 
 def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
-    workloads, random = list(map(workload_of, rows)), np.random.default_rng(0)
-    larger, slowdown = zip(*(grown(workload, random) for workload in workloads), strict=True)
-    cases = list(zip([*workloads, *larger], [row.device for row in rows] * 2, strict=True))
+    workloads = list(map(workload_of, rows))
+    cases = [(workload, row.device) for workload, row in zip(workloads, rows, strict=True)]
     queries = reference_queries(cases, lambda programs: featurise(programs, progress)[0])
-    queries = [query._replace(crowding=operand_sets(row)) for query, row in zip(queries, [*rows] * 2, strict=True)]
+    inputs = library_inputs([x._replace(crowding=operand_sets(row)) for x, row in zip(queries, rows, strict=True)])
     limits = {key: _overhead_limit(members) for key, members in grouped(rows, _harness).items()}
     anchors = np.array([row.device.vendor == "nvidia" and not has_overhead(row) for row in rows])
     samples = Samples(
-        library_inputs(queries[: len(rows)]),
+        inputs,
         latency_us=np.array([row.latency_us for row in rows]),
         weight=_attention(_numbered((_harness(row), row.dtype) for row in rows)) * np.where(anchors, _ANCHORS, 1),
         harness=_numbered(map(_harness, rows)),
         overhead_limit_us=np.array([limits[_harness(row)] for row in rows]),
-        twins=library_inputs(queries[len(rows) :]),
-        speedup=1 / np.array(slowdown),
+        twins=inputs,  # The head's form already keeps a better device from looking slower.
+        speedup=np.ones(len(rows)),
         harnesses=len(limits),
     )
     identities = [kernel_identity(row.shape, row.dtype) for row in rows]

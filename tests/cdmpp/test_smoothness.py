@@ -10,7 +10,7 @@ from cdmpp.zoo import cnns, transformers
 from cdmpp.zoo.finding import find_device
 from networks import mlp
 
-DEVICES = ["a100", "t4", "mi250", "jetson-agx-orin"]
+DEVICES = ["a100", "t4", "rtx-4090", "mi250", "jetson-agx-orin"]
 CNN, ENCODER = cnns.resnet((1, 1, 1, 1), True), transformers.bert(transformers.Size(1, 256, 4))
 
 
@@ -34,8 +34,11 @@ def curves(cases):
         [(CNN, {"batch": n}) for n in (*range(1, 10), 15, 16, 17, 31, 32, 33)],
         [(ENCODER, {"batch": 4, "dims": {"seq": n}}) for n in (1, 2, 7, 8, 15, 16, 17, 63, 64, 65, 127, 128, 129)],
         [(mlp((n,) * 3), {}) for n in range(32, 1100, 32)],
+        [("zoo:resnet18", {"shapes": {"image": (n, 3, 32, 32)}}) for n in (1, 2, 4, 8, 16, 32)],
+        [("zoo:resnet18", {"shapes": {"image": (1, 3, n, n)}}) for n in (32, 64, 96, 128)],
+        [(mlp((4096,) * 3, rows=()), {"batch": n}) for n in (1, 2, 3, 4, 8, 16, 32)],
     ],
-    ids=["batch", "sequence length", "width"],
+    ids=["batch", "sequence length", "width", "batch of small images", "image size", "batch of vectors"],
 )
 def test_latency_does_not_fall_as_the_work_grows(cases):
     assert max(map(largest_fall, curves(cases))) <= 0.03
