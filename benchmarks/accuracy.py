@@ -47,6 +47,7 @@ def headline(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
     a100 = np.array([case.timed.device.name.startswith("a100") for case in cases])
     methods = {f"One {by} left out": fit.left_out_us(by) for by in LEFT_OUT}
     others = {
+        "All three left out": fit.left_out_us(*LEFT_OUT),
         "No fitted constants": fit.estimates_us(np.zeros_like(fit.solve(a100))),
         "Roofline": np.array([case.roofline_us for case in cases]),
     }
@@ -78,7 +79,7 @@ def breakdown(title: str, names: Sequence[str], cases: Sequence[Case], fit: Engi
 
 
 def intervals(fit: EngineFit) -> dict[str, bool]:
-    factors, shares = fit.intervals(np.ones(len(fit.rows), bool)), {x: fit.inside(x).mean() for x in TIERS}
+    factors, shares = fit.intervals(), {x: fit.inside(x).mean() for x in TIERS}
     rows = (
         [x, f"{np.abs(1 / fit.ratios(x) - 1).mean():.1%}", *(f"{end:.2f}" for end in factors[x]), f"{shares[x]:.1%}"]
         for x in TIERS

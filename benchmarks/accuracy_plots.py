@@ -19,7 +19,7 @@ def _against_measured(fit: EngineFit) -> Figure:
     figure = Figure((6.4, 5.6), layout="constrained")
     axes, measured, ours = figure.subplots(), fit.measured / 1e3, fit.left_out_us("source") / 1e3
     ends = np.array([measured.min() / 1.5, measured.max() * 1.5])
-    low, high = fit.intervals(np.ones(len(ours), bool))["whole-model"]
+    low, high = fit.intervals()["whole-model"]
     axes.fill_between(ends, ends * low, ends * high, color="0.88", label="80% interval")
     for source, marker in zip(sorted(set(fit.groups["source"]), key=str.lower), "osD^v<>P" * 9, strict=False):
         rows = fit.groups["source"] == source

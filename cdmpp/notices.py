@@ -28,6 +28,8 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
             f"{', '.join(routines)}: priced as the series of kernels that a library would launch."
             " No such series was measured as a whole."
         )
+    if estimator.runtime == "vendor" and not estimator.engine and not estimator.calibration:
+        yield "This predictor has no constants of an engine, so kernels cost what they do alone."
     if request.streams > 1:
         yield _stream_use(request, run)
     if estimator.runtime == "tvm":
@@ -71,6 +73,12 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             "uncalibrated",
             f"This CPU is uncalibrated under {estimator.runtime}. The estimate rests on another CPU's measurements, and"
             f" its range is assumed. Run `cdmpp calibrate NAME --runtime {estimator.runtime}` on it.",
+        )
+    if (made := estimator.calibration) and not made.setup and made.about.get("basis") != estimator.basis:
+        yield Notice(
+            "stale-calibration",
+            f"{device.name} was calibrated for another version's estimates, so its correction may be off."
+            " Run `cdmpp calibrate --from` again: its device.json lists the times.",
         )
     if estimator.runtime == "onnxruntime":
         unchecked += ["quantised kernels"] * bool(run.widened or WIDTH[run.dtype] == 1)

@@ -107,6 +107,7 @@ class Row:
     too_close_to_call: tuple[str, ...] = ()
     latency_ms: float | None = None
     interval_ms: tuple[float, float] | None = None
+    interval_widened_by: tuple[str, ...] = ()
     throughput_per_s: float | None = None
     ttft_ms: float | None = None
     tpot_ms: float | None = None

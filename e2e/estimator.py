@@ -20,7 +20,7 @@ from cdmpp.e2e.task import Task
 from cdmpp.errors import DataError, DeviceError, Error
 from cdmpp.predictor.compact_ast import CompactAst
 from cdmpp.predictor.inputs import Query, call_inputs, head_of, library_inputs, schedule_inputs
-from cdmpp.predictor.trained import RUNTIMES, Predictor, shipped_for, spec_digest
+from cdmpp.predictor.trained import RUNTIMES, Predictor, is_part, shipped_for, spec_digest
 from cdmpp.predictor.workload import Pointwise, Rows, Shape, Workload, canonical
 from cdmpp.zoo.calibrated import Calibration, read_calibrated
 from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
@@ -71,7 +71,7 @@ class Estimator:
     def evidence(self, device: Device) -> str:
         if self.calibration:
             return "calibrated"
-        if self.engine and self.engine["devices"].get(device.name.lower()) == spec_digest(device):
+        if self.engine and is_part(device, self.engine["devices"].get(device.name.lower())):
             return "whole-model"
         return "kernels" if self.measured(device) else "spec-sheet"
 
@@ -95,12 +95,17 @@ class Estimator:
             return Interval(widest(kernels, engine["interval"][evidence]), kernels, evidence)
         return Interval(tuple(engine["interval"][evidence]), kernels, None if evidence == "whole-model" else evidence)
 
+    @property
+    def basis(self) -> str:
+        """What gives the times that a calibration corrects."""
+        constants = json.dumps(self.engine.get("constants"), sort_keys=True)
+        return _digest([self.predictor.fingerprint, self.runtime, RULES_VERSION, constants])
+
     def fingerprint(self, device: Device) -> str:
-        parts = [self.predictor.fingerprint, self.runtime, RULES_VERSION, spec_digest(device), device.target]
-        parts += [json.dumps(self.engine["constants"], sort_keys=True)] if self.engine else []
+        parts: list[object] = [self.basis, spec_digest(device), device.target]
         parts += [self.database.fingerprint] if self.database else []
         parts += [self.block(device), json.dumps(self.correction, sort_keys=True)] if self.calibration else []
-        return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
+        return _digest(parts)
 
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
         """The programs that run in turn for each part. None where the predictor cannot price it."""
@@ -157,6 +162,10 @@ class Estimator:
         times = self.predictor.predict(schedule_inputs([asts[p] for p in programs], [device] * len(programs)))
         best = int(times.cautious_us.argmin())
         return Scored(programs[best], origin, float(times.latency_us[best]))
+
+
+def _digest(parts: Sequence[object]) -> str:
+    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
 def _passes(workload: Workload) -> list[Workload]:

@@ -86,7 +86,7 @@ def choose_precision(dtype: str | None, device: Device, runtime: str, preferred:
         return Precision(device, "fp32" if dtype == "tf32" else dtype, dtype)
     rest = _half(device)
     if _fastest(dtype, device) == rest:
-        note = f"{dtype} is slower than {rest} on this device, so the engine, which picks the fastest, runs {rest}."
+        note = f"This device's tensor cores have no {dtype}, so the engine, which picks the fastest, runs {rest}."
         return Precision(device, rest, rest, (note,))
     notes = [f"Convolutions and matrix products run in {dtype}, the rest in {rest}."]
     if device.matrix_tflops(dtype) < device.matrix_tflops(rest):

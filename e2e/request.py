@@ -88,7 +88,8 @@ class Request:
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
         if tokens == (None, None) and (sized or not self.network.decodes):
             try:
-                return self._pass(self.sizes)
+                outcome = self._pass(self.sizes)
+                return _unchecked(outcome) if self.network.decodes else outcome
             except OpenSizeError as error:
                 if not cache_inputs(model_inputs(self.network.model)):
                     raise
@@ -98,7 +99,7 @@ class Request:
             check_size(flag, default if count is None else count, 1)
             counts.append(int(count or default))
             notes += [f"{flag} is not given, so it is {default}."] * (count is None)
-        return self._generate(*counts, notes=notes)
+        return _unchecked(self._generate(*counts, notes=notes))
 
     @_without_collector()
     def _pass(self, sizes: Sizes) -> Outcome:
@@ -146,6 +147,12 @@ class Request:
         return Outcome(loaded, _in_turn(phases, memory), Generation(prompt, output, *times, cache_bytes))
 
 
+def _unchecked(outcome: Outcome) -> Outcome:
+    """No decoding is among the whole models that were timed, so all of it counts as far from them."""
+    run = outcome.timeline
+    return replace(outcome, timeline=replace(run, interval=run.interval._replace(far_share=1.0)))
+
+
 def _in_turn(phases: Sequence[tuple[str, Timeline, int]], memory: int) -> Timeline:
     """Each phase runs a number of times. Its kernels are listed once, where they first start."""
     steps, latency, fallback, unmeasured = [], 0.0, 0.0, 0.0
@@ -160,7 +167,6 @@ def _in_turn(phases: Sequence[tuple[str, Timeline, int]], memory: int) -> Timeli
         steps=tuple(steps),
         latency_us=latency,
         critical_path_us=sum(part.critical_path_us * runs for _, part, runs in phases),
-        interval=first.interval._replace(far_share=1.0),  # No generation is among the whole models that were timed.
         macs=sum(part.macs * runs for _, part, runs in phases),
         peak_memory_bytes=memory,
         fallback_share=fallback / latency,

@@ -99,7 +99,8 @@ def uses_tensor_cores(device: Device, dtype: str) -> bool:
     if device.is_modern:
         return dtype != "fp32"
     if device.target.startswith(("sm_", "gfx")):
-        return dtype in _EARLY_TENSOR_CORES.get(device.target, ())
+        gtx = device.target == "sm_75" and peaks.get("fp16", 0) < 2.1 * peaks["fp32"]  # Turing's GTX cards have none.
+        return dtype in _EARLY_TENSOR_CORES.get(device.target, ()) and not gtx
     return dtype != "fp32" and peaks[dtype] > 4.5 * peaks["fp32"]
 
 

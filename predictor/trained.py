@@ -15,7 +15,7 @@ from cdmpp import zoo
 from cdmpp.errors import DataError
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.inputs import INPUT_NAMES, Inputs, Prediction
-from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.catalogue import Device, shipped_device
 
 FORMAT_VERSION = 1
 RUNTIMES = ("vendor", "tvm", "onnxruntime")
@@ -53,7 +53,7 @@ class Predictor:
     def measured(self, device: Device, runtime: str) -> dict[str, dict[str, int]]:
         """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""
         entry = self.card["runtimes"][runtime]["devices"].get(device.name.lower())
-        return dict(entry["rows"]) if entry and entry["spec"] == spec_digest(device) else {}
+        return dict(entry["rows"]) if entry and is_part(device, entry["spec"]) else {}
 
     def interval(self, device: Device, runtime: str) -> tuple[float, float]:
         """The factors that span 80% of the error. A vendor with no measurements gets the widest on record."""
@@ -89,6 +89,12 @@ def shipped_predictor(folder: Path = SHIPPED) -> Predictor:
 
 def shipped_for(device: Device) -> Predictor:
     return shipped_predictor(SHIPPED_FOR_CPUS if device.is_cpu else SHIPPED)
+
+
+@functools.lru_cache(256)
+def is_part(device: Device, digest: str | None) -> bool:
+    """Whether it is what a card knows under its name. The digest leaves the target out, so the catalogue gives that."""
+    return digest == spec_digest(device) and (shipped_device(device.name.lower()) or device).target == device.target
 
 
 @functools.lru_cache(256)

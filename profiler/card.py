@@ -153,7 +153,7 @@ def _kept_text(card: Mapping[str, Any]) -> str:
 def _engine_text(engine: Mapping[str, Any]) -> str:
     values = engine["constants"]
     constants = [[name, f"times {math.exp(values[name]):.2f}", meaning] for name, meaning in FACTORS.items()]
-    constants += [[name, f"plus {values[name]:.2f} of", meaning] for name, meaning in TERMS.items()]
+    constants += [[name, f"plus {values[name]:.2f} times this", meaning] for name, meaning in TERMS.items()]
     errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in engine["errors"].items()]
     ranges = [[evidence, *map(str, factors)] for evidence, factors in engine["interval"].items()]
     return f"""

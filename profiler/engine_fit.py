@@ -62,6 +62,7 @@ class EngineFit:
         self._rest = np.array([row.rest_us for row in rows])
         self._scales = np.array([_SCALES.get(name, 1) for name in (*FACTORS, *TERMS, "copy")])
         self.left_out_us = functools.cache(self._left_out_us)
+        self._without = functools.cache(lambda source: EngineFit([row for row in rows if row.source != source]))
 
     def solve(self, used: Mask) -> Vector:
         """The least percentage error. A source with a hundred times the rows counts ten times as much."""
@@ -113,19 +114,19 @@ class EngineFit:
         """Measured over estimated."""
         return np.asarray(self.measured / self.left_out_us(*TIERS[evidence], unknown=evidence == "spec-sheet"))
 
-    def intervals(self, used: Mask) -> dict[str, tuple[float, float]]:
+    def intervals(self) -> dict[str, tuple[float, float]]:
         """Each holds the one before: less evidence never narrows it."""
         found, (low, high) = {}, (1.0, 1.0)
         for evidence in TIERS:
-            ends = np.quantile(self.ratios(evidence)[used], [0.1, 0.9]).round(3).tolist()
+            ends = np.quantile(self.ratios(evidence), [0.1, 0.9]).round(3).tolist()
             low, high = found[evidence] = min(low, ends[0]), max(high, ends[1])
         return found
 
     def inside(self, evidence: str) -> Mask:
-        """Whether each row lies in the interval that the other sources give."""
+        """Whether each row lies in the interval that the other sources give, from fits to those alone."""
         ratios, inside, sources = self.ratios(evidence), np.zeros(len(self.rows), bool), self.groups["source"]
         for source in np.unique(sources):
-            low, high = self.intervals(sources != source)[evidence]
+            low, high = self._without(source).intervals()[evidence]
             inside |= (sources == source) & (low <= ratios) & (ratios <= high)
         return inside
 
@@ -133,7 +134,7 @@ class EngineFit:
         everyone, vendors = np.ones(len(self.rows), bool), np.array([row.device.vendor for row in self.rows])
         return {
             "constants": self.constants(everyone),
-            "interval": self.intervals(everyone),
+            "interval": self.intervals(),
             # With a single chip, nothing shows how the error carries over to another.
             "vendors": [x for x in np.unique(vendors).tolist() if len(set(self.groups["chip"][vendors == x])) > 1],
             "errors": {by: error_summary(self.left_out_us(by), self.measured) for by in LEFT_OUT},

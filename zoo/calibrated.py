@@ -30,7 +30,7 @@ class Calibration:
     error: Mapping[str, float]  # on held-back tasks, or on whole models left out in turn
     setup: Mapping[str, Any] | None  # this and the host are None if nothing ran here
     host: Mapping[str, Any] | None
-    about: Mapping[str, Any]  # how it was made. No estimate reads it.
+    about: Mapping[str, Any]  # how it was made. No latency depends on it.
 
 
 @dataclass(frozen=True)

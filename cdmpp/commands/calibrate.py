@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cdmpp.profiler.calibrating.from_timings import Row
 
 _WITH_TIMINGS = ("name", "timings", "base", "runtime", "out", "format_name")
+_WORSE = 0.02  # of MAPE: a calibration that adds more is worth a warning
 _FAR_OFF = 5  # times the base device's estimate, or that share of it
 _STOPS = {"time": "the time was spent", "steady": "more measuring no longer moved the predictions"}
 
@@ -139,6 +140,9 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
         if not 1 / _FAR_OFF < (ratio := timing.latency_us / before_us) < _FAR_OFF:
             times = f"{format_number(ratio)} times the estimate for {base.name}"
             warn(f"Line {timing.line} is {times}. Check its unit and its batch.")
+    before = sum(abs(row.before_us / row.timing.latency_us - 1) for row in rows) / len(rows)
+    if len(rows) > 1 and calibration.error["mape"] > before + _WORSE:
+        warn(f"These times predict each other worse than {base.name} does. Add more of them, or keep to {base.name}.")
     return device, estimator.runtime, saved, rows
 
 

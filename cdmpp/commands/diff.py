@@ -35,6 +35,7 @@ _SIDE_FIELDS = (
     "inputs",
     "latency_ms",
     "interval_ms",
+    "interval_widened_by",
     "macs",
     "peak_memory_bytes",
     "fits",

@@ -164,6 +164,7 @@ def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
     return {
         **{name: getattr(result, name) for name in _CSV_FIELDS},
         **dict(zip(("interval_low_ms", "interval_high_ms"), result.interval_ms, strict=True)),
+        "interval_widened_by": " ".join(result.interval_widened_by),
         **{name: getattr(result, name) for name in _CSV_TOTALS + _CSV_TOKENS},
         "inputs": json.dumps(result.inputs),
         "kernel": kernel.name,

@@ -17,7 +17,7 @@ from cdmpp.zoo.catalogue import Device
 
 _SHARED_FIELDS = (
     *("runtime", "dtype", "batch", "latency_ms", "interval_ms", "throughput_per_s", "ttft_ms", "tpot_ms"),
-    *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "warnings"),
+    *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "warnings", "interval_widened_by"),
 )
 _OUT_OF_REACH = 1e3  # the load of a batch that the model cannot take
 

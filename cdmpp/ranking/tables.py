@@ -151,6 +151,7 @@ def _record(row: Row) -> dict[str, object]:
     codes = " ".join(notice.code for notice in row.warnings)
     return record | {
         "dims": json.dumps(row.dims, default=int),
+        "interval_widened_by": " ".join(row.interval_widened_by),
         "too_close_to_call": " ".join(row.too_close_to_call),
         "warnings": codes,
     }

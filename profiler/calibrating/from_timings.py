@@ -69,6 +69,7 @@ def calibrate_from(
         error=error_summary(fit.left_out_us, measured),
         setup=None,
         host=None,
-        about={"base": base.name, "timings": rows, "calibrated_at": datetime.now(UTC).isoformat(timespec="seconds")},
+        about={"base": base.name, "basis": estimator.basis, "timings": rows}
+        | {"calibrated_at": datetime.now(UTC).isoformat(timespec="seconds")},
     )
     return calibration, list(map(Row, timings, before, fit.left_out_us.tolist()))

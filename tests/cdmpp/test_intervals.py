@@ -1,5 +1,7 @@
 """The 80% range, and what widens it."""
 
+import csv
+import json
 from dataclasses import replace
 
 import pytest
@@ -43,6 +45,22 @@ def test_the_text_names_both_reasons(cli, tmp_path):
     text = " ".join(cli("estimate", path, "--device", "rtx-4090", "--weight-dtype", "int4").stdout.split())
     assert "widened for a device known only from its spec sheet and tasks far from the training data" in text
     assert "widened" not in cli("estimate", path, "--device", "a100").stdout
+
+
+def test_one_step_of_a_decoder_is_as_unchecked_as_a_whole_request(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
+    (config := tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024, **sizes}))
+    step, request = (cdmpp.estimate(config, "a100", dims=dims) for dims in ({"seq": 1, "past": 64}, {}))
+    assert step.interval_widened_by == ("far-tasks",) and factors(step) == pytest.approx(factors(request), 1e-3)
+
+
+def test_rankings_diffs_and_csv_give_the_reasons_too(cli, cli_json, tmp_path):
+    path, device = save(mlp(), tmp_path / "mlp.onnx"), ("--device", "rtx-4090")
+    sides = cli_json("rank", path, *device)["rows"][0], cli_json("diff", path, path, *device)["new"]
+    assert [side["interval_widened_by"] for side in sides] == [["spec-sheet"]] * 2
+    for command in ("estimate", "rank"):
+        rows = csv.DictReader(cli(command, path, *device, "--format", "csv").stdout.splitlines())
+        assert next(rows)["interval_widened_by"] == "spec-sheet"
 
 
 def test_far_tasks_widen_by_their_share_and_never_narrow():

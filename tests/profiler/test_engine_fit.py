@@ -41,7 +41,7 @@ def test_a_row_is_scored_by_a_fit_that_never_saw_its_group(by):
 def test_a_source_is_not_inside_an_interval_of_its_own_making():
     fit = EngineFit([*rows("a", "t4"), *rows("b", "a100"), *rows("c", "v100"), *rows("odd", "l4", 4)])
     assert not fit.inside("whole-model")[fit.groups["source"] == "odd"].any()
-    assert fit.intervals(np.ones(80, bool))["whole-model"][1] == pytest.approx(4, rel=0.05)
+    assert fit.intervals()["whole-model"][1] == pytest.approx(4, rel=0.05)
 
 
 @needs_shared

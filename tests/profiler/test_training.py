@@ -13,6 +13,8 @@ import cdmpp
 from cdmpp.errors import DataError
 from cdmpp.predictor.export import to_onnx
 from cdmpp.predictor.fit import as_measured, fit, predicted
+from cdmpp.predictor.growth import growing_pairs
+from cdmpp.predictor.library_costs import MISALIGNMENTS, Resources
 from cdmpp.predictor.settings import LABELS, Settings
 from cdmpp.predictor.trained import run_network
 from cdmpp.predictor.workload import Attention, MatMul
@@ -40,6 +42,7 @@ def test_the_command_makes_a_predictor_that_estimates(store, tmp_path, cli_json)
     assert card["runtimes"]["vendor"]["sources"]["mine"]["rows"] == 2 * trained
     for runtime in ("vendor", "tvm"):
         mine = cli_json("estimate", "zoo:bert_base", "--device", "t4", "--runtime", runtime, "--predictor", tmp_path)
+        assert any("no constants of an engine" in line for line in mine["assumptions"]) == (runtime == "vendor")
         assert mine["estimator_id"] != cdmpp.estimate("zoo:bert_base", "t4", runtime=runtime).estimator_id
 
 
@@ -88,6 +91,13 @@ def test_a_harness_overhead_is_learned_and_kept_out_of_the_prediction():
     bare, with_overhead = np.split(samples.latency_us, 2)
     short, ours = with_overhead > 2 * bare, predicted([fitted.network], samples.inputs).latency_us[len(SHAPES) :]
     assert np.median((ours / bare)[short]) == pytest.approx(1, rel=0.1)
+
+
+def test_each_growing_pair_is_one_kernel_with_more_work_and_the_same_alignment():
+    smaller, larger = growing_pairs(2000)
+    flags = slice(len(Resources._fields), len(Resources._fields) + MISALIGNMENTS)
+    assert (larger.base_us >= smaller.base_us).all() and (larger.base_us > 1.1 * smaller.base_us).mean() > 0.3
+    assert (larger.device == smaller.device).all() and (larger.task[:, flags] == smaller.task[:, flags]).all()
 
 
 def test_a_floor_that_a_source_has_on_one_chip_alone_counts_as_overhead():

@@ -1,10 +1,12 @@
 import re
+from dataclasses import replace
 
 import onnx
 import pytest
 
 import cdmpp
 from cdmpp.errors import DeviceError
+from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.zoo.catalogue import by_name, catalogue, shipped_device
 from cdmpp.zoo.finding import find_device
 from cdmpp.zoo.networks import NETWORKS, find_network
@@ -88,6 +90,17 @@ def test_a_spec_that_lists_fewer_dtypes_is_the_same_chip(tmp_path, left_out):
     (tmp_path / "mine.toml").write_text(re.sub(f"(?m)^({left_out}) = .*", "", text))
     mine, real = (cdmpp.estimate("zoo:mobilenet_v2", x, dtype="fp16") for x in (tmp_path / "mine.toml", "rtx-3090"))
     assert "bf16" not in find_device(tmp_path / "mine.toml").dtypes and mine.latency_ms == real.latency_ms
+
+
+def test_another_target_loses_the_evidence_of_the_name(tmp_path):
+    (tmp_path / "t4.toml").write_text(T4.replace("sm_75", "sm_90"))
+    assert cdmpp.estimate("zoo:resnet18", tmp_path / "t4.toml").evidence == "spec-sheet"
+
+
+def test_a_turing_card_with_no_tensor_rate_has_no_tensor_cores():
+    t4 = find_device("t4")
+    gtx = replace(t4, peak_tflops={"fp32": 5.0, "fp16": 10.1, "int8": 20.0})
+    assert [uses_tensor_cores(x, dtype) for x in (t4, gtx) for dtype in ("fp16", "int8")] == [True, True, False, False]
 
 
 def test_changed_figures_lose_the_evidence_of_the_name(tmp_path):

@@ -39,6 +39,22 @@ def slower(path, factors):
     return path
 
 
+def test_a_calibration_for_other_estimates_says_so(tmp_path, cli_json, monkeypatch):
+    def codes():
+        return [notice.code for notice in estimate("zoo:resnet18", "board", 1).warnings]
+
+    cli_json("calibrate", "board", "--base", BASE, "--from", slower(tmp_path / "t.csv", [1.6] * 2))
+    assert codes() == []
+    monkeypatch.setattr("cdmpp.e2e.estimator.RULES_VERSION", 0)
+    assert codes() == ["stale-calibration"]
+
+
+@pytest.mark.parametrize(("factors", "warned"), [([0.6, 1, 1.7], True), ([1.6] * 3, False), ([1] * 3, False)])
+def test_a_calibration_that_is_worse_than_its_base_says_so(tmp_path, cli, factors, warned):
+    result = cli("calibrate", "board", "--base", BASE, "--from", slower(tmp_path / "t.csv", factors))
+    assert (result.exit_code, "predict each other worse" in result.stderr) == (0, warned)
+
+
 def test_five_times_correct_the_estimate_of_another_model(tmp_path, cli_json):
     report = cli_json("calibrate", "My Board", "--base", BASE, "--from", slower(tmp_path / "t.csv", [1.6] * 5))
     assert report["error_before"]["mape"] == pytest.approx(1 - 1 / 1.6, abs=1e-3) and report["error"]["mape"] < 0.04
