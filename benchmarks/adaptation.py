@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from printing import print_table, quiet
-from schedule_data import validation_split
+from printing import print_table
+from schedule_data import datasets_of, validation_split
 
 from cdmpp.predictor.adapt import Recipe, adapt
 from cdmpp.predictor.fit import fit, predicted
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.network import Network
 from cdmpp.predictor.settings import METHODS, Settings
-from cdmpp.profiler.dataset import Dataset, load_datasets
+from cdmpp.profiler.dataset import Dataset
 from cdmpp.profiler.splits import by_sampled_tasks, by_workload
 
 # The head, and the ends of the names of the source and of the target.
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    datasets = {data.runtime: data for data in load_datasets(args.store, ROWS, 0, quiet)[0]}
+    datasets = {data.runtime: data for data in datasets_of(parser, args.store, ROWS)}
     rows = (
         [case, *row]
         for case in args.cases

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from boosted_trees import grow, predict_with_trees
 from printing import print_table, quiet, verdict
+from schedule_data import datasets_of
 
-from cdmpp.errors import Error
 from cdmpp.predictor.settings import Settings
-from cdmpp.profiler.dataset import Dataset, load_datasets
+from cdmpp.profiler.dataset import Dataset
 from cdmpp.profiler.evaluation import scorable
 from cdmpp.profiler.holdout import predict, train_members
 from cdmpp.profiler.splits import Split
@@ -53,10 +53,7 @@ def main() -> int:
     for flag, default in (("members", 3), ("epochs", 20)):
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
-    try:
-        datasets, _ = load_datasets(args.store, Settings.rows, 0, quiet, "vendor")
-    except Error as error:
-        parser.error(str(error))
+    datasets = datasets_of(parser, args.store, Settings.rows, "vendor")
     splits = {name: split(data, name) for data in datasets for name in TARGETS}
     if not splits or not all(all(sides) for sides in splits.values()):
         parser.error(f"{args.store} needs matrix products timed on {', '.join(TARGETS)}")

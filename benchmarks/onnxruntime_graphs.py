@@ -5,7 +5,7 @@
 Kernels are matched by their class. Views and the arithmetic on shapes count on neither side.
 """
 
-import sys
+import argparse
 
 from cpu_networks import NETWORKS, dims_of, path_of
 from printing import print_table
@@ -17,9 +17,12 @@ from cdmpp.profiler.measuring.optimised import expected_kernels, written_kernels
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("networks", nargs="?", choices=NETWORKS, default="test")
+    names = NETWORKS[parser.parse_args().networks]
     setup, rows = Setup("onnxruntime", "cpu", 1), []
     block = block_of(detect_host(setup, 1), setup)
-    for name in NETWORKS[sys.argv[1] if sys.argv[1:] else "test"]:
+    for name in names:
         (model,) = read_models([path := path_of(name)], Sizes(1, dims_of(path)), None, setup)
         ours, theirs = expected_kernels(model, block), written_kernels(model)
         gaps = ", ".join(f"{ours[x] - theirs[x]:+} {x}" for x in sorted(ours | theirs) if ours[x] != theirs[x])

@@ -24,15 +24,23 @@ def arguments(description: str | None, **counts: int) -> argparse.Namespace:
     for name, default in {"rows": Settings.rows, **counts}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
+    args.data = gpu_schedules(parser, args.store, args.rows)
+    return args
+
+
+def datasets_of(parser: argparse.ArgumentParser, store: Path, rows: int, runtime: str | None = None) -> list[Dataset]:
     try:
         with progress_bars() as progress:
-            datasets, _ = load_datasets(args.store, args.rows, 0, progress, "tvm")
+            return load_datasets(store, rows, 0, progress, runtime)[0]
     except Error as error:
         parser.error(str(error))
+
+
+def gpu_schedules(parser: argparse.ArgumentParser, store: Path, rows: int) -> Dataset:
+    datasets = datasets_of(parser, store, rows, "tvm")
     if not datasets or not set(GPUS) <= set(datasets[0].devices):
-        parser.error(f"{args.store} needs schedules timed on {', '.join(GPUS)}")
-    args.data = datasets[0]
-    return args
+        parser.error(f"{store} needs schedules timed on {', '.join(GPUS)}")
+    return datasets[0]
 
 
 def validation_split(data: Dataset) -> Split:

@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from adaptation import CASES, ROWS, source_network
 from boosted_trees import grow, predict_with_trees
-from printing import print_table, quiet
+from printing import print_table
+from schedule_data import gpu_schedules
 
 from cdmpp.predictor.adapt import adapt
 from cdmpp.predictor.fit import predicted
 from cdmpp.predictor.metrics import Times
 from cdmpp.predictor.network import Network
-from cdmpp.profiler.dataset import Dataset, load_datasets
+from cdmpp.profiler.dataset import Dataset
 from cdmpp.profiler.splits import by_workload
 from cdmpp.profiler.tuning.learning import online_recipe
 
@@ -58,7 +59,7 @@ def rankers(start: Network, source: Dataset, seed: int) -> Iterator[tuple[str, R
 
         return rank
 
-    yield from {"random": at_random, "XGBoost": trees, "frozen": network(None)}.items()
+    yield from {"random": at_random, "XGBoost": trees, "not adapted": network(None)}.items()
     yield from ((method, network(method)) for method in ("finetune", "moses"))
 
 
@@ -84,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("store", type=Path)
     torch.set_num_threads(1)
-    data = load_datasets(parser.parse_args().store, ROWS, 0, quiet, "tvm")[0][0]
+    data = gpu_schedules(parser, parser.parse_args().store, ROWS)
     header = ["Case", "Cost model", *(f"{n} trials" for n in SHOWN), "Trials to XGBoost's final"]
     print_table(header, (row for case in ("k80-v100", "v100-mi50") for row in rows(data, case)), labels=2)
 
