@@ -55,6 +55,7 @@ def _forms(draw: Random) -> list[_Form]:
     image, heads = {"batch": (1, 128), "side": (1, 112)}, {"batch": (1, 64), "size": (8, 256)}
     usual: list[_Form] = [
         (lambda m, n, k: MatMul(1, m, n, k), {"m": (1, 8192), "n": (8, 8192), "k": (8, 8192)}),
+        (lambda m, n, k: MatMul(1, m, n, k), {"m": (1, 128), "n": (512, 16384), "k": (512, 16384)}),
         (lambda batch, side, c, f: Conv(*window(batch, side, c), f), image | {"c": (3, 1024), "f": (8, 1024)}),
     ]
     return [

@@ -21,6 +21,7 @@ from cdmpp.predictor.settings import Settings
 
 _MOST_SPREADS = 8
 _MOST_REFINED = 0.012
+_MOST_MISALIGNED = 1.1  # the logarithm of 3: an engine would pad a kernel that is slower still
 
 
 def positional_encoding(positions: Tensor, width: int) -> Tensor:
@@ -142,6 +143,7 @@ class LibraryHead(Head):
         outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
         flags = task[..., len(Resources._fields) : self._first]
         slower = (nn.functional.softplus(self.misaligned(code)) * flags).sum(-1, keepdim=True)
+        slower = _MOST_MISALIGNED * (slower / _MOST_MISALIGNED).tanh()
         ratio = self.label(outputs + slower * (torch.arange(self.label.width) >= STARTS), task, scales)
         ratio = ratio + _MOST_REFINED * self.refine(program)[..., 0].tanh()
         return torch.stack([ratio, margin[..., 0], self.label.strain(outputs)], -1), code

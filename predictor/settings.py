@@ -38,7 +38,7 @@ class Settings:
     percentage_loss: tuple[str, ...] = ("vendor", "tvm")
     strain_weight: float = 0.1  # of the penalty on a resource's factor that is far from 1
     physics_weight: float = 1.0  # of the penalty on answers that no hardware could give
-    growth_weight: float = 30.0  # of the penalty on a library's kernel that looks quicker with more work
+    growth_weight: float = 60.0  # of the penalty on a library's kernel that looks quicker with more work
     cmd_weight: float = 0.0  # of the distance between the codes of measured programs and of the target's
     tuning_steps: int = 100  # of fine-tuning on a new device, rounded to whole epochs
     tuning_rate: float = 0.2  # its share of the rates above

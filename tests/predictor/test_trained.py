@@ -65,6 +65,13 @@ def test_a_target_that_was_never_measured_gets_what_holds_on_all():
     assert times == pytest.approx(times[0], rel=1e-5)
 
 
+@pytest.mark.parametrize("device", ["a100", "t4", "mi300x"])
+def test_odd_channels_cost_at_most_three_times_as_much(device):
+    convs = (Conv(16, channels, (28, 28), (28, 28), (3, 3), (1, 1), channels) for channels in (69, 96))
+    odd, padded = predict_all([query(conv, device, "int8") for conv in convs])
+    assert odd < 3.1 * padded
+
+
 @pytest.mark.parametrize("device", ["a100", "h100", "t4", "mi210", "mi300x"])
 def test_no_harness_floor_reaches_a_tiny_kernel(device):
     assert predict(query(MatMul(1, 64, 64, 64), device)) < 8
@@ -98,9 +105,7 @@ def test_no_kernel_goes_under_the_hard_floor():
         ]
         for q, predicted in zip(queries, predict_all(queries), strict=True):
             roof = roofline(q.workload, device)
-            # A convolution of an odd number of channels is priced as a library's slow path, not as padded.
-            unaligned = isinstance(shape := q.workload.shape, Conv) and shape.channels % 2
-            assert 0 < roof.floor <= predicted < (100 if unaligned else 50) * roof.base, q.workload
+            assert 0 < roof.floor <= predicted < 50 * roof.base, q.workload
 
 
 def test_the_floor_of_a_large_product_is_the_peak():
