@@ -50,7 +50,7 @@ def score(name: str, sides: Split, settings: Settings) -> tuple[float, list[list
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("store", type=Path)
-    for flag, default in (("members", 3), ("epochs", 20)):
+    for flag, default in (("members", 2), ("epochs", 15)):
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
     datasets = datasets_of(parser, args.store, Settings.rows, "vendor")

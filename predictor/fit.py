@@ -71,6 +71,7 @@ def fit(
         for runtime, overhead in overheads.items():
             overhead.data.copy_(_tensor(start.overhead_share[runtime]).logit(1e-6))
     optimiser = Optimiser([*(p for p in network.parameters() if p.requires_grad), *overheads.values()], settings)
+    forget = [_forgetting(network, samples.inputs) for samples in training if samples.inputs.runtime == "vendor"]
     first = _restore(checkpoint, optimiser) if checkpoint else 0
     steps = math.ceil(max(map(len, training)) / settings.batch)
     on_epoch(first)
@@ -97,9 +98,18 @@ def fit(
         if checkpoint:
             _save(checkpoint, epoch + 1, optimiser)
         on_epoch(epoch + 1)
+    for undo in forget:
+        undo()
     return Fitted(
         network.eval(), {name: share.detach().sigmoid().double().numpy() for name, share in overheads.items()}
     )
+
+
+def _forgetting(network: Network, inputs: Inputs) -> Callable[[], object]:
+    """What puts back the weights of each target that has no row. The growing pairs move those, without any time."""
+    weights = network.head(inputs.runtime).device_encoder.get_parameter("weight")
+    measured, before = torch.from_numpy(inputs.device.any(axis=0)), weights.detach().clone()
+    return lambda: weights.data.copy_(torch.where(measured, weights.data, before))
 
 
 def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from cdmpp.errors import DataError
 from cdmpp.predictor.export import to_onnx
 from cdmpp.predictor.fit import as_measured, fit, predicted
 from cdmpp.predictor.growth import growing_pairs
-from cdmpp.predictor.library_costs import MISALIGNMENTS, Resources
+from cdmpp.predictor.library_costs import MISALIGNMENTS, TARGETS, Resources
 from cdmpp.predictor.settings import LABELS, Settings
 from cdmpp.predictor.trained import run_network
 from cdmpp.predictor.workload import Attention, MatMul
@@ -98,6 +98,12 @@ def test_each_growing_pair_is_one_kernel_with_more_work_and_the_same_alignment()
     flags = slice(len(Resources._fields), len(Resources._fields) + MISALIGNMENTS)
     assert (larger.base_us >= smaller.base_us).all() and (larger.base_us > 1.1 * smaller.base_us).mean() > 0.3
     assert (larger.device == smaller.device).all() and (larger.task[:, flags] == smaller.task[:, flags]).all()
+
+
+def test_only_a_measured_target_gets_weights():
+    fitted = fit([kernel_dataset(kernel_rows("mine", "t4"), quiet).samples], SMALL, seed=0)
+    learned = fitted.network.head("vendor").device_encoder.weight.any(dim=0).tolist()
+    assert [target for target, own in zip(TARGETS, learned, strict=True) if own] == ["sm_75"]
 
 
 def test_a_floor_that_a_source_has_on_one_chip_alone_counts_as_overhead():
