@@ -126,7 +126,7 @@ def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Set
     beyond = error.detach() - outputs[0, :, 1]
     loss = loss + torch.maximum(_CAUTION * beyond, (_CAUTION - 1) * beyond).mean()
     if twins:
-        # A twin that is twice as well off in one respect is between one and two times as fast.
+        # A device that is twice as fast in one respect is between one and two times as fast.
         gain, most = log_us[0] - log_us[1], _tensor(batch.speedup).log()
         impossible = (gain - most.clamp(min=0)).relu() + (most.clamp(max=0) - gain).relu()
         loss = loss + settings.physics_weight * impossible.mean()
@@ -159,18 +159,18 @@ def _arrays(*variants: Inputs) -> list[Tensor]:
 
 
 def forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
-    """The outputs and the codes of each variant. All read the first's programs."""
-    first, shown = variants[0], np.ones(len(variants[0]), bool)
+    """The outputs and the codes of the first's programs, on the devices of each variant."""
+    first = variants[0]
+    return network.head(first.runtime)(_encode(network, first), *_arrays(*variants))  # type: ignore[no-any-return]
+
+
+def _encode(network: Network, inputs: Inputs) -> Tensor:
+    """Encode programs in groups of equal leaf count: padding would triple the work."""
+    settings, counts = network.settings, (inputs.positions > 0).sum(axis=1)
     if network.training:
         # Each source has shapes of its own. Hiding a program now and then stops the network from recognising them.
-        shown = torch.rand(len(first)).numpy() >= network.settings.program_dropout[first.runtime]
-    return network.head(first.runtime)(_encode(network, first, shown), *_arrays(*variants))  # type: ignore[no-any-return]
-
-
-def _encode(network: Network, inputs: Inputs, visible: NDArray[np.bool]) -> Tensor:
-    """Encode programs in groups of equal leaf count: padding would triple the work."""
-    counts = (inputs.positions > 0).sum(axis=1) * visible
-    codes = torch.zeros(len(counts), network.settings.hidden)
+        counts[torch.rand(len(counts)).numpy() < settings.program_dropout[inputs.runtime]] = 0
+    codes = torch.zeros(len(counts), settings.hidden)
     if groups := [(np.flatnonzero(counts == count), count) for count in np.unique(counts) if count]:
         programs = [
             network.encode(*(_tensor(x[rows, :n]) for x in (inputs.leaves, inputs.positions))) for rows, n in groups

@@ -23,11 +23,15 @@ _WIDEST_LOAD = 32
 _BLANK = CompactAst(np.zeros((1, COLUMNS), np.float32), (1,))
 
 
-@functools.lru_cache(1)
 def growing_pairs(count: int) -> tuple[Inputs, Inputs]:
     """The smaller kernels and the larger, each pair on a random device of the catalogue. None has a program."""
+    return _pairs(min(count, _MOST_PAIRS))
+
+
+@functools.lru_cache(1)
+def _pairs(count: int) -> tuple[Inputs, Inputs]:
     draw = Random(0)
-    smaller, larger = zip(*(_pair(draw) for _ in range(min(count, _MOST_PAIRS))), strict=True)
+    smaller, larger = zip(*(_pair(draw) for _ in range(count)), strict=True)
     return library_inputs(smaller), library_inputs(larger)
 
 

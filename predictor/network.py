@@ -89,7 +89,7 @@ class Head(nn.Module):
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The two outputs and the label's strain along a last axis, and the code that they were decoded from.
 
-        In training, all have a further leading axis, of a row and its twin.
+        In training, all but `program` have a further leading axis, of variants of the same programs.
         """
         code = self._code(program, task[..., : self.task_columns], device[..., : self.device_columns])
         outputs, margin = self.decoder(code).split(self.label.width, dim=-1)

@@ -21,8 +21,7 @@ class Samples:
     # Rows timed by one harness on one device share a launch overhead, which is learned between 0 and this limit.
     harness: NDArray[np.int64]
     overhead_limit_us: NDArray[np.float64]
-    # Each row again, with no label, on a faster or slower device. The row's time over its twin's lies between 1 and
-    # `speedup`.
+    # Each row again, with no label, on a device whose bandwidth or arithmetic is `speedup` times the real one's.
     twins: Inputs
     speedup: NDArray[np.float64]
     harnesses: int

@@ -125,6 +125,7 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
     from dataclasses import replace
 
     from cdmpp.e2e.estimator import choose_estimator
+    from cdmpp.predictor.metrics import error_summary
     from cdmpp.profiler.calibrating import saving
     from cdmpp.profiler.calibrating.from_timings import calibrate_from
     from cdmpp.profiler.calibrating.timings import read_timings
@@ -140,7 +141,7 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
         if not 1 / _FAR_OFF < (ratio := timing.latency_us / before_us) < _FAR_OFF:
             times = f"{format_number(ratio)} times the estimate for {base.name}"
             warn(f"Line {timing.line} is {times}. Check its unit and its batch.")
-    before = sum(abs(row.before_us / row.timing.latency_us - 1) for row in rows) / len(rows)
+    before = error_summary([row.before_us for row in rows], [row.timing.latency_us for row in rows])["mape"]
     if len(rows) > 1 and calibration.error["mape"] > before + _WORSE:
         warn(f"These times predict each other worse than {base.name} does. Add more of them, or keep to {base.name}.")
     return device, estimator.runtime, saved, rows
