@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cdmpp
@@ -31,3 +33,30 @@ def test_a_config_finds_its_cases_in_the_baseline(cli):
     result = cli("check", "--format", "json")
     assert result.exit_code in (0, 4), result.stderr  # Another estimator makes it stale, and that is all.
     assert [case["old_latency_ms"] > 0 for case in json.loads(result.stdout)["cases"]] == [True, True]
+
+
+@pytest.mark.parametrize(("runtime", "alone_us"), [("vendor", 1.585), ("tvm", 1.438)])
+def test_a_trained_predictor_gives_the_times_that_it_gave(runtime, alone_us):
+    given = {"runtime": runtime, "predictor": "my-predictor", "batch": 4096, "explain": "pointwise_0"}
+    answer = cdmpp.estimate("model.onnxtxt", "h200", **given)
+    assert answer.evidence == "kernels"
+    assert answer.explanation[0].latency_us == pytest.approx(alone_us, abs=1e-3)
+
+
+def test_a_measured_device_keeps_its_predictor_its_correction_and_its_trials(cli_json):
+    answer = cdmpp.estimate("model.onnxtxt", "./my-cpu", batch=4096)
+    assert (answer.evidence, answer.runtime, answer.warnings) == ("calibrated", "onnxruntime", ())
+    assert answer.latency_ms == pytest.approx(0.044406, rel=1e-3)
+    (trials,) = Path("my-cpu").glob("*/measurements.csv.xz")
+    assert cli_json("import", trials, "--store", "trials.db")["records"] == 24
+
+
+def test_a_saved_cost_model_keeps_every_measurement():
+    from cdmpp.metaschedule import CostModel
+
+    model = CostModel("cpu")
+    model.load("cost-model.npz")
+    model.save("again.npz")
+    with np.load("cost-model.npz") as stored, np.load("again.npz") as again:
+        assert len(stored["latency_us"]) == 4
+        np.testing.assert_array_equal(again["latency_us"], stored["latency_us"])
