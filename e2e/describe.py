@@ -1,10 +1,10 @@
 """Say what work a task is, in the terms that measured kernels share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import prod
 
 from cdmpp.e2e import ops
+from cdmpp.e2e.attention import attention_shape
 from cdmpp.e2e.graph import FLOAT_DTYPES, Node, Tensor, is_narrow
 from cdmpp.e2e.task import Task, per_task
 from cdmpp.predictor.workload import (
@@ -97,7 +97,7 @@ def shape_of(task: Task) -> Shape:
             parts = [_product(task.tensors, node) for node in anchors]
             return MatMul(parts[0].batch, parts[0].m, sum(p.n for p in parts), parts[0].k, _residuals(task, anchors[0]))
         case "attention":
-            return _attention(task)
+            return attention_shape(task)
         case "pool":
             (node,) = task.having(ops.POOLS)
             return Pool(*_window(task, node))
@@ -151,33 +151,6 @@ def _residuals(task: Task, anchor: Node) -> int:
     operands = {name for node in task.nodes if node.op in ops.POINTWISE for name in node.inputs} | {*anchor.inputs[2:]}
     tensors = [task.tensors[name] for name in task.inputs if name in operands]
     return sum(not tensor.constant and tensor.size == task.tensors[anchor.output].size for tensor in tensors)
-
-
-def _attention(task: Task) -> Attention:
-    first, second = task.having(ops.PRODUCTS)
-    *leading, q_len, kv_len = task.tensors[first.output].shape
-    key, out = task.tensors[first.inputs[1]], task.tensors[second.output]
-    problems, head_dim = prod(leading), key.shape[-2]
-    # Grouped-query attention shows as keys that are broadcast, or expanded on their way in.
-    producer = {node.output: node for node in task.nodes}
-    name, sharing = first.inputs[1], problems // prod(key.shape[:-2])
-    while name in producer:
-        node = producer[name]
-        name = max(node.inputs, key=lambda source: task.tensors[source].size)
-        sharing *= task.tensors[node.output].size // task.tensors[name].size if node.op == "Expand" else 1
-    sharing = sharing if problems % sharing == 0 else 1
-    dense = Attention(problems // sharing, sharing, 1, q_len, kv_len, head_dim, out.size // (problems * q_len))
-    return next((_banded(dense, node) for node in task.nodes if node.op == "Band"), dense)
-
-
-def _banded(dense: Attention, band: Node) -> Attention:
-    """A kernel skips the keys that a causal mask or a window hides, if the operator tells it of them."""
-    low, high = band.attrs["low"], band.attrs["high"]
-    end = dense.kv_len if high is None else min(dense.kv_len, dense.q_len + high)
-    seen = replace(dense, kv_len=max(1, end - max(0, low or 0)), causal=high is not None and dense.q_len + high <= end)
-    if low is None or high is None:
-        return seen
-    return min(seen, replace(dense, kv_len=max(1, high - low + 1)), key=lambda shape: shape.scores)
 
 
 def _rows(task: Task) -> Rows:

@@ -6,42 +6,16 @@ from collections.abc import Callable, Iterable
 import networkx as nx
 
 from cdmpp.e2e import ops
+from cdmpp.e2e.attention import fuse_attention
 from cdmpp.e2e.graph import Graph, Node
 from cdmpp.e2e.onnxruntime import fusions
 from cdmpp.e2e.onnxruntime.layouts import choose_layouts
-from cdmpp.e2e.partition import Accept, Group, Partition
+from cdmpp.e2e.partition import Accept, Group, Partition, within_rows
 from cdmpp.e2e.task import Task
 
 _LIGHT = ops.POINTWISE | ops.MOVES
-# Fused attention keeps a query's output in registers, and no library does so for wider heads.
-_MAX_HEAD_DIM = 512
 # More parallel products than this, as in a mixture of experts, would all have to be in memory at once.
 _MAX_MERGED = 4
-
-
-def _attention(part: Partition) -> None:
-    """A product of two activations, softmax over its rows amid any masking and scaling, and a product with that."""
-    tensors = part.graph.tensors
-
-    def splits_heads(node: Node) -> bool:
-        scales = node.op in ("Mul", "Div") and any(tensors[name].size == 1 for name in node.inputs)
-        return scales or part.is_view(node) or node.op in ("Transpose", "Cast")
-
-    for first in part.free(["MatMul"]):
-        if any(tensors[name].constant or len(tensors[name].shape) < 2 for name in first.inputs):
-            continue
-        middle = part.grow(first, _within_rows(part, part.size(first), tensors[first.output].shape[-1], ("Reshape",)))
-        second = part.only_reader(middle[-1])
-        if second is None or second.op != "MatMul" or second.inputs[1] == middle[-1].output:
-            continue
-        query, value = tensors[first.inputs[0]].shape, tensors[second.inputs[1]].shape
-        if len(value) < 2 or value[-2] != tensors[first.output].shape[-1] or max(query[-1], value[-1]) > _MAX_HEAD_DIM:
-            continue
-        rowwise = (node for node in middle if node.op in ops.ROWWISE)
-        along_keys = all(node.attrs["axes"] == (len(tensors[node.inputs[0]].shape) - 1,) for node in rowwise)
-        if along_keys and any(node.op in ("Softmax", "Exp") for node in middle):
-            after = part.grow(second, lambda node: node.op in ("Transpose", "Reshape", "Cast"))
-            part.claim("attention", part.absorb(middle + after, splits_heads))
 
 
 def _convolutions_and_products(part: Partition) -> None:
@@ -112,18 +86,8 @@ def _row_reductions(part: Partition) -> None:
     for anchor in part.free(ops.ROWWISE):
         source = part.graph.tensors[anchor.inputs[0]]
         cols = source.extent(anchor.attrs["axes"])
-        nodes = part.grow(anchor, _within_rows(part, source.size, cols, ("Reshape", "Transpose")))
+        nodes = part.grow(anchor, within_rows(part, source.size, cols, ("Reshape", "Transpose")))
         part.claim("rows", part.absorb(nodes, lambda node: node.op in _LIGHT))
-
-
-def _within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) -> Accept:
-    def accept(node: Node) -> bool:
-        if node.op in ops.ROWWISE:
-            source = part.graph.tensors[node.inputs[0]]
-            return source.size == size and source.extent(node.attrs["axes"]) == cols
-        return (node.op in ops.POINTWISE or node.op in moves) and size in (part.size(node), part.size(node) * cols)
-
-    return accept
 
 
 def _pools(part: Partition) -> None:
@@ -168,7 +132,7 @@ def _alone(part: Partition) -> None:
 
 RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
     "vendor": (
-        _attention,
+        fuse_attention,
         _convolutions_and_products,
         _parallel_products,
         _row_reductions,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Graph, Node
 from cdmpp.e2e.task import Kind, Layout, Task
 
@@ -130,3 +131,13 @@ class Partition:
             if name in self._outputs or any(self.owner[reader] is not group for reader in self.graph.consumers[name])
         )
         return Task(group.kind, tuple(group.nodes), self.inputs(group), outputs, self.graph.tensors, group.layout)
+
+
+def within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) -> Accept:
+    def accept(node: Node) -> bool:
+        if node.op in ops.ROWWISE:
+            source = part.graph.tensors[node.inputs[0]]
+            return source.size == size and source.extent(node.attrs["axes"]) == cols
+        return (node.op in ops.POINTWISE or node.op in moves) and size in (part.size(node), part.size(node) * cols)
+
+    return accept
