@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from cdmpp.e2e import ops
+from cdmpp.e2e.arithmetic import USUAL_INSTRUCTIONS
 from cdmpp.e2e.attention import attention_shape
 from cdmpp.e2e.graph import FLOAT_DTYPES, Node, Tensor, is_narrow
 from cdmpp.e2e.task import Task, per_task
@@ -83,7 +84,7 @@ def _epilogue_ops(task: Task) -> int:
     if task.kind not in ("conv", "matmul"):
         return 0
     costs = (ops.vector_cost(node.op) for node in task.nodes if node.op not in ("Add", "BatchNormalization"))
-    return sum(costs) // len(task.having(ops.CONTRACTIONS))
+    return min(sum(costs) // len(task.having(ops.CONTRACTIONS)), USUAL_INSTRUCTIONS)
 
 
 @per_task

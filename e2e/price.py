@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cdmpp.e2e import describe
+from cdmpp.e2e.arithmetic import further_arithmetic
 from cdmpp.e2e.estimator import Estimator, Scored
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.routines import Launches, launches
@@ -58,5 +59,9 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         main = parts[0][0]
         flops, moved = sum(work.shape.flops * n for work, n in parts), sum(work.bytes * n for work, n in parts)
         bound = roofs[main].bound(times[0][0])
+        if not device.is_cpu:  # There the predictor sees every operator.
+            arithmetic = further_arithmetic(task)
+            bound = "compute" if arithmetic.time_us(device) > latency else bound
+            latency = arithmetic.added_to(latency, device)
         prices[task] = Price(canonical(main), programs, latency, roofs[main], bound, dtypes[task], flops, moved)
     return prices

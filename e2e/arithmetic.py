@@ -1,0 +1,37 @@
+"""The cost of pointwise arithmetic that is fused into a kernel, beyond the little that measured kernels have too."""
+
+from math import hypot
+from typing import NamedTuple
+
+from cdmpp.e2e import ops
+from cdmpp.e2e.task import Task, per_task
+from cdmpp.zoo.catalogue import Device
+
+# Instructions for each element that the predictor's time covers: about a bias, a GELU and a residual.
+USUAL_INSTRUCTIONS = 16
+_DEPENDENT_CYCLES = 4  # until the next instruction of a thread can use a result
+
+
+class Arithmetic(NamedTuple):
+    """Vector instructions beyond the usual ones."""
+
+    in_all: int
+    for_each_element: float
+
+    def time_us(self, device: Device) -> float:
+        """The vector units bound a large kernel, and one thread's chain a small one."""
+        instructions_per_us = device.peak_tflops["fp32"] * 1e6 / 2  # The peak counts a multiply-add twice.
+        return max(self.in_all / instructions_per_us, self.for_each_element * _DEPENDENT_CYCLES / device.boost_mhz)
+
+    def added_to(self, kernel_us: float, device: Device) -> float:
+        """It overlaps with the kernel's other work, but least well where the two are equal."""
+        return hypot(kernel_us, self.time_us(device))
+
+
+@per_task
+def further_arithmetic(task: Task) -> Arithmetic:
+    sizes = {node: task.tensors[node.output].size for node in task.having(ops.POINTWISE)}
+    elements = max(1, sum(task.tensors[name].size for name in task.outputs), *sizes.values())
+    instructions = sum(ops.vector_cost(node.op) * size for node, size in sizes.items())
+    further = max(0, instructions - USUAL_INSTRUCTIONS * elements)
+    return Arithmetic(further, further / elements)
