@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from cdmpp.errors import DataError
 from cdmpp.predictor.workload import Shape, parse_shape, shape_key
 from cdmpp.profiler.packing import pack_text, pack_times, unpack_text, unpack_times
-from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, parse_device
+from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, completed, parse_device
 
 FORMAT_VERSION = 3
 PROFILED = "profile"  # the source of the profiler's own records
@@ -139,7 +139,12 @@ def write_spec(device: Device) -> str:
 
 
 def read_spec(spec: str, name: str) -> Device:
-    return parse_device(json.loads(spec), name, (*VENDORS, CPU_VENDOR))
+    return completed(parse_device(json.loads(spec), name, (*VENDORS, CPU_VENDOR)))
+
+
+def same_part(one: Device, other: Device) -> bool:
+    """By the figures that a store keeps."""
+    return (one.figures(), one.target) == (other.figures(), other.target)
 
 
 class Store:
@@ -283,7 +288,7 @@ class Store:
 
     def _add_device(self, device: Device) -> None:
         self._database.execute("INSERT OR IGNORE INTO devices VALUES (?, ?)", (device.name, write_spec(device)))
-        if self.devices()[device.name] != device:
+        if not same_part(self.devices()[device.name], device):
             raise DataError(f"The store already has a device '{device.name}' with other figures. Rename the new one.")
 
 

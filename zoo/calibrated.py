@@ -11,7 +11,7 @@ from typing import Any
 import platformdirs
 
 from cdmpp.errors import DeviceError, Error
-from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, parse_device
+from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, completed, parse_device
 from cdmpp.zoo.text import decode
 
 FORMAT_VERSION = 1
@@ -55,7 +55,7 @@ def read_calibrated(folder: Path) -> Calibrated:
         data = json.loads(decode(path.read_bytes()))
         if data["format_version"] > FORMAT_VERSION:
             raise DeviceError(f"it has format {data['format_version']}; this cdmpp reads {FORMAT_VERSION}. Upgrade it.")
-        device = parse_device(data["spec"], folder.name, (*VENDORS, CPU_VENDOR))
+        device = completed(parse_device(data["spec"], folder.name, (*VENDORS, CPU_VENDOR)))
         runtimes = {str(name): _calibration(entry) for name, entry in data["runtimes"].items()}
         if not runtimes:
             raise DeviceError("it names no runtime.")
@@ -82,5 +82,5 @@ def _calibration(entry: Mapping[str, Any]) -> Calibration:
 def calibrated_text(device: Device, runtimes: Mapping[str, Calibration]) -> str:
     labels = {key: getattr(device, key) for key in ("name", "title", "architecture", "target")}
     entries = {name: vars(runtimes[name]) for name in sorted(runtimes)}
-    data = {"format_version": FORMAT_VERSION, "spec": labels | device.figures(), "runtimes": entries}
+    data = {"format_version": FORMAT_VERSION, "spec": labels | device.spec(), "runtimes": entries}
     return json.dumps(data, indent=1) + "\n"

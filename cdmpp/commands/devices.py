@@ -11,7 +11,7 @@ from cdmpp.errors import DeviceError
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.calibrated import calibrated_folders, read_calibrated
-from cdmpp.zoo.catalogue import CPU_VENDOR, DTYPES, Device, catalogue
+from cdmpp.zoo.catalogue import CPU_VENDOR, PEAKS, Device, catalogue
 from cdmpp.zoo.finding import find_device
 
 _LABELS = ("name", "title", "architecture", "target", "notes")
@@ -53,7 +53,7 @@ def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
     return {
         **{label: getattr(device, label) for label in _LABELS},
         "aliases": list(device.aliases),
-        **device.figures(),
+        **device.spec(),
         "evidence": estimator.evidence(device),
         "training_rows": estimator.measured(device),
         "sources": dict(device.sources),
@@ -68,7 +68,7 @@ def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
 
 def _record(entry: dict[str, Any]) -> dict[str, object]:
     flat = {key: value for key, value in entry.items() if not isinstance(value, dict)}
-    peaks = {f"{dtype}_tflops": entry["peak_tflops"].get(dtype) for dtype in (*DTYPES, "fp32_matrix")}
+    peaks = {f"{dtype}_tflops": entry["peak_tflops"].get(dtype) for dtype in PEAKS}
     return flat | {"aliases": " ".join(entry["aliases"])} | peaks
 
 

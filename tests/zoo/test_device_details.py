@@ -1,0 +1,110 @@
+"""The figures of a device that are no part of its identity."""
+
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from cdmpp.errors import DeviceError
+from cdmpp.predictor.trained import is_part, spec_digest
+from cdmpp.profiler.store import open_store
+from cdmpp.zoo.calibrated import calibrated_text, read_calibrated
+from cdmpp.zoo.catalogue import catalogue
+from cdmpp.zoo.finding import find_device
+from helpers import ROOT
+
+STORED = ROOT / "tests/stored/0.1"
+DETAILS = ("driver_memory_mib", "host_link_gbs", "unified_memory", "fp16_fp32acc")
+
+
+def spec_of(name):
+    return (ROOT / "zoo/devices" / f"{name}.toml").read_text()
+
+
+def without(text, *keys):
+    return re.sub(rf"^({'|'.join(keys)}) = .*\n", "", text, flags=re.MULTILINE)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (tmp_path / "mine.toml").write_text(text)
+        return find_device(tmp_path / "mine.toml")
+
+    return read
+
+
+def test_every_part_states_its_link_and_the_source_of_each_detail():
+    for device in catalogue():
+        assert bool(device.unified_memory) == device.name.startswith("jetson") != bool(device.host_link_gbs)
+        stated = {*device.spec(), *device.peak_tflops}.intersection(DETAILS)
+        assert stated <= set(", ".join(device.sources.values()).split(", ")), device.name
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"),
+    [("t4", 11, 13.2), ("a100", 23, 27), ("h100", 48, 56), ("jetson-nano", 8, 12), ("jetson-agx-orin", 25, 40)],
+)
+def test_a_copy_has_a_start_up_cost_and_a_rate_below_the_nominal(name, low, high):
+    device = find_device(name)
+    assert 2 < device.transfer_us(4) < 12
+    assert low < 1e6 / device.transfer_us(10**9) < high
+
+
+def test_nothing_is_copied_on_a_cpu_or_without_bytes():
+    assert find_device("cpu").transfer_us(10**9) == find_device("t4").transfer_us(0) == 0
+
+
+@pytest.mark.parametrize("name", ["t4", "l4", "h100", "mi300x", "jetson-tx2"])
+def test_a_spec_without_a_link_gets_that_of_its_generation(name):
+    part = find_device(name)
+    assert replace(part, host_link_gbs=None, unified_memory=None).transfer_gbs == part.transfer_gbs
+
+
+def test_only_geforce_parts_accumulate_in_fp32_at_half_the_rate():
+    ratios = {x.name: x.fp16_fp32acc_tflops / x.peak_tflops["fp16"] for x in catalogue() if "fp16" in x.dtypes}
+    halved = dict.fromkeys(["rtx-3080", "rtx-3090", "rtx-4090", "rtx-5090"], 0.5)
+    assert {name: ratio for name, ratio in ratios.items() if ratio != 1} == halved
+    assert find_device("k80").fp16_fp32acc_tflops is None
+
+
+@pytest.mark.parametrize("absent", [["fp16_fp32acc"], ["fp16_fp32acc", "bf16"]])
+def test_bf16_or_tf32_shows_the_rate_that_a_spec_leaves_out(read, absent):
+    device = read(without(spec_of("rtx-4090"), *absent).replace("tdp_w = 450", "tdp_w = 300"))
+    assert device.fp16_fp32acc_tflops == 165.15
+
+
+@pytest.mark.parametrize("name", ["rtx-4090", "t4", "jetson-orin-nano"])
+def test_a_copy_of_a_spec_without_the_details_is_still_that_part(read, name):
+    copy, part = read(without(spec_of(name), *DETAILS)), find_device(name)
+    assert copy == part and copy.spec() == part.spec() and is_part(copy, spec_digest(part))
+
+
+def test_details_of_your_own_win_and_leave_the_digest_alone(read):
+    mine = read(spec_of("rtx-4090").replace("link_gbs = 32", "link_gbs = 8").replace("acc = 165.15", "acc = 100"))
+    assert (mine.host_link_gbs, mine.fp16_fp32acc_tflops) == (8, 100)
+    assert spec_digest(mine) == spec_digest(find_device("rtx-4090"))
+
+
+def test_a_store_takes_a_device_whose_details_it_does_not_keep(read, tmp_path):
+    mine = read(spec_of("rtx-4090").replace("acc = 165.15", "acc = 100"))
+    with open_store(Path(shutil.copy(STORED / "store.sqlite", tmp_path))) as store:
+        row = next(iter(store.measurements()))
+    with open_store(tmp_path / "new.db", create=True) as store:
+        assert store.add([row._replace(device=mine)]) == 1
+
+
+def test_a_calibrated_device_gets_the_details_of_its_base_and_keeps_its_own(tmp_path):
+    stored = read_calibrated(STORED / "my-jetson")
+    assert stored.device.unified_memory
+    mine = replace(find_device("rtx-4090"), name="mine", tdp_w=300, host_link_gbs=16)
+    (tmp_path / "device.json").write_text(calibrated_text(mine, stored.runtimes))
+    assert read_calibrated(tmp_path).device.spec() == mine.spec()
+
+
+@pytest.mark.parametrize("line", ['unified_memory = "perhaps"', "host_link_gbs = 0", 'driver_memory_mib = "15 GiB"'])
+def test_a_bad_detail_is_named(read, line):
+    with pytest.raises(DeviceError, match=f"{line.split()[0]} must be"):
+        read(f"{line}\n{without(spec_of('t4'), *DETAILS)}")
