@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy.py [FOLDER] [--predictor DIR] [--rows FILE.csv] [--plots DIR]
 
-FOLDER holds latencies.csv and graphs/. The exit code is 1 if a target is missed.
+FOLDER holds the tables and their graphs. The exit code is 1 if a target is missed.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from printing import print_table, verdict
-from published import Case, add_folder, read_cases
+from published import Case, add_folder, cases_of, read_rows
 from scipy.stats import kendalltau
 
 from cdmpp.predictor.metrics import error_summary
@@ -96,7 +96,7 @@ def main() -> int:
     parser.add_argument("--rows", type=Path, help="also write every row's estimates to this CSV file")
     parser.add_argument("--plots", type=Path, help="also draw the manual's plots in this folder")
     args = parser.parse_args()
-    cases = read_cases(args.folder / "latencies.csv", args.folder / "graphs", Predictor(args.predictor))
+    cases = cases_of(read_rows(args.folder), Predictor(args.predictor))
     fit = EngineFit([case.timed for case in cases])
     targets = headline(cases, fit)
     breakdown("Source", [case.row["source"] for case in cases], cases, fit)

@@ -9,7 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
-from published import add_folder, read_cases
+from published import add_folder, cases_of, read_rows
 
 from cdmpp.predictor.trained import SHIPPED, Predictor
 from cdmpp.profiler.card import card_files
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--predictor", type=Path, default=SHIPPED)
     args = parser.parse_args()
     predictor = Predictor(args.predictor)
-    cases = read_cases(args.folder / "latencies.csv", args.folder / "graphs", predictor)
+    cases = cases_of(read_rows(args.folder), predictor)
     entry = EngineFit([case.timed for case in cases]).card_entry()
     for name, content in card_files(predictor.card | {"engine": entry}).items():
         (args.predictor / name).write_bytes(content)

@@ -14,11 +14,10 @@ from collections.abc import Callable
 
 import numpy as np
 from printing import print_table, verdict
-from published import FOLDER, read_cases
+from published import FOLDER, cases_of, read_rows, sizes_of
 
 from cdmpp.e2e.correction import GAP
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.sizes import Sizes
 from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.profiler.calibrating.from_timings import PRIOR, fit_to_times, timed_model
 from cdmpp.profiler.calibrating.timings import Timing
@@ -34,11 +33,10 @@ Groups = dict[tuple[str, str], list[Timed]]
 
 def groups(wanted: Callable[[str], bool]) -> Groups:
     rows, found = defaultdict(list), {}
-    cases = read_cases(FOLDER / "latencies.csv", FOLDER / "graphs", shipped_predictor())
+    cases = cases_of(read_rows(FOLDER), shipped_predictor())
     fit = EngineFit([case.timed for case in cases])
     for row, timed, _ in cases:
-        sizes = Sizes(int(row["batch"]), {"seq": int(row["seq"])} if row["seq"] else {})
-        timing = Timing(0, "", str(FOLDER / "graphs" / row["file"]), sizes, row["dtype"], timed.measured_us)
+        timing = Timing(0, "", row["file"], sizes_of(row), row["dtype"], timed.measured_us)
         rows[timed.source, timed.device.name].append(timing)
     for (source, name), timings in rows.items():
         if wanted(name) and len(timings) >= _FEWEST_ROWS:

@@ -2,7 +2,7 @@
 
     python benchmarks/ranking.py [FOLDER]
 
-FOLDER holds latencies.csv and graphs/. The exit code is 1 if the target is missed, or if the margin within which
+FOLDER holds the tables and their graphs. The exit code is 1 if the target is missed, or if the margin within which
 `cdmpp rank` calls devices too close is not the error that is measured here.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from printing import print_table
-from published import add_folder, read_cases
+from published import add_folder, cases_of, read_rows
 
 from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.profiler.engine_fit import EngineFit
@@ -27,7 +27,7 @@ SIMILAR = 2  # The error grows with the gap between two devices, and only that o
 
 def time_ratios(folder: Path) -> list[tuple[float, float]]:
     """For each pair of devices, the measured and the estimated one."""
-    cases = read_cases(folder / "latencies.csv", folder / "graphs", shipped_predictor())
+    cases = cases_of(read_rows(folder), shipped_predictor())
     times: dict[tuple[str, ...], dict[str, tuple[float, float]]] = defaultdict(dict)
     for case, ours in zip(cases, EngineFit([case.timed for case in cases]).left_out_us("source"), strict=True):
         key = tuple(case.row[name] for name in ("source", "file", "batch", "seq", "dtype"))

@@ -11,7 +11,7 @@ from cdmpp.e2e.fuse import fuse
 from cdmpp.e2e.graph import Graph, Node, Tensor
 from cdmpp.e2e.memory import peak_memory
 from cdmpp.e2e.onnxruntime.layouts import with_reorders
-from cdmpp.e2e.precision import converted
+from cdmpp.e2e.precision import converted, has_float64
 from cdmpp.e2e.task import Task
 from cdmpp.errors import ModelError
 
@@ -41,6 +41,8 @@ class Cutter:
     def cut(self, storage: str | None, runtime: str, block: int) -> Cut:
         if (key := (storage, runtime, block)) not in self._cuts:
             graph = self._graph if storage is None else converted(self._graph, storage)
+            if runtime == "vendor" and has_float64(graph):  # An engine has no such type.
+                graph = converted(graph, "fp32", ["float64"])
             tasks = fuse(graph, runtime, block)
             if all(task.kind == "view" for task in tasks):
                 graph = _copying_outputs(graph)

@@ -1,94 +1,225 @@
-"""What kernels cost inside a compiled engine, beyond their time alone. The constants were fitted on whole models.
+"""What a kernel costs inside a compiled engine: its time alone, plus a constant times each of a few further times.
 
-A factor depends on no bandwidth or peak rate, and an added time never grows with a rate or falls with the work.
-So the constants keep the order of two estimates that the predictor gives.
+The constants are fitted on whole models. No term grows with a device's rates or falls with the work, and those that
+can be negative take a share of the time alone. So the order of two of the predictor's times is kept.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.graph import reorders
 from cdmpp.e2e.precision import Precision
-from cdmpp.e2e.price import Price, price
+from cdmpp.e2e.price import Price
 from cdmpp.e2e.task import Task, per_task
 from cdmpp.predictor.roofline import uses_tensor_cores
-from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Shape
+from cdmpp.predictor.trained import shipped_predictor
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, MatMul, Rows, Workload
+from cdmpp.zoo.catalogue import Device
 
-# Each is the logarithm of a factor on the kernels that it names. The last has a ceiling, so its place matters.
-FACTORS = {
-    "all": "Every kernel: an engine tunes its choice of kernels, and pays for cold caches",
-    "joined": "Passes over a concatenation, whose parts an engine first copies together",
-    "old-depthwise": "Depthwise convolutions before Ampere, for which engines had no tuned kernels",
-    "old-grouped": "Grouped convolutions before Ampere, which engines run group by group",
-    "tf32": "tf32 products, which engines fuse and tune less, but at most to their time in fp32, which engines try too",
-}
-# Each is a multiple of a time that is added.
-TERMS = {
-    "old-tensor": "The time at the peak rate, on Volta's and Turing's tensor cores, which no asynchronous copy feeds",
-    "head": "The time of one head of attention, of up to 512 tokens, on one SM: fused kernels do not split a head",
-    "jetson": "A microsecond, for each launch by a Jetson's slow host",
-}
-_JETSONS = ("sm_53", "sm_62", "sm_72", "sm_87")
+_OLD_JETSONS = ("sm_53", "sm_62", "sm_72")
+_SMALL_JETSONS = ("sm_53", "sm_62")  # the Nano and the TX2
 _UNSPLIT_TOKENS = 512
+_BEST_DRAM_EFFICIENCY = 0.9
+_REARRANGING = ops.names("DepthToSpace Pad Resize SpaceToDepth Tile")
 
 
-class InEngine(NamedTuple):
-    alone_us: float
-    in_fp32_us: float  # of a tf32 product; of any other kernel, its time alone
-    floor_us: float
-    traits: tuple[bool, ...]  # for each of FACTORS
-    terms_us: tuple[float, ...]  # for each of TERMS
+@dataclass(frozen=True)
+class Kernel:
+    task: Task
+    price: Price
+    device: Device
+    unfused_us: float  # of attention: how much longer it takes as a product, a softmax and a product
+
+    @property
+    def kind(self) -> str:
+        return self.price.workload.shape.kind
+
+    @property
+    def alone_us(self) -> float:
+        """Libraries' fused attention is for 16 bits or fewer."""
+        wide = WIDTH[self.price.workload.dtype] == 4
+        return self.price.latency_us + (self.unfused_us if wide else 0)
+
+    @property
+    def tunable_us(self) -> float:
+        """What is left beside the time of its bytes, which no choice of kernel shortens."""
+        return max(0, self.alone_us - self.price.roof.memory / _BEST_DRAM_EFFICIENCY)
+
+    @property
+    def launches(self) -> int:
+        return sum(count for _, count in self.price.programs) or 1  # A fallback has no program.
+
+    @property
+    def before_ampere(self) -> bool:
+        return self.device.vendor == "nvidia" and not self.device.is_modern
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.kind in MATRIX_KINDS and uses_tensor_cores(self.device, self.price.workload.dtype)
 
 
-def engine_view(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> dict[Task, InEngine]:
-    """Fallbacks are left out."""
-    device = precision.device
-    tf32 = [task for task, cost in prices.items() if cost.workload.dtype == "tf32"]
-    in_fp32 = price(tf32, replace(precision, products="fp32"), estimator) if tf32 else {}
-    old = device.vendor == "nvidia" and not device.is_modern
-    kernels = {}
-    for task, cost in prices.items():
-        if not cost.programs:
-            continue
-        shape, dtype = cost.workload.shape, cost.workload.dtype
-        kind, matrix = shape.kind, shape.kind in MATRIX_KINDS
-        depthwise, grouped = old and kind == "depthwise-conv", old and kind == "grouped-conv"
-        traits = True, _joins(task), depthwise, grouped, task in in_fp32
-        terms = (
-            cost.roof.compute * (old and matrix and uses_tensor_cores(device, dtype)),
-            _head_flops(shape) * device.sm_count / device.matrix_tflops(dtype) / 1e6,
-            (device.target in _JETSONS) * sum(count for _, count in cost.programs),
-        )
-        kernels[task] = InEngine(cost.latency_us, in_fp32.get(task, cost).latency_us, cost.roof.floor, traits, terms)
-    return kernels
+class Term(NamedTuple):
+    meaning: str
+    applies: Callable[[Kernel], bool]
+    time_us: Callable[[Kernel], float]
+    limits: tuple[float, float] = (0, math.inf)  # that its cause sets to the constant
+    size: float = 1.0  # of a constant that would be no surprise
+
+    def of(self, kernel: Kernel) -> float:
+        return self.time_us(kernel) if self.applies(kernel) else 0.0
 
 
-def in_engine(
-    prices: Mapping[Task, Price], precision: Precision, estimator: Estimator, constants: Mapping[str, float]
-) -> dict[Task, Price]:
-    factors, terms = ([constants[name] for name in names] for names in (FACTORS, TERMS))
-    changed = dict(prices)
-    for task, kernel in engine_view(prices, precision, estimator).items():
-        factor = math.exp(sum(value for value, applies in zip(factors, kernel.traits, strict=True) if applies))
-        added = sum(value * time for value, time in zip(terms, kernel.terms_us, strict=True))
-        ceiling = kernel.in_fp32_us * math.exp(-constants["tf32"] * kernel.traits[-1])
-        time = max(min(kernel.alone_us, ceiling) * factor, kernel.floor_us)
-        changed[task] = replace(prices[task], latency_us=time + added)
+def _alone(kernel: Kernel) -> float:
+    return kernel.price.latency_us
+
+
+def _activation_pass_us(kernel: Kernel) -> float:
+    written = sum(kernel.task.tensors[name].size for name in kernel.task.outputs) * WIDTH[kernel.price.workload.dtype]
+    return 2 * written / (kernel.device.bandwidth_gbs * 1e3) + kernel.price.roof.launch + kernel.device.launch_gap_us
+
+
+def _one_head_us(kernel: Kernel) -> float:
+    shape, device = kernel.price.workload.shape, kernel.device
+    assert isinstance(shape, Attention)
+    scores = min(shape.q_len, _UNSPLIT_TOKENS) * min(shape.kv_len, _UNSPLIT_TOKENS)
+    flops = 2 * scores * (shape.head_dim + shape.value_dim)
+    return flops * device.sm_count / device.matrix_tflops(kernel.price.workload.dtype) / 1e6
+
+
+TERMS = {
+    "tuning": Term(
+        "A kernel's time beyond that of its bytes: an engine tries many kernels, and keeps the quickest",
+        lambda kernel: True,
+        lambda kernel: kernel.tunable_us,
+        limits=(-0.5, math.inf),
+        size=3,
+    ),
+    "8-bit": Term(
+        "The same for 8-bit products from Ampere on: the measured ones write int32, and an engine requantises",
+        lambda kernel: kernel.on_tensor_cores and kernel.device.is_modern and WIDTH[kernel.price.workload.dtype] == 1,
+        lambda kernel: kernel.tunable_us,
+        limits=(-0.4, 0),
+        size=0.3,
+    ),
+    "start": Term(
+        "A launch, for each kernel: timed alone it repeats, and in a model its code and its weights are cold",
+        lambda kernel: True,
+        lambda kernel: kernel.launches * kernel.price.roof.launch,
+    ),
+    "convolution": Term(
+        "A launch, for each convolution: its kernels are larger, and set up their indices first",
+        lambda kernel: kernel.task.kind == "conv",
+        lambda kernel: kernel.price.roof.launch,
+    ),
+    "activation": Term(
+        "A pass over a convolution's output, for an activation beyond ReLU: only some of an engine's kernels fuse one",
+        lambda kernel: kernel.task.kind == "conv" and kernel.price.workload.epilogue_ops > 1,
+        _activation_pass_us,
+        limits=(0, 1),
+    ),
+    "rearranging": Term(
+        "A second kernel, for one that transposes, pads or resizes: an engine copies to a plain layout for that",
+        lambda kernel: kernel.kind in ("pointwise", "rows") and _rearranges(kernel.task),
+        lambda kernel: kernel.price.latency_us + kernel.device.launch_gap_us,
+        limits=(0, 1),
+    ),
+    "head": Term(
+        "One head of attention, of up to 512 tokens, on one SM: fused kernels do not split a head",
+        lambda kernel: kernel.kind == "attention",
+        _one_head_us,
+        limits=(0, 1),
+    ),
+    "old-tensor": Term(
+        "The time at the peak rate, on Volta's and Turing's tensor cores, which no asynchronous copy feeds",
+        lambda kernel: kernel.before_ampere and kernel.on_tensor_cores,
+        lambda kernel: kernel.price.roof.compute,
+    ),
+    "old-attention": Term(
+        "What 16-bit attention takes longer as three kernels, before Ampere, where few sizes have a fused one",
+        lambda kernel: kernel.before_ampere and WIDTH[kernel.price.workload.dtype] < 4,
+        lambda kernel: kernel.unfused_us,
+        limits=(0, 1),
+    ),
+    "old-depthwise": Term(
+        "A depthwise convolution's time, before Ampere, for which engines have no tuned kernels",
+        lambda kernel: kernel.before_ampere and kernel.kind == "depthwise-conv",
+        _alone,
+        size=2,
+    ),
+    "old-grouped": Term(
+        "A grouped convolution's time, before Ampere, where engines run it group by group",
+        lambda kernel: kernel.before_ampere and kernel.kind == "grouped-conv",
+        _alone,
+        size=2,
+    ),
+    "old-concatenation": Term(
+        "A pass over a concatenation, before Ampere, where engines first copy its parts together",
+        lambda kernel: kernel.before_ampere and joined_parts(kernel.task) > 0,
+        _alone,
+        limits=(0, 1),
+    ),
+    "jetson-launch": Term(
+        "A microsecond for each launch and each further part of a concatenation, by the slow host of an old Jetson",
+        lambda kernel: kernel.device.target in _OLD_JETSONS,
+        lambda kernel: kernel.launches + max(0, joined_parts(kernel.task) - 1),
+        size=5,
+    ),
+    "jetson-depthwise": Term(
+        "A depthwise convolution's time, on a Nano or a TX2, whose one or two SMs cannot keep up with the memory",
+        lambda kernel: kernel.device.target in _SMALL_JETSONS and kernel.kind == "depthwise-conv",
+        _alone,
+        size=5,
+    ),
+}
+
+
+def constants_of(estimator: Estimator) -> Mapping[str, float]:
+    """They describe engines, so the shipped ones also serve a predictor whose card has none, or other ones."""
+    own: Mapping[str, float] = estimator.engine.get("constants", {})
+    return own if own.keys() == TERMS.keys() else shipped_predictor().card["engine"]["constants"]
+
+
+def in_engine(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> dict[Task, Price]:
+    changed, constants = dict(prices), constants_of(estimator)
+    for kernel in kernels_of(prices, precision, estimator):
+        added = sum(constants[name] * term.of(kernel) for name, term in TERMS.items())
+        changed[kernel.task] = replace(kernel.price, latency_us=max(kernel.alone_us + added, kernel.price.roof.floor))
     return changed
 
 
-@per_task
-def _joins(task: Task) -> bool:
-    """Parts that the kernel computes itself, as in a rotary embedding, need no copy."""
-    computed = {node.output for node in task.having(ops.POINTWISE)}
-    return any(computed.isdisjoint(node.inputs) for node in task.nodes if node.op == "Concat")
+def kernels_of(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> list[Kernel]:
+    device = precision.priced_device
+    parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
+    unfused = dict.fromkeys(prices, -device.launch_gap_us)
+    for (task, _), (scored,) in zip(parts, estimator.score(parts, device), strict=True):
+        unfused[task] += scored.latency_us + device.launch_gap_us
+    return [Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us)) for task, cost in prices.items()]
 
 
-def _head_flops(shape: Shape) -> int:
+def _unfused(workload: Workload) -> tuple[Workload, ...]:
+    """The three kernels of attention."""
+    shape, dtype = workload.shape, workload.dtype
     if not isinstance(shape, Attention):
-        return 0
-    scores = min(shape.q_len, _UNSPLIT_TOKENS) * min(shape.kv_len, _UNSPLIT_TOKENS)
-    return 2 * scores * (shape.head_dim + shape.value_dim)
+        return ()
+    batch, queries, _, keys = shape.nest
+    return (
+        Workload(MatMul(batch, queries, keys, shape.head_dim), dtype),
+        Workload(Rows(batch * queries, keys, passes=2), "fp32" if dtype == "tf32" else dtype),
+        Workload(MatMul(batch, queries, shape.value_dim, keys), dtype),
+    )
+
+
+@per_task
+def joined_parts(task: Task) -> int:
+    """Of its concatenations. One with a part that the kernel computes, as in a rotary embedding, needs no copy."""
+    computed = {node.output for node in task.having(ops.POINTWISE)}
+    return sum(len(node.inputs) for node in task.nodes if node.op == "Concat" and computed.isdisjoint(node.inputs))
+
+
+@per_task
+def _rearranges(task: Task) -> bool:
+    return any(node.op in _REARRANGING or reorders(node, task.tensors) for node in task.nodes)

@@ -21,7 +21,7 @@ from cdmpp.e2e.task import Task
 from cdmpp.errors import DataError, DeviceError, Error
 from cdmpp.predictor.compact_ast import CompactAst
 from cdmpp.predictor.inputs import Query, call_inputs, head_of, library_inputs, schedule_inputs
-from cdmpp.predictor.trained import RUNTIMES, Predictor, is_part, shipped_for, spec_digest
+from cdmpp.predictor.trained import RUNTIMES, Predictor, is_part, shipped_for, shipped_predictor, spec_digest
 from cdmpp.predictor.workload import Pointwise, Rows, Shape, Workload, canonical
 from cdmpp.zoo.calibrated import Calibration, read_calibrated
 from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
@@ -99,7 +99,8 @@ class Estimator:
     @property
     def basis(self) -> str:
         """What gives the times that a calibration corrects."""
-        constants = json.dumps(self.engine.get("constants"), sort_keys=True)
+        shipped = shipped_predictor().card["engine"] if self.runtime == "vendor" else {}
+        constants = json.dumps((self.engine or shipped).get("constants"), sort_keys=True)
         return _digest([self.predictor.fingerprint, self.runtime, RULES_VERSION, constants])
 
     def fingerprint(self, device: Device) -> str:

@@ -98,5 +98,13 @@ class Graph:
         return Graph(tuple(reversed(live)), self.tensors, self.inputs, self.outputs)
 
 
+def reorders(node: Node, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether it is a transpose that changes the order of the elements. One that moves only axes of 1 does not."""
+    if node.op != "Transpose":
+        return False
+    moved = [axis for axis in node.attrs["perm"] if tensors[node.inputs[0]].shape[axis] > 1]
+    return moved != sorted(moved)
+
+
 def format_shape(shape: tuple[int | str, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from cdmpp.e2e import ops
-from cdmpp.e2e.graph import Graph, Node
+from cdmpp.e2e.graph import Graph, Node, reorders
 from cdmpp.e2e.task import Kind, Layout, Task
 
 Accept = Callable[[Node], bool]
@@ -51,8 +51,7 @@ class Partition:
         if node.op == "Slice":
             return all(step == 1 for step in node.attrs["steps"])
         if node.op == "Transpose":
-            moved = [axis for axis in node.attrs["perm"] if self.graph.tensors[node.inputs[0]].shape[axis] > 1]
-            return moved == sorted(moved)
+            return not reorders(node, self.graph.tensors)
         if node.op == "Dequantize":
             return bool(self.graph.tensors[node.output].packed)
         return node.op in ("Reshape", "Expand")

@@ -57,8 +57,8 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
     cut = cutter.cut(precision.storage, estimator.runtime, estimator.block(device))
     flow, macs = cut.flow, cut.macs
     prices = price(flow, precision, estimator)
-    if engine := estimator.engine:
-        prices = in_engine(prices, precision, estimator, engine["constants"])
+    if estimator.runtime == "vendor":
+        prices = in_engine(prices, precision, estimator)
     if constants:
         loads = loads_of(flow, prices)
         prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}

@@ -1,5 +1,7 @@
 """Which dtype each kernel runs in, given the model, `--dtype` and the device."""
 
+import functools
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e.graph import FLOAT_DTYPES, Graph
@@ -20,6 +22,15 @@ class Precision:
     products: str | None  # of convolutions and matrix products; None follows the storage
     assumptions: tuple[str, ...] = ()
     tf32: bool = False  # fp32 products run as tf32
+    fp32_sums: bool = False  # fp16 products accumulate in fp32
+
+    @functools.cached_property
+    def priced_device(self) -> Device:
+        """The device, with the fp16 peak that such products reach."""
+        device = self.device
+        if not self.fp32_sums or not (peak := device.fp16_fp32acc_tflops):
+            return device
+        return replace(device, peak_tflops={**device.peak_tflops, "fp16": peak})
 
     def convert(self, graph: Graph) -> Graph:
         return graph if self.storage is None else converted(graph, self.storage)
@@ -39,10 +50,10 @@ class Precision:
         return own if kind in ("attention", "routine") and WIDTH[self.products] == 1 else self.products
 
 
-def converted(graph: Graph, storage: str) -> Graph:
-    """The graph with every float tensor in one dtype. Casts between float types then do nothing."""
+def converted(graph: Graph, storage: str, dtypes: Collection[str] = _CONVERTED) -> Graph:
+    """The graph with every tensor of these dtypes in one. Casts between them then do nothing."""
     tensors = {
-        name: replace(tensor, dtype=_NUMPY_NAMES[storage]) if tensor.dtype in _CONVERTED else tensor
+        name: replace(tensor, dtype=_NUMPY_NAMES[storage]) if tensor.dtype in dtypes else tensor
         for name, tensor in graph.tensors.items()
     }
     nodes = tuple(
@@ -52,6 +63,10 @@ def converted(graph: Graph, storage: str) -> Graph:
         for node in graph.nodes
     )
     return Graph(nodes, tensors, graph.inputs, graph.outputs)
+
+
+def has_float64(graph: Graph) -> bool:
+    return any(graph.tensors[name].dtype == "float64" for node in graph.nodes for name in (*node.inputs, *node.outputs))
 
 
 def _half(device: Device) -> str:

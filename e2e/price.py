@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from cdmpp.e2e import describe
+from cdmpp.e2e import describe, ops
 from cdmpp.e2e.arithmetic import further_arithmetic
 from cdmpp.e2e.estimator import Estimator, Scored
+from cdmpp.e2e.graph import bits_of
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.routines import Launches, launches
 from cdmpp.e2e.task import Task
@@ -32,7 +33,7 @@ class Price:
 
 def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> dict[Task, Price]:
     """Views are left out. Equal workloads share one prediction."""
-    device = precision.device
+    device = precision.priced_device
     series: dict[Task, Launches] = {}
     dtypes, lowered = {}, set()
     for task in tasks:
@@ -41,7 +42,7 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         own = dtypes[task] = describe.own_dtype(task)
         dtype = precision.dtype_of(task.kind, own) if own else "fp32"
         series[task] = launches(task, dtype) if task.kind == "routine" else ((describe.workload(task, dtype), 1),)
-        if own and task.kind != "opaque":
+        if task.kind != "opaque":
             lowered.add(task)
 
     if device.is_cpu and estimator.runtime == "tvm":  # There a routine is one program too.
@@ -56,6 +57,9 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         programs = tuple((program, count) for work, count in parts for program in scored.get((task, work), ()))
         times = [(p.latency_us, count) for p, count in programs] or [(roofs[work].base, n) for work, n in parts]
         latency = sum((time + device.launch_gap_us) * count for time, count in times) - device.launch_gap_us
+        if dtypes[task] is None:  # A product in a type such as float64 was scored in fp32, and is no quicker than that.
+            operand = task.tensors[task.having(ops.CONTRACTIONS)[0].inputs[0]]
+            programs, latency = (), latency * max(1, bits_of(operand.dtype) / 32)
         main = parts[0][0]
         flops, moved = sum(work.shape.flops * n for work, n in parts), sum(work.bytes * n for work, n in parts)
         bound = roofs[main].bound(times[0][0])

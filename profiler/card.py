@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 import shlex
 from collections import Counter
@@ -11,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cdmpp.e2e.engine import FACTORS, TERMS
+from cdmpp.e2e.engine import TERMS
 from cdmpp.e2e.interval import reach_of
 from cdmpp.predictor.compact_ast import PROGRAM_VERSION
 from cdmpp.predictor.inputs import Rows
@@ -151,9 +150,10 @@ def _kept_text(card: Mapping[str, Any]) -> str:
 
 
 def _engine_text(engine: Mapping[str, Any]) -> str:
-    values = engine["constants"]
-    constants = [[name, f"times {math.exp(values[name]):.2f}", meaning] for name, meaning in FACTORS.items()]
-    constants += [[name, f"plus {values[name]:.2f} times this", meaning] for name, meaning in TERMS.items()]
+    constants = [
+        [name, f"{engine['constants'][name]:.2f}", term.meaning, ", ".join(engine["support"][name])]
+        for name, term in TERMS.items()
+    ]
     errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in engine["errors"].items()]
     ranges = [[evidence, *map(str, factors)] for evidence, factors in engine["interval"].items()]
     return f"""
@@ -162,8 +162,9 @@ def _engine_text(engine: Mapping[str, Any]) -> str:
 `python benchmarks/fit_engine.py` fitted these constants of the `vendor` runtime on published latencies from
 {", ".join(f"{name} ({count})" for name, count in engine["sources"].items())}.
 The devices were {", ".join(engine["devices"])}.
+In a model, a kernel takes its time alone plus each constant times its term.
 
-{_table(["Constant", "Effect on a kernel's time", "Meaning"], constants)}
+{_table(["Term", "Constant", "The time that it multiplies", "Sources that bear on it"], constants)}
 
 Each row's error is that of a fit without one of its groups:
 

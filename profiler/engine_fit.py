@@ -1,14 +1,18 @@
-"""Fit the constants of `e2e/engine.py` to whole-model times, and the interval to times that a fit left out."""
+"""Fit the constants of `e2e/engine.py` to whole-model times, and the interval to times that a fit left out.
+
+A published time is an engine's time plus what its source did: an older engine, a slow host, a copy. So each source
+has terms of its own, with priors round zero. They are thrown away after the fit, and no reported error uses them.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 
-from cdmpp.e2e.engine import FACTORS, TERMS, InEngine
+from cdmpp.e2e.engine import TERMS, Kernel, joined_parts
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import spec_digest
 from cdmpp.zoo.catalogue import Device
@@ -19,11 +23,43 @@ Mask = NDArray[np.bool]
 LEFT_OUT = ("source", "family", "chip")
 # For each kind of evidence, what a row's fit must not have seen, so that it stands for an estimate with that evidence.
 TIERS = {"whole-model": ("source",), "kernels": ("source", "chip"), "spec-sheet": ("source", "chip")}
+FEWEST_SOURCES = 2  # that must bear on a constant. With fewer it cannot be told from a habit, and stays zero.
 
-_PULL = 0.002  # of each constant towards no effect, against the mean error
-_SCALES = {"jetson": 4.0}  # a constant's size at which that pull is as strong as on 1
+# Times that only some sources add. Each also has its own overall factor, and its own change to every constant.
+_HABITS: dict[str, Callable[[Kernel], float]] = {
+    "launches from the host": lambda kernel: 2.0 * kernel.launches,
+    "unfused attention": lambda kernel: kernel.unfused_us,
+    "a slow path for tf32": lambda kernel: 0.3 * kernel.alone_us if kernel.price.workload.dtype == "tf32" else 0,
+    "copied concatenations": lambda kernel: kernel.alone_us if joined_parts(kernel.task) else 0,
+}
+_SYNCHRONISED_CALL_US = 100.0  # like the factors above, only the size at which the prior expects it
+
+_BEARING_SHARE = 0.05  # of a row's time. A source bears on a constant if the term can be that much of one of its rows.
+# The priors, as weights of squares against the mean error of the logarithm.
+_CONSTANT_PULL, _HABIT_PULL, _FACTOR_PULL = 0.0007, 0.005, 0.05
 _SMOOTH = 0.05  # the error below which the loss is quadratic
-_COPY_BYTES_PER_US = 5e3  # only a scale: the rate is fitted
+_SIZES = np.array([term.size for term in TERMS.values()])
+
+
+class Kernels(NamedTuple):
+    """Those of one model. Each has a row, in microseconds."""
+
+    alone: Vector
+    floor: Vector
+    terms: Vector  # a column for each of TERMS
+    habits: Vector  # for all kernels together
+
+    @classmethod
+    def of(cls, kernels: Sequence[Kernel]) -> "Kernels":
+        return cls(
+            alone=np.array([kernel.alone_us for kernel in kernels]),
+            floor=np.array([kernel.price.roof.floor for kernel in kernels]),
+            terms=np.array([[term.of(kernel) for term in TERMS.values()] for kernel in kernels]),
+            habits=np.array([sum(map(habit, kernels)) for habit in _HABITS.values()]),
+        )
+
+    def total_us(self, constants: Vector) -> float:
+        return float(np.maximum(self.alone + self.terms @ constants, self.floor).sum())
 
 
 class Timed(NamedTuple):
@@ -31,10 +67,15 @@ class Timed(NamedTuple):
     family: str
     device: Device
     measured_us: float
-    kernels: Sequence[InEngine]
-    unknown: Sequence[InEngine]  # the same if their chip were new to the predictor
-    rest_us: float  # gaps and fallbacks
-    copied_bytes: int  # from the host, within the measured time. The fit allows for them, and no estimate does.
+    kernels: Kernels
+    unknown: Kernels  # the same if their chip were new to the predictor
+    gaps_us: float
+    transfer_us: float
+    includes_transfer: bool  # as its source states. A source that is silent may have that habit too.
+
+    @property
+    def rest_us(self) -> float:
+        return self.gaps_us + (self.transfer_us if self.includes_transfer else 0)
 
 
 class EngineFit:
@@ -45,69 +86,62 @@ class EngineFit:
             "family": np.array([row.family for row in rows]),
             "chip": np.array([row.device.target or row.device.name for row in rows]),
         }
-        # Kernels of one row that are alike in all respects are counted, not repeated.
-        table, self._count = np.unique(
-            [
-                (i, kernel.floor_us, *kernel[:2], *unknown[:2], *kernel.traits)
-                for i, row in enumerate(rows)
-                for kernel, unknown in zip(row.kernels, row.unknown, strict=True)
-            ],
-            axis=0,
-            return_counts=True,
-        )
-        self._row, self._floor, self._traits = table[:, 0].astype(np.intp), table[:, 1], table[:, 6:]
-        self._known, self._unknown = table[:, 2:4], table[:, 4:6]
-        terms = [np.sum([kernel.terms_us for kernel in row.kernels], axis=0) for row in rows]
-        self._terms = np.column_stack([terms, [row.copied_bytes / _COPY_BYTES_PER_US for row in rows]])
-        self._rest = np.array([row.rest_us for row in rows])
-        self._scales = np.array([_SCALES.get(name, 1) for name in (*FACTORS, *TERMS, "copy")])
+        self._alone = np.array([row.kernels.alone.sum() + row.rest_us for row in rows])
+        self._terms = np.array([row.kernels.terms.sum(axis=0) for row in rows]) * _SIZES
+        self._habits = np.array([[*row.kernels.habits, _SYNCHRONISED_CALL_US, row.transfer_us] for row in rows])
         self.left_out_us = functools.cache(self._left_out_us)
         self._without = functools.cache(lambda source: EngineFit([row for row in rows if row.source != source]))
 
+    def support(self, used: Mask) -> dict[str, list[str]]:
+        """The sources that bear on each constant."""
+        bears = used[:, None] & (self._terms >= _BEARING_SHARE * self.measured[:, None])
+        return {x: np.unique(self.groups["source"][rows]).tolist() for x, rows in zip(TERMS, bears.T, strict=True)}
+
     def solve(self, used: Mask) -> Vector:
-        """The least percentage error. A source with a hundred times the rows counts ten times as much."""
-        _, source, sizes = np.unique(self.groups["source"], return_inverse=True, return_counts=True)
-        weights = used * sizes[source] ** -0.5
-        weights /= weights.sum()
+        """The shipped constants. A source with a hundred times the rows counts ten times as much."""
+        sources, source, counts = np.unique(self.groups["source"][used], return_inverse=True, return_counts=True)
+        weights, member = counts[source] ** -0.5 / np.sqrt(counts).sum(), np.eye(len(sources))[source]
+        alone, terms, measured = self._alone[used], self._terms[used], self.measured[used]
+        own = np.column_stack([terms, self._habits[used]])
 
-        def loss(scaled: Vector) -> tuple[float, Vector]:
-            factors, terms = np.split(scaled * self._scales, [len(FACTORS)])
-            kernels, traits = self._kernels_us(self._known, factors)
-            kernels *= self._count
-            errors = (np.bincount(self._row, kernels) + self._rest + self._terms @ terms) / self.measured - 1
-            slopes = weights * errors / np.hypot(errors, _SMOOTH) / self.measured
-            gradient = np.concatenate([(slopes[self._row] * kernels) @ traits, slopes @ self._terms])
-            pull = _PULL * scaled @ scaled
-            return weights @ np.hypot(errors, _SMOOTH) + pull, gradient * self._scales + 2 * _PULL * scaled
+        def loss(unknowns: Vector) -> tuple[float, Vector]:
+            constants, factors, habits = np.split(unknowns, [len(TERMS), len(TERMS) + len(sources)])
+            added = terms @ constants + (own * habits.reshape(len(sources), -1)[source]).sum(axis=1)
+            times = np.maximum(alone + added, alone / 100)  # A trial step may overshoot.
+            errors = np.log(times / measured) + factors[source]
+            slopes = weights * errors / np.hypot(errors, _SMOOTH)
+            by_source = member.T @ (own * (slopes / times)[:, None])
+            gradient = np.concatenate([(slopes / times) @ terms, slopes @ member, by_source.ravel()])
+            return weights @ np.hypot(errors, _SMOOTH) + pulls @ unknowns**2, gradient + 2 * pulls * unknowns
 
-        bounds = [(None, None)] * len(FACTORS) + [(0, None)] * self._terms.shape[1]
+        supported = [len(names) >= FEWEST_SOURCES for names in self.support(used).values()]
+        limits = [
+            np.divide(x.limits, x.size) if ok else (0, 0) for x, ok in zip(TERMS.values(), supported, strict=True)
+        ]
+        free, slower = (-np.inf, np.inf), (0, np.inf)
+        own_limits = [free] * len(TERMS) + [slower] * self._habits.shape[1]
+        bounds = [*limits, *[free] * len(sources), *own_limits * len(sources)]
+        sizes = len(TERMS), len(sources), len(sources) * len(own_limits)
+        pulls = np.repeat([_CONSTANT_PULL, _FACTOR_PULL, _HABIT_PULL], sizes)
         best: Vector = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x
-        return np.asarray(np.round(best * self._scales, 3))
-
-    def _kernels_us(self, times: Vector, factors: Vector) -> tuple[Vector, Vector]:
-        """Each kernel's time, and the traits whose factors are in it: one that runs in fp32 loses that of tf32."""
-        (alone, in_fp32), traits = times.T, self._traits.copy()
-        falls_back = in_fp32 < alone * np.exp(factors[-1] * traits[:, -1])
-        traits[falls_back, -1] = 0
-        return np.where(falls_back, in_fp32, alone) * np.exp(traits @ factors), traits
+        return np.asarray(np.round(best[: len(TERMS)] * _SIZES, 3))
 
     def constants(self, used: Mask) -> dict[str, float]:
         """As a card holds them."""
-        return dict(zip((*FACTORS, *TERMS), self.solve(used).tolist(), strict=False))
+        return dict(zip(TERMS, self.solve(used).tolist(), strict=True))
 
-    def estimates_us(self, constants: Vector, *, unknown: bool = False) -> Vector:
-        """What a user would be told."""
-        factors, terms = np.split(constants[:-1], [len(FACTORS)])
-        kernels = np.maximum(self._kernels_us(self._unknown if unknown else self._known, factors)[0], self._floor)
-        return np.asarray(np.bincount(self._row, kernels * self._count) + self._rest + self._terms[:, :-1] @ terms)
+    def estimates_us(self, constants: Vector, rows: Mask | None = None, *, unknown: bool = False) -> Vector:
+        """What a user would be told: `latency_ms`, plus `transfer_ms` where the source says that it timed the copies."""
+        chosen = self.rows if rows is None else [self.rows[i] for i in np.flatnonzero(rows)]
+        return np.array([(row.unknown if unknown else row.kernels).total_us(constants) + row.rest_us for row in chosen])
 
     def _left_out_us(self, *by: str, unknown: bool = False) -> Vector:
         """Each row's estimate from a fit to the rows that share none of these groups with it."""
         keys, estimates = np.column_stack([self.groups[name] for name in by]), np.zeros(len(self.rows))
         for key in np.unique(keys, axis=0):
             own, others = (keys == key).all(axis=1), (keys != key).all(axis=1)
-            constants = self.solve(others) if others.any() else np.zeros(len(self._scales))
-            estimates[own] = self.estimates_us(constants, unknown=unknown)[own]
+            constants = self.solve(others) if others.any() else np.zeros(len(TERMS))
+            estimates[own] = self.estimates_us(constants, own, unknown=unknown)
         return estimates
 
     def ratios(self, evidence: str) -> Vector:
@@ -134,6 +168,7 @@ class EngineFit:
         everyone, vendors = np.ones(len(self.rows), bool), np.array([row.device.vendor for row in self.rows])
         return {
             "constants": self.constants(everyone),
+            "support": self.support(everyone),
             "interval": self.intervals(),
             # With a single chip, nothing shows how the error carries over to another.
             "vendors": [x for x in np.unique(vendors).tolist() if len(set(self.groups["chip"][vendors == x])) > 1],
