@@ -10,10 +10,12 @@ from cdmpp.e2e.request import Outcome, Request
 from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH
 from cdmpp.result import Notice
 from cdmpp.units import format_bytes
-from cdmpp.zoo.catalogue import OTHER_VENDOR
+from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
+from cdmpp.zoo.usable_memory import offered_bytes, stated_bytes, usable_memory_bytes
 
 _WORTH_SAYING = 0.25  # of the latency
 _MATRIX_UNITS = 4  # a peak of more than this many times that of fp32 takes tensor cores
+_CLOSE_FIT = 0.1  # of the usable memory, either way
 
 
 def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
@@ -40,6 +42,7 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
     elif calibration:
         count = int(calibration.error.get("records", 0))
         yield f"It is {calibration.about.get('base')}, corrected by {count} whole-model time{'s' * (count != 1)}."
+    yield from _memory_assumptions(run, precision.device)
     if "far-tasks" in run.interval.reasons:
         yield (
             f"{run.interval.far_share:.0%} of the time is in tasks far from the training data. For that share, the"
@@ -61,9 +64,11 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             " for an unknown operator it counts memory traffic, and neither it nor `macs` counts arithmetic."
         )
         yield Notice("fallback", f"{fallbacks(run)} {advice}")
-    if run.peak_memory_bytes > device.memory_bytes:
-        need, have = format_bytes(run.peak_memory_bytes), format_bytes(device.memory_bytes)
-        yield Notice("does-not-fit", f"The model needs {need} and does not fit the {have} of {device.name}.")
+    if run.peak_memory_bytes > (usable := usable_memory_bytes(device)):
+        need, have, whole = map(format_bytes, (run.peak_memory_bytes, usable, device.memory_bytes))
+        yield Notice(
+            "does-not-fit", f"The model needs {need} and does not fit {device.name}: {have} of its {whole} is usable."
+        )
     works = (step.price.workload for step in run.steps if step.task.kind == "matmul" and not run.widened)
     unchecked = ["language model decoding"] * bool(outcome.generation or request.network.decodes)
     unchecked += ["weight-only quantisation"] * any(w.packing < 1 and WIDTH[w.dtype] > 1 for w in works)
@@ -97,6 +102,24 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             f"No whole-model measurement of {' or of '.join(unchecked)} stands behind this estimate,"
             " so its error is unknown, and may lie beyond its range.",
         )
+
+
+def _memory_assumptions(run: Timeline, device: Device) -> Iterator[str]:
+    stated, offered, usable = stated_bytes(device), offered_bytes(device), usable_memory_bytes(device)
+    if device.driver_memory_mib and not stated:
+        yield (
+            f"The driver_memory_mib of {device.name}, {device.driver_memory_mib:g}, does not go with its memory_gb,"
+            f" {device.memory_gb:g}, and is not used."
+        )
+    if abs(run.peak_memory_bytes - usable) > _CLOSE_FIT * usable:
+        return
+    takers = ["the system"] if device.is_cpu or device.shares_host_memory else []
+    takers += [] if device.is_cpu else ["the context and workspaces"]
+    offers = "offers" if stated or device.is_cpu else "has no driver_memory_mib, and is taken to offer"
+    yield (
+        f"Memory is close to its limit: {device.name} {offers} {format_bytes(offered)}, of which"
+        f" {format_bytes(offered - usable)} is set aside for {', '.join(takers)}."
+    )
 
 
 def _stream_use(request: Request, run: Timeline) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 FORMAT_VERSION = 1
+_TRANSFER_WORTH_SHOWING = 0.1  # of the latency
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Estimate:
     interval_ms: tuple[float, float]
     interval_widened_by: tuple[str, ...]
     critical_path_ms: float
+    transfer_ms: float
     throughput_per_s: float
     prompt_tokens: int | None
     output_tokens: int | None
@@ -76,6 +78,7 @@ class Estimate:
     macs: int
     peak_memory_bytes: int
     device_memory_bytes: int
+    usable_memory_bytes: int
     fits: bool
     evidence: str
     estimator_id: str
@@ -121,6 +124,8 @@ class Row:
     reason: str | None = None
     assumptions: tuple[str, ...] = field(default=(), repr=False)
     warnings: tuple[Notice, ...] = ()
+    usable_memory_bytes: int | None = None
+    transfer_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +150,11 @@ class Ranking:
     def to_dict(self) -> dict[str, Any]:
         """What `--format json` prints."""
         return json_of(self)
+
+
+def transfer_matters(result: Estimate | Row) -> bool:
+    """Whether the copies between host and device are long enough to show to people."""
+    return bool(result.latency_ms and (result.transfer_ms or 0) >= _TRANSFER_WORTH_SHOWING * result.latency_ms)
 
 
 def json_of(answer: Any) -> dict[str, Any]:

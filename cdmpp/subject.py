@@ -17,12 +17,14 @@ from cdmpp.e2e.precision import choose_precision
 from cdmpp.e2e.request import Outcome, Passes, Request
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.e2e.strays import Flag, skipping_strays
+from cdmpp.e2e.transfer import transfer_us
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
 from cdmpp.explanation import explained
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pool, Rows
 from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.usable_memory import usable_memory_bytes
 
 PathLike = str | os.PathLike[str]
 
@@ -97,6 +99,7 @@ class Run:
     def estimate(self, *, kernels: bool = True, explain: str | None = None) -> Estimate:
         request, outcome, device = self.request, self.outcome, self.request.precision.device
         loaded, run, generation, estimator = outcome.loaded, outcome.timeline, outcome.generation, request.estimator
+        usable = usable_memory_bytes(device)
         return Estimate(
             format_version=FORMAT_VERSION,
             model=self.label,
@@ -112,6 +115,7 @@ class Run:
             interval_ms=(_ms(run.interval_us[0]), _ms(run.interval_us[1])),
             interval_widened_by=run.interval.reasons,
             critical_path_ms=_ms(min(run.critical_path_us, run.latency_us)),
+            transfer_ms=_ms(transfer_us(request.network.model, outcome, device)),
             throughput_per_s=round(loaded.batch / run.latency_us * 1e6, 6),
             prompt_tokens=generation.prompt_tokens if generation else None,
             output_tokens=generation.output_tokens if generation else None,
@@ -121,7 +125,8 @@ class Run:
             macs=run.macs,
             peak_memory_bytes=run.peak_memory_bytes,
             device_memory_bytes=device.memory_bytes,
-            fits=run.peak_memory_bytes <= device.memory_bytes,
+            usable_memory_bytes=usable,
+            fits=run.peak_memory_bytes <= usable,
             evidence=estimator.evidence(device),
             estimator_id=estimator.fingerprint(device),
             fallback_share=run.fallback_share,

@@ -10,11 +10,14 @@ from cdmpp.commands.completion import complete_device
 from cdmpp.errors import DeviceError
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
+from cdmpp.units import format_bytes
 from cdmpp.zoo.calibrated import calibrated_folders, read_calibrated
 from cdmpp.zoo.catalogue import CPU_VENDOR, PEAKS, Device, catalogue
 from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.usable_memory import usable_memory_bytes
 
 _LABELS = ("name", "title", "architecture", "target", "notes")
+_DETAILS = ("driver_memory_mib", "host_link_gbs", "unified_memory", "usable_memory_bytes", "transfer_gbs")
 
 
 @click.command(short_help="List the devices, or describe one.")
@@ -54,6 +57,11 @@ def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
         **{label: getattr(device, label) for label in _LABELS},
         "aliases": list(device.aliases),
         **device.spec(),
+        "driver_memory_mib": device.driver_memory_mib,
+        "host_link_gbs": device.host_link_gbs,
+        "unified_memory": device.shares_host_memory,
+        "usable_memory_bytes": usable_memory_bytes(device),
+        "transfer_gbs": None if device.is_cpu else round(device.transfer_gbs, 2),
         "evidence": estimator.evidence(device),
         "training_rows": estimator.measured(device),
         "sources": dict(device.sources),
@@ -67,9 +75,9 @@ def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
 
 
 def _record(entry: dict[str, Any]) -> dict[str, object]:
-    flat = {key: value for key, value in entry.items() if not isinstance(value, dict)}
+    flat = {key: value for key, value in entry.items() if not isinstance(value, dict) and key not in _DETAILS}
     peaks = {f"{dtype}_tflops": entry["peak_tflops"].get(dtype) for dtype in PEAKS}
-    return flat | {"aliases": " ".join(entry["aliases"])} | peaks
+    return flat | {"aliases": " ".join(entry["aliases"])} | peaks | {key: entry[key] for key in _DETAILS}
 
 
 def _listing(entries: list[dict[str, Any]]) -> dict[str, Any]:
@@ -96,30 +104,47 @@ def _listing(entries: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _details(entry: dict[str, Any]) -> dict[str, Any]:
     measured = "; ".join(f"{kind} in {', '.join(rows)}" for kind, rows in entry["training_rows"].items())
-    facts = [
+    usable = format_bytes(entry["usable_memory_bytes"])
+    if entry["driver_memory_mib"]:
+        usable += f" (the driver offers {entry['driver_memory_mib']:,.0f} MiB)"
+    figures = [
         ("Aliases", ", ".join(entry["aliases"])),
         ("Architecture", " ".join(filter(None, (entry["vendor"], entry["architecture"], entry["target"])))),
         ("SMs", f"{entry['sm_count']} at {entry['base_mhz']:g} to {entry['boost_mhz']:g} MHz"),
         ("Memory", f"{entry['memory_gb']:g} GiB at {entry['bandwidth_gbs']:g} GB/s"),
+        ("Usable", usable),
+        ("Host copies", _link(entry)),
         ("On chip", f"{entry['l2_mb']:g} MiB of L2, {entry['shared_kb_per_sm']:g} KiB shared in each SM"),
         ("Power", f"{entry['tdp_w']:g} W"),
         ("Peak TFLOPS", ", ".join(f"{dtype} {peak:g}" for dtype, peak in entry["peak_tflops"].items())),
         ("Launch gap", f"{entry['launch_gap_us']:g} us"),
         ("Engines", ", ".join(f"{count} {kind}" for kind, count in entry.get("engines", {}).items())),
+    ]
+    if entry["vendor"] == CPU_VENDOR:  # The other figures are nominal.
+        figures = [("Cores", str(entry["sm_count"])), ("Memory", f"{entry['memory_gb']:g} GiB"), ("Usable", usable)]
+    facts = [
+        *figures,
         ("Evidence", entry["evidence"]),
         ("Measured", measured),
         *((f"Under {runtime}", _calibration(calibration)) for runtime, calibration in entry["calibrations"].items()),
         ("Folder", entry["folder"]),
         ("Notes", entry["notes"]),
     ]
-    if entry["vendor"] == CPU_VENDOR:  # The other figures are nominal.
-        facts = [("Cores", str(entry["sm_count"])), ("Memory", f"{entry['memory_gb']:g} GiB"), *facts[9:]]
     columns = [Column("Source", wraps=True), Column("Figures", wraps=True)]
     return {
         "title": f"{entry['title']} ({entry['name']})",
         "facts": [(name, value) for name, value in facts if value],
         "sections": [Section("", columns, list(entry["sources"].items()))],
     }
+
+
+def _link(entry: dict[str, Any]) -> str:
+    if entry["transfer_gbs"] is None:
+        return ""
+    rate, nominal = f"{entry['transfer_gbs']:.1f} GB/s", entry["host_link_gbs"]
+    if entry["unified_memory"]:
+        return f"{rate}, within the memory that it shares with the host"
+    return f"{rate} of the link's {nominal:g} GB/s" if nominal else f"{rate}, assuming PCIe x16 of its generation"
 
 
 def _calibration(calibration: dict[str, Any]) -> str:

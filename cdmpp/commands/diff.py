@@ -21,7 +21,7 @@ from cdmpp.commands.common import (
 )
 from cdmpp.commands.completion import complete_model
 from cdmpp.render import Report, show
-from cdmpp.result import FORMAT_VERSION, Estimate, json_of
+from cdmpp.result import FORMAT_VERSION, Estimate, json_of, transfer_matters
 from cdmpp.units import format_bytes, format_change, format_count, format_number
 from cdmpp.zoo.files import write_text
 
@@ -37,7 +37,9 @@ _SIDE_FIELDS = (
     "interval_ms",
     "interval_widened_by",
     "macs",
+    "transfer_ms",
     "peak_memory_bytes",
+    "usable_memory_bytes",
     "fits",
     "fallback_share",
     "warnings",
@@ -93,15 +95,21 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -
     tally = {name: counts[name] for name in ("added", "removed", "changed", "unchanged")}
     whole = {"old_model": old.model, "new_model": new.model, **head, "old_ms": old.latency_ms, "new_ms": new.latency_ms}
 
+    sizes = {f"{side}_{key}": sides[side][key] for key in ("transfer_ms", "peak_memory_bytes") for side in sides}
+    sizes["usable_memory_bytes"] = new.usable_memory_bytes
+
     def both(text: Any, name: str) -> str:
         return " to ".join(dict.fromkeys(text(getattr(side, name)) for side in (old, new)))
 
+    memory = f"{both(format_bytes, 'peak_memory_bytes')} of {format_bytes(new.usable_memory_bytes)} usable"
+    transfer = f"{both(format_number, 'transfer_ms')} ms more to copy inputs and outputs"
     facts = [
         ("Latency", f"{format_number(old.latency_ms)} to {format_number(new.latency_ms)} ms ({format_change(change)})"),
+        *([("Transfer", transfer)] if transfer_matters(old) or transfer_matters(new) else []),
         ("Kernels", ", ".join(f"{count} {name}" for name, count in tally.items() if count)),
         *[("Between kernels", f"{signed(between_us)} us, in launch gaps and overlap")] * bool(found and between_us),
         ("Work", f"{both(format_count, 'macs')} multiply-accumulates"),
-        ("Memory", both(format_bytes, "peak_memory_bytes") + ": does not fit" * (not new.fits)),
+        ("Memory", memory if new.fits else f"{memory}: does not fit"),
         ("Batch", both(str, "batch")),
         ("Dtype", both(str, "dtype")),
     ]
@@ -117,7 +125,7 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -
                 "kernels": [x.to_dict() for x in found],
             }
         ),
-        records=[whole | _record(change) for change in [*found, *[None] * (not found)]],
+        records=[whole | _record(change) | sizes for change in [*found, *[None] * (not found)]],
         title=f"{old.model} to {new.model} on {new.device_title} ({new.device})",
         facts=facts,
         sections=[change_section(caption, found[:top])],

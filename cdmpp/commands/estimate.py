@@ -24,7 +24,7 @@ from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
 from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, Section, show
-from cdmpp.result import Estimate, Kernel
+from cdmpp.result import Estimate, Kernel, transfer_matters
 from cdmpp.units import format_bytes, format_count, format_number
 from cdmpp.zoo.files import write_text
 
@@ -98,7 +98,7 @@ def estimate_report(result: Estimate, top: int) -> Report:
     evidence = (
         "uncalibrated (only its cores and vector width are known)" if uncalibrated else _EVIDENCE[result.evidence]
     )
-    memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.device_memory_bytes)}"
+    memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.usable_memory_bytes)} usable"
     bounds = Counter[str]()
     for kernel in result.kernels:
         bounds[kernel.bound] += _total_us(kernel)  # type: ignore[assignment]
@@ -109,6 +109,7 @@ def estimate_report(result: Estimate, top: int) -> Report:
     facts = [
         ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
         *[("Range", f"widened for {widened}")] * bool(widened),
+        *_transfer_facts(result),
         *_token_facts(result),
         ("Throughput", f"{format_number(result.throughput_per_s)} per second at batch {result.batch}"),
         ("Memory", memory if result.fits else f"{memory}: does not fit"),
@@ -132,6 +133,13 @@ def estimate_report(result: Estimate, top: int) -> Report:
         sections=[Section(caption, _COLUMNS, [_row(kernel, whole_us, marked=overlaps) for kernel in costliest])],
         notes=result.assumptions,
     )
+
+
+def _transfer_facts(result: Estimate) -> list[tuple[str, str]]:
+    if not transfer_matters(result):
+        return []
+    what = "inputs and outputs, in the model's own types" if result.ttft_ms is None else "tokens"
+    return [("Transfer", f"{format_number(result.transfer_ms)} ms more to copy {what}")]
 
 
 def _token_facts(result: Estimate) -> list[tuple[str, str]]:
@@ -171,5 +179,8 @@ def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
         **{name: getattr(kernel, name) for name in ("start_us", "latency_us", "bound", "source", "phase", "runs")},
         "nodes": " ".join(kernel.nodes),
         **{name: getattr(kernel, name) for name in ("schedule", "shape", "flops", "bytes", "unit", "critical")},
-        **{name: getattr(result, name) for name in ("streams", "critical_path_ms")},
+        **{
+            name: getattr(result, name)
+            for name in ("streams", "critical_path_ms", "usable_memory_bytes", "transfer_ms")
+        },
     }

@@ -48,6 +48,7 @@ def check_report(verdicts: Sequence[Verdict], notes: Sequence[str]) -> Report:
         records=[
             {name: case[name] for name in _CSV_FIELDS}
             | {"reasons": " ".join(verdict.reasons), "layers": " | ".join(_causes(verdict))}
+            | {name: case[name] for name in ("peak_memory_bytes", "usable_memory_bytes", "transfer_ms")}
             for verdict, case in zip(verdicts, cases, strict=True)
         ],
         title="Latency check: " + ", ".join(f"{counts[name]} {name}" for name in STATUSES if counts[name]),

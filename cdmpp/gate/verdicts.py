@@ -56,8 +56,8 @@ class Verdict:
         if change and tolerance is not None and change > tolerance + (0 if self.changes else ROUNDING):
             reasons.append(f"It is {format_change(change)[1:]} slower, past the tolerance of {100 * tolerance:g}%.")
         if not result.fits and (budget is not None or (self.tolerance is not None and self.old and self.old.fits)):
-            need, have = format_bytes(result.peak_memory_bytes), format_bytes(result.device_memory_bytes)
-            reasons.append(f"It does not fit: it needs {need}, and the device has {have}.")
+            need, have = format_bytes(result.peak_memory_bytes), format_bytes(result.usable_memory_bytes)
+            reasons.append(f"It does not fit: it needs {need}, and the device has {have} usable.")
         if budget is not None and result.latency_ms > budget:
             over = format_number(result.latency_ms - budget)
             reasons.append(
@@ -91,6 +91,9 @@ class Verdict:
             "tolerance": self.tolerance,
             "budget_ms": self.gate.budget_ms,
             "fits": self.new.fits,
+            "peak_memory_bytes": self.estimate.peak_memory_bytes,
+            "usable_memory_bytes": self.estimate.usable_memory_bytes,
+            "transfer_ms": self.estimate.transfer_ms,
             "estimator_id": self.new.estimator_id,
             "old_estimator_id": self.old and self.old.estimator_id,
             "reasons": self.reasons,

@@ -14,10 +14,12 @@ from cdmpp.result import Estimate, Row
 from cdmpp.subject import PathLike, Run, Study, Subject, Target
 from cdmpp.units import format_bytes, format_number
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.usable_memory import usable_memory_bytes
 
 _SHARED_FIELDS = (
     *("runtime", "dtype", "batch", "latency_ms", "interval_ms", "throughput_per_s", "ttft_ms", "tpot_ms"),
     *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "warnings", "interval_widened_by"),
+    "transfer_ms",
 )
 _OUT_OF_REACH = 1e3  # the load of a batch that the model cannot take
 
@@ -94,7 +96,7 @@ class Screen:
                 refusals.append(f"Batch {batch:,} could not be estimated. {error}")
                 return _OUT_OF_REACH
             latency = round(timeline.latency_us / 1e3, 6) / (self.limit_ms or 1)
-            return max(latency, timeline.peak_memory_bytes / target.device.memory_bytes)
+            return max(latency, timeline.peak_memory_bytes / usable_memory_bytes(target.device))
 
         try:
             if self.limit_ms is None:
@@ -110,8 +112,8 @@ class Screen:
     def _filled(self, row: Row, estimate: Estimate, refusals: tuple[str, ...]) -> Row:
         reason, notes = None, estimate.assumptions + refusals
         if not estimate.fits:
-            need, have = format_bytes(estimate.peak_memory_bytes), format_bytes(estimate.device_memory_bytes)
-            reason = f"It needs {need} at batch {estimate.batch}, and the device has {have}."
+            need, have = format_bytes(estimate.peak_memory_bytes), format_bytes(estimate.usable_memory_bytes)
+            reason = f"It needs {need} at batch {estimate.batch}, and the device has {have} usable."
         elif self.limit_ms and estimate.latency_ms > self.limit_ms:
             time = format_number(estimate.latency_ms)
             reason = f"Even batch {estimate.batch} takes {time} ms, which is over {self.limit_ms:g} ms."
@@ -134,6 +136,7 @@ def _blank(label: str, case: Case, device: Device, target: Target | Error) -> Ro
         case=", ".join(case.words()),
         evidence=estimator.evidence(device) if estimator else None,
         device_memory_bytes=device.memory_bytes,
+        usable_memory_bytes=usable_memory_bytes(device),
     )
 
 

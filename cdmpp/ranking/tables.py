@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, Section
-from cdmpp.result import Ranking, Row
+from cdmpp.result import Ranking, Row, transfer_matters
 from cdmpp.units import format_bytes, format_number, natural
 
 _EVIDENCE = {
@@ -65,7 +65,9 @@ def places(rows: Sequence[Row]) -> dict[Row, str]:
     return {row: "-".join(map(str, sorted({min(span), max(span)}))) if row.rank else "" for row, span in spans.items()}
 
 
-def figures(ranking: Ranking) -> list[Field]:
+def figures(ranking: Ranking, *, wide: bool = False) -> list[Field]:
+    """Unless the table is `wide`, it has room for only one of the columns of cost and of copies."""
+
     def number(title: str, name: str) -> Field:
         return Column(title, numeric=True), lambda row: "" if (x := getattr(row, name)) is None else format_number(x)
 
@@ -75,7 +77,10 @@ def figures(ranking: Ranking) -> list[Field]:
         (Column("80% range", True), lambda row: "-".join(format_number(x, 2) for x in row.interval_ms or ())),
         number("Per s", "throughput_per_s"),
     ]
-    if any(row.price_per_hour is not None for row in ranking):
+    priced = any(row.price_per_hour is not None for row in ranking)
+    if any(map(transfer_matters, ranking)) and (wide or not priced):
+        fields.append(number("Copy ms", "transfer_ms"))
+    if priced:
         fields.append(number(f"{ranking.currency or 'Cost'}/1M", "cost_per_million"))
     if not ranking.max_batch_under_ms:
         fields.append((Column("Fits"), lambda row: {True: "yes", False: "no", None: ""}[row.fits]))
@@ -120,6 +125,10 @@ def _notes(ranking: Ranking) -> Iterator[str]:
         f"{name} means that {text}" for name, text in _EVIDENCE.items() if any(x.evidence == name for x in timed)
     ]:
         yield f"Evidence: {'; '.join(kinds)}."
+    if any(map(transfer_matters, timed)):
+        copies = [row.transfer_ms or 0 for row in timed]
+        span = " to ".join(dict.fromkeys(map(format_number, (min(copies), max(copies)))))
+        yield f"Copying inputs and outputs takes {span} ms more, which times, rates, costs and places leave out."
     if any(row.cost_per_million is not None for row in timed):
         yield "Cost is for a million inferences, with the device always busy."
     notes: dict[str, None] = {}

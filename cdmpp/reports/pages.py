@@ -40,7 +40,7 @@ def diff_page(old: Study, new: Study, report: Report) -> str:
 
 
 def rank_page(ranking: Ranking, studies: Mapping[int, Study], report: Report) -> str:
-    place, fields = places(ranking.rows), figures(ranking)
+    place, fields = places(ranking.rows), figures(ranking, wide=True)
     columns = [Column("Place", numeric=True), Column("Model", wraps=True), Column("Case"), Column("Device")]
     columns += [*(column for column, _ in fields), Column("Dtype"), Column("Reason", wraps=True)]
     rows = [

@@ -67,7 +67,7 @@ def test_what_cannot_run_gets_a_reason_and_comes_last(model, cli, cli_json):
     assert "truncated" in reasons["broken.onnx", "t4", "fp16"] and "has no fp8" in reasons[model, "t4", "fp8"]
     assert (rows[3]["device"], rows[3]["fits"], rows[3]["rank"]) == ("jetson-nano", False, None)
     table = cli("rank", *args).stdout
-    assert table.count("truncated") == 1 and "the device has 4.00 GiB" in " ".join(table.split())
+    assert table.count("truncated") == 1 and "GiB usable" in " ".join(table.split())
 
 
 def test_a_fault_of_ours_costs_one_model_its_rows(model, monkeypatch):
