@@ -129,8 +129,15 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -
         title=f"{old.model} to {new.model} on {new.device_title} ({new.device})",
         facts=facts,
         sections=[change_section(caption, found[:top])],
-        notes=["No kernel differs."] * (not found) + [note for note in new.assumptions if note in old.assumptions],
+        notes=_assumptions(old, new) if found else ["No kernel differs.", *_assumptions(old, new)],
     )
+
+
+def _assumptions(old: Estimate, new: Estimate) -> list[str]:
+    """One that holds for only one of the models, such as a default size, may be the cause of the difference."""
+    shared = [note for note in new.assumptions if note in old.assumptions]
+    sides = ("Old", old), ("New", new)
+    return shared + [f"{name}: {note}" for name, side in sides for note in side.assumptions if note not in shared]
 
 
 def _record(change: "Change | None") -> dict[str, object]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 MOST_BATCH = 2**20
+BOUND_BY_MEMORY = "Memory, not the latency target, bounds this batch."
 _ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)
 _NEAR = 1.15  # Beyond a batch that is this far over the limit, none dips under it again.
 

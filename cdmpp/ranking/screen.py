@@ -9,8 +9,9 @@ from cdmpp.case import Case
 from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.strays import Flag
 from cdmpp.errors import Error, ModelError
-from cdmpp.ranking.batches import MOST_BATCH, largest_batch
-from cdmpp.result import Estimate, Row
+from cdmpp.ranking.batches import BOUND_BY_MEMORY, MOST_BATCH
+from cdmpp.ranking.search import Found, search
+from cdmpp.result import Estimate, Notice, Row
 from cdmpp.subject import PathLike, Run, Study, Subject, Target
 from cdmpp.units import format_bytes, format_number
 from cdmpp.zoo.catalogue import Device
@@ -18,10 +19,8 @@ from cdmpp.zoo.usable_memory import usable_memory_bytes
 
 _SHARED_FIELDS = (
     *("runtime", "dtype", "batch", "latency_ms", "interval_ms", "throughput_per_s", "ttft_ms", "tpot_ms"),
-    *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "warnings", "interval_widened_by"),
-    "transfer_ms",
+    *("peak_memory_bytes", "fits", "estimator_id", "fallback_share", "interval_widened_by", "transfer_ms"),
 )
-_OUT_OF_REACH = 1e3  # the load of a batch that the model cannot take
 
 
 class Screened(NamedTuple):
@@ -70,57 +69,51 @@ class Screen:
                     errors.append(outcome)
                     rows.append(replace(row, reason=_reason(outcome)))
                 else:
-                    runs |= {len(rows): outcome[0]} if self.studies else {}
-                    rows.append(self._filled(row, outcome[0].estimate(kernels=False), outcome[1]))
+                    runs |= {len(rows): outcome.run} if self.studies else {}
+                    rows.append(self._filled(row, outcome))
         best = sorted(runs, key=lambda i: (bool(rows[i].reason), -(rows[i].throughput_per_s or 0)))[: self.studies]
         own = [error for error in errors if isinstance(error, ModelError) or not isinstance(error, Error)]
         blame = _portable(own[0]) if own and len(errors) == len(rows) else None
         return Screened(rows, {i: runs[i].study() for i in best}, subject.strays, blame)
 
-    def _try(self, subject: Subject, target: Target | Error, case: Case) -> tuple[Run, tuple[str, ...]] | Exception:
-        """With the run comes why a larger batch was refused, if one was."""
+    def _try(self, subject: Subject, target: Target | Error, case: Case) -> Found | Exception:
         if isinstance(target, Error):
             return target
-        runs: dict[int | None, Run] = {}
-        refusals: list[str] = []
 
         def run(batch: int | None) -> Run:
-            if batch not in runs:
-                runs[batch] = subject.run(target, replace(case, batch=batch), strict=self.strict, shared=True)
-            return runs[batch]
-
-        def load(batch: int) -> float:
-            try:
-                timeline = run(batch).outcome.timeline
-            except ModelError as error:
-                refusals.append(f"Batch {batch:,} could not be estimated. {error}")
-                return _OUT_OF_REACH
-            latency = round(timeline.latency_us / 1e3, 6) / (self.limit_ms or 1)
-            return max(latency, timeline.peak_memory_bytes / usable_memory_bytes(target.device))
+            return subject.run(target, replace(case, batch=batch), strict=self.strict, shared=True)
 
         try:
             if self.limit_ms is None:
-                return run(case.batch), ()
-            if self.batches:
-                best = next((x for x in sorted(self.batches, reverse=True) if load(x) <= 1), min(self.batches))
-            else:
-                best = largest_batch(load) or 1
-            return run(best if best in runs or self.batches else None), tuple(refusals[-1:])
+                return Found(run(case.batch))
+            return search(run, self.limit_ms, usable_memory_bytes(target.device), self.batches)
         except Exception as error:  # Even a fault of ours on one model must not cost the others their rows.
             return error
 
-    def _filled(self, row: Row, estimate: Estimate, refusals: tuple[str, ...]) -> Row:
-        reason, notes = None, estimate.assumptions + refusals
+    def _filled(self, row: Row, found: Found) -> Row:
+        estimate = found.run.estimate(kernels=False)
+        figures = {name: getattr(estimate, name) for name in _SHARED_FIELDS}
+        notes, warnings = estimate.assumptions, estimate.warnings
+        if found.bound_by_memory:
+            notes += (BOUND_BY_MEMORY,)
+        if self.limit_ms and not self.batches and estimate.batch == MOST_BATCH:
+            text = f"No batch over {MOST_BATCH:,} was tried, so a row with that batch may take a larger one."
+            warnings += (Notice("batch-limit", text),)
+        reason = self._why_unplaced(estimate, found.refusal)
+        return replace(row, **figures, assumptions=notes, warnings=warnings, reason=reason)
+
+    def _why_unplaced(self, estimate: Estimate, refusal: str | None) -> str | None:
         if not estimate.fits:
             need, have = format_bytes(estimate.peak_memory_bytes), format_bytes(estimate.usable_memory_bytes)
             reason = f"It needs {need} at batch {estimate.batch}, and the device has {have} usable."
         elif self.limit_ms and estimate.latency_ms > self.limit_ms:
             time = format_number(estimate.latency_ms)
             reason = f"Even batch {estimate.batch} takes {time} ms, which is over {self.limit_ms:g} ms."
-        elif self.limit_ms and estimate.batch == MOST_BATCH:
-            notes += (f"No batch over {MOST_BATCH:,} was tried.",)
-        figures = {name: getattr(estimate, name) for name in _SHARED_FIELDS}
-        return replace(row, **figures, assumptions=notes, reason=reason)
+        elif refusal:
+            reason = f"The largest batch is unknown, though batch {estimate.batch:,} meets the target."
+        else:
+            return None
+        return f"{reason} {refusal}" if refusal else reason
 
 
 def _blank(label: str, case: Case, device: Device, target: Target | Error) -> Row:

@@ -16,7 +16,7 @@ from cdmpp.e2e.precision import check_dtype
 from cdmpp.e2e.sizes import Sizes, check_size, check_sizes
 from cdmpp.e2e.strays import refuse_strays
 from cdmpp.errors import DeviceError, Error, some_of
-from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked
+from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked, score
 from cdmpp.ranking.prices import Prices, read_prices
 from cdmpp.ranking.screen import Screen, Screened
 from cdmpp.result import FORMAT_VERSION, Notice, Ranking, Row
@@ -77,7 +77,10 @@ def survey(
     for done, part in enumerate(_screened(screen, named, targets, int(jobs)), 1):
         kept |= {len(rows) + i: study for i, study in part.studies.items()}
         rows += part.rows
-        kept = {i: kept[i] for i in sorted(kept, key=lambda i: -kept[i].estimate.throughput_per_s)[:studies]}
+        kept = {
+            i: kept[i]
+            for i in sorted(kept, key=lambda i: (bool(rows[i].reason), score(rows[i], "throughput")))[:studies]
+        }
         strays += [] if part.strays is None or (part.error and not part.strays) else [part.strays]
         errors += [part.error] if part.error else []
         progress(done, len(named))
@@ -90,9 +93,25 @@ def survey(
     notes = list(price_list.warnings)
     if prices is not None and (unpriced := [name for name, price in per_hour.items() if price is None]):
         notes.append(f"There is no price for {some_of(unpriced, 4)}.")
-    warnings = tuple(Notice("prices", note) for note in notes)
+    warnings = (*(Notice("prices", note) for note in notes), *_open_contests(list(ordered.values()), limit))
     ranking = Ranking(FORMAT_VERSION, sort, limit, RATIO_ERROR, price_list.currency, warnings, tuple(ordered.values()))
     return Survey(ranking, {place: kept[i] for place, i in enumerate(ordered) if i in kept})
+
+
+def _open_contests(rows: Sequence[Row], limit_ms: float | None) -> Iterator[Notice]:
+    """A device that meets the target and whose largest batch is unknown may be better than those with places."""
+    placed = {(row.model, row.case) for row in rows if row.rank}
+    rivals: dict[str, dict[str, None]] = {}
+    for row in rows:
+        meets = limit_ms and row.fits and row.latency_ms and row.latency_ms <= limit_ms
+        if meets and row.reason and (row.model, row.case) in placed:
+            rivals.setdefault(row.model, {})[row.device] = None
+    for model, devices in rivals.items():
+        yield Notice(
+            "largest-batch-unknown",
+            f"{model}: the first place may not be the best, as the largest batch on {some_of(list(devices), 4)} is"
+            " unknown. Give --batch a list that every device can take.",
+        )
 
 
 def _checked(cases: list[Case]) -> list[Case]:

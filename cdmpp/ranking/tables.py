@@ -1,11 +1,12 @@
 """A ranking, laid out for people."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from cdmpp.errors import some_of
+from cdmpp.ranking.batches import BOUND_BY_MEMORY
 from cdmpp.render import Column, Report, Section
 from cdmpp.result import Ranking, Row, transfer_matters
 from cdmpp.units import format_bytes, format_number, natural
@@ -19,6 +20,7 @@ _EVIDENCE = {
 _MOST_ASSUMPTIONS = 6
 
 Field = tuple[Column, Callable[[Row], str]]
+_BATCH: Field = Column("Batch", numeric=True), lambda row: f"{row.batch or ''}"
 
 
 def rank_report(ranking: Ranking) -> Report:
@@ -27,7 +29,11 @@ def rank_report(ranking: Ranking) -> Report:
     if len(devices) == 1 < len(rows):
         labels = [(Column("Model", wraps=True), lambda row: row.model)] * (len(models) > 1)
         labels += [(Column("Case", wraps=True), lambda row: row.case)] * (len({row.case for row in rows}) > 1)
-        sections = [_section("", rows, [*labels, *figures(ranking)], len(labels))]
+        # Models may differ in the batch that they were exported for, or that an open one defaults to.
+        cases = _grouped((row for row in rows if row.latency_ms), lambda row: row.case)
+        mixed = any(len({row.batch for row in group}) > 1 for group in cases) and not ranking.max_batch_under_ms
+        batch = [_BATCH] if mixed else []
+        sections = [_section("", rows, [*labels, *batch, *figures(ranking)], len(labels))]
     else:
         order = {model: i for i, model in enumerate(models)}
         reasons = {group[0].model: {x.reason for x in group} for group in _grouped(rows, lambda row: row.model)}
@@ -65,26 +71,29 @@ def places(rows: Sequence[Row]) -> dict[Row, str]:
     return {row: "-".join(map(str, sorted({min(span), max(span)}))) if row.rank else "" for row, span in spans.items()}
 
 
-def figures(ranking: Ranking, *, wide: bool = False) -> list[Field]:
-    """Unless the table is `wide`, it has room for only one of the columns of cost and of copies."""
+def figures(ranking: Ranking, *, copies: bool = False) -> list[Field]:
+    """`copies` says that the table has room for their column. A terminal has none beside models' names or costs."""
 
     def number(title: str, name: str) -> Field:
         return Column(title, numeric=True), lambda row: "" if (x := getattr(row, name)) is None else format_number(x)
 
-    fields: list[Field] = [(Column("Batch", True), lambda row: f"{row.batch or ''}")] * bool(ranking.max_batch_under_ms)
+    fields: list[Field] = [_BATCH] if ranking.max_batch_under_ms else []
     fields += [
         number("ms", "latency_ms"),
         (Column("80% range", True), lambda row: "-".join(format_number(x, 2) for x in row.interval_ms or ())),
         number("Per s", "throughput_per_s"),
     ]
-    priced = any(row.price_per_hour is not None for row in ranking)
-    if any(map(transfer_matters, ranking)) and (wide or not priced):
+    if copies and any(map(transfer_matters, ranking)):
         fields.append(number("Copy ms", "transfer_ms"))
-    if priced:
+    if _is_priced(ranking):
         fields.append(number(f"{ranking.currency or 'Cost'}/1M", "cost_per_million"))
     if not ranking.max_batch_under_ms:
         fields.append((Column("Fits"), lambda row: {True: "yes", False: "no", None: ""}[row.fits]))
     return [*fields, (Column("Evidence"), lambda row: row.evidence or "")]
+
+
+def _is_priced(ranking: Ranking) -> bool:
+    return any(row.price_per_hour is not None for row in ranking)
 
 
 def _devices(ranking: Ranking, rows: Sequence[Row], *, named: bool) -> Section:
@@ -98,7 +107,8 @@ def _devices(ranking: Ranking, rows: Sequence[Row], *, named: bool) -> Section:
         (Column("Place", numeric=True), place.__getitem__),
         (Column("Device"), lambda row: "every device" if alike else row.device),
     ]
-    return _section(caption, rows[:1] if alike else rows, [*labels, *figures(ranking)], len(labels))
+    fields = [*labels, *figures(ranking, copies=not _is_priced(ranking))]
+    return _section(caption, rows[:1] if alike else rows, fields, len(labels))
 
 
 def _section(caption: str, rows: Sequence[Row], fields: Sequence[Field], labels: int) -> Section:
@@ -131,16 +141,32 @@ def _notes(ranking: Ranking) -> Iterator[str]:
         yield f"Copying inputs and outputs takes {span} ms more, which times, rates, costs and places leave out."
     if any(row.cost_per_million is not None for row in timed):
         yield "Cost is for a million inferences, with the device always busy."
-    notes: dict[str, None] = {}
+    if full := [row.device for row in timed if BOUND_BY_MEMORY in row.assumptions]:
+        yield f"Memory, not the latency target, bounds the batch on {some_of(list(dict.fromkeys(full)), 4)}."
+    if guessed := [row for row in timed if row.fallback_share and row.rank]:
+        worst = max(guessed, key=lambda row: row.fallback_share or 0)
+        yield (
+            f"Places rest in part on fallback prices, which may be far too low: up to {worst.fallback_share:.1%} of the"
+            f" latency, for {worst.model} on {worst.device}."
+        )
+    cases = _grouped(timed, lambda row: (row.model, row.case))
+    exceptions = (note for rows in cases for field in ("dtype", "runtime") for note in _exceptions(rows, field))
+    for notes in (list(dict.fromkeys(exceptions)), _assumptions(timed)):
+        yield from notes[:_MOST_ASSUMPTIONS]
+        if len(notes) > _MOST_ASSUMPTIONS:
+            yield f"{len(notes) - _MOST_ASSUMPTIONS:,} more such notes follow from the rows of --format json."
+
+
+def _assumptions(timed: Sequence[Row]) -> list[str]:
+    """Those that hold on every device for a model and case. Each names its models, unless it holds for all."""
+    models: dict[str, dict[str, None]] = {}
     for rows in _grouped(timed, lambda row: (row.model, row.case)):
-        notes |= dict.fromkeys([*_exceptions(rows, "dtype"), *_exceptions(rows, "runtime")])
-    counts = Counter(note for row in timed for note in row.assumptions)
-    for rows in _grouped(timed, lambda row: row.model):
-        common = (note for note in rows[0].assumptions if all(note in row.assumptions for row in rows))
-        notes |= {note: None for note in common if len(timed) == 1 or (counts[note] > 1 and "this part" not in note)}
-    yield from list(notes)[:_MOST_ASSUMPTIONS]
-    if len(notes) > _MOST_ASSUMPTIONS:
-        yield "--format json has every row's assumptions."
+        for note in rows[0].assumptions:
+            about_one_part = "this part" in note and len(timed) > 1
+            if note != BOUND_BY_MEMORY and not about_one_part and all(note in row.assumptions for row in rows):
+                models.setdefault(note, {})[rows[0].model] = None
+    count = len({row.model for row in timed})
+    return [note if len(own) == count else f"{some_of(list(own), 2)}: {note}" for note, own in models.items()]
 
 
 def _exceptions(rows: Sequence[Row], field: str) -> Iterator[str]:

@@ -21,7 +21,7 @@ from cdmpp.units import format_number
 from cdmpp.zoo.text import plain
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_MOST_CHARTS, _MOST_BARS = 12, 60
+_MOST_CHARTS, _MOST_BARS, _MOST_WARNINGS = 12, 60, 20
 _KERNEL_COLUMNS = (
     Column("Kernel"),
     *(Column(title, numeric=True) for title in ("Start us", "us", "Share", "TFLOPS", "GB/s")),
@@ -40,7 +40,7 @@ def diff_page(old: Study, new: Study, report: Report) -> str:
 
 
 def rank_page(ranking: Ranking, studies: Mapping[int, Study], report: Report) -> str:
-    place, fields = places(ranking.rows), figures(ranking, wide=True)
+    place, fields = places(ranking.rows), figures(ranking, copies=True)
     columns = [Column("Place", numeric=True), Column("Model", wraps=True), Column("Case"), Column("Device")]
     columns += [*(column for column, _ in fields), Column("Dtype"), Column("Reason", wraps=True)]
     rows = [
@@ -98,9 +98,18 @@ def _kernel_table(result: Estimate) -> Section:
 def _render(template: str, report: Report, results: Sequence[Estimate | Row], **values: Any) -> str:
     style, script = ((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    warnings = dict.fromkeys(notice.message for result in results for notice in result.warnings)
     own = {"style": Markup(style), "script": Markup(script), "script_digest": digest, "version": __version__}
-    return _environment().get_template(template).render(report=report, warnings=list(warnings)[:20], **own, **values)
+    return _environment().get_template(template).render(report=report, warnings=_warnings(results), **own, **values)
+
+
+def _warnings(results: Sequence[Estimate | Row]) -> list[str]:
+    """One of each code comes before any second one, so that many rows that do not fit cannot crowd out a fallback."""
+    notices = list(dict.fromkeys(notice for result in results for notice in result.warnings))
+    firsts = {notice.code: notice for notice in reversed(notices)}
+    messages = [notice.message for notice in sorted(notices, key=lambda notice: notice != firsts[notice.code])]
+    if (more := len(messages) - _MOST_WARNINGS) > 0:
+        return [*messages[:_MOST_WARNINGS], f"{more:,} more warnings are in --format json."]
+    return messages
 
 
 @functools.cache

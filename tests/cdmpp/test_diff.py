@@ -59,3 +59,10 @@ def test_models_too_large_to_align_at_once(monkeypatch):
     old = [Cost(f"n{i}", "Conv", f"conv {i}", "fp16", 5.0) for i in range(100)]
     new = [cost._replace(layer=f"other{i}") for i, cost in enumerate(old) if i != 7]
     assert changes.changes(old, new) == [(old[7], None)]
+
+
+def test_a_size_that_was_chosen_for_only_one_model_is_shown(project, cli):
+    fixed = mlp()
+    fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    table = cli("diff", save(fixed, "old.onnx"), save(mlp(), "new.onnx"), "--device", "t4").stdout
+    assert "New: The batch dimension of 'x' is open, so it is 1" in table

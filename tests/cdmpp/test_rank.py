@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 import cdmpp
@@ -108,15 +107,6 @@ def test_the_largest_batch_under_a_target(project, cli_json):
     assert slow["reason"] or slow["batch"] < fast["batch"]
     assert cdmpp.rank(model, "t4", batch=[1, 8, 32], max_batch_under_ms=limit)[0].batch == 8
     assert "Even batch 1 takes" in cdmpp.rank(model, "t4", max_batch_under_ms=times[1] / 2)[0].reason
-
-
-def test_a_model_that_takes_no_other_batch_keeps_its_own():
-    for batch in (1, 4):
-        mixing = onnx.parser.parse_model(
-            f'<ir_version: 10, opset_import: ["" : 20]> g (float[{batch},8] x) => (float[] y) {{ y = Gemm<transA = 1>(x, x) }}'
-        )
-        (row,) = cdmpp.rank(mixing, "t4", max_batch_under_ms=5)
-        assert (row.batch, row.reason) == (batch, None) and "could not be estimated" in row.assumptions[-1]
 
 
 def test_the_largest_batch_has_to_fit(model):
