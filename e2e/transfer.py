@@ -39,9 +39,12 @@ def copied_tensors(model: onnx.ModelProto, graph: Graph) -> list[Tensor]:
         for name, declared in outputs.items()
         if _CACHE_OUTPUT.search(declared) and len(tensors[name].shape) >= _LEAST_CACHE_RANK
     }
-    caches = _caches(model, graph, has_presents=bool(presents))
+    caches = _named_caches(model, graph, has_presents=bool(presents)) | _updated_caches(graph)
     shapes = {tensors[name].shape for name in caches}
-    presents |= {name for name in outputs if any(_continues(tensors[name].shape, shape) for shape in shapes)}
+    alike = [x for x in outputs if x not in presents and any(_continues(tensors[x].shape, shape) for shape in shapes)]
+    # Each cache comes back once. Attention's result can have such a shape too, but is no larger and comes first.
+    alike.sort(key=lambda name: tensors[name].size)
+    presents.update(alike[::-1][: max(0, len(caches) - len(presents))])
     sent = [name for name in graph.inputs if name in read and name not in caches and not tensors[name].constant]
     return [tensors[name] for name in (*sent, *(name for name in outputs if name not in presents))]
 
@@ -54,12 +57,24 @@ def _outputs(model: onnx.ModelProto, graph: Graph) -> dict[str, str]:
     return {name: info.name for name, info in zip(graph.outputs, declared, strict=False)}
 
 
-def _caches(model: onnx.ModelProto, graph: Graph, *, has_presents: bool) -> set[str]:
+def _named_caches(model: onnx.ModelProto, graph: Graph, *, has_presents: bool) -> set[str]:
     """A forecaster's `past_values` are data, so the word "past" alone does not make a cache."""
     types = {info.name: read_type(info.type) for info in model.graph.input if info.name in graph.inputs}
     names = cache_inputs(types)
     is_decoder = has_presents or any(_CACHE_INPUT.search(f"{name} {types[name].shape}") for name in names)
     return set(names) if is_decoder else set()
+
+
+def _updated_caches(graph: Graph) -> set[str]:
+    """Whatever their names: inputs that are updated in place, or extended and then both read and handed back."""
+    caches = set()
+    for name in graph.inputs:
+        for node in graph.consumers.get(name, ()):
+            has_heads = len(graph.tensors[name].shape) > _LEAST_CACHE_RANK
+            extends = node.op == "Concat" and node.output in graph.outputs and node.output in graph.consumers
+            if node.inputs[0] == name and (node.attrs.get("in_place") or (extends and has_heads)):
+                caches.add(name)
+    return caches
 
 
 def _continues(output: Sequence[int], cache: Sequence[int]) -> bool:

@@ -54,6 +54,12 @@ def test_inputs_and_outputs_cross_in_the_models_own_types(dtype):
             id="unnamed cache output",
         ),
         pytest.param(
+            "g (float[1,4,1,64] x, float[1,4,900,64] a) => (float[] y, float[] b)"
+            " { b = Concat<axis = 2>(a, x)  y = ReduceSum(b) }",
+            [1024, 4],
+            id="cache without a telling name",
+        ),
+        pytest.param(
             "g (float[1,512,8] past_values) => (float[] representations) { representations = Relu(past_values) }",
             [16384, 16384],
             id="forecaster",
@@ -62,6 +68,13 @@ def test_inputs_and_outputs_cross_in_the_models_own_types(dtype):
 )
 def test_only_data_is_copied(text, byte_counts):
     assert cdmpp.estimate(model(text), "t4").transfer_ms == copies_ms(*byte_counts)
+
+
+def test_the_cache_of_an_attention_operator_stays_and_its_result_is_copied():
+    new, past = "float[1,4,1,64]", "float[1,4,900,64]"
+    text = f"""g ({new} q, {new} k, {new} v, {past} a, {past} b) => (float[] y, float[] c, float[] d)
+        {{ y, c, d = Attention(q, k, v, "", a, b) }}"""
+    assert cdmpp.estimate(model(text, opset=23), "t4").transfer_ms == copies_ms(*[1024] * 4)
 
 
 def test_a_static_export_is_copied_at_its_new_batch():
