@@ -105,6 +105,8 @@ class Estimator:
 
     def fingerprint(self, device: Device) -> str:
         parts: list[object] = [self.basis, spec_digest(device), device.target]
+        if device.fp16_fp32acc_tflops != device.peak_tflops.get("fp16"):
+            parts.append(device.fp16_fp32acc_tflops)
         parts += [self.database.fingerprint] if self.database else []
         parts += [self.block(device), json.dumps(self.correction, sort_keys=True)] if self.calibration else []
         return _digest(parts)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.errors import DeviceError
 from cdmpp.predictor.trained import is_part, spec_digest
 from cdmpp.profiler.store import open_store
@@ -108,3 +109,12 @@ def test_a_calibrated_device_gets_the_details_of_its_base_and_keeps_its_own(tmp_
 def test_a_bad_detail_is_named(read, line):
     with pytest.raises(DeviceError, match=f"{line.split()[0]} must be"):
         read(f"{line}\n{without(spec_of('t4'), *DETAILS)}")
+
+
+def test_only_the_detail_that_moves_a_latency_is_in_the_estimator_id(read):
+    def estimator_id(old="", new=""):
+        device = read(spec_of("rtx-4090").replace(old, new))
+        return choose_estimator(device, None).fingerprint(device)
+
+    assert estimator_id("acc = 165.15", "acc = 100") != estimator_id()
+    assert estimator_id("link_gbs = 32", "link_gbs = 8") == estimator_id("24207", "24000") == estimator_id()
