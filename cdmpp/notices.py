@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cdmpp.e2e.estimator import CANDIDATES, Scored
+from cdmpp.e2e.estimator import CANDIDATES, Estimator, Scored
 from cdmpp.e2e.pipeline import Timeline
+from cdmpp.e2e.precision import has_float64
 from cdmpp.e2e.programs import CPU_CANDIDATES
 from cdmpp.e2e.request import Outcome, Request
 from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH
@@ -30,8 +31,10 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
             f"{', '.join(routines)}: priced as the series of kernels that a library would launch."
             " No such series was measured as a whole."
         )
-    if estimator.runtime == "vendor" and not estimator.engine and not estimator.calibration:
-        yield "This predictor has no constants of an engine, so kernels cost what they do alone."
+    if estimator.runtime == "vendor" and precision.storage is None and has_float64(outcome.loaded.graph):
+        yield "An engine has no float64, so that part of the model runs in fp32."
+    if precision.fp32_sums and any(step.price.workload.dtype == "fp16" for step in run.steps):
+        yield "A language model's fp16 products accumulate in fp32, which this device runs at a lower peak."
     if request.streams > 1:
         yield _stream_use(request, run)
     if estimator.runtime == "tvm":
@@ -40,7 +43,7 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
         threads = f" with {setup.get('threads')} thread{'s' * (setup.get('threads') != 1)}" * precision.device.is_cpu
         yield f"It was calibrated under {host.get('library')} on the provider {setup.get('provider')}{threads}."
     elif calibration:
-        count = int(calibration.error.get("records", 0))
+        count = int(calibration.about.get("refitted_on", calibration.error.get("records", 0)))
         yield f"It is {calibration.about.get('base')}, corrected by {count} whole-model time{'s' * (count != 1)}."
     yield from _memory_assumptions(run, precision.device)
     if "far-tasks" in run.interval.reasons:
@@ -60,7 +63,7 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
     yield from (Notice(*warning) for warning in (*request.network.warnings, *outcome.loaded.warnings))
     if run.fallback_share:
         advice = (
-            f"Their roofline price is {run.fallback_share:.1%} of the latency. It may be far too low:"
+            f"Their fallback price is {run.fallback_share:.1%} of the latency. It may be far too low:"
             " for an unknown operator it counts memory traffic, and neither it nor `macs` counts arithmetic."
         )
         yield Notice("fallback", f"{fallbacks(run)} {advice}")
@@ -79,11 +82,11 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             f"This CPU is uncalibrated under {estimator.runtime}. The estimate rests on another CPU's measurements, and"
             f" its range is assumed. Run `cdmpp calibrate NAME --runtime {estimator.runtime}` on it.",
         )
-    if (made := estimator.calibration) and not made.setup and made.about.get("basis") != estimator.basis:
+    if estimator.has_stale_correction or _lost_times(estimator):
         yield Notice(
             "stale-calibration",
-            f"{device.name} was calibrated for another version's estimates, so its correction may be off."
-            " Run `cdmpp calibrate --from` again: its device.json lists the times.",
+            f"{device.name} was calibrated for another version's estimates, and not all of its models were found to"
+            " fit it anew. Run `cdmpp calibrate --from` again: its device.json lists the times.",
         )
     if estimator.runtime == "onnxruntime":
         unchecked += ["quantised kernels"] * bool(run.widened or WIDTH[run.dtype] == 1)
@@ -102,6 +105,11 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             f"No whole-model measurement of {' or of '.join(unchecked)} stands behind this estimate,"
             " so its error is unknown, and may lie beyond its range.",
         )
+
+
+def _lost_times(estimator: Estimator) -> bool:
+    about = estimator.calibration.about if estimator.calibration else {}
+    return "refitted_on" in about and about["refitted_on"] < len(about["timings"])
 
 
 def _memory_assumptions(run: Timeline, device: Device) -> Iterator[str]:

@@ -13,7 +13,7 @@ from cdmpp.e2e.estimator import Estimator, choose_estimator
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.graph import format_shape
 from cdmpp.e2e.pipeline import Step
-from cdmpp.e2e.precision import choose_precision
+from cdmpp.e2e.precision import precision_for
 from cdmpp.e2e.request import Outcome, Passes, Request
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.e2e.strays import Flag, skipping_strays
@@ -46,7 +46,12 @@ def target_of(
     device: object, runtime: str | None = None, predictor: PathLike | None = None, database: PathLike | None = None
 ) -> Target:
     spec = device_of(device)
-    return Target(spec, choose_estimator(spec, runtime, predictor, database))
+    estimator = choose_estimator(spec, runtime, predictor, database)
+    if estimator.has_stale_correction:
+        from cdmpp.profiler.calibrating.from_timings import refitted
+
+        estimator = refitted(estimator, spec)
+    return Target(spec, estimator)
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Subject:
     def run(self, target: Target, case: Case, *, strict: bool = False, shared: bool = False) -> "Run":
         """If the case is `shared` with other models, flags that name nothing in this one are noted and left out."""
         network, (device, estimator) = self.network, target
-        precision = choose_precision(case.dtype, device, estimator.runtime, network.dtype)
+        precision = precision_for(network, case.dtype, device, estimator.runtime)
 
         def attempt(own: Case) -> Run:
             sizes = Sizes(own.batch, own.dims, own.shapes, network.default_dims)

@@ -96,7 +96,7 @@ TERMS = {
         lambda kernel: True,
         lambda kernel: kernel.tunable_us,
         limits=(-0.5, math.inf),
-        size=3,
+        size=0.1,
     ),
     "8-bit": Term(
         "The same for 8-bit products from Ampere on: the measured ones write int32, and an engine requantises",

@@ -55,6 +55,11 @@ class Estimator:
     def correction(self) -> Mapping[str, float]:
         return self.calibration.correction if self.calibration else {}
 
+    @property
+    def has_stale_correction(self) -> bool:
+        """Whether it was fitted, on whole-model times alone, to the estimates of another version."""
+        return bool((made := self.calibration) and not made.setup and made.about.get("basis") != self.basis)
+
     def uncorrected(self) -> "Estimator":
         return replace(self, calibration=self.calibration and replace(self.calibration, correction={}))
 

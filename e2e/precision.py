@@ -4,12 +4,15 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from cdmpp.e2e.decoder import cache_inputs
 from cdmpp.e2e.graph import FLOAT_DTYPES, Graph
+from cdmpp.e2e.load import model_inputs
 from cdmpp.e2e.task import Kind
 from cdmpp.errors import DeviceError, Error
 from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.predictor.workload import WIDTH
 from cdmpp.zoo.catalogue import DTYPES, Device
+from cdmpp.zoo.networks import Network
 
 _NUMPY_NAMES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
 _CONVERTED = {*FLOAT_DTYPES, "float64"}
@@ -83,6 +86,14 @@ def _fastest(narrow: str, device: Device) -> str:
 def check_dtype(dtype: str | None) -> None:
     if dtype not in (None, *DTYPES):
         raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
+
+
+def precision_for(network: Network, dtype: str | None, device: Device, runtime: str) -> Precision:
+    """Engines for language models accumulate in fp32, since sums in fp16 would overflow."""
+    precision = choose_precision(dtype, device, runtime, network.dtype)
+    if runtime != "vendor" or device.fp16_fp32acc_tflops == device.peak_tflops.get("fp16"):
+        return precision
+    return replace(precision, fp32_sums=network.decodes or bool(cache_inputs(model_inputs(network.model))))
 
 
 def choose_precision(dtype: str | None, device: Device, runtime: str, preferred: str | None = None) -> Precision:

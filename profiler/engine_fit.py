@@ -36,7 +36,7 @@ _SYNCHRONISED_CALL_US = 100.0  # like the factors above, only the size at which 
 
 _BEARING_SHARE = 0.05  # of a row's time. A source bears on a constant if the term can be that much of one of its rows.
 # The priors, as weights of squares against the mean error of the logarithm.
-_CONSTANT_PULL, _HABIT_PULL, _FACTOR_PULL = 0.0007, 0.005, 0.05
+_CONSTANT_PULL, _HABIT_PULL, _FACTOR_PULL = 0.0007, 0.01, 0.05
 _SMOOTH = 0.05  # the error below which the loss is quadratic
 _SIZES = np.array([term.size for term in TERMS.values()])
 

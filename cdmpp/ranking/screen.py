@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cdmpp.case import Case
-from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.strays import Flag
 from cdmpp.errors import Error, ModelError
 from cdmpp.ranking.batches import BOUND_BY_MEMORY, MOST_BATCH
 from cdmpp.ranking.search import Found, search
 from cdmpp.result import Estimate, Notice, Row
-from cdmpp.subject import PathLike, Run, Study, Subject, Target
+from cdmpp.subject import PathLike, Run, Study, Subject, Target, target_of
 from cdmpp.units import format_bytes, format_number
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.usable_memory import usable_memory_bytes
@@ -45,7 +44,7 @@ class Screen:
         found: list[Target | Error] = []
         for device in self.devices:
             try:
-                found.append(Target(device, choose_estimator(device, self.runtime, self.predictor)))
+                found.append(target_of(device, self.runtime, self.predictor))
             except Error as error:
                 found.append(error)
         return found

@@ -1,5 +1,6 @@
 """Calibrate a device that cdmpp cannot run on, from a few whole-model times."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,10 +13,11 @@ from cdmpp.e2e.correction import CALL, COPY, GAP
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.load import load
-from cdmpp.e2e.precision import choose_precision
+from cdmpp.e2e.precision import precision_for
+from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DataError, Error
 from cdmpp.predictor.metrics import error_summary
-from cdmpp.profiler.calibrating.timings import Timing
+from cdmpp.profiler.calibrating.timings import Timing, located
 from cdmpp.profiler.calibrating.whole_models import Fit, Prior, Timed, fit_constants, interval_of, timed, total_us
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
@@ -36,7 +38,7 @@ class Row(NamedTuple):
 def timed_model(timing: Timing, base: Device, estimator: Estimator) -> Timed:
     _, network = open_model(timing.model)
     graph = load(network.model, replace(timing.sizes, defaults=network.default_dims)).graph
-    precision = choose_precision(timing.dtype, base, estimator.runtime, network.dtype)
+    precision = precision_for(network, timing.dtype, base, estimator.runtime)
     return timed(graph, precision, estimator, timing.latency_us)
 
 
@@ -73,3 +75,22 @@ def calibrate_from(
         | {"calibrated_at": datetime.now(UTC).isoformat(timespec="seconds")},
     )
     return calibration, list(map(Row, timings, before, fit.left_out_us.tolist()))
+
+
+def refitted(estimator: Estimator, device: Device) -> Estimator:
+    """The stored times, fitted to today's estimates. An old correction would undo errors that are no longer there.
+
+    A time whose model cannot be opened is left out. If that leaves none, the old correction stays.
+    """
+    assert estimator.calibration and device.folder
+    stored, plain, models = estimator.calibration, estimator.uncorrected(), []
+    for row in stored.about.get("timings", ()):
+        with contextlib.suppress(Error, LookupError, TypeError):  # `about` is not checked when the device is read.
+            sizes, model = Sizes(row["batch"], row["dims"], row["shapes"]), located(row["model"], device.folder)
+            timing = Timing(0, row["model"], model, sizes, row["dtype"], row["latency_ms"] * 1e3)
+            models.append(timed_model(timing, device, plain))
+    if not models:
+        return estimator
+    about = {**stored.about, "basis": estimator.basis, "refitted_on": len(models)}
+    correction = fit_to_times(models, device, plain).constants
+    return replace(estimator, calibration=replace(stored, correction=correction, about=about))
