@@ -43,23 +43,42 @@ def _peak(
     def size(name: str) -> int:
         return min(tensors[name].size, tensors[name].bytes) if name in narrow else tensors[name].bytes
 
-    def activations(spans: Mapping[Task, Span]) -> int:
+    def activations(spans: Mapping[Task, Span], copied: Collection[Task]) -> int:
         change = Counter[float]()
-        for name, (first, last) in _lifetimes(graph, tasks, spans).items():
+        for name, (first, last) in _lifetimes(graph, tasks, spans, copied).items():
             change[first] += (count := size(name))
             change[last] -= count
         return max(accumulate(change[time] for time in sorted(change)))
 
-    constants = (name for task in tasks for name in task.inputs if tensors[name].constant)
-    weights = {(tensors[name].storage or name, size(name)) for name in constants}
-    return sum(count for _, count in weights) + min(map(activations, plans))
+    # Kernels may read one weight in several forms, as with a tied embedding table. The widest serves them all.
+    weights = Counter[str]()
+    for name in {name for task in tasks for name in task.inputs if tensors[name].constant}:
+        stored = tensors[name].storage or name
+        weights[stored] = max(weights[stored], size(name))
+    # An output that is a small part of a tensor, as a windowed cache is of a long prompt, need not keep it all alive.
+    crops = _cropped_outputs(graph, tasks)
+    choices = [set(), crops] if crops else [crops]
+    return weights.total() + min(activations(spans, copied) for spans in plans for copied in choices)
 
 
-def _lifetimes(graph: Graph, tasks: Sequence[Task], spans: Mapping[Task, Span]) -> dict[str, tuple[float, float]]:
+def _cropped_outputs(graph: Graph, tasks: Sequence[Task]) -> set[Task]:
+    outputs, tensors = set(graph.outputs), graph.tensors
+    views = (task for task in tasks if task.kind == "view" and not outputs.isdisjoint(task.outputs))
+    return {task for task in views if tensors[task.outputs[0]].size < tensors[task.inputs[0]].size}
+
+
+def _lifetimes(
+    graph: Graph, tasks: Sequence[Task], spans: Mapping[Task, Span], copied: Collection[Task]
+) -> dict[str, tuple[float, float]]:
+    """The views in `copied` get a buffer of their own, which is filled when their source is written."""
     # The caller's buffers, for the inputs and outputs, are there throughout.
     last = dict.fromkeys((*graph.inputs, *graph.outputs), inf)
     first = dict.fromkeys(graph.inputs, 0.0)
     for task in reversed(tasks):
+        if task in copied:
+            first |= dict.fromkeys(task.outputs, 0.0)
+            last |= {name: last.get(name, 0) for name in task.inputs}
+            continue
         # A view or an update in place owns no memory, but keeps its sources alive for as long as it is read.
         borrows = task.kind == "view" or task.nodes[-1].attrs.get("in_place")
         needed_until = max(last[name] for name in task.outputs) if borrows else spans[task].end
@@ -67,4 +86,5 @@ def _lifetimes(graph: Graph, tasks: Sequence[Task], spans: Mapping[Task, Span]) 
             last[name] = max(last.get(name, 0), needed_until)
         if not borrows:
             first |= {name: 0 if name in graph.outputs else spans[task].start for name in task.outputs}
+            last |= {name: max(last[name], spans[task].end) for name in task.outputs}
     return {name: (start, last[name]) for name, start in first.items()}
