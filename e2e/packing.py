@@ -1,12 +1,16 @@
 """Tensors that stay in a narrow type in memory, because the kernels that read them dequantise on the way."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from cdmpp.e2e import ops
-from cdmpp.e2e.graph import Graph, bits_of, is_narrow
+from cdmpp.e2e.graph import Graph, Node, Tensor, bits_of, is_narrow
 from cdmpp.errors import ModelError
+from cdmpp.zoo.networks import Network, Packed
 
-WEIGHT_DTYPES = {"int8": 8.0, "int4": 4 + 16 / 128}  # bits an element; int4 has an fp16 scale for each 128
+# Bits an element. int4 has an fp16 scale for each 128.
+WEIGHT_DTYPES = {"int8": 8.0, "int4": 4 + 16 / 128, "fp8": 8.0}
+_NUMPY_NAMES = {"int8": "int8", "int4": "int4", "fp8": "float8_e4m3fn"}
 
 
 def pack_activations(graph: Graph) -> Graph:
@@ -40,10 +44,60 @@ def pack_weights(graph: Graph, weight_dtype: str) -> Graph:
     # A mixture of experts reads a slice of its weights.
     operands += [node.inputs[0] for name in operands if (node := graph.producer.get(name)) and node.op == "Slice"]
     packed = {
-        name: replace(tensors[name], packed=weight_dtype, packed_bits=WEIGHT_DTYPES[weight_dtype])
+        name: replace(tensors[name], packed=_NUMPY_NAMES[weight_dtype], packed_bits=WEIGHT_DTYPES[weight_dtype])
         for name in operands
         if tensors[name].constant and (tensors[name].storage or name) not in tables
     }
     if not packed:
         raise ModelError("--weight-dtype cannot apply: no matrix product of the model has a weight.")
     return pack_activations(replace(graph, tensors={**tensors, **packed}))
+
+
+def pack(graph: Graph, network: Network, weight_dtype: str | None, native: Collection[str]) -> Graph:
+    """The network's graph with its weights as its checkpoint stores them, or else as `weight_dtype` asks.
+
+    `native` are the 8-bit types that the device multiplies in. Without its type, a checkpoint runs as weight-only.
+    """
+    if not network.packed:
+        return pack_weights(graph, weight_dtype) if weight_dtype else graph
+    check_weight_dtype(weight_dtype)
+    stored = network.packed
+    if weight_dtype and weight_dtype != network.weight_dtype:  # The layers that the checkpoint spares stay spared.
+        stored = dict.fromkeys(stored, Packed(weight_dtype, WEIGHT_DTYPES[weight_dtype]))
+    tensors, products = dict(graph.tensors), {}
+    for name, tensor in graph.tensors.items():
+        if form := stored.get(tensor.storage or name):
+            # A kernel widens 4-bit weights to the type of its 8-bit activations as it reads them.
+            dtype = form.activations if form.activations in native else None
+            tensors[name] = replace(tensor, packed=_NUMPY_NAMES[dtype or form.dtype], packed_bits=form.bits)
+            if dtype:
+                products[name] = _NUMPY_NAMES[dtype]
+    return pack_activations(_quantising_inputs(replace(graph, tensors=tensors), products))
+
+
+def _quantising_inputs(graph: Graph, products: Mapping[str, str]) -> Graph:
+    """Quantise the input of each product with one of these weights to its type. Products of one input share that."""
+    tensors, nodes = dict(graph.tensors), []
+    for node in graph.nodes:
+        if node.op not in ops.PRODUCTS or not (dtype := products.get(node.inputs[1])):
+            nodes.append(node)
+            continue
+        x = node.inputs[0]
+        scale, narrow, read = (f"{x}.{dtype}{suffix}" for suffix in (".scale", "", ".read"))
+        if read not in tensors:
+            tensors[scale] = Tensor((), tensors[x].dtype, constant=True)
+            tensors[narrow], tensors[read] = (Tensor(tensors[x].shape, own) for own in (dtype, tensors[x].dtype))
+            nodes.append(Node(f"{node.name}.quantise", "Quantize", (x, scale), (narrow,), {}, "QuantizeLinear"))
+            nodes.append(Node(f"{node.name}.read", "Dequantize", (narrow, scale), (read,), {}, "DequantizeLinear"))
+        nodes.append(replace(node, inputs=(read, *node.inputs[1:])))
+    return Graph(tuple(nodes), tensors, graph.inputs, graph.outputs)
+
+
+def weight_only_notes(network: Network, weight_dtype: str | None, native: Collection[str]) -> list[str]:
+    """What `pack` assumes, where it runs a checkpoint otherwise than that was made to."""
+    wanted = {form.activations for form in network.packed.values() if form.activations}
+    if weight_dtype != network.weight_dtype or not (lacking := sorted(wanted.difference(native))):
+        return []
+    return [
+        f"This device has no faster {' or '.join(lacking)}, so the checkpoint runs with only its weights quantised."
+    ]

@@ -37,6 +37,11 @@ class Builder:
     def reshape(self, name: str, x: str, shape: Sequence[int]) -> str:
         return self.op(name, "Reshape", x, self.constant(f"{name}.shape", shape))
 
+    def last(self, name: str, x: str, count: int, axis: int) -> str:
+        """The last `count` elements along an axis, or all if there are fewer."""
+        bounds = {"starts": -count, "ends": np.iinfo(np.int64).max, "axes": axis}
+        return self.op(name, "Slice", x, *(self.constant(f"{name}.{key}", [value]) for key, value in bounds.items()))
+
     def linear(self, name: str, x: str, inputs: int, outputs: int, *, bias: bool = True) -> str:
         y = self.op(name, "MatMul", x, self.weight(f"{name}.weight", inputs, outputs))
         return self.op(f"{name}.add", "Add", y, self.weight(f"{name}.bias", outputs)) if bias else y

@@ -1,8 +1,7 @@
 """A Llama-style decoder with a KV cache, from a Hugging Face config.json, as a serving engine runs it."""
 
-import re
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -11,180 +10,196 @@ from onnx import TensorProto
 from cdmpp.errors import ModelError
 from cdmpp.zoo import families
 from cdmpp.zoo.builder import Builder
-from cdmpp.zoo.networks import Network
+from cdmpp.zoo.decoder_config import DecoderShape, Layer, default_sizes, family_of, language_model, read_shape
+from cdmpp.zoo.module_names import EMBEDDING, OUTPUT_LAYER, module_at
+from cdmpp.zoo.networks import Network, Packed
+from cdmpp.zoo.quantisation import Quantisation, Scheme, read_quantisation
+from cdmpp.zoo.section import Section
 
 _OPSET = 25
-_MOST_LAYERS = 10_000
 _DTYPES = {
     "float16": ("fp16", TensorProto.FLOAT16),
     "bfloat16": ("bf16", TensorProto.BFLOAT16),
     "float32": ("fp32", TensorProto.FLOAT),
 }
-_WORDS = {"true": True, "false": False, "null": None}
+_NARROW_CACHE = TensorProto.UINT8  # for fp8 too: engines hold it as bytes, and ONNX cannot slice it
 
 
-@dataclass(frozen=True)
-class _Shape:
-    family: str
-    width: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    positions: int
-    windows: tuple[int | None, ...]  # of each layer's attention
-    tied: bool
-    attention_bias: bool
-    mlp_bias: bool
-
-
-def from_config(config: Mapping[str, Any], label: str) -> Network:
-    notes = ["The graph is built from the config as an engine would run it, with logits for the last token only."]
-    if isinstance(config.get("text_config"), dict):
-        config = families.text_model(config)
-        notes.append("Only the language model of text_config is priced, without any image or audio encoder.")
-    config = {key: _unquoted(value) for key, value in config.items()}
-    warnings = families.check(config, label)
-    shape = _read(config, label)
+def from_config(
+    document: Mapping[str, Any], label: str, side_files: Mapping[str, Mapping[str, Any]] | None = None
+) -> Network:
+    """`side_files` has the content of the files beside the config that describe its quantisation, by their names."""
+    config, path = language_model(Section(document, label))
+    family = family_of(config)
+    shape = read_shape(config, family)
     stated = str(config.get("dtype") or config.get("torch_dtype") or "float16").removeprefix("torch.")
     if stated not in _DTYPES:
         raise ModelError(f"{label} has the dtype {stated}. cdmpp builds decoders in {', '.join(_DTYPES)}.")
     dtype, elem_type = _DTYPES[stated]
-    weight_dtype = _weight_dtype(config.get("quantization_config"))
-    if config.get("quantization_config") and not weight_dtype:
-        notes.append(
-            "Its quantization_config is not one of 4 or 8 bits that cdmpp knows. Use --weight-dtype or --dtype."
-        )
-    limit = shape.positions if "max_position_embeddings" in config else None
-    return Network(_build(shape, elem_type), {}, True, limit, dtype, weight_dtype, tuple(notes), warnings)
+    quantisation = read_quantisation(config, side_files or {})
+    writer = _Writer(shape, elem_type, quantisation, nested=bool(path) or "vision_config" in config)
+    model = writer.model()
 
-
-def _unquoted(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    return int(text) if re.fullmatch("[0-9]{1,18}", text) else _WORDS.get(text, value)
-
-
-def _weight_dtype(quantisation: object) -> str | None:
-    stated = quantisation if isinstance(quantisation, dict) else {}
-    bits = [
-        n for n in (4, 8) if n in (_unquoted(stated.get("bits")), stated.get("w_bit")) or stated.get(f"load_in_{n}bit")
-    ]
-    return f"int{bits[0]}" if bits else None
-
-
-def _read(config: Mapping[str, Any], label: str) -> _Shape:
-    def number(key: str, default: int | None = None, most: int = 2**31) -> int:
-        value = default if config.get(key) is None else config[key]
-        if value is None:
-            raise ModelError(f"{label} is not the config.json of a Llama-style model: it has no {key}.")
-        if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or not 1 <= value <= most:
-            raise ModelError(f"In {label}, {key} must be a whole number from 1 to {most:,}, not {value!r}.")
-        return int(value)
-
-    family = families.family_of(config)
-    width, heads = number("hidden_size"), number("num_attention_heads")
-    layers, kv_heads = number("num_hidden_layers", most=_MOST_LAYERS), number("num_key_value_heads", heads)
-    hidden, vocabulary = number("intermediate_size"), number("vocab_size")
-    if heads % kv_heads:
-        raise ModelError(f"In {label}, num_attention_heads ({heads}) is no multiple of num_key_value_heads.")
-    if width % heads and not config.get("head_dim"):
-        raise ModelError(f"In {label}, hidden_size ({width}) is no multiple of num_attention_heads ({heads}).")
-
-    slides = config.get("sliding_window") and config.get("use_sliding_window", True)
-    window = number("sliding_window") if slides else None
-    kinds = config.get("layer_types")
-    if not isinstance(kinds, list):
-        every = number("sliding_window_pattern", families.FULL_ATTENTION_EVERY.get(family, layers + 1))
-        kinds = ["sliding_attention" if (i + 1) % every else "full_attention" for i in range(layers)]
-    if len(kinds) != layers or any(kind not in ("sliding_attention", "full_attention") for kind in kinds):
-        raise ModelError(f"In {label}, layer_types must give full_attention or sliding_attention for each layer.")
-    return _Shape(
-        family=family,
-        width=width,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=number("head_dim", width // heads),
-        vocabulary=vocabulary,
-        positions=number("max_position_embeddings", 4096),
-        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
-        tied=bool(config.get("tie_word_embeddings", family in families.TIED)),
-        attention_bias=bool(config.get("attention_bias")),
-        mlp_bias=bool(config.get("mlp_bias")),
+    notes = ["The graph is built from the config as an engine would run it, with logits for the last token only."]
+    if path or config.get("vision_config"):
+        source = f" of {'.'.join(path)}" if path else ""
+        notes.append(f"Only the language model{source} is priced, without any image or audio encoder.")
+    if defaults := default_sizes(config, family):
+        listed = ", ".join(f"{key} {size}" for key, size in defaults.items())
+        notes.append(f"Sizes that the config leaves out are the defaults of {shape.name}: {listed}.")
+    if quantisation.cache_dtype:
+        notes.append(f"The KV cache is in {quantisation.cache_dtype}, as the checkpoint says.")
+    doubt = (
+        f"cdmpp does not know the model_type {shape.name}, and builds it as a Llama. If its layers differ, export it."
+    )
+    return Network(
+        model,
+        decodes=True,
+        most_tokens=config.limit("max_position_embeddings"),
+        dtype=dtype,
+        weight_dtype=max(writer.elements, key=writer.elements.__getitem__, default=None),
+        assumptions=tuple(notes),
+        warnings=(("unknown-architecture", doubt),) if family is families.UNKNOWN else (),
+        packed=writer.packed,
     )
 
 
-def _build(shape: _Shape, elem_type: int) -> onnx.ModelProto:
-    b, width = Builder(elem_type, _OPSET), shape.width
-    ids, positions = (b.input(name, ["batch", "seq"], TensorProto.INT64) for name in ("input_ids", "position_ids"))
-    table = b.weight("embed_tokens.weight", shape.vocabulary, width)
-    x = b.op("embed_tokens", "Gather", table, ids)
-    angles = [
-        b.op(
-            f"rotary.{part}",
-            "Gather",
-            b.weight(f"rotary.{part}.table", shape.positions, shape.head_dim // 2),
-            positions,
-        )
-        for part in ("cos", "sin")
-    ]
-    caches = []
-    for layer, window in enumerate(shape.windows):
-        name = f"layers.{layer}"
-        y, *present = _attention(b, layer, _norm(b, f"{name}.input_norm", x, width), shape, angles, window)
-        x = _residual(b, f"{name}.self_attn", x, y, shape)
-        y = _mlp(b, f"{name}.mlp", _norm(b, f"{name}.post_attention_norm", x, width), shape)
-        x = _residual(b, f"{name}.mlp", x, y, shape)
-        caches += present
-    x = _norm(b, "norm", b.op("last", "Gather", x, b.constant("last.index", [-1]), axis=1), width)
-    head = (
-        b.op("lm_head.tied", "Transpose", table) if shape.tied else b.weight("lm_head.weight", width, shape.vocabulary)
-    )
-    return b.model(shape.family, b.op("lm_head", "MatMul", x, head), *caches)
+class _Writer:
+    """Writes the graph in floats, and notes which of its weights the checkpoint holds packed."""
 
+    def __init__(self, shape: DecoderShape, elem_type: int, quantisation: Quantisation, *, nested: bool) -> None:
+        self.packed: dict[str, Packed] = {}
+        self.elements = Counter[str]()  # of the packed weights, in each type
+        self._b, self._elem_type = Builder(elem_type, _OPSET), elem_type
+        self._shape, self._quantisation, self._nested = shape, quantisation, nested
+        self._caches: list[str] = []
 
-def _norm(b: Builder, name: str, x: str, width: int) -> str:
-    return b.op(name, "RMSNormalization", x, b.weight(f"{name}.weight", width))
+    def model(self) -> onnx.ModelProto:
+        b, shape = self._b, self._shape
+        ids, positions = (b.input(name, ["batch", "seq"], TensorProto.INT64) for name in ("input_ids", "position_ids"))
+        table = b.weight(f"{EMBEDDING}.weight", shape.vocabulary, shape.width)
+        self._note_packing(table, self._scheme(EMBEDDING), shape.width, shape.vocabulary)
+        x, angles = b.op(EMBEDDING, "Gather", table, ids), self._angles(positions)
+        for index, layer in enumerate(shape.layers):
+            x = self._layer(index, layer, x, angles)
+        x = self._norm("norm", b.op("last", "Gather", x, b.constant("last.index", [-1]), axis=1))
+        if shape.tied:
+            logits = b.op(OUTPUT_LAYER, "MatMul", x, b.op(f"{OUTPUT_LAYER}.tied", "Transpose", table))
+        else:
+            logits = self._linear(OUTPUT_LAYER, x, shape.width, shape.vocabulary, bias=False)
+        model = b.model(shape.name, logits, *self._caches)
+        if self._quantisation.cache_dtype:
+            for output in model.graph.output[1:]:
+                output.type.tensor_type.elem_type = _NARROW_CACHE
+        return model
 
+    def _scheme(self, path: str) -> Scheme | None:
+        return self._quantisation.scheme_of(module_at(path, nested=self._nested, merged=self._shape.family.merged))
 
-def _residual(b: Builder, name: str, x: str, y: str, shape: _Shape) -> str:
-    y = _norm(b, f"{name}.output_norm", y, shape.width) if shape.family in families.NORMED_OUTPUTS else y
-    return b.op(f"{name}.residual", "Add", x, y)
+    def _note_packing(self, weight: str, scheme: Scheme | None, inputs: int, outputs: int) -> None:
+        if scheme:
+            self.packed[weight] = scheme.packed(inputs, outputs)
+            self.elements[scheme.dtype] += inputs * outputs
 
+    def _linear(self, name: str, x: str, inputs: int, outputs: int, *, bias: bool, module: str = "") -> str:
+        """`module` is the one whose quantisation it has, if that is not `name`."""
+        self._note_packing(f"{name}.weight", self._scheme(module or name), inputs, outputs)
+        return self._b.linear(name, x, inputs, outputs, bias=bias)
 
-def _attention(b: Builder, layer: int, x: str, shape: _Shape, angles: list[str], window: int | None) -> list[str]:
-    name, size = f"layers.{layer}.self_attn", shape.head_dim
-    biased = shape.attention_bias or shape.family in families.BIASED_QKV
+    def _angles(self, positions: str) -> list[str]:
+        """They are computed, as a table for all positions of a long context would take memory that no run needs."""
+        b = self._b
+        steps = b.op("rotary.steps", "Cast", b.reshape("rotary.positions", positions, [0, 0, 1]), to=self._elem_type)
+        angles = b.op("rotary.angles", "Mul", steps, b.weight("rotary.frequencies", self._shape.head_dim // 2))
+        return [b.op("rotary.cos", "Cos", angles), b.op("rotary.sin", "Sin", angles)]
 
-    def projected(part: str, heads: int) -> str:
-        y = b.linear(f"{name}.{part}_proj", x, shape.width, heads * size, bias=biased)
-        if part == "v":
+    def _norm(self, name: str, x: str, *sizes: int, bias: bool = True) -> str:
+        b, kind, sizes = self._b, self._shape.family.norm, sizes or (self._shape.width,)
+        weights = [b.weight(f"{name}.{'ones' if kind == 'layer without weights' else 'weight'}", *sizes)]
+        if kind == "layer with bias" and bias:
+            weights.append(b.weight(f"{name}.bias", *sizes))
+        return b.op(name, "RMSNormalization" if kind == "rms" else "LayerNormalization", x, *weights)
+
+    def _layer(self, index: int, layer: Layer, x: str, angles: list[str]) -> str:
+        shape, name = self._shape, f"layers.{index}"
+        normed = self._norm(f"{name}.input_norm", x) if shape.family.norms_inputs else x
+        x = self._residual(f"{name}.self_attn", x, self._attention(index, layer, normed, angles))
+        if not shape.parallel:
+            normed = self._norm(f"{name}.post_attention_norm", x) if shape.family.norms_inputs else x
+        return self._residual(f"{name}.mlp", x, self._mlp(f"{name}.mlp", normed))
+
+    def _residual(self, name: str, x: str, y: str) -> str:
+        y = self._norm(f"{name}.output_norm", y) if self._shape.norms_outputs else y
+        return self._b.op(f"{name}.residual", "Add", x, y)
+
+    def _attention(self, index: int, layer: Layer, x: str, angles: list[str]) -> str:
+        b, shape, name = self._b, self._shape, f"layers.{index}.self_attn"
+
+        def projected(part: str, heads: int) -> str:
+            y = self._linear(f"{name}.{part}_proj", x, shape.width, heads * shape.head_dim, bias=shape.qkv_bias)
+            if part != "v" and shape.norms_qk:
+                y = self._head_norm(f"{name}.{part}", y, heads)
+            if part != "v" and layer.rotary:
+                y = b.op(f"{name}.{part}_rotary", "RotaryEmbedding", y, *angles, num_heads=heads)
             return y
-        if shape.family in families.NORMED_QK:
-            y = _norm(b, f"{name}.{part}_norm", b.reshape(f"{name}.{part}_heads", y, [0, 0, heads, size]), size)
-            y = b.reshape(f"{name}.{part}_merged", y, [0, 0, -1])
-        return b.op(f"{name}.{part}_rotary", "RotaryEmbedding", y, *angles, num_heads=heads)
 
-    operands = projected("q", shape.heads), projected("k", shape.kv_heads), projected("v", shape.kv_heads)
-    cached: list[int | str] = ["batch", shape.kv_heads, f"min(past, {window})" if window else "past", size]
-    past = [b.input(f"past_key_values.{layer}.{part}", cached) for part in ("key", "value")]
-    heads = {"q_num_heads": shape.heads, "kv_num_heads": shape.kv_heads}
-    present = [f"present.{layer}.{part}" for part in ("key", "value")]
-    left = window - 1 if window else -1
-    y = b.op(name, "Attention", *operands, "", *past, more=present, is_causal=1, left_window_size=left, **heads)
-    return [b.linear(f"{name}.o_proj", y, shape.heads * size, shape.width, bias=shape.attention_bias), *present]
+        query = projected("q", shape.heads)
+        key, past_key, present_key = self._cached(f"{index}.key", projected("k", shape.kv_heads), layer)
+        value, past_value, present_value = self._cached(f"{index}.value", projected("v", shape.kv_heads), layer)
+        y = b.op(
+            name,
+            "Attention",
+            *(query, key, value, "", past_key, past_value),
+            more=(present_key, present_value),
+            is_causal=1,
+            left_window_size=layer.window - 1 if layer.window else -1,
+            q_num_heads=shape.heads,
+            kv_num_heads=shape.kv_heads,
+        )
+        return self._linear(f"{name}.o_proj", y, shape.heads * shape.head_dim, shape.width, bias=shape.output_bias)
 
+    def _head_norm(self, name: str, x: str, heads: int) -> str:
+        b, size, kind = self._b, self._shape.head_dim, self._shape.family.head_norm
+        if kind == "across":
+            return self._norm(f"{name}_norm", x, heads * size)
+        x = b.reshape(f"{name}_heads", x, [0, 0, heads, size])
+        x = self._norm(f"{name}_norm", x, *((heads, size) if kind == "each" else (size,)), bias=False)
+        return b.reshape(f"{name}_merged", x, [0, 0, -1])
 
-def _mlp(b: Builder, name: str, x: str, shape: _Shape) -> str:
-    """Engines run the gate's product and the other as one."""
-    both = b.linear(f"{name}.gate_up_proj", x, shape.width, 2 * shape.hidden, bias=shape.mlp_bias)
-    gate = b.op(f"{name}.gate", "Split", both, more=[f"{name}.up"], axis=-1, num_outputs=2)
-    if shape.family.startswith("gemma"):
-        y = b.op(f"{name}.act", "Gelu", gate, approximate="tanh")
-    else:
-        y = b.op(f"{name}.act", "Mul", gate, b.op(f"{name}.sigmoid", "Sigmoid", gate))
-    y = b.op(f"{name}.gated", "Mul", y, f"{name}.up")
-    return b.linear(f"{name}.down_proj", y, shape.hidden, shape.width, bias=shape.mlp_bias)
+    def _cached(self, name: str, new: str, layer: Layer) -> tuple[str, str, str]:
+        """The new keys or values and the earlier ones, as attention reads them, and its name for both together.
+
+        Of a cache that is quantised or has a window, the model's output is the entries that an engine adds to it.
+        """
+        b, shape, present = self._b, self._shape, f"present.{name}"
+        length = f"min(past, {layer.window})" if layer.window else "past"
+        narrow = _NARROW_CACHE if self._quantisation.cache_dtype else None
+        past = b.input(f"past_key_values.{name}", ["batch", shape.kv_heads, length, shape.head_dim], narrow)
+        entries = new
+        if narrow:
+            scale = b.weight(f"cache.{name}.scale")
+            entries = b.op(f"cache.{name}", "QuantizeLinear", new, scale, output_dtype=narrow)
+            new, past = (b.op(f"{x}.read", "DequantizeLinear", x, scale) for x in (entries, past))
+        if layer.window:
+            entries = b.last(f"cache.{name}.window", entries, layer.window, axis=1)
+        self._caches.append(entries if narrow or layer.window else present)
+        return new, past, present
+
+    def _mlp(self, name: str, x: str) -> str:
+        """Engines run the gate's product and the other as one, if both are quantised alike."""
+        b, shape = self._b, self._shape
+        gate, up = f"{name}.gate_proj", f"{name}.up_proj"
+        if self._scheme(gate) == self._scheme(up):
+            both = self._linear(
+                f"{name}.gate_up_proj", x, shape.width, 2 * shape.hidden, bias=shape.mlp_bias, module=up
+            )
+            up = f"{name}.up"
+            gate = b.op(f"{name}.gate", "Split", both, more=[up], axis=-1, num_outputs=2)
+        else:
+            gate, up = (self._linear(part, x, shape.width, shape.hidden, bias=shape.mlp_bias) for part in (gate, up))
+        if shape.family.gelu:
+            y = b.op(f"{name}.act", "Gelu", gate, approximate="tanh")
+        else:
+            y = b.op(f"{name}.act", "Mul", gate, b.op(f"{name}.sigmoid", "Sigmoid", gate))
+        y = b.op(f"{name}.gated", "Mul", y, up)
+        return self._linear(f"{name}.down_proj", y, shape.hidden, shape.width, bias=shape.mlp_bias)

@@ -10,15 +10,24 @@ from cdmpp.errors import ModelError
 from cdmpp.zoo import cnns, transformers
 
 
+class Packed(NamedTuple):
+    """How a quantised checkpoint stores one weight."""
+
+    dtype: str
+    bits: float  # of one element, with its share of the scales and zero points
+    activations: str | None = None  # the 8-bit type that its product runs in, on a device that has it
+
+
 class Network(NamedTuple):
     model: onnx.ModelProto
     default_dims: Mapping[str, int] = {}
     decodes: bool = False  # it is timed token by token, unless the user fixes its dimensions
     most_tokens: int | None = None
     dtype: str | None = None  # that it was built in, though a device without that may use another
-    weight_dtype: str | None = None
+    weight_dtype: str | None = None  # of most of the packed weights
     assumptions: tuple[str, ...] = ()
     warnings: tuple[tuple[str, str], ...] = ()  # each a code and a message
+    packed: Mapping[str, Packed] = {}  # by the names of the weights, which the model itself has as floats
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {

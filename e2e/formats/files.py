@@ -1,4 +1,4 @@
-"""Open a model file. Its content decides the format, and no other file is ever looked for."""
+"""Open a model file. Its content decides the format, and only a config.json has files looked for beside it."""
 
 import codecs
 import contextlib
@@ -18,7 +18,9 @@ from cdmpp.errors import ModelError
 from cdmpp.zoo.networks import Network
 from cdmpp.zoo.text import decode
 
+_CONFIG = "config.json"
 _HEAD = 4096
+_JSON_OBJECT = r"(?:\s|//.*|/\*[\s\S]*?\*/)*+\{"
 _LONGEST_TYPED = 50_000
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint. Export the model to ONNX",
@@ -37,15 +39,16 @@ def read_model(path: str | os.PathLike[str]) -> Network:
     """A folder stands for the config.json in it."""
     label, where = os.fspath(path), Path(path).expanduser()
     try:
-        with (where / "config.json" if (where / "config.json").is_file() else where).open("rb") as file:
-            return _read(file if file.seekable() else io.BytesIO(file.read()), label)
+        where = where / _CONFIG if (where / _CONFIG).is_file() else where
+        with where.open("rb") as file:
+            return _read(file if file.seekable() else io.BytesIO(file.read()), label, where)
     except FileNotFoundError:
         raise ModelError(f"The model file {label} does not exist.") from None
     except OSError as error:
         raise ModelError(f"Cannot read the model {label}: {error.strerror}.") from None
 
 
-def _read(file: BinaryIO, label: str) -> Network:
+def _read(file: BinaryIO, label: str, path: Path) -> Network:
     head = file.read(_HEAD)
     if not head:
         raise ModelError(f"The model file {label} is empty.")
@@ -54,7 +57,7 @@ def _read(file: BinaryIO, label: str) -> Network:
             raise ModelError(f"{label} is not an ONNX model but {what}.")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not re.search(rb"[\x00-\x08]", head):
         file.seek(0)
-        return _read_text(decode(read_without_weights(file)), label)
+        return _read_text(decode(read_without_weights(file)), label, path)
     try:
         model = read_binary(file)
         if model.HasField("graph") and model.opset_import:
@@ -67,11 +70,11 @@ def _read(file: BinaryIO, label: str) -> Network:
     raise _unknown(label)
 
 
-def _read_text(text: str, label: str) -> Network:
+def _read_text(text: str, label: str, path: Path) -> Network:
     if fenced := re.match(r"\s*```.*\n", text):  # as it was copied from a Markdown page
         text = "\n" * fenced[0].count("\n") + text[fenced.end() :].rstrip().removesuffix("```")
-    if re.match(r"(?:\s|//.*|/\*[\s\S]*?\*/)*+\{", text):
-        return _read_json(_parse_json(text, label), label)
+    if re.match(_JSON_OBJECT, text):
+        return _read_json(_parse_json(text, label), label, path)
     if looks_like_onnx_text(text):
         return Network(read_onnx_text(text, label))
     from cdmpp.e2e.formats.relay import looks_like_relay, read_relay
@@ -95,16 +98,33 @@ def _parse_json(text: str, label: str) -> dict[str, Any]:
         raise ModelError(f"{label} nests too deeply to be a model.") from None
 
 
-def _read_json(document: dict[str, Any], label: str) -> Network:
+def _read_json(document: dict[str, Any], label: str, path: Path) -> Network:
     if "nodes" not in document:
         from cdmpp.zoo.llama import from_config
 
-        return from_config(document, label)
+        return from_config(document, label, _side_files(path))
     from cdmpp.e2e.formats.relax import looks_like_relax, read_relax_json
 
     if looks_like_relax(document):
         return Network(read_relax_json(document, label))
     raise _unknown(label)
+
+
+def _side_files(config: Path) -> dict[str, dict[str, Any]]:
+    """Those that describe a checkpoint's quantisation. A config of another name is not in a checkpoint's folder."""
+    from cdmpp.zoo.quantisation import SIDE_FILES
+
+    found = {}
+    for path in map(config.with_name, SIDE_FILES):
+        if config.name == _CONFIG and path.is_file():
+            try:
+                text = decode(path.read_bytes())
+            except OSError as error:
+                raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+            if not re.match(_JSON_OBJECT, text):
+                raise ModelError(f"{path} should describe the checkpoint's quantisation, but holds no JSON object.")
+            found[path.name] = _parse_json(text, str(path))
+    return found
 
 
 def _unknown(label: str) -> ModelError:

@@ -66,13 +66,58 @@ def test_memory_fit_is_judged_at_the_final_length(config):
     [
         ({"sliding_window": 16}, 3 * 16),
         ({"sliding_window": 16, "use_sliding_window": False}, 3 * 640),
-        ({"sliding_window": 16, "model_type": "gemma2"}, 2 * 16 + 640),
+        ({"sliding_window": 16, "model_type": "gemma2", "head_dim": 32}, 2 * 16 + 640),
+        ({"sliding_window": -1}, 3 * 640),
+        ({"sliding_window": "-1", "model_type": "mistral"}, 3 * 640),
+        ({"sliding_window": [None, 16], "model_type": "mistral"}, 2 * 640 + 16),
+        ({"sliding_window": 16, "model_type": "exaone4", "sliding_window_pattern": "LLG"}, 2 * 16 + 640),
+        ({"sliding_window": 16, "model_type": "qwen2", "max_window_layers": 0}, 3 * 640),
+        (
+            {"sliding_window": 16, "model_type": "qwen2", "max_window_layers": 2, "use_sliding_window": True},
+            2 * 640 + 16,
+        ),
+        ({"model_type": "qwen3"}, 4 * 3 * 640),
         ({"head_dim": 64, "model_type": "qwen3"}, 2 * 3 * 640),
         ({"num_key_value_heads": None}, 4 * 3 * 640),
     ],
 )
 def test_the_cache_follows_heads_and_windows(config, changes, tokens):
     assert cdmpp.estimate(config(**changes), "a100", strict=True).kv_cache_bytes == tokens * TOKEN // 3
+
+
+def test_a_long_prompt_leaves_only_its_window_in_the_cache(config):
+    def peak(layers):
+        path = config(num_hidden_layers=layers, sliding_window=16)
+        return cdmpp.estimate(path, "a100", prompt_tokens=8000, output_tokens=2).peak_memory_bytes
+
+    norms = 2 * 256
+    assert peak(4) - peak(3) == 2 * (LAYER + norms) + 16 * TOKEN // 3
+
+
+def test_the_length_that_a_model_was_made_for_takes_no_memory(config):
+    short, long = (cdmpp.estimate(config(max_position_embeddings=n), "a100") for n in (4096, 2**20))
+    assert short.peak_memory_bytes == long.peak_memory_bytes
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda inner: {"model_type": "internvl_chat", "llm_config": inner, "vision_config": {"num_hidden_layers": 24}},
+        lambda inner: {"model_type": "multi_modality", "language_config": inner},
+        lambda inner: {
+            "model_type": "omni",
+            "thinker_config": {"text_config": inner},
+            "talker_config": CONFIG | SEVEN_B,
+        },
+        lambda inner: {"model_type": "new", "backbone": inner, "tower": {"hidden_size": 8, "num_hidden_layers": 1}},
+    ],
+)
+def test_a_language_model_is_found_under_other_keys(config, nest):
+    plain = cdmpp.estimate(config(tie_word_embeddings=True), "a100")
+    config().write_text(json.dumps(nest(CONFIG) | {"tie_word_embeddings": True}))
+    nested = cdmpp.estimate(plain.model, "a100")
+    assert (nested.kernels, nested.peak_memory_bytes) == (plain.kernels, plain.peak_memory_bytes)
+    assert any("Only the language model" in note for note in nested.assumptions)
 
 
 def test_a_config_can_be_a_folder_nested_quantised_or_one_pass(config):
@@ -98,6 +143,7 @@ def test_an_unknown_family_that_looks_like_llama_gets_a_warning(config):
 def test_a_text_config_has_its_familys_defaults(config):
     result = cdmpp.estimate(config(text_config={"model_type": "gemma", "num_hidden_layers": 2}), "a100")
     assert result.kv_cache_bytes == 640 * 2 * 2 * 16 * 256 * 2
+    assert any("defaults of gemma: vocab_size 256000, hidden_size 3072" in note for note in result.assumptions)
 
 
 def test_a_cache_may_merge_the_batch_with_the_heads():
@@ -112,9 +158,19 @@ def test_tied_embeddings_count_once(config):
     assert apart - tied == 1000 * 256 * 2
 
 
-def test_the_built_graph_runs_in_onnxruntime():
+def test_a_table_that_is_read_in_two_forms_counts_once(config):
+    proto = model("""g (int64[1] ids) => (float[] y) <int64[2] size = {4000, 256}, float s = {0.5}> {
+        table = ConstantOfShape<value = int8[1] {1}>(size)  rows = Gather(table, ids)  x = DequantizeLinear(rows, s)
+        w = DequantizeLinear(table, s)  y = Gemm<transB = 1>(x, w) }""")
+    assert cdmpp.estimate(proto, "a100").peak_memory_bytes == pytest.approx(4000 * 256, rel=0.02)
+    tied = config(tie_word_embeddings=True, vocab_size=100_000)
+    assert cdmpp.estimate(tied, "a100", dtype="int8").peak_memory_bytes < cdmpp.estimate(tied, "a100").peak_memory_bytes
+
+
+@pytest.mark.parametrize("family", ["qwen3", "cohere"])
+def test_the_built_graph_runs_in_onnxruntime(family):
     small = CONFIG | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "torch_dtype": "float32"}
-    proto = with_random_weights(from_config(small | {"model_type": "qwen3"}, "small").model)
+    proto = with_random_weights(from_config(small | {"model_type": family, "head_dim": 4}, "small").model)
     assert_tasks_match_onnxruntime(proto, dims={"seq": 3, "past": 2})
 
 
@@ -129,6 +185,13 @@ def test_the_built_graph_runs_in_onnxruntime():
         ({"model_type": "bert", "hidden_act": "gelu"}, "describes bert"),
         ({"model_type": "qwen"}, "describes qwen, which is not known"),
         ({"model_type": "new", "hidden_act": "silu", "hybrid_override_pattern": "M-M*"}, "state-space"),
+        ({"model_type": "mllama_text_model", "hidden_act": "silu"}, "mllama_text_model, a model with cross-attention"),
+        ({"model_type": "eurobert", "hidden_act": "silu"}, "eurobert, an encoder"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "an encoder"),
+        ({"model_type": "nemotron-nas", "hidden_act": "silu", "block_configs": [{}]}, "layers differ in size"),
+        ({"layer_types": ["full_attention", "conv", "conv"]}, "layers of the type conv"),
+        ({"layer_types": ["full_attention"]}, "an entry for each of the 3 layers"),
+        ({"sliding_window": -2}, "sliding_window must be a whole number"),
         ({"torch_dtype": "int3"}, "has the dtype int3"),
     ],
 )

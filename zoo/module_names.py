@@ -1,0 +1,75 @@
+"""Match the modules of a decoder against the lists by which a quantised checkpoint includes or excludes them."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+from typing import Literal, NamedTuple
+
+from cdmpp.errors import ModelError
+
+OUTPUT_LAYER, EMBEDDING = "lm_head", "embed_tokens"
+Syntax = Literal["glob", "regex", "prefixed regex"]
+
+# Where checkpoints keep the decoder's layers, and its output layer. Multimodal ones have changed this over time.
+_BODIES = ("model.",)
+_HEADS = ("lm_head", "output")
+_NESTED_BODIES = (
+    "model.language_model.",
+    "language_model.model.",
+    "model.text_model.",
+    "llm.model.",
+    "thinker.model.",
+)
+_NESTED_HEADS = ("language_model.lm_head", "language_model.output", "llm.lm_head", "thinker.lm_head")
+_MERGED_INTO = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
+_MERGED_INTO |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
+
+
+class Module(NamedTuple):
+    path: str  # within the decoder, such as layers.0.mlp.down_proj
+    names: tuple[str, ...]  # that a checkpoint may know it by
+
+    @property
+    def class_name(self) -> str:
+        return "Embedding" if self.path == EMBEDDING else "Linear"
+
+
+def module_at(path: str, *, nested: bool, merged: Collection[str]) -> Module:
+    """`merged` are the modules in which the family's checkpoints hold several projections."""
+    if path == OUTPUT_LAYER:
+        return Module(path, (*_HEADS, *_NESTED_HEADS) if nested else _HEADS)
+    parent, _, leaf = path.rpartition(".")
+    own = f"{parent}.{_MERGED_INTO[leaf]}" if _MERGED_INTO.get(leaf) in merged else path
+    return Module(path, tuple(body + own for body in ((*_BODIES, *_NESTED_BODIES) if nested else _BODIES)))
+
+
+class ModuleList:
+    """A plain entry is any run of a name's parts: `lm_head`, `self_attn`, `model.layers.0`. Others are patterns."""
+
+    def __init__(self, entries: Iterable[str], syntax: Syntax, label: str) -> None:
+        self._plain: set[str] = set()
+        self._patterns: list[re.Pattern[str]] = []
+        for entry in entries:
+            if re.fullmatch(r"[\w.]*", entry):
+                self._plain.add(entry.strip("."))
+            elif entry.startswith("re:"):
+                self._patterns.append(compiled(entry.removeprefix("re:"), label))
+            elif syntax == "glob" or entry.startswith("*"):
+                self._patterns.append(re.compile(fnmatch.translate(entry)))
+            elif syntax == "regex":  # As in Transformers, a match has to end where a part of the name does.
+                self._patterns.append(compiled(entry, label, r"(?:{})(?:(?<=\.)|(?=\.|$))"))
+
+    def __contains__(self, module: Module) -> bool:
+        return any(self._has(name) for name in module.names) or module.class_name in self._plain
+
+    def _has(self, name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
+        return not self._plain.isdisjoint(runs) or any(pattern.match(name) for pattern in self._patterns)
+
+
+def compiled(pattern: str, label: str, form: str = "{}") -> re.Pattern[str]:
+    try:
+        return re.compile(form.format(pattern))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ModelError(f"In {label}, the module pattern {pattern!r:.80} is no regular expression: {error}.") from None
