@@ -35,7 +35,7 @@ inputs:
   dtype:
     description: Precisions, such as fp16,int8.
   weight-dtype:
-    description: int4 or int8, as if the weights were quantised.
+    description: int4, int8 or fp8, as if the weights were quantised.
   prompt-tokens:
     description: The length of a language model's prompt.
   output-tokens:

@@ -9,11 +9,12 @@ from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.decoder import Decoder, cache_inputs
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.load import Loaded, load, model_inputs
-from cdmpp.e2e.packing import pack_weights
+from cdmpp.e2e.packing import pack, weight_only_notes
 from cdmpp.e2e.pipeline import Timeline, timeline
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.sizes import OpenSizeError, Sizes, bind, check_size
 from cdmpp.errors import ModelError
+from cdmpp.predictor.workload import WIDTH
 from cdmpp.zoo.networks import Network
 
 Tokens = tuple[int | None, int | None]  # of the prompt and of the output
@@ -55,13 +56,16 @@ class Passes:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Loaded, Cutter] | ModelError] = {}
 
-    def at(self, network: Network, sizes: Sizes, weight_dtype: str | None) -> tuple[Loaded, Cutter]:
-        key = repr((sizes, weight_dtype))
+    def at(
+        self, network: Network, sizes: Sizes, weight_dtype: str | None, native: Sequence[str] = ()
+    ) -> tuple[Loaded, Cutter]:
+        """`native` are those of the 8-bit types of a checkpoint's products that the device has."""
+        key = repr((sizes, weight_dtype, native))
         if (found := self._kept.pop(key, None)) is None:
             try:
                 loaded = load(network.model, sizes)
-                if weight_dtype:
-                    loaded = replace(loaded, graph=pack_weights(loaded.graph, weight_dtype))
+                notes = (*loaded.assumptions, *weight_only_notes(network, weight_dtype, native))
+                loaded = replace(loaded, graph=pack(loaded.graph, network, weight_dtype, native), assumptions=notes)
                 found = loaded, Cutter(loaded.graph)
             except ModelError as error:
                 found = error
@@ -103,7 +107,9 @@ class Request:
 
     @_without_collector()
     def _pass(self, sizes: Sizes) -> Outcome:
-        loaded, cutter = self.passes.at(self.network, sizes, self.weight_dtype)
+        wanted = sorted({form.activations for form in self.network.packed.values() if form.activations})
+        native = [dtype for dtype in wanted if WIDTH[self.precision.dtype_of("matmul", dtype)] == 1]
+        loaded, cutter = self.passes.at(self.network, sizes, self.weight_dtype, native)
         return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.streams))
 
     def _generate(self, prompt: int, output: int, *, notes: list[str]) -> Outcome:

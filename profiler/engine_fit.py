@@ -131,7 +131,7 @@ class EngineFit:
         return dict(zip(TERMS, self.solve(used).tolist(), strict=True))
 
     def estimates_us(self, constants: Vector, rows: Mask | None = None, *, unknown: bool = False) -> Vector:
-        """What a user would be told: `latency_ms`, plus `transfer_ms` where the source says that it timed the copies."""
+        """What a user would be told: `latency_ms`, plus `transfer_ms` if the source says that it timed copies."""
         chosen = self.rows if rows is None else [self.rows[i] for i in np.flatnonzero(rows)]
         return np.array([(row.unknown if unknown else row.kernels).total_us(constants) + row.rest_us for row in chosen])
 
