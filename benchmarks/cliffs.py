@@ -3,15 +3,16 @@
     python benchmarks/cliffs.py
 
 A fall is from any size to any larger one. Alignment explains it if the larger size is a multiple of a higher power of
-two, up to 32; a batch or an image has no such excuse. The exit code is 1 if a target is missed.
+two, up to 32; a batch, an image or a chain has no such excuse. The exit code is 1 if a target is missed.
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
-from math import gcd
+from math import gcd, inf
 from typing import Any, NamedTuple
 
 import onnx
@@ -22,13 +23,34 @@ from cdmpp.zoo import cnns, transformers
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.finding import find_device
 
-MOST_FALL, MOST_RISE = 0.03, 0.01
+MOST_FALL, MOST_ALIGNED_FALL, MOST_RISE = 0.03, 0.25, 0.01
 DEVICES = ("a100", "h100", "l4", "t4", "v100", "rtx-4090", "mi250", "mi50", "jetson-agx-orin", "jetson-nano")
 DTYPES = ("fp32", "fp16", "int8")
 NETWORKS = ("resnet50", "mobilenet_v2", "bert_base", "vit_b_16")
 BATCHES = (*range(1, 35), 40, 48, 63, 64, 65, 96, 127, 128, 129, 256)
 LENGTHS = (*range(1, 20), *range(20, 140, 3), 32, 64, 127, 129, *range(144, 513, 16), 255, 257, 383, 385)
 WIDTHS = (*range(8, 256, 8), *range(256, 4097, 256))
+# Every size to 72, and from there each multiple of 32 with its neighbours and a size of each lesser alignment
+CHANNELS = (*range(1, 73), *(n + step for n in range(96, 1024, 32) for step in (-16, -8, -4, -2, -1, 0, 1)), 1023, 1024)
+ALIGNED = ("width", "layer width", "sequence length")  # the kinds of sweep in which alignment may explain a fall
+CHAINS = (*range(1, 13), 16, 24, 32, 50, 64, 100, 127, 128, 129, 130, 200, 256, 257, 400)
+# The inputs and the body of each, with {n} for its width
+LAYERS = {
+    "3x3 convolution": ("float[batch,{n},56,56] x, float[{n},{n},3,3] w", "Conv<pads = [1,1,1,1]>(x, w)"),
+    "its channels alone": ("float[batch,{n},14,14] x, float[128,{n},3,3] w", "Conv<pads = [1,1,1,1]>(x, w)"),
+    "its filters alone": ("float[batch,128,14,14] x, float[{n},128,3,3] w", "Conv<pads = [1,1,1,1]>(x, w)"),
+    "1x1 convolution": ("float[batch,{n},28,28] x, float[{n},{n},1,1] w", "Conv(x, w)"),
+    "depthwise convolution": ("float[batch,{n},56,56] x, float[{n},1,3,3] w", "Conv<group = {n}>(x, w)"),
+    "product": ("float[batch,128,{n}] x, float[{n},{n}] w", "MatMul(x, w)"),
+    "product of vectors": ("float[batch,4096] x, float[4096,{n}] w", "MatMul(x, w)"),
+    "pooling": ("float[batch,{n},56,56] x", "MaxPool<kernel_shape = [3,3], strides = [2,2]>(x)"),
+    "softmax": ("float[batch,1024,{n}] x", "Softmax(x)"),
+}
+CHAIN_STARTS = {
+    "alone": ("float[batch,262144] x", "Identity(x)"),
+    "after a product": ("float[batch,128,512] x, float[512,512] w", "MatMul(x, w)"),
+    "after a softmax": ("float[batch,128,512] x", "Softmax(x)"),
+}
 GAINS = (0.5, 0.7, 1, 1.05, 1.2, 1.5, 2, 4)
 
 
@@ -43,12 +65,25 @@ def _encoder(width: int, heads: int) -> Any:
     return transformers.bert(transformers.Size(2, width, heads))
 
 
+def _parsed(inputs: str, body: str) -> onnx.ModelProto:
+    text = f'<ir_version: 10, opset_import: ["" : 20]> g ({inputs}) => (float[] y) {{ {body} }}'
+    return onnx.parser.parse_model(text)
+
+
 def _perceptron(width: int) -> onnx.ModelProto:
     inputs = f"float[batch,4096] x, float[4096,{width}] v, float[{width},4096] w"
-    body = "h = MatMul(x, v)  r = Relu(h)  y = MatMul(r, w)"
-    return onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 20]> g ({inputs}) => (float[] y) {{ {body} }}'
-    )
+    return _parsed(inputs, "h = MatMul(x, v)  r = Relu(h)  y = MatMul(r, w)")
+
+
+def _layer(name: str, batch: int, width: int) -> tuple[Any, dict[str, Any]]:
+    inputs, call = (text.format(n=width) for text in LAYERS[name])
+    return _parsed(inputs, f"y = {call}"), {"batch": batch}
+
+
+def _chain(start: str, batch: int, length: int) -> tuple[Any, dict[str, Any]]:
+    inputs, call = CHAIN_STARTS[start]
+    links = " ".join(f"t{i + 1} = Tanh(t{i})" for i in range(length))
+    return _parsed(inputs, f"t0 = {call}  {links}  y = Identity(t{length})"), {"batch": batch}
 
 
 def sweeps() -> Iterator[Sweep]:
@@ -79,6 +114,9 @@ def sweeps() -> Iterator[Sweep]:
     yield from (Sweep("width", f"MLP x {batch}", WIDTHS, partial(layers, batch=batch)) for batch in (1, 64))
     for batch in (1, 16):
         yield from (*of("zoo:bert_base", batch), *of("zoo:gpt2", batch), *widths(batch))
+    for batch in (1, 32):
+        yield from (Sweep("layer width", f"{x} x {batch}", CHANNELS, partial(_layer, x, batch)) for x in LAYERS)
+        yield from (Sweep("chain length", f"{x} x {batch}", CHAINS, partial(_chain, x, batch)) for x in CHAIN_STARTS)
 
 
 def falls(sweep: Sweep, devices: Sequence[str], dtypes: Sequence[str]) -> Iterator[tuple[float, bool, str]]:
@@ -91,7 +129,7 @@ def falls(sweep: Sweep, devices: Sequence[str], dtypes: Sequence[str]) -> Iterat
                 times.setdefault((row.device, row.case.rpartition(" ")[2]), {})[size] = row.latency_ms
     for (device, dtype), own in times.items():
         for small, large in combinations(own, 2):
-            explained = sweep.kind in ("width", "sequence length") and gcd(large, 32) > gcd(small, 32)
+            explained = sweep.kind in ALIGNED and gcd(large, 32) > gcd(small, 32)
             yield 1 - own[large] / own[small], explained, f"{sweep.title}, {device}, {dtype}, {small} to {large}"
 
 
@@ -124,22 +162,26 @@ def rises(figure: str, name: str, networks: Sequence[str] = NETWORKS) -> Iterato
 
 
 def main() -> int:
-    found: dict[tuple[str, bool], list[tuple[float, str]]] = {}
+    found: dict[tuple[str, bool], tuple[float, str]] = {}
+    pairs = Counter[tuple[str, bool]]()
     for sweep in sweeps():
         for fall, explained, where in falls(sweep, DEVICES, DTYPES):
-            found.setdefault((sweep.kind, explained), []).append((fall, where))
+            key = sweep.kind, explained
+            found[key] = max(found.get(key, (-inf, "")), (fall, where))
+            pairs[key] += 1
     rows = (
-        [kind, "yes" if explained else "no", max(pairs)[1], f"{len(pairs):,}", f"{max(max(pairs)[0], 0):.1%}"]
-        for (kind, explained), pairs in sorted(found.items())
+        [kind, "yes" if explained else "no", where, f"{pairs[kind, explained]:,}", f"{max(fall, 0):.1%}"]
+        for (kind, explained), (fall, where) in sorted(found.items())
     )
     print_table(["Sweep", "Better aligned", "Worst case", "Pairs", "Largest fall"], rows, labels=3)
     worst = {figure: max(rise for name in DEVICES for rise in rises(figure, name)) for figure in BETTER}
     rows = ([figure, where, f"{max(rise, 0):.1%}"] for figure, (rise, where) in worst.items())
     print_table(["More of", "Worst case", "Largest rise"], rows, labels=2)
-    steepest = max(max(pairs)[0] for (_, explained), pairs in found.items() if not explained)
+    steepest = max(fall for (_, explained), (fall, _) in found.items() if not explained)
     return verdict(
         {
             f"no fall over {MOST_FALL:.0%} that alignment does not explain": steepest <= MOST_FALL,
+            f"no fall over {MOST_ALIGNED_FALL:.0%} at all": max(found.values())[0] <= MOST_ALIGNED_FALL,
             f"no rise over {MOST_RISE:.0%}": max(worst.values())[0] <= MOST_RISE,
         }
     )
