@@ -1,7 +1,7 @@
 """Routines as TIR. A selection fills its output from the start, and the rest of it means nothing."""
 
 from collections.abc import Callable, Iterator
-from math import prod
+from math import prod, tau
 from typing import Any
 
 from tvm import te, tirx, topi
@@ -140,10 +140,68 @@ def _grid_sample(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
 
 
 def _roi_align(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
-    (x, boxes, images), a = inputs, node.attrs
+    """Of a pyramid it samples the first level, which is as much work as the level that suits each region."""
+    (x, boxes, images), a = inputs[:3], node.attrs
     boxes = boxes - 0.5 / a["scale"] if a["aligned"] else boxes  # TOPI leaves that shift to its caller
     rois = topi.concatenate([topi.expand_dims(topi.cast(images, boxes.dtype), 1), boxes], 1)
-    return topi.vision.roi_align(x, rois, out.shape[2:], a["scale"], "avg", a["samples"], a["aligned"])
+    return topi.vision.roi_align(
+        x, rois, out.shape[2:], a["scale"], a.get("pooling", "avg"), a["samples"], a["aligned"]
+    )
+
+
+def _deformable_attention(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
+    values, sizes, starts, places, weights = inputs
+    level, point, corner = (te.reduce_axis((0, n)) for n in (*list(weights.shape)[-2:], 4))
+
+    def total(b: Expr, query: Expr, head: Expr, channel: Expr) -> Expr:
+        share, inside, pixel = weights[b, query, head, level, point], tirx.const(True), tirx.const(0, "int64")
+        for axis, step in enumerate((corner // 2, corner % 2)):  # A place has its column first.
+            size = sizes[level, axis].astype("int64")
+            exact = places[b, query, head, level, point, 1 - axis] * size.astype(out.dtype) - 0.5
+            whole = te.floor(exact).astype("int64") + step
+            share *= 1 - te.abs(exact - whole.astype(out.dtype))
+            inside, pixel = tirx.all(inside, whole >= 0, whole < size), pixel * size + whole
+        row = starts[level].astype("int64") + pixel
+        sample = tirx.if_then_else(inside, share * values[b, row % values.shape[1], head, channel], 0.0)
+        return te.sum(sample.astype(out.dtype), [level, point, corner])
+
+    return te.compute(out.shape, total, "attended")
+
+
+def _wave(real: Expr, imaginary: Expr, turns: Expr, length: int, part: Expr) -> Expr:
+    """One part of a complex number, once it is turned by `turns` / `length` of a circle."""
+    angle = (turns % length).astype(real.ty.dtype) * (tau / length)
+    cos, sin = te.cos(angle), te.sin(angle)
+    return tirx.Select(part == 0, real * cos - imaginary * sin, real * sin + imaginary * cos)
+
+
+def _fourier(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
+    """By the definition. The upper half of a real signal's spectrum mirrors the lower, which so counts twice."""
+    (x,), axis, length, inverse = inputs, node.attrs["axis"], node.attrs["length"], node.attrs["inverse"]
+    mirrored = inverse and node.attrs["onesided"]
+    n = te.reduce_axis((0, min(int(x.shape[axis]), length // 2 + 1 if mirrored else length)))
+
+    def total(*at: Expr) -> Expr:
+        source = *at[:axis], n, *at[axis + 1 : -1]
+        imaginary = x(*source, 1) if int(x.shape[-1]) == 2 else 0.0
+        term = _wave(
+            x(*source, 0), imaginary, n.var.astype("int64") * at[axis] * (1 if inverse else -1), length, at[-1]
+        )
+        term = tirx.Select(2 * n % length == 0, term, term * 2) if mirrored else term
+        return te.sum(term / length if inverse else term, n)
+
+    return te.compute(out.shape, total, "spectrum")
+
+
+def _short_time_fourier(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
+    (x, window), hop, length = inputs, node.attrs["hop"], node.attrs["length"]
+    n = te.reduce_axis((0, length))
+
+    def total(b: Expr, frame: Expr, k: Expr, part: Expr) -> Expr:
+        imaginary = x(b, frame * hop + n, 1) if int(x.shape[-1]) == 2 else 0.0
+        return te.sum(window[n] * _wave(x(b, frame * hop + n, 0), imaginary, -k * n, length, part), n)
+
+    return te.compute(out.shape, total, "spectrum")
 
 
 def _top_k(node: Node, inputs: list[te.Tensor], out: Tensor) -> list[te.Tensor]:
@@ -154,10 +212,13 @@ def _top_k(node: Node, inputs: list[te.Tensor], out: Tensor) -> list[te.Tensor]:
 ROUTINE_LOWERINGS: dict[str, Callable[[Node, list[te.Tensor], Tensor], te.Tensor | list[te.Tensor]]] = {
     **dict.fromkeys(["CumProd", "CumSum"], _cumulate),
     **dict.fromkeys(["ScatterElements", "ScatterND"], _scatter),
+    "DeformableAttention": _deformable_attention,
+    "DFT": _fourier,
     "GridSample": _grid_sample,
     "NonMaxSuppression": _non_max_suppression,
     "NonZero": _non_zero,
     "Recurrence": _recurrence,
     "RoiAlign": _roi_align,
+    "STFT": _short_time_fourier,
     "TopK": _top_k,
 }

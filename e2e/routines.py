@@ -4,7 +4,7 @@ No measurement of a whole routine stands behind these series. They follow the us
 """
 
 from collections.abc import Callable
-from math import prod
+from math import ceil, log, log2, prod
 
 from cdmpp.e2e.graph import Node, Tensor
 from cdmpp.e2e.task import Task
@@ -16,6 +16,9 @@ _Series = list[tuple[Shape, int, int]]  # a shape, its launches, and the vector 
 _BLOCK = 4096  # the longest row that one thread block sorts or scans in shared memory
 _RADIX_PASSES = 4
 _OVERLAP_OPS = 16  # for the intersection over union of two boxes
+_ROTATED_OVERLAP_OPS = 400  # for that of two rotated boxes, whose edges are clipped against each other
+_BUTTERFLY_OPS = 2  # for one real number in each halving of a Fourier transform
+_LARGEST_RADIX = 127  # cuFFT has kernels for lengths with prime factors up to this
 _GATE_OPS = 8
 _MASK_BITS = 32
 
@@ -70,7 +73,8 @@ def _non_max_suppression(node: Node, inputs: list[Tensor], out: Tensor, elements
     """Sort the boxes, mark as bits which of them each kept one overlaps, and sweep the bits."""
     batch, classes, boxes = inputs[1].shape
     words = ceil_div(boxes * node.attrs["most"], _MASK_BITS) * batch * classes
-    overlaps = Pointwise(words, elements(inputs[0])), 1, _OVERLAP_OPS * _MASK_BITS
+    each = _ROTATED_OVERLAP_OPS if node.attrs.get("rotated") else _OVERLAP_OPS
+    overlaps = Pointwise(words, elements(inputs[0])), 1, each * _MASK_BITS
     return [overlaps, *_sort(batch * classes, boxes), *_scan(batch * classes, boxes)]
 
 
@@ -90,14 +94,49 @@ def _sample(node: Node, inputs: list[Tensor], out: Tensor, elements: Elements) -
     axes, mode = len(out.shape) - 2, node.attrs.get("mode", "linear")
     samples = (node.attrs["samples"] or 2) ** axes if node.op == "RoiAlign" else 1
     taps = samples * prod([{"nearest": 1, "cubic": 4}.get(mode, 2)] * axes)
-    reads = min(elements(inputs[0]), elements(out) * taps) + elements(inputs[1])
+    images = sum(map(elements, [inputs[0], *inputs[3:]]))  # with the further levels of a pyramid
+    reads = min(images, elements(out) * taps) + elements(inputs[1])
     return [(Pointwise(elements(out), reads), 1, 2 * taps)]
+
+
+def _deformable_attention(node: Node, inputs: list[Tensor], out: Tensor, elements: Elements) -> _Series:
+    """One kernel, in which each output sums four neighbours of every point on every level."""
+    values, _, _, places, weights = inputs
+    taps = 4 * prod(weights.shape[-2:])
+    reads = min(elements(values), elements(out) * taps) + elements(places) + elements(weights)
+    return [(Pointwise(elements(out), reads), 1, 2 * taps)]
+
+
+def _transform(length: int, written: int, read: int) -> _Series:
+    """A transform that fits in shared memory is one pass. One of an awkward length is three of twice that length."""
+    rest = length
+    for factor in range(2, _LARGEST_RADIX + 1):
+        while rest % factor == 0:
+            rest //= factor
+    runs, growth = (1, 1) if rest == 1 else (3, 2)
+    passes = max(1, ceil(log(growth * length, _BLOCK)))
+    arithmetic = ceil(_BUTTERFLY_OPS * log2(growth * length) / passes)
+    return [(Pointwise(growth * written, growth * read), runs * passes, arithmetic)]
+
+
+def _fourier(node: Node, inputs: list[Tensor], out: Tensor, elements: Elements) -> _Series:
+    return _transform(node.attrs["length"], elements(out), elements(inputs[0]))
+
+
+def _short_time_fourier(node: Node, inputs: list[Tensor], out: Tensor, elements: Elements) -> _Series:
+    """The frames are copied out under the window, and then transformed."""
+    (batch, _, parts), length = inputs[0].shape, node.attrs["length"]
+    frames = elements(Tensor((batch, out.shape[1], length, parts), out.dtype))
+    return [*_transform(length, elements(out), frames), (Pointwise(frames, elements(inputs[0])), 1, 1)]
 
 
 _SERIES: dict[str, Callable[[Node, list[Tensor], Tensor, Elements], _Series]] = {
     **dict.fromkeys(["CumProd", "CumSum"], lambda node, inputs, out, _: _scan(*_along(node, out))),
     **dict.fromkeys(["GridSample", "RoiAlign"], _sample),
     **dict.fromkeys(["ScatterElements", "ScatterND"], _scatter),
+    "DeformableAttention": _deformable_attention,
+    "DFT": _fourier,
+    "STFT": _short_time_fourier,
     "NonMaxSuppression": _non_max_suppression,
     "NonZero": _non_zero,
     "Recurrence": _recurrence,

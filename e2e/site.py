@@ -23,6 +23,10 @@ Operand = str | Sequence[int] | float
 Rule = Callable[["Site"], str | Sequence[str]]
 
 
+# What a rule raises on attributes and operands that are not as its operator defines them.
+MISREADINGS = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+
+
 class UnsupportedError(Exception):
     """The rule does not cover this form of its operator, which then gets a fallback price."""
 
@@ -31,6 +35,12 @@ class MismatchError(ModelError):
     def __init__(self, message: str, sizes: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.sizes = sizes  # of the operands' axes
+
+
+class ReshapeError(MismatchError):
+    def __init__(self, error: MismatchError, shape: tuple[int, ...], given: int) -> None:
+        super().__init__(str(error), error.sizes)
+        self.shape, self.given = shape, given  # what it reshapes to, and how many elements it has for that
 
 
 class Origin(NamedTuple):

@@ -204,6 +204,17 @@ def _top_k(w: _Writer, node: Node, inputs: list[Tensor], out: Tensor) -> str:
     return w.op("TopK", node.inputs[0], w.constant([out.shape[axis]]), outputs=node.outputs, axis=axis, largest=largest)
 
 
+def _fourier(w: _Writer, node: Node, inputs: list[Tensor], out: Tensor) -> str:
+    a = node.attrs
+    operands = w.constant(a["length"]), w.constant(a["axis"])
+    return w.op("DFT", node.inputs[0], *operands, inverse=a["inverse"], onesided=a["onesided"])
+
+
+def _short_time_fourier(w: _Writer, node: Node, inputs: list[Tensor], out: Tensor) -> str:
+    (signal, window), a = node.inputs, node.attrs
+    return w.op("STFT", signal, w.constant(a["hop"]), window, w.constant(a["length"]), onesided=a["onesided"])
+
+
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys([*ops.POINTWISE, *ops.PRODUCTS, "DepthToSpace", "SpaceToDepth", "Transpose"], _same()),
     **dict.fromkeys(["Concat", "Gather", "GatherElements"], _same("axis")),
@@ -216,6 +227,7 @@ _RULES: dict[str, _Rule] = {
     "Clip": _clip,
     "CumSum": _cumulate,
     "Dequantize": _dequantize,
+    "DFT": _fourier,
     "Expand": lambda w, node, inputs, out: w.op("Expand", node.inputs[0], w.constant(out.shape)),
     "GridSample": _same("mode", padding_mode="padding", align_corners="corners"),
     "Pad": _pad,
@@ -226,6 +238,7 @@ _RULES: dict[str, _Rule] = {
     "ScatterElements": _same("axis", "reduction"),
     "ScatterND": _same("reduction"),
     "Slice": _slice,
+    "STFT": _short_time_fourier,
     "Tile": _tile,
     "TopK": _top_k,
 }

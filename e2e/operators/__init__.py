@@ -10,12 +10,14 @@ from cdmpp.e2e.site import Rule, Site
 RELAY, RELAX = "tvm.relay", "tvm.relax"
 # Each module has a mapping RULES, and is imported when a model uses its domain.
 MODULES = {
-    "": ("basic", "composite", "resize", "selection", "einsum", "attention", "recurrent", "quantised", "legacy"),
+    "": (
+        "basic", "composite", "resize", "selection", "signal", "einsum", "attention", "recurrent", "quantised", "legacy"
+    ),
     "com.microsoft": ("microsoft", "microsoft_attention", "microsoft_quantised"),
     "com.microsoft.nchwc": ("nchwc",),
     RELAY: ("relay",),
     RELAX: ("relax",),
-}
+}  # fmt: skip
 # Their outputs' shapes depend on values, but are never larger than their inputs allow.
 SELECTIONS = frozenset({"Compress", "NonZero", "Unique"})
 # ONNX Runtime takes forms of these that the standard does not.
@@ -30,7 +32,11 @@ def rules(domain: str) -> Mapping[str, Rule]:
 
 
 def rule(domain: str, op_type: str) -> Rule | None:
-    return rules(domain).get(op_type)
+    if op_type in rules(domain):
+        return rules(domain)[op_type]
+    from cdmpp.e2e.operators import plugins
+
+    return plugins.rule(domain, op_type)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """ONNX operators that are a few of the graph's own, which fusion then joins into one kernel."""
 
+from collections.abc import Sequence
 from math import prod
 
 from cdmpp.e2e.site import Rule, Site, UnsupportedError
@@ -87,7 +88,9 @@ def _gather_nd(s: Site) -> str:
         earlier = flat or positions(s, prod(shape[:lead]), 0, 3)
         flat = s.op("Add", s.op("Mod", s.slice(index, 2, i, i + 1), size), s.op("Mul", earlier, size))
     rows = s.reshape(s.inputs[0], prod(shape[: lead + depth]), *shape[lead + depth :])
-    return s.op("Gather", rows, s.reshape(flat, *s.shape(1)[:-1]))
+    # Even a single known index stays a Gather, since it stands for one index to each item of a batch.
+    out = *s.shape(1)[:-1], *shape[lead + depth :]
+    return s.primitive("Gather", [rows, s.reshape(flat, *s.shape(1)[:-1])], out, s.dtype(), axis=0)
 
 
 def _reverse_sequence(s: Site) -> str:
@@ -102,33 +105,48 @@ def _max_unpool(s: Site) -> str:
     return s.reshape(s.op("ScatterElements", s.filled([prod(s.out)], 0, s.dtype()), *flat), *s.out)
 
 
-def _deformable_conv(s: Site) -> str:
-    """Each tap is sampled at its offset, and a 1x1 convolution then takes the taps as channels."""
-    if s.rank() != 4:
+def deformable_conv(
+    s: Site,
+    operands: Sequence[str],
+    *,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    groups: int,
+) -> str:
+    """Each tap is sampled at its offset, and a 1x1 convolution then takes the taps as channels.
+
+    The operands are those of DeformConv, and `pads` those at the start of each axis.
+    """
+    x, weight, offsets, bias, mask = operands
+    if s.rank(x) != 4:
         raise UnsupportedError
-    (batch, _, *image), (filters, _, *kernel), pixels = s.shape(), s.shape(1), s.out[2:]
-    images, taps = batch * s.attr("offset_group", 1), prod(kernel)
-    offsets, places = s.reshape(s.inputs[2], images, *kernel, 2, *pixels), []
+    (batch, _, *image), (filters, _, *kernel), (_, channels, *pixels) = s.shape(x), s.shape(weight), s.shape(offsets)
+    taps = prod(kernel)
+    if channels % (2 * taps):
+        raise s.mismatch("the offsets do not suit the weight")
+    images = batch * channels // (2 * taps)
+    offsets, places = s.reshape(offsets, images, *kernel, 2, *pixels), []
     for i in (1, 0):
-        tap = s.op("Mul", positions(s, kernel[i], 1 + i, 6), s.attr("dilations", [1, 1])[i])
-        start = s.op("Mul", positions(s, pixels[i], 4 + i, 6), s.attr("strides", [1, 1])[i])
-        fixed = s.cast(s.op("Sub", s.add(tap, start), s.attr("pads", [0] * 4)[i]), s.dtype())
+        tap = s.op("Mul", positions(s, kernel[i], 1 + i, 6), dilations[i])
+        start = s.op("Mul", positions(s, pixels[i], 4 + i, 6), strides[i])
+        fixed = s.cast(s.op("Sub", s.add(tap, start), pads[i]), s.dtype(x))
         place = s.op("Add", s.op("Mul", s.add(s.slice(offsets, 3, i, i + 1), fixed), 2 / image[i]), 1 / image[i] - 1)
         places.append(s.reshape(place, images, taps, prod(pixels), 1))
-    samples = s.op("GridSample", s.reshape(s.inputs[0], images, -1, *image), s.op("Concat", *places, axis=3))
-    samples = s.op("Mul", samples, s.reshape(s.inputs[4], images, 1, taps, -1)) if s.input(4) else samples
-    operands = s.reshape(samples, batch, -1, *pixels), s.reshape(s.inputs[1], filters, -1, 1, 1), s.input(3)
-    return s.op("Conv", *operands, group=s.attr("group", 1))
+    samples = s.op("GridSample", s.reshape(x, images, -1, *image), s.op("Concat", *places, axis=3))
+    samples = s.op("Mul", samples, s.reshape(mask, images, 1, taps, -1)) if mask else samples
+    return s.op(
+        "Conv", s.reshape(samples, batch, -1, *pixels), s.reshape(weight, filters, -1, 1, 1), bias, group=groups
+    )
 
 
-def _short_time_fourier(s: Site) -> str:
-    if s.rank() != 2:
-        raise UnsupportedError
-    return s.forward("STFT", s.reshape(s.inputs[0], *s.shape(), 1), *s.inputs[1:])[0]
+def _deform_conv(s: Site) -> str:
+    window = {name: s.attr(name, [default] * 2) for name, default in (("strides", 1), ("dilations", 1), ("pads", 0))}
+    return deformable_conv(s, [s.input(i) for i in range(5)], groups=s.attr("group", 1), **window)
 
 
 RULES: dict[str, Rule] = {
-    "DeformConv": _deformable_conv,
+    "DeformConv": _deform_conv,
     "Expm1": lambda s: s.op("Sub", s.op("Exp", s.inputs[0]), 1),
     "GatherND": _gather_nd,
     "GlobalLpPool": _lp_pool,
@@ -141,6 +159,5 @@ RULES: dict[str, Rule] = {
     "MaxUnpool": _max_unpool,
     "OneHot": _one_hot,
     "ReverseSequence": _reverse_sequence,
-    "STFT": _short_time_fourier,
     "Trilu": _trilu,
 }

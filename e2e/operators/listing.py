@@ -6,9 +6,11 @@ from collections.abc import Iterable
 import onnx
 
 from cdmpp.e2e import operators, ops
+from cdmpp.e2e.operators import plugins
+from cdmpp.e2e.operators.plugins.quantised import FP4
 
 # Their rules only settle a shape.
-_SHAPE_ONLY = {"STFT", "Unique"}
+_SHAPE_ONLY = {"Unique"}
 _INTRODUCTION = """\
 # Operators
 
@@ -17,7 +19,7 @@ _INTRODUCTION = """\
 An operator that *lowers* becomes a TIR program, and the predictor prices its kernel. Any other *falls back*: it gets a
 roofline price from its memory traffic alone, with a warning, and `--strict` refuses it. That price is far too low for
 an operator that computes much, and `macs` leaves it out. A node that reads only weights and shapes costs nothing,
-whatever its operator.
+whatever its operator. That covers windows and `MelWeightMatrix`, whose inputs are sizes.
 
 These forms of lowered operators fall back too:
 
@@ -25,7 +27,8 @@ These forms of lowered operators fall back too:
 - convolutions and products in float64 or in integers that are not quantised, and windows over more than three axes;
 - batch norm in training mode;
 - Resize with `tf_crop_and_resize`, or shrinking with `antialias`;
-- RoiAlign by maximum, scatters by mean, and DeformConv in three dimensions.
+- RoiAlign by maximum, scatters by mean, and DeformConv in three dimensions;
+- a plugin with other operands or attributes than usual, if the file states its shapes.
 """
 
 
@@ -36,12 +39,17 @@ def page() -> str:
     ruled = operators.rules("").keys() - _SHAPE_ONLY
     has_body = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}  # type: ignore[attr-defined]
     defined = set(filter(operators.by_definition, has_body)) - ruled - resolved
+    anywhere = plugins.RULES.keys() - plugins.PLAIN_NAMES - {*FP4}
+    domains = ", ".join(f"`{name}`" for name in plugins.DOMAINS if name)
     sections = {
         "ONNX: resolved while loading": resolved,
         "ONNX: lowered": ruled & standard,
         "ONNX: lowered through the standard's definition in simpler operators": defined,
         "ONNX: fall back": standard - resolved - ruled - defined,
         "ONNX Runtime's additions to the standard domain: lowered": ruled - standard,
+        "Plugins of TensorRT, MMDeploy and MMCV: lowered, in any domain": anywhere,
+        f"Plugins in {domains} or no domain: lowered": plugins.PLAIN_NAMES,
+        "Plugins for fp4: refused": FP4,
         **{
             f"`{domain}`: lowered, and any other falls back": operators.rules(domain)
             for domain in operators.MODULES

@@ -55,7 +55,7 @@ def _uncast(s: Site, name: str) -> str:
     return node.inputs[0] if node and node.op == "Cast" and node.source_op.startswith("Dynamic") else name
 
 
-def _linear(s: Site) -> str:
+def linear(s: Site) -> str:
     convert = quantise if s.op_type == "QuantizeLinear" else dequantise
     dtype = dtype_name(code) if (code := s.attr("output_dtype")) else ""
     options = {"axis": s.attr("axis", 1), "block": s.attr("block_size", 0), "dtype": dtype}
@@ -81,7 +81,7 @@ def _integer(s: Site) -> str:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], _linear),
+    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], linear),
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], _integer),
     "DynamicQuantizeLinear": lambda s: quantise_dynamically(s, s.inputs[0]),
     "QLinearConv": lambda s: quantise(s, qlinear_conv(s, dequantise(s, *s.inputs[:3])), *s.inputs[6:8]),
