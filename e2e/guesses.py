@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cdmpp.e2e import limits, ops
+from cdmpp.e2e.graph import Node
 from cdmpp.e2e.inference import Value, read_type
+from cdmpp.e2e.scope import Scope
 from cdmpp.e2e.site import Site
 from cdmpp.errors import ModelError, some_of
 
@@ -142,6 +144,8 @@ class Guesses:
         if dtype == "bool":
             return np.ones(shape, dtype)
         node = site.scope.producer.get(name)
+        if default is None and node and (most := _most_counted(site.scope, node)):
+            default, bounded = most, True
         if default is None:
             is_factor = not node and "float" in dtype and site.size(name) == 1
             default = 1 if is_factor else max(1, ASSUMED_LENGTH // prod(self.loops))
@@ -163,6 +167,16 @@ class Guesses:
             f" {limits.MAX_INTEGERS:,} integers or {limits.MAX_OTHER_VALUES:,} floats, and"
             f" {limits.MAX_FOLDED_BYTES >> 20} MiB for all."
         )
+
+
+def _most_counted(scope: Scope, node: Node) -> int | None:
+    """The bound of a sum that counts what a mask keeps."""
+    if node.op != "ReduceSum":
+        return None
+    summed = source = node.inputs[0]
+    while (step := scope.producer.get(source)) and step.op in ("Cast", "Reshape"):
+        source = step.inputs[0]
+    return scope.tensors[summed].extent(node.attrs["axes"]) if scope.tensors[source].dtype == "bool" else None
 
 
 def _axis_length(site: Site) -> int | None:

@@ -4,7 +4,7 @@ from cdmpp.errors import ModelError
 
 MAX_NODES = 500_000  # once loops are unrolled, functions inlined and operators rewritten
 MAX_NESTING = 32  # of branches, loops and functions
-MAX_TRIPS = 20_000  # of one loop
+MAX_TRIPS = 100_000  # of one loop
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 50  # of one tensor
 # Only constants this small have values. Shapes are computed from integers, and from a few floats such as scales.

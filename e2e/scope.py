@@ -36,6 +36,7 @@ class Scope:
         self.unread: dict[str, str] = {}  # for a constant, the stored tensor without values that it derives from
         self.stored: set[str] = set()  # the constants that are written in the file
         self.conversions: dict[tuple[str, ...], str] = {}  # so that readers of one quantised tensor share its form
+        self.margins: dict[str, int] = {}  # of known comparisons, as `counters.py` notes them
         self._small: dict[object, str] = {}
         self._folded_bytes = 0
 

@@ -8,12 +8,12 @@ from itertools import zip_longest
 
 import onnx
 
-from cdmpp.e2e import limits, operators, ops
+from cdmpp.e2e import counters, limits, operators, ops
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import Oracle, Type, definition, read_type
 from cdmpp.e2e.order import Body, Wiring, domain_of
 from cdmpp.e2e.scope import Scope
-from cdmpp.e2e.site import Origin, Site, UnsupportedError
+from cdmpp.e2e.site import MISREADINGS, Origin, Site, UnsupportedError
 from cdmpp.e2e.sizes import Binding, Sizes, resolve
 from cdmpp.errors import ModelError
 
@@ -44,6 +44,7 @@ class Tracer:
         self.resized = binding.resized  # The shapes in the file are then stale.
         self.visits = 0
         self._wiring, self._dims, self._given = wiring, binding.dims, sizes.shapes
+        self._batch, self._batched = binding.exported_batch or binding.batch, binding.batch_axes
 
     def run(self, body: Body, outer: Frame, inputs: Mapping[str, str]) -> list[str]:
         """Trace a graph or a function on these tensors, and return its outputs."""
@@ -77,8 +78,7 @@ class Tracer:
                 results = rule(site)
             else:
                 results = self._folded(site) or self._rewritten(site)
-        except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
-            # A rule reads attributes and operands as its operator defines them. Only ONNX's own have a checker.
+        except MISREADINGS:  # Only ONNX's own operators have a checker.
             raise site.mismatch("they or its attributes are not what the operator takes") from None
         return [results] if isinstance(results, str) else list(results)
 
@@ -118,8 +118,21 @@ class Tracer:
             return Type(dtype, tuple(self._given[name]))
         if stated.shape is None or self.resized:
             return inferred
-        self.guesses.used.update(dim for dim in stated.shape if isinstance(dim, str) and dim in self._dims)
-        return Type(dtype, tuple(resolve(dim, self._dims) for dim in stated.shape))
+        shape = stated.shape
+        if self._writes_open_batch(site.frame.stated[name]):
+            shape = self._batch, *shape[1:]
+        self.guesses.used.update(dim for dim in shape if isinstance(dim, str) and dim in self._dims)
+        return Type(dtype, tuple(resolve(dim, self._dims) for dim in shape))
+
+    def _writes_open_batch(self, stated: onnx.TypeProto) -> bool:
+        """Whether its first size is the 0 or -1 that the model's inputs have for their batch."""
+
+        def mark(info: onnx.TypeProto) -> int | None:
+            dims = info.tensor_type.shape.dim
+            return dims[0].dim_value if dims and dims[0].HasField("dim_value") and dims[0].dim_value <= 0 else None
+
+        marks = {mark(info.type) for info in self._wiring.graph.input if info.name in self._batched}
+        return mark(stated) in marks - {None}
 
     def _folded(self, site: Site) -> list[str]:
         if site.call.schema is None or site.op_type in operators.UNCHECKED:
@@ -135,7 +148,9 @@ class Tracer:
         if not results or any(t.static not in (None, x.shape) for t, x in zip(types, results, strict=True)):
             return []
         typed = (x.astype(t.dtype or x.dtype, copy=False) for t, x in zip(types, results, strict=True))
-        return [name and self.scope.add_value(name, next(typed)) for name in site.outputs]
+        names = [name and self.scope.add_value(name, next(typed)) for name in site.outputs]
+        counters.note_margin(site, names[0])
+        return names
 
     def _rewritten(self, site: Site) -> str | Sequence[str]:
         try:

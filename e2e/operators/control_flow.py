@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx
 
-from cdmpp.e2e import describe, limits
+from cdmpp.e2e import counters, describe, limits
 from cdmpp.e2e.guesses import ASSUMED_TRIPS, Guess
 from cdmpp.e2e.inference import read_type
 from cdmpp.e2e.operators.structure import sequence, stack, take
@@ -113,20 +113,35 @@ def _first_state(s: Site, names: Sequence[str]) -> list[str]:
 
 
 def _loop(s: Site) -> list[str]:
+    try:
+        return _unrolled(s)
+    except limits.LimitError as error:
+        guess = s.tracer.guesses.made.get(s.origin.name)
+        if guess is None or not guess.bounded:
+            raise
+        raise limits.LimitError(f"{error} {s.tracer.guesses.advice(s.origin.name)}") from None
+
+
+def _unrolled(s: Site) -> list[str]:
+    """A loop that the data can end runs to its bound, which is its trip count or a counter in its condition."""
     body, guesses = s.attr("body"), s.tracer.guesses
     assumed = ASSUMED_TRIPS[bool(guesses.loops)]
     go, state = s.input(1) or s.const(True, "bool"), _first_state(s, s.inputs[2:])
-    trips = int(guesses.value(s, s.inputs[0], assumed).item()) if s.input(0) else None
-    trips = None if trips is None or trips >= _NO_TRIP_COUNT else max(trips, 0)
+    stated = int(guesses.value(s, s.inputs[0], assumed).item()) if s.input(0) else _NO_TRIP_COUNT
+    trips = bound = None if stated >= _NO_TRIP_COUNT else max(stated, 0)
     watches, endless = bool(s.input(1)), not s.input(1) or _keeps_going(body)
     scanned: list[list[str]] = [[] for _ in body.output[1 + len(state) :]]
+    margins: list[int] = []
     for index in count():
         if watches and (flag := s.value(go)) is None:
             s.scope.read_by_host.append(go)
+            before, margins = margins if index > 1 else [], counters.margins(s.scope, go)
+            if (left := counters.trips_left(before, margins)) is not None and index + left < (bound or _NO_TRIP_COUNT):
+                bound, endless = index + left, False
             if not endless or trips is None:
-                bounded = trips is not None and trips <= limits.MAX_TRIPS
-                most = trips if trips is not None and bounded else assumed
-                trips, endless = guesses.size(s.origin.name, most, bounded=bounded), True
+                trips = guesses.size(s.origin.name, assumed if bound is None else bound, bounded=bound is not None)
+                # A counter shows its pace only after two trips, and may yet end the loop sooner.
+                endless = index > 1 or not margins
         elif watches and flag is not None and not flag.item():
             break
         if trips is not None and index >= trips:

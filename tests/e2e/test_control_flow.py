@@ -39,6 +39,13 @@ def loop(trips, go, condition="on = Identity(go)"):
 
 
 UNTIL_SMALL = "top = ReduceMax<keepdims = 0>(next) k = Constant<value = float {0.1}>() on = Greater(top, k)"
+UNTIL_EITHER = "small = Not(large) done = Or(small, counter) on = Not(done)"
+
+
+def counted(comparison, condition):
+    return f"{UNTIL_SMALL.replace('on =', 'large =')} most = {number(150)} counter = {comparison}(i, most) {condition}"
+
+
 SCAN = "b (float[8] h, float[8] row) => (float[8] next, float[8] kept) { s = Add(h, row) next = MatMul(s, w) kept = Relu(next) }"
 STATIC = {
     "branch on a shape": (f"n = Size(x) k = {number(24)} c = Equal(n, k) {branch('c')}", 2),
@@ -118,6 +125,14 @@ def test_a_branch_that_cannot_run_at_these_sizes_is_not_taken():
     [
         (f"n = {number(7)} c = {TRUE} {loop('n', 'c', UNTIL_SMALL)}", "again", 7, "upper bounds"),
         (f"c = {TRUE} {loop('', 'c', UNTIL_SMALL)}", "again", 100, "only guesses"),
+        (f"c = {TRUE} {loop('', 'c', counted('Less', 'on = And(counter, large)'))}", "again", 151, "upper bounds"),
+        (f"c = {TRUE} {loop('', 'c', counted('Greater', UNTIL_EITHER))}", "again", 152, "upper bounds"),
+        (
+            f"n = {number(10**9)} c = {TRUE} {loop('n', 'c', counted('LessOrEqual', 'on = And(large, counter)'))}",
+            "again",
+            152,
+            "upper bounds",
+        ),
         (f"c = {TRUE} {loop('steps', 'c')}", "steps", 100, "only guesses"),
     ],
 )
@@ -126,6 +141,17 @@ def test_a_loop_that_the_data_ends_has_stated_trips(body, name, trips, words):
     assumed, given = estimate(proto), estimate(proto, dims={name: 3})
     assert (assumed.macs, given.macs, codes(given)) == (trips * PRODUCT, 3 * PRODUCT, [])
     assert words in assumed.warnings[0].message and f"--dim {name}=N" in assumed.warnings[0].message
+
+
+def test_a_count_of_what_a_mask_keeps_has_its_size_as_a_bound():
+    size = "c = Cast<to = 7>(mask) n = ReduceSum(c) k = Constant<value = int64[2] {3, 8}>() s = Concat<axis = 0>(n, k)"
+    result = estimate(case(f"{size} e = Expand(x, s) y = MatMul(e, w)", ", bool[5000] mask"))
+    assert result.macs == 5000 * PRODUCT and "upper bounds" in result.warnings[0].message
+
+
+def test_a_long_loop_that_the_data_ends_runs_to_its_bound():
+    proto = case(f"n = {number(21_000)} c = {TRUE} {loop('n', 'c', 'on = Identity(flag)')}", ", bool flag")
+    assert sum(node.op == "MatMul" for node in graph_of(proto).nodes) == 21_000
 
 
 INDEX = "zero = Constant<value = int64[1] {0}>() s = ReduceMax<keepdims = 0>(x, one)".replace(
@@ -199,8 +225,12 @@ def nested_branches(depth):
 
 
 PAST_A_LIMIT = {
-    "trips": (lambda: case(f"n = {number(10**9)} c = {TRUE} {loop('n', 'c')}"), "runs over 20,000 times"),
-    "endless": (lambda: case(f"c = {TRUE} {loop('', 'c')}"), "runs over 20,000 times"),
+    "trips": (lambda: case(f"n = {number(10**9)} c = {TRUE} {loop('n', 'c')}"), "runs over 100,000 times"),
+    "endless": (lambda: case(f"c = {TRUE} {loop('', 'c')}"), "runs over 100,000 times"),
+    "bound": (
+        lambda: case(f"n = {number(10**6)} c = {TRUE} {loop('n', 'c', UNTIL_SMALL)}"),
+        "runs over 100,000 times.*taken to be 1,000,000. Set it with --dim again=N",
+    ),
     "nested loops": (lambda: case(STATIC["nested"][0].replace(number(2), number(1000))), "over 500,000 nodes"),
     "doubling functions": (lambda: doubling(30, "Relu"), "over 500,000 nodes"),
     "recursion": (lambda: doubling(1, "custom.F0"), "calls itself"),
