@@ -1,20 +1,34 @@
 """From an ONNX model and the user's sizes to a graph."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
+from typing import NamedTuple
 
 import onnx
 
+from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Graph
 from cdmpp.e2e.guesses import Guesses
 from cdmpp.e2e.inference import Type, Value, read_type
 from cdmpp.e2e.limits import LimitError
 from cdmpp.e2e.order import Wiring
 from cdmpp.e2e.packing import pack_activations
-from cdmpp.e2e.rebatch import rebatch
-from cdmpp.e2e.site import MismatchError
-from cdmpp.e2e.sizes import Binding, Sizes, bind, check_names
+from cdmpp.e2e.rebatch import RebatchError, is_time_major, rebatch
+from cdmpp.e2e.site import MismatchError, ReshapeError
+from cdmpp.e2e.sizes import (
+    AS_DECLARED,
+    Binding,
+    Layout,
+    OpenSizeError,
+    Sizes,
+    batch_axes,
+    bind,
+    check_names,
+    names_its_batch,
+)
 from cdmpp.e2e.strays import Flag, refuse_strays, skipping_strays
 from cdmpp.e2e.trace import Frame, Tracer, check_text, opsets_of
 from cdmpp.e2e.weights import fold_weights, weight_inputs
@@ -22,6 +36,7 @@ from cdmpp.errors import ModelError, some_of
 from cdmpp.zoo.networks import Network
 
 _MOST_RETRIES = 6
+_BATCH_SECOND = Layout(axis=1)
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class Traced:
     graph: Graph  # with the nodes that work on weights alone
     values: Mapping[str, Value]
     guesses: Guesses
+    results: tuple[str, ...]  # the graph's outputs, without those that only fix a size or a branch
 
 
 @dataclass(frozen=True)
@@ -56,36 +72,173 @@ def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:
             inputs[info.name] = read_type(kind)
             if not inputs[info.name].dtype:
                 raise ModelError(f"The input '{info.name}' is not a plain tensor, but a sequence, a map or untyped.")
-    return inputs
+    return _zeros_opened(inputs)
+
+
+def _zeros_opened(inputs: dict[str, Type]) -> dict[str, Type]:
+    """Some converters write an open size as 0. They give themselves away by the batch, which cannot be empty."""
+    shapes = [typed.shape for typed in inputs.values() if typed.shape and len(typed.shape) > 1]
+    if not shapes or shapes[0][0] != 0:
+        return inputs
+    return {
+        name: typed._replace(shape=typed.shape and tuple(size or "" for size in typed.shape))
+        for name, typed in inputs.items()
+    }
 
 
 def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
-    inputs, wiring = model_inputs(model), Wiring(model)
-    declared = {name: typed.shape for name, typed in inputs.items()}
-    unused = inputs.keys() - wiring.plan(wiring.graph).needed
-    binding = bind(declared, sizes, unused)
-    traced = trace(wiring, inputs, binding, sizes)
-    check_names(declared, sizes, [*traced.guesses.used, *traced.guesses.made])
+    reader = _Reader(model, sizes)
+    try:
+        reading = reader.read(AS_DECLARED)
+    except LimitError:
+        raise
+    except ModelError as error:
+        if found := reader.with_batch_second() or reader.with_baked_batch(error):
+            return found
+        raise
+    if _loses_its_batch(reading) and (found := reader.with_baked_batch()):
+        return found
+    if reader.is_time_major(reading):
+        try:
+            reading = reader.read(_BATCH_SECOND)
+        except OpenSizeError:  # What was taken for an open batch is the number of steps.
+            if _is_recurrent(reading):
+                raise
+    return _finished(reading)
 
-    static = [name for name, typed in inputs.items() if typed.static is not None and name not in sizes.shapes]
-    if weights := weight_inputs(traced.graph, static):
-        # Only now is it known which input is the first with a batch.
-        data = {name: shape for name, shape in declared.items() if name not in weights and name not in unused}
-        shapes, binding = binding.shapes, bind(data, sizes)
-        if shapes != shapes | binding.shapes:
-            traced = trace(wiring, inputs, replace(binding, shapes=shapes | binding.shapes), sizes)
-        listed = some_of([f"'{name}'" for name in weights], 3)
-        binding.assumptions.append(
-            f"Inputs that are used as weights count as weights: {listed}. --shape makes one data."
-        )
 
-    graph = pack_activations(fold_weights(replace(traced.graph, inputs=tuple(binding.shapes)), weights))
-    if binding.exported_batch:
-        graph = rebatch(graph, binding.exported_batch, binding.batch)
-        binding.assumptions.append(
-            f"The model was exported for a batch of {binding.exported_batch}, and was re-batched."
-        )
-    return Loaded(graph, binding.batch, tuple(binding.assumptions), tuple(traced.guesses.warnings()), traced)
+class _Reading(NamedTuple):
+    """A model at the batch that it was exported for."""
+
+    graph: Graph
+    binding: Binding
+    traced: Traced
+
+
+class _Reader:
+    """One model at the user's sizes, under each account of where its batch is."""
+
+    def __init__(self, model: onnx.ModelProto, sizes: Sizes) -> None:
+        self._inputs, self._wiring, self._sizes = model_inputs(model), Wiring(model), sizes
+        self._declared = {name: typed.shape for name, typed in self._inputs.items()}
+        self._unused = self._inputs.keys() - self._wiring.plan(self._wiring.graph).needed
+        self._traces: dict[str, Traced | ModelError] = {}
+
+    def read(self, layout: Layout) -> _Reading:
+        declared, sizes, unused = self._declared, self._sizes, self._unused
+        binding = bind(declared, sizes, unused, layout)
+        traced = self._trace(binding)
+        check_names(declared, sizes, [*traced.guesses.used, *traced.guesses.made])
+
+        static = [name for name, typed in self._inputs.items() if typed.static is not None and name not in sizes.shapes]
+        if weights := weight_inputs(traced.graph, static):
+            # Only now is it known which input is the first with a batch.
+            data = {name: shape for name, shape in declared.items() if name not in weights and name not in unused}
+            shapes, binding = binding.shapes, bind(data, sizes, layout=layout)
+            if shapes != shapes | binding.shapes:
+                traced = self._trace(replace(binding, shapes=shapes | binding.shapes))
+            listed = some_of([f"'{name}'" for name in weights], 3)
+            binding.assumptions.append(
+                f"Inputs that are used as weights count as weights: {listed}. --shape makes one data."
+            )
+        graph = pack_activations(fold_weights(replace(traced.graph, inputs=tuple(binding.shapes)), weights))
+        return _Reading(graph, binding, traced)
+
+    def is_time_major(self, reading: _Reading) -> bool:
+        """An axis that is called the batch is the batch, whatever the graph does with it."""
+        name = next(iter(reading.binding.batch_axes), None)
+        if name is None or names_its_batch(self._declared):
+            return False
+        declared = self._declared[name]
+        if (
+            declared
+            and isinstance(declared[0], str)
+            and reading.graph.tensors[name].shape[0] == 1
+            and _is_recurrent(reading)
+        ):
+            # A size of 1 could pass for a batch, so the graph is read with more.
+            with contextlib.suppress(ModelError):
+                reading = _Reader(self._wiring.model, replace(self._sizes, batch=2)).read(AS_DECLARED)
+        return is_time_major(reading.graph, name)
+
+    def with_batch_second(self) -> Loaded | None:
+        """Flags that suit no batch on the first axis may be meant for one on the second."""
+        if names_its_batch(self._declared):
+            return None
+        try:
+            reading = self.read(_BATCH_SECOND)
+        except ModelError:
+            return None
+        return _finished(reading) if self.is_time_major(reading) else None
+
+    def with_baked_batch(self, error: ModelError | None = None) -> Loaded | None:
+        """The batch of an input is often opened after the export, which leaves the old one written in the graph."""
+        if error is not None and not isinstance(error, MismatchError):
+            return None
+        batch = bind(self._declared, self._sizes, self._unused).batch
+        if not batch_axes({name: shape for name, shape in self._declared.items() if shape is not None}):
+            return None
+        baked = 1
+        if isinstance(error, ReshapeError):  # One of its sizes may be the batch at which it has enough elements.
+            baked = next((size for size in error.shape if size * error.given == batch * prod(error.shape)), 1)
+        if baked in (0, batch):
+            return None
+        try:
+            return _finished(self.read(Layout(baked=baked)))
+        except RebatchError:
+            if error is None or baked > 1:
+                return None
+            raise
+        except ModelError:
+            return None
+
+    def _trace(self, binding: Binding) -> Traced:
+        key = repr((binding.shapes, binding.dims, binding.resized))
+        if key not in self._traces:
+            try:
+                self._traces[key] = trace(self._wiring, self._inputs, binding, self._sizes)
+            except ModelError as error:
+                self._traces[key] = error
+        if isinstance(found := self._traces[key], ModelError):
+            raise found
+        return found
+
+
+def _is_recurrent(reading: _Reading) -> bool:
+    return any(node.op == "Recurrence" for node in reading.graph.nodes)
+
+
+def _loses_its_batch(reading: _Reading) -> bool:
+    """Whether a size of 1 that is written in the graph swallows an open batch, as a Reshape to [1, -1, 85] does."""
+    graph, batch = reading.graph, reading.binding.batch
+    if batch == 1 or reading.binding.exported_batch:
+        return False
+
+    def leading(name: str) -> int | None:
+        return next(iter(graph.tensors[name].shape), None)
+
+    swallowers = {
+        node.op
+        for node in graph.nodes
+        if (node.source_op in ("Reshape", "Resize") or node.op == ops.OPAQUE)
+        and leading(node.output) == 1
+        and batch in map(leading, node.inputs[:1])
+    }
+    return "Resize" in swallowers or (bool(swallowers) and batch not in map(leading, graph.outputs))
+
+
+def _finished(reading: _Reading) -> Loaded:
+    graph, binding, traced = reading
+    assumptions = list(binding.assumptions)
+    if old := binding.exported_batch:
+        graph = rebatch(graph, old, binding.batch, binding.batch_axes, traced.results)
+        assumptions.append(f"The model was exported for a batch of {old}, and was re-batched.")
+        if traced.guesses.made or traced.guesses.used:
+            assumptions.append(f"Sizes inside the model are given for a batch of {old}, and grow with the batch.")
+        unruled = [node for node in graph.nodes if node.op == ops.OPAQUE and not node.attrs.get("varies")]
+        if names := list(dict.fromkeys(node.source_op for node in unruled)):
+            assumptions.append(f"Operators that fall back are taken to keep its items apart: {some_of(names, 3)}.")
+    return Loaded(graph, binding.batch, tuple(assumptions), tuple(traced.guesses.warnings()), traced)
 
 
 def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
@@ -113,7 +266,7 @@ def trace(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Si
                 raise
             suspects = [name for name, guess in guesses.made.items() if guess.size in error.sizes]
             name = (suspects or list(guesses.made))[-1]
-            errors.append(ModelError(f"{error} {guesses.advice(name)}"))
+            errors.append(MismatchError(f"{error} {guesses.advice(name)}"))
             failed.add((name, guesses.made[name].size))
             others = [size for size in reversed(error.sizes) if size > 1 and (name, size) not in failed]
             if not others:
@@ -134,6 +287,7 @@ def _trace_once(wiring: Wiring, types: Mapping[str, Type], binding: Binding, siz
     scope = tracer.scope
     inputs = {name: scope.add(name, shape, types[name].dtype) for name, shape in binding.shapes.items()}
     results = tracer.run(wiring.graph, Frame(opsets_of(wiring.model)), inputs)
-    outputs = [name for result in results for name in scope.tensors_of(result)] + scope.read_by_host
+    own = tuple(name for result in results for name in scope.tensors_of(result))
+    outputs = [*own, *scope.read_by_host]
     graph = Graph(tuple(scope.nodes), scope.tensors, tuple(inputs), tuple(dict.fromkeys(filter(None, outputs))))
-    return Traced(graph.pruned(), scope.values, guesses)
+    return Traced(graph.pruned(), scope.values, guesses, own)

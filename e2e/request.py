@@ -12,6 +12,7 @@ from cdmpp.e2e.load import Loaded, load, model_inputs
 from cdmpp.e2e.packing import pack_weights
 from cdmpp.e2e.pipeline import Timeline, timeline
 from cdmpp.e2e.precision import Precision
+from cdmpp.e2e.rebatch import RebatchError
 from cdmpp.e2e.sizes import OpenSizeError, Sizes, bind, check_size
 from cdmpp.errors import ModelError
 from cdmpp.zoo.networks import Network
@@ -49,6 +50,24 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
+def _load(network: Network, sizes: Sizes) -> Loaded:
+    """A module whose graph cannot be re-batched is exported again."""
+    try:
+        return load(network.model, sizes)
+    except RebatchError as error:
+        if network.export is None:
+            raise
+        change = error.change
+    try:
+        model = network.export(*change)
+    except ModelError as error:
+        message = f"The module cannot be re-batched from {change.old} to {change.new}, nor exported again. {error}"
+        raise RebatchError(message, change) from error
+    loaded = load(model, sizes)
+    note = f"The module was exported again, with its example inputs repeated to a batch of {change.new}."
+    return replace(loaded, assumptions=(*loaded.assumptions, note))
+
+
 class Passes:
     """One network at the sizes that were last asked for. Further devices and dtypes then need no loading."""
 
@@ -59,7 +78,7 @@ class Passes:
         key = repr((sizes, weight_dtype))
         if (found := self._kept.pop(key, None)) is None:
             try:
-                loaded = load(network.model, sizes)
+                loaded = _load(network, sizes)
                 if weight_dtype:
                     loaded = replace(loaded, graph=pack_weights(loaded.graph, weight_dtype))
                 found = loaded, Cutter(loaded.graph)
@@ -98,7 +117,8 @@ class Request:
         for flag, count, default in zip(("--prompt-tokens", "--output-tokens"), tokens, DEFAULT_TOKENS, strict=True):
             check_size(flag, default if count is None else count, 1)
             counts.append(int(count or default))
-            notes += [f"{flag} is not given, so it is {default}."] * (count is None)
+            if count is None:
+                notes.append(f"{flag} is not given, so it is {default}.")
         return _unchecked(self._generate(*counts, notes=notes))
 
     @_without_collector()

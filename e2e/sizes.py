@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
+from typing import NamedTuple
 
 from cdmpp.e2e import expressions
 from cdmpp.e2e.graph import format_shape
@@ -44,6 +45,17 @@ class Binding:
     exported_batch: int | None  # set where the model is static, and has to be re-batched from this size
     resized: bool  # a size that was fixed at export, other than the batch, has changed
     assumptions: list[str]
+    batch_axes: dict[str, int] = field(default_factory=dict)  # the inputs that are known to hold it, and where
+
+
+class Layout(NamedTuple):
+    """What only the graph can tell about the batch."""
+
+    axis: int = 0  # that holds it in the first input, unless a name says otherwise
+    baked: int | None = None  # its size inside the graph, though the inputs leave it open
+
+
+AS_DECLARED = Layout()
 
 
 def resolve(dim: int | str, dims: Mapping[str, int]) -> int | str:
@@ -54,7 +66,9 @@ def resolve(dim: int | str, dims: Mapping[str, int]) -> int | str:
     return dim if size is None else size
 
 
-def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] = ()) -> Binding:
+def bind(
+    inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] = (), layout: Layout = AS_DECLARED
+) -> Binding:
     """An input in `unused` needs no flag, and is left out if it stays open. `check_names` finds stray flags."""
     _check(inputs, sizes)
     declared = {
@@ -62,8 +76,8 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] =
         for name, shape in inputs.items()
         if shape is not None or name not in unused
     }
-    dims, axes, assumptions = _named_sizes(declared, sizes), batch_axes(declared), []
-    first = axes[0] if axes else next(((name, 0) for name, shape in declared.items() if len(shape) > 1), None)
+    dims, axes, assumptions = _named_sizes(declared, sizes), batch_axes(declared, layout.axis), []
+    first = axes[0] if axes else next(((name, layout.axis) for name, shape in declared.items() if len(shape) > 1), None)
     stated = declared[first[0]][first[1]] if first else ""
     exported = stated if isinstance(stated, int) and stated else None
     if sizes.batch is not None and not axes and not exported:
@@ -71,11 +85,13 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] =
     given = _given_batch(*first, stated, dims, sizes) if first and (axes or exported) else None
     batch = given or exported or 1
     if first and not given and (axes or batch > 1):
-        why = "is open, so it is 1. Set it with --batch" if axes else f"is taken to be its first, of {batch}"
+        which = "second" if layout.axis else "first"
+        why = "is open, so it is 1. Set it with --batch" if axes else f"is taken to be its {which}, of {batch}"
         assumptions.append(f"The batch dimension of '{first[0]}' {why}.")
+    exported = layout.baked or exported
     for name, axis in axes:
         if dim := declared[name][axis]:
-            dims.setdefault(str(dim), batch)
+            dims[str(dim)] = layout.baked or dims.get(str(dim), batch)
     for dim, size in sizes.defaults.items():
         if dim not in dims:
             dims[dim] = size
@@ -90,10 +106,14 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] =
             for i, dim in enumerate(shape)
         )
         shapes[name] = list(sizes.shapes.get(name) or (resolve(dim, dims) for dim in unnamed))
-        if rebatched_from and shape[:1] == (rebatched_from,):
-            if name in sizes.shapes and shapes[name][0] != batch:
-                raise ModelError(f"--shape {name} gives a batch of {shapes[name][0]}, but the batch is {batch}.")
-            shapes[name][0] = rebatched_from
+        if rebatched_from:
+            held = [i for i, dim in enumerate(shape) if dim == rebatched_from or (name, i) in axes]
+            asked = [i for i in held if shapes[name][i] == batch]
+            if name in sizes.shapes and layout.axis in held and not asked:
+                other = shapes[name][layout.axis]
+                raise ModelError(f"--shape {name} gives a batch of {other}, but the batch is {batch}.")
+            for i in asked:
+                shapes[name][i] = rebatched_from
         original = tuple(old if isinstance(old, int) else new for old, new in zip(shape, shapes[name], strict=True))
         if original != tuple(shapes[name]):
             resized = True
@@ -105,7 +125,8 @@ def bind(inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] =
         check_names(inputs, sizes)
         raise _still_open(shapes, _plain_dims(inputs), dims)
     fixed = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
-    return Binding(fixed, dims, batch, rebatched_from, resized, assumptions)
+    holders = {name: axis for name, axis in axes or ([first] if first else []) if name in fixed}
+    return Binding(fixed, dims, batch, rebatched_from, resized, assumptions, holders)
 
 
 def check_names(inputs: Mapping[str, Declared], sizes: Sizes, inner: Collection[str] = ()) -> None:
@@ -185,20 +206,26 @@ def _named_sizes(declared: Mapping[str, tuple[int | str, ...]], sizes: Sizes) ->
     return dims
 
 
-def batch_axes(declared: Mapping[str, tuple[int | str, ...]]) -> list[tuple[str, int]]:
-    """The open axes that hold the batch: those named so, or else the first input's first, unless that is a length."""
+def batch_axes(declared: Mapping[str, tuple[int | str, ...]], axis: int = 0) -> list[tuple[str, int]]:
+    """The open axes that hold the batch: those named so, or else `axis` of the first input, unless that is a length."""
     open_axes = [(name, i, d) for name, shape in declared.items() for i, d in enumerate(shape) if isinstance(d, str)]
     plain = _plain_dims(declared)
     names = {dim for _, _, dim in open_axes if "batch" in dim.lower() and not _is_derived(dim, plain)}
     # A name such as "batch x heads" holds the batch's, and is another dimension.
     names = {dim for dim in names if dim.isidentifier() or not any(name in dim for name in names - {dim})}
-    names = names or set([dim for _, i, dim in open_axes if dim.lower() in _SHORT_BATCH and i == 0][:1])
-    first = next((shape[0] for shape in declared.values() if len(shape) > 1), None)
+    names = names or set([dim for _, i, dim in open_axes if dim.lower() in _SHORT_BATCH and i == axis][:1])
+    first = next((shape[axis] for shape in declared.values() if len(shape) > 1), None)
     if not names and isinstance(first, str) and not _LENGTH.fullmatch(first):
         names = {first}
     if not names:
         return []
-    return [(name, i) for name, i, dim in open_axes if (dim and dim in names) or (i == 0 and _GENERATED.fullmatch(dim))]
+    return [
+        (name, i) for name, i, dim in open_axes if (dim and dim in names) or (i == axis and _GENERATED.fullmatch(dim))
+    ]
+
+
+def names_its_batch(declared: Mapping[str, Declared]) -> bool:
+    return any("batch" in str(dim).lower() for shape in declared.values() for dim in shape or ())
 
 
 def _given_batch(name: str, axis: int, dim: int | str, dims: Mapping[str, int], sizes: Sizes) -> int | None:
@@ -221,7 +248,8 @@ def _still_open(shapes: Mapping[str, list[int | str]], plain: Collection[str], k
     inputs = []
     for name, shape in shapes.items():
         open_dims = [dim for dim in shape if isinstance(dim, str)]
-        inputs += [f"'{name}' is [{', '.join('?' if d == '' else str(d) for d in shape)}]"] * bool(open_dims)
+        if open_dims:
+            inputs.append(f"'{name}' is [{', '.join('?' if d == '' else str(d) for d in shape)}]")
         if "" in open_dims:
             template = format_shape(tuple("N" if isinstance(dim, str) else dim for dim in shape))
             flags[f"--shape {shlex.quote(f'{name}:{template}')}"] = None

@@ -13,9 +13,9 @@ from cdmpp.zoo.networks import Network, find_network
 def open_model(model: object, example_inputs: object = None) -> tuple[str, Network]:
     """The model's label, and the model."""
     if _is_a(model, "torch.nn", "Module"):
-        from cdmpp.e2e.formats.torch_module import read_module
+        from cdmpp.e2e.formats.torch_module import module_network
 
-        return type(model).__name__, Network(read_module(model, example_inputs))  # type: ignore[arg-type]
+        return type(model).__name__, module_network(model, example_inputs)  # type: ignore[arg-type]
     if example_inputs is not None:
         raise ModelError("example_inputs applies only to a torch.nn.Module. Use batch, dims or shapes.")
     if _is_a(model, "tvm", "IRModule"):

@@ -1,6 +1,7 @@
 """Export a PyTorch module to ONNX, without its weights."""
 
 import contextlib
+import functools
 import io
 import logging
 import warnings
@@ -9,9 +10,33 @@ from typing import Any
 
 import onnx
 import torch
+from torch.utils._pytree import tree_map_only
 
 from cdmpp.e2e import limits
 from cdmpp.errors import ModelError
+from cdmpp.zoo.networks import Network
+
+_MOST_EXAMPLE_BYTES = 1 << 30  # of one input that is repeated to fill a batch
+
+
+def module_network(module: torch.nn.Module, example_inputs: object) -> Network:
+    return Network(read_module(module, example_inputs), export=functools.partial(_at_batch, module, example_inputs))
+
+
+def _at_batch(module: torch.nn.Module, example_inputs: object, old: int, new: int, axis: int) -> onnx.ModelProto:
+    """An example holds the batch on `axis` if that has its size, or else on the first that has, as a state may."""
+
+    def repeated(example: torch.Tensor) -> torch.Tensor:
+        axes = [i for i, size in enumerate(example.shape) if size == old]
+        if not axes:
+            return example
+        if example.nbytes // old * new > _MOST_EXAMPLE_BYTES:
+            raise limits.LimitError(f"An example input would have over {_MOST_EXAMPLE_BYTES >> 30} GiB, the limit.")
+        items = torch.arange(new, device=example.device) % old
+        return example.detach().index_select(axis if axis in axes else axes[0], items)
+
+    examples = dict(example_inputs) if isinstance(example_inputs, Mapping) else example_inputs
+    return read_module(module, tree_map_only(torch.Tensor, repeated, examples))
 
 
 def read_module(module: torch.nn.Module, example_inputs: object) -> onnx.ModelProto:

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from cdmpp.e2e import ops
-from cdmpp.e2e.site import Rule, Site, UnsupportedError
+from cdmpp.e2e.site import ReshapeError, Rule, Site, UnsupportedError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "BitShift": {"direction": "LEFT"},
@@ -42,7 +42,8 @@ def _repeat(s: Site) -> str:
 
 def _reshape(s: Site) -> str:
     if s.size() != prod(s.out):
-        raise s.mismatch(f"it reshapes to {list(s.out)}, a size that was fixed at export")
+        error = s.mismatch(f"it reshapes to {list(s.out)}, a size that was fixed at export")
+        raise ReshapeError(error, s.out, s.size())
     return s.view()
 
 
