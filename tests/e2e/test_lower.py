@@ -119,6 +119,8 @@ CASES = [
     "a = Relu(x) i = NonZero(a) y = Cast<to = 1>(i)",
     "e = ReduceMean<keepdims = 0>(x) a = Less(r, e) y = Compress<axis = 3>(x, a)",
     f"s = {ints(2, 12, 6, 2)} g = Reshape(x, s) y = GridSample(x, g)",
+    f"s = {ints(24, 6, 2)} z = Reshape(x, s) y = DFT(z)",
+    f"s = {ints(2, 144, 1)} z = Reshape(x, s) hop = Constant<value = int64 {{4}}>() y = STFT(z, hop, r)",
     f"s = {ints(-1, 4)} a = Abs(t) b = Reshape(a, s) n = Shape<end = 1>(b) i = ConstantOfShape<value = int64[1] {{1}}>(n) y = RoiAlign<output_height = 2, sampling_ratio = 2, spatial_scale = 4.0>(x, b, i)",
     "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
     f"s = {ints(8, 6, 6)} a = Reshape(x, s) k = {ints(1, 8, 6)} f = Flatten<axis = 0>(t) u = Reshape(f, k) j = {ints(1, 8, 2)} e = {ints(16)} o = {ints(0)} l = {ints(1)} p = Slice(f, o, e, l) v = Reshape(p, j) y = LSTM<hidden_size = 2>(a, u, v)",
@@ -154,4 +156,5 @@ def test_operator_with_attributes_of_opset_9(body):
 
 def test_every_operator_said_to_lower_is_run_above():
     covered = {node.op for body in CASES for node in graph_of(case_model(body)).nodes}
+    covered.add("DeformableAttention")  # ONNX Runtime lacks it, so test_plugins.py holds it to PyTorch.
     assert covered == set(LOWERINGS) == ops.LOWERED
