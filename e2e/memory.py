@@ -73,7 +73,7 @@ def _lifetimes(
     """The views in `copied` get a buffer of their own, which is filled when their source is written."""
     # The caller's buffers, for the inputs and outputs, are there throughout.
     last = dict.fromkeys((*graph.inputs, *graph.outputs), inf)
-    first = dict.fromkeys(graph.inputs, 0.0)
+    first, outputs = dict.fromkeys(graph.inputs, 0.0), set(graph.outputs)
     for task in reversed(tasks):
         if task in copied:
             first |= dict.fromkeys(task.outputs, 0.0)
@@ -85,6 +85,6 @@ def _lifetimes(
         for name in task.inputs:
             last[name] = max(last.get(name, 0), needed_until)
         if not borrows:
-            first |= {name: 0 if name in graph.outputs else spans[task].start for name in task.outputs}
+            first |= {name: 0 if name in outputs else spans[task].start for name in task.outputs}
             last |= {name: max(last[name], spans[task].end) for name in task.outputs}
     return {name: (start, last[name]) for name, start in first.items()}

@@ -22,15 +22,17 @@ CONVOLUTIONS = names("Conv ConvTranspose")
 PRODUCTS = names("Gemm MatMul")
 # A library runs each of these as a series of kernels, with which nothing fuses. `routines.py` lists the series.
 ROUTINES = names("""
-    CumProd CumSum GridSample NonMaxSuppression NonZero Recurrence RoiAlign ScatterElements ScatterND TopK
+    CumProd CumSum DeformableAttention DFT GridSample NonMaxSuppression NonZero Recurrence RoiAlign ScatterElements
+    ScatterND STFT TopK
 """)
 # Those that ONNX lacks:
 #   Band           keeps element (i, j) of each matrix if `low` <= j - i <= `high`, and fills the others
+#   DeformableAttention sums, for each query and head, weighted samples of several feature maps
 #   MaxPoolIndices finds in its first input the maxima that are its second
 #   Quantize       and Dequantize take a scale, and perhaps a zero point, that broadcast against the data
 #   QuantizeRange  gives the scale and the zero point that fit all of a tensor into uint8
 #   Recurrence     the steps of an RNN, a GRU or an LSTM, after its input's product
-OWN = names("Band Dequantize MaxPoolIndices Quantize QuantizeRange Recurrence")
+OWN = names("Band DeformableAttention Dequantize MaxPoolIndices Quantize QuantizeRange Recurrence")
 
 ROWWISE = REDUCTIONS | NORMALISATIONS
 CONTRACTIONS = CONVOLUTIONS | PRODUCTS

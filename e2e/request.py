@@ -12,6 +12,7 @@ from cdmpp.e2e.load import Loaded, load, model_inputs
 from cdmpp.e2e.packing import pack, weight_only_notes
 from cdmpp.e2e.pipeline import Timeline, timeline
 from cdmpp.e2e.precision import Precision
+from cdmpp.e2e.rebatch import RebatchError
 from cdmpp.e2e.sizes import OpenSizeError, Sizes, bind, check_size
 from cdmpp.errors import ModelError
 from cdmpp.predictor.workload import WIDTH
@@ -50,6 +51,24 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
+def _load(network: Network, sizes: Sizes) -> Loaded:
+    """A module whose graph cannot be re-batched is exported again."""
+    try:
+        return load(network.model, sizes)
+    except RebatchError as error:
+        if network.export is None:
+            raise
+        change = error.change
+    try:
+        model = network.export(*change)
+    except ModelError as error:
+        message = f"The module cannot be re-batched from {change.old} to {change.new}, nor exported again. {error}"
+        raise RebatchError(message, change) from error
+    loaded = load(model, sizes)
+    note = f"The module was exported again, with its example inputs repeated to a batch of {change.new}."
+    return replace(loaded, assumptions=(*loaded.assumptions, note))
+
+
 class Passes:
     """One network at the sizes that were last asked for. Further devices and dtypes then need no loading."""
 
@@ -63,7 +82,7 @@ class Passes:
         key = repr((sizes, weight_dtype, native))
         if (found := self._kept.pop(key, None)) is None:
             try:
-                loaded = load(network.model, sizes)
+                loaded = _load(network, sizes)
                 notes = (*loaded.assumptions, *weight_only_notes(network, weight_dtype, native))
                 loaded = replace(loaded, graph=pack(loaded.graph, network, weight_dtype, native), assumptions=notes)
                 found = loaded, Cutter(loaded.graph)
@@ -102,7 +121,8 @@ class Request:
         for flag, count, default in zip(("--prompt-tokens", "--output-tokens"), tokens, DEFAULT_TOKENS, strict=True):
             check_size(flag, default if count is None else count, 1)
             counts.append(int(count or default))
-            notes += [f"{flag} is not given, so it is {default}."] * (count is None)
+            if count is None:
+                notes.append(f"{flag} is not given, so it is {default}.")
         return _unchecked(self._generate(*counts, notes=notes))
 
     @_without_collector()

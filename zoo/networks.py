@@ -28,6 +28,8 @@ class Network(NamedTuple):
     assumptions: tuple[str, ...] = ()
     warnings: tuple[tuple[str, str], ...] = ()  # each a code and a message
     packed: Mapping[str, Packed] = {}  # by the names of the weights, which the model itself has as floats
+    # Exports it again, given the old batch, the new one, and the axis of the first input that holds it.
+    export: Callable[[int, int, int], onnx.ModelProto] | None = None
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import onnx
 
 from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.inference import read_type
 from cdmpp.e2e.load import model_inputs
 from cdmpp.e2e.operators import RELAX, RELAY
 from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
@@ -69,6 +70,10 @@ class Plan:
             if name in self.model.graph.inputs
             for stated, size in zip(typed.shape or (), tensors[name].shape, strict=False)
         )
+        # The file does not run at another batch than its graph was written for, nor with a batch written as 0.
+        traced, stated = self.model.unfolded.tensors, (read_type(info.type).shape for info in proto.graph.input)
+        resized |= any(traced[name].shape != tensors[name].shape for name in self.model.graph.inputs)
+        resized |= any(shape and len(shape) > 1 and shape[0] == 0 for shape in stated)
         ours = any(node.domain in (RELAY, RELAX) for node in proto.graph.node)
         return not (resized or ours or self.model.converted)
 
