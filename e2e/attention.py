@@ -1,65 +1,160 @@
 """Find attention in a graph, and say what work its one kernel is."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
 from cdmpp.e2e import ops
-from cdmpp.e2e.graph import Node
+from cdmpp.e2e.graph import Node, Tensor, is_narrow
 from cdmpp.e2e.partition import Partition, within_rows
-from cdmpp.e2e.task import Task
-from cdmpp.predictor.workload import Attention
+from cdmpp.e2e.scores import Operands, attention_operands
+from cdmpp.e2e.task import Task, per_task
+from cdmpp.predictor.workload import Attention, ceil_div
 
 # Fused attention keeps a query's output in registers, and no library does so for wider heads.
 _MAX_HEAD_DIM = 512
+_MERGES_HEADS = ("Cast", "Dequantize", "Quantize", "Reshape", "Transpose")
 
 
 def fuse_attention(part: Partition) -> None:
-    """A product of two activations, softmax over its rows amid any masking and scaling, and a product with that."""
+    """A product of two activations, softmax over the keys amid any masking and scaling, and a product with that."""
+    for first in part.free(ops.PRODUCTS):
+        if core := _core(part, first):
+            after = part.grow(core[-1], lambda node: node.op in _MERGES_HEADS)
+            part.claim("attention", part.absorb(core + after[1:], lambda node: _splits_heads(part, node)))
+
+
+def _core(part: Partition, first: Node) -> list[Node]:
+    """The nodes from this product to the second, or none if it starts no attention."""
     tensors = part.graph.tensors
+    if any(tensors[name].constant for name in first.inputs[:2]):
+        return []
+    for keys in dict.fromkeys(tensors[first.output].shape[:-3:-1]):
+        nodes = part.grow(first, within_rows(part, part.size(first), keys, ("Reshape", "Transpose")))
+        second = part.only_reader(nodes[-1])
+        if second is None or second.op not in ops.PRODUCTS:
+            continue
+        found = attention_operands(tensors, [*nodes, second])
+        if found and max(found.head_dim, found.value_dim) <= _MAX_HEAD_DIM:
+            return [*nodes, second]
+    return []
 
-    def splits_heads(node: Node) -> bool:
-        scales = node.op in ("Mul", "Div") and any(tensors[name].size == 1 for name in node.inputs)
-        return scales or part.is_view(node) or node.op in ("Transpose", "Cast")
 
-    for first in part.free(["MatMul"]):
-        if any(tensors[name].constant or len(tensors[name].shape) < 2 for name in first.inputs):
-            continue
-        middle = part.grow(first, within_rows(part, part.size(first), tensors[first.output].shape[-1], ("Reshape",)))
-        second = part.only_reader(middle[-1])
-        if second is None or second.op != "MatMul" or second.inputs[1] == middle[-1].output:
-            continue
-        query, value = tensors[first.inputs[0]].shape, tensors[second.inputs[1]].shape
-        if len(value) < 2 or value[-2] != tensors[first.output].shape[-1] or max(query[-1], value[-1]) > _MAX_HEAD_DIM:
-            continue
-        rowwise = (node for node in middle if node.op in ops.ROWWISE)
-        along_keys = all(node.attrs["axes"] == (len(tensors[node.inputs[0]].shape) - 1,) for node in rowwise)
-        if along_keys and any(node.op in ("Softmax", "Exp") for node in middle):
-            after = part.grow(second, lambda node: node.op in ("Transpose", "Reshape", "Cast"))
-            part.claim("attention", part.absorb(middle + after, splits_heads))
+def _splits_heads(part: Partition, node: Node) -> bool:
+    """Whether the kernel does this as it reads an operand."""
+    tensors = part.graph.tensors
+    if node.op == "Quantize":  # Behind a transpose, the kernel that computes the operand cannot do it.
+        source = part.graph.producer.get(node.inputs[0])
+        while source and (part.is_view(source) or _scales(tensors, source)):
+            source = part.graph.producer.get(_largest_input(tensors, source))
+        return source is None or source.op == "Transpose"
+    return part.is_view(node) or node.op in ("Cast", "Transpose") or _scales(tensors, node) or _repeats(tensors, node)
+
+
+def _scales(tensors: Mapping[str, Tensor], node: Node) -> bool:
+    return node.op in ("Mul", "Div") and any(tensors[name].size == 1 for name in node.inputs)
+
+
+def _repeats(tensors: Mapping[str, Tensor], node: Node) -> bool:
+    """The ways to give each query head a copy of the key head that it shares."""
+    source, out = tensors[node.inputs[0]], tensors[node.output]
+    if node.op == "Gather":
+        index = tensors[node.inputs[1]]
+        return index.constant and len(index.shape) == 1 and 0 < source.size < out.size and out.size % source.size == 0
+    if node.op == "Concat":
+        return len(set(node.inputs)) == 1 and not node.attrs.get("in_place")
+    return node.op in ("Expand", "Tile")
+
+
+def _largest_input(tensors: Mapping[str, Tensor], node: Node) -> str:
+    return max(node.inputs, key=lambda name: tensors[name].size)
+
+
+@per_task
+def _operands(task: Task) -> Operands:
+    first, second = task.having(ops.PRODUCTS)
+    core, scores = [first], {first.output}
+    for node in task.nodes[: task.nodes.index(second) + 1]:
+        if not scores.isdisjoint(node.inputs):
+            core.append(node)
+            scores.add(node.output)
+    found = attention_operands(task.tensors, core)
+    assert found is not None
+    return found
+
+
+def _origin(task: Task, name: str) -> tuple[str, int]:
+    """The task's input that an operand comes from, and how often that is repeated on its way."""
+    producer, copies = task.graph.producer, 1
+    while node := producer.get(name):
+        name = _largest_input(task.tensors, node)
+        if _repeats(task.tensors, node):
+            copies *= task.tensors[node.output].size // task.tensors[name].size
+    return name, copies
+
+
+def _dense(task: Task) -> Attention:
+    """Grouped-query attention shows as keys that are broadcast, or repeated on their way in."""
+    x = _operands(task)
+    sharing = x.problems // prod(task.tensors[x.key].shape[:-2]) * _origin(task, x.key)[1]
+    sharing = sharing if x.problems % sharing == 0 else 1
+    return Attention(x.problems // sharing, sharing * x.groups, 1, x.q_len, x.kv_len, x.head_dim, x.value_dim)
+
+
+def _band(task: Task, dense: Attention) -> tuple[int, int]:
+    """Query i sees key j if j - i is between these two. Only an operator can tell a kernel so, and no mask can."""
+    low, high = 1 - dense.q_len, dense.kv_len - 1
+    for node in task.having(frozenset({"Band"})):
+        if task.tensors[node.output].shape[-2:] == (dense.q_len, dense.kv_len):
+            low = low if node.attrs["low"] is None else max(low, node.attrs["low"])
+            high = high if node.attrs["high"] is None else min(high, node.attrs["high"])
+    return low, high
+
+
+def _keys_read(dense: Attention, low: int, high: int) -> int:
+    """Those that any query sees."""
+    return max(1, min(dense.kv_len, dense.q_len + high) - max(0, low))
 
 
 def attention_shape(task: Task) -> Attention:
-    first, second = task.having(ops.PRODUCTS)
-    *leading, q_len, kv_len = task.tensors[first.output].shape
-    key, out = task.tensors[first.inputs[1]], task.tensors[second.output]
-    problems, head_dim = prod(leading), key.shape[-2]
-    # Grouped-query attention shows as keys that are broadcast, or expanded on their way in.
-    producer = {node.output: node for node in task.nodes}
-    name, sharing = first.inputs[1], problems // prod(key.shape[:-2])
-    while name in producer:
-        node = producer[name]
-        name = max(node.inputs, key=lambda source: task.tensors[source].size)
-        sharing *= task.tensors[node.output].size // task.tensors[name].size if node.op == "Expand" else 1
-    sharing = sharing if problems % sharing == 0 else 1
-    dense = Attention(problems // sharing, sharing, 1, q_len, kv_len, head_dim, out.size // (problems * q_len))
-    return next((_banded(dense, node) for node in task.nodes if node.op == "Band"), dense)
-
-
-def _banded(dense: Attention, band: Node) -> Attention:
-    """A kernel skips the keys that a causal mask or a window hides, if the operator tells it of them."""
-    low, high = band.attrs["low"], band.attrs["high"]
-    end = dense.kv_len if high is None else min(dense.kv_len, dense.q_len + high)
-    seen = replace(dense, kv_len=max(1, end - max(0, low or 0)), causal=high is not None and dense.q_len + high <= end)
-    if low is None or high is None:
+    """A kernel skips the scores that a causal mask or a window hides."""
+    dense = _dense(task)
+    low, high = _band(task, dense)
+    bounded = any(node.op == "Band" and node.attrs["high"] is not None for node in task.nodes)
+    causal = bounded and dense.q_len + high <= dense.kv_len
+    seen = replace(dense, kv_len=_keys_read(dense, low, high), causal=causal)
+    if low + dense.q_len <= 1 + max(0, low):  # All queries start at the same key.
         return seen
-    return min(seen, replace(dense, kv_len=max(1, high - low + 1)), key=lambda shape: shape.scores)
+    # A window that slides has no shape of its own, so each query is given the average number of keys.
+    scores = _scores_up_to(dense, high) - _scores_up_to(dense, low - 1)
+    return replace(dense, kv_len=max(1, ceil_div(scores, dense.q_len)))
+
+
+def _scores_up_to(dense: Attention, diagonal: int) -> int:
+    """How many of one head's scores have j - i <= `diagonal`."""
+
+    def triangle(side: int) -> int:
+        return max(0, side) * (side + 1) // 2
+
+    queries, keys = dense.q_len, dense.kv_len
+    reached = triangle(queries + diagonal) - triangle(diagonal)
+    return reached - triangle(queries + diagonal - keys) + triangle(diagonal - keys)
+
+
+def attention_traffic(task: Task, boundary: int, width: int) -> int:
+    """The elements of `width` bytes that the kernel moves, if its inputs and outputs come to `boundary` of them."""
+    x, dense, shape = _operands(task), _dense(task), attention_shape(task)
+    query, key, value = (_origin(task, name)[0] for name in (x.query, x.key, x.value))
+    hidden = dense.kv_len - _keys_read(dense, *_band(task, dense))
+    skipped = 0.0
+    for name, dim in {key: x.head_dim, value: x.value_dim}.items():
+        skipped += dense.batch * hidden * dim * task.tensors[name].bytes / task.tensors[name].size
+    for mask in (task.tensors[name] for name in task.inputs if name not in (query, key, value)):
+        if mask.shape[-2:] == (x.q_len, x.kv_len):
+            skipped += mask.bytes * (1 - shape.scores / dense.scores)
+        elif mask.shape[-1:] == (x.kv_len,):
+            skipped += mask.bytes * hidden / x.kv_len
+    moved = boundary - round(skipped / width)
+    # One tensor may serve as several operands, and is then read for each. Only a narrow type saves on that.
+    narrow = any(task.tensors[name].packed or is_narrow(task.tensors[name].dtype) for name in (key, value))
+    return moved if narrow else max(moved, shape.traffic)

@@ -80,7 +80,9 @@ def _product(s: Site, a: _Term, b: _Term, kept: Sequence[str], sizes: dict[str, 
     stack = [label for label in kept if label in a.labels and label in b.labels]
     rows, cols = ([label for label in term.labels if label in kept and label not in stack] for term in (a, b))
     lead = [[label] for label in stack]
-    y = s.op("MatMul", _arranged(s, a, [*lead, rows, inner], sizes), _arranged(s, b, [*lead, inner, cols], sizes))
+    # Against a single matrix the rows keep their axes, so that projections of one tensor are seen to share it.
+    left = [*lead, rows] if stack or not rows else [[label] for label in rows]
+    y = s.op("MatMul", _arranged(s, a, [*left, inner], sizes), _arranged(s, b, [*lead, inner, cols], sizes))
     labels = [*stack, *rows, *cols]
     return _Term(s.reshape(y, *(sizes[label] for label in labels)), labels)
 
