@@ -1,44 +1,112 @@
 """Tell weights from data, and leave out the work that an engine does on weights once, when it is built."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from cdmpp.e2e import limits, ops
+from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Graph, Node, Tensor, bits_of, is_narrow
 
 _ALWAYS_RUN = ops.CONTRACTIONS | ops.POOLS | ops.ROUTINES | {ops.OPAQUE}
-_PREPARE_WEIGHTS = {"Cast", "Concat", "Dequantize", "Expand", "Quantize", "Reshape", "Slice", "Transpose"}
+# What a file does to a weight because of the form that it is stored in.
+_REARRANGE_WEIGHTS = {"Dequantize", "Expand", "Quantize", "Reshape", "Slice", "Transpose"}
+_PREPARE_WEIGHTS = _REARRANGE_WEIGHTS | {"Cast", "Concat"}
 _TAKE_WEIGHTS = ops.CONVOLUTIONS | ops.NORMALISATIONS | {"BatchNormalization", "Dequantize", "PRelu", "Quantize"}
+# As frameworks name a layer's parameters: fc.weight, conv0_weight, bn_moving_var, dense/kernel:0, blocks.3.table.
+_PARAMETER = re.compile(
+    r"([._/](weight|bias(es)?|gamma|beta|(running|moving)_(mean|var(iance)?))|/kernel|/weights)(?![a-z])|\.\d+\.[a-z]"
+)
 
 
 def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
-    """Those of the candidates that are only ever read where a weight stands.
+    """Those of the candidates that are weights, so that the work on them alone can be left out.
 
-    Arithmetic ahead of that place may be work on data, and a broadcast operand may be a mask or a gate. Such inputs
-    count only in a model that evidently has its weights as inputs: it has some that way, and stores no large one.
+    They are only read where a weight stands, in a model that evidently has its weights as inputs. Documents to score
+    or a tracker's template stand there too, so an input that takes real work to get there needs a further sign.
     """
     tensors = graph.tensors
+    named = filter(_PARAMETER.search, shared_inputs(graph, candidates))
+    plain = _read_as_weights(graph, candidates, arithmetic=False, broadcasts=False)
+    if len({*plain, *named}) <= _layers_with_stored_weights(graph):
+        return []
+    found = _read_as_weights(graph, candidates, arithmetic=True, broadcasts=True)
+    prepared = _reading_only(graph, found)
+    work = [node for node in prepared if node.op not in _REARRANGE_WEIGHTS]
+    if sum(node.op == "Cast" for node in work) > 1:  # Mixed precision casts the weights of every layer.
+        work = [node for node in work if node.op != "Cast"]
+    worked_on = _sources(graph, (name for node in work for name in node.inputs))
+    operands = {node.inputs[1] for node in graph.nodes if node.op in ops.CONTRACTIONS}
+    matrices = _sources(graph, operands.intersection(node.output for node in prepared))
+
+    def per_channel(name: str) -> bool:
+        """Such as the statistics of a batch norm that is spelt out. A leading 1 may be a batch."""
+        shape = tensors[name].shape
+        return max(shape, default=1) == tensors[name].size and shape[:1] != (1,) and name not in matrices
+
+    return [name for name in found if name not in worked_on or per_channel(name) or _PARAMETER.search(name)]
+
+
+def shared_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
+    """The candidates that stand where a layer's weight does. Whether weights or data, they do not tell the batch."""
+    return _read_as_weights(graph, candidates, arithmetic=True, broadcasts=False)
+
+
+def _read_as_weights(graph: Graph, candidates: Sequence[str], *, arithmetic: bool, broadcasts: bool) -> list[str]:
+    """The candidates that only reach places where a weight stands.
+
+    With `arithmetic` any pointwise work or reduction may lie on the way. With `broadcasts` a bias is such a place too.
+    """
+    if len(graph.inputs) < 2 or not candidates:
+        return []
+    data = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        runs = node.op in _ALWAYS_RUN if arithmetic else node.op not in _PREPARE_WEIGHTS
+        if runs or not data.isdisjoint(node.outputs):
+            data.update(_data_operands(graph, node, broadcasts))
+    if data.isdisjoint(graph.inputs):
+        return []
+    if _is_query(graph, graph.inputs[0], [name for name in graph.inputs if name in data]):
+        data.add(graph.inputs[0])
     integers = {name for node in graph.nodes if node.op == "Dequantize" for name in node.inputs}
-    candidates = [
+    return [
         name
         for name in candidates
-        if name in graph.consumers
-        and ("float" in (dtype := tensors[name].dtype) or is_narrow(dtype) or name in integers)
+        if name not in data
+        and graph.consumers.get(name)
+        and ("float" in (dtype := graph.tensors[name].dtype) or is_narrow(dtype) or name in integers)
     ]
 
-    def only_weights(lenient: bool) -> list[str]:
-        data = set(graph.outputs)
-        for node in reversed(graph.nodes):
-            runs = node.op in _ALWAYS_RUN if lenient else node.op not in _PREPARE_WEIGHTS
-            if runs or not data.isdisjoint(node.outputs):
-                data.update(_data_operands(graph, node, lenient))
-        return [] if data.isdisjoint(graph.inputs) else [name for name in candidates if name not in data]
 
-    evident = only_weights(lenient=False) if len(graph.inputs) > 1 else []
-    operands = (tensors[node.inputs[1]] for node in graph.nodes if node.op in ops.CONTRACTIONS)
-    if not evident or any(tensor.constant and tensor.size > limits.MAX_OTHER_VALUES for tensor in operands):
-        return evident
-    return only_weights(lenient=True)
+def _is_query(graph: Graph, first: str, data: Sequence[str]) -> bool:
+    """In `documents @ query.T` the batch is on the right. It shows as a first input with fewer rows than the next."""
+    shape, other = graph.tensors[first].shape, graph.tensors[data[0]].shape
+    fewer_rows = len(shape) == len(other) == 2 and shape[0] < other[0] and shape[1] == other[1]
+    return fewer_rows and not _PARAMETER.search(first)
+
+
+def _layers_with_stored_weights(graph: Graph) -> int:
+    """The basis of a Fourier transform is a constant, but none of the model's weights."""
+    layers = (node for node in graph.nodes if node.op in ops.CONTRACTIONS and node.source_op not in ("DFT", "STFT"))
+    return sum(any(graph.tensors[name].constant for name in node.inputs[:2]) for node in layers)
+
+
+def _reading_only(graph: Graph, inputs: Collection[str]) -> list[Node]:
+    """The nodes that would be left out if these inputs were weights."""
+    known, nodes = set(inputs), []
+    for node in graph.nodes:
+        if not known.isdisjoint(node.inputs) and all(x in known or graph.tensors[x].constant for x in node.inputs):
+            known.update(node.outputs)
+            nodes.append(node)
+    return nodes
+
+
+def _sources(graph: Graph, names: Iterable[str]) -> set[str]:
+    """These tensors, and those that they are computed from since the last layer."""
+    found = set(names)
+    for node in reversed(graph.nodes):
+        if node.op not in _ALWAYS_RUN and not found.isdisjoint(node.outputs):
+            found.update(node.inputs[:1] if node.op in _TAKE_WEIGHTS else node.inputs)
+    return found
 
 
 def _data_operands(graph: Graph, node: Node, broadcasts: bool) -> Iterable[str]:
@@ -53,9 +121,16 @@ def _data_operands(graph: Graph, node: Node, broadcasts: bool) -> Iterable[str]:
     if node.op == "Recurrence":
         return node.inputs[:3]
     if node.op in ops.POINTWISE and broadcasts:
-        extents = [(tensor.size, len(tensor.shape)) for tensor in tensors]
-        return [name for name, extent in zip(node.inputs, extents, strict=True) if extent == max(extents)]
+        largest = max(tensors, key=lambda tensor: (tensor.size, len(tensor.shape)))
+        return [name for name in node.inputs if not _is_bias(graph.tensors[name], largest)]
     return node.inputs
+
+
+def _is_bias(operand: Tensor, largest: Tensor) -> bool:
+    """It is broadcast, and unlike a mask or a gate it is the same for all items of the batch."""
+    if len(operand.shape) == len(largest.shape):
+        return operand.size < largest.size and operand.shape[0] == 1
+    return operand.size < largest.size or len(operand.shape) < len(largest.shape)
 
 
 def fold_weights(graph: Graph, weights: Collection[str] = ()) -> Graph:
