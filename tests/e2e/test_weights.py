@@ -53,6 +53,11 @@ def test_the_queries_are_the_batch_and_share_the_documents(inputs, encoder):
     assert result.peak_memory_bytes >= 2 * 100 * 16 * 4  # the documents, and their normalised copy
 
 
+def test_as_many_documents_as_queries_are_still_no_batch():
+    proto = retrieval(encoder="stored", inputs="float[4,16] q, float[4,16] docs")
+    assert cdmpp.estimate(proto, "t4", batch=8).inputs == {"q": (8, 16), "docs": (4, 16)}
+
+
 def test_the_queries_may_be_on_the_right():
     proto = model("g (float[2,16] q, float[100,16] docs) => (float[] y) { t = Transpose(q)  y = MatMul(docs, t) }")
     result = cdmpp.estimate(proto, "t4", batch=8)
@@ -80,11 +85,11 @@ def test_data_beside_weights_that_are_inputs(inputs, body, data):
 @pytest.mark.parametrize("work", ["Identity", "Sigmoid"])
 def test_a_template_is_data_where_the_weights_are_stored(work):
     proto = model(
-        f"""g (float[8,1,3,3] template, float[1,3,16,16] search) => (float[] y) {{
-        f = Conv(search, w)  k = {work}(template)  y = Conv<group = 8>(f, k) }}""",
+        f"""g (float[1,8,3,3] template, float[1,3,16,16] search) => (float[] y) <int64[4] s = {{8, 1, 3, 3}}> {{
+        f = Conv(search, w)  t = {work}(template)  k = Reshape(t, s)  y = Conv<group = 8>(f, k) }}""",
         w=(8, 3, 1, 1),
     )
-    assert cdmpp.estimate(proto, "t4", batch=4).inputs == {"search": (4, 3, 16, 16), "template": (8, 1, 3, 3)}
+    assert cdmpp.estimate(proto, "t4", batch=4).inputs == {"search": (4, 3, 16, 16), "template": (1, 8, 3, 3)}
 
 
 @pytest.mark.parametrize(
