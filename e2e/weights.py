@@ -25,7 +25,7 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
     or a tracker's template stand there too, so an input that takes real work to get there needs a further sign.
     """
     tensors = graph.tensors
-    named = filter(_PARAMETER.search, shared_inputs(graph, candidates))
+    named = filter(_PARAMETER.search, _read_as_weights(graph, candidates, arithmetic=True, broadcasts=False))
     plain = _read_as_weights(graph, candidates, arithmetic=False, broadcasts=False)
     if len({*plain, *named}) <= _layers_with_stored_weights(graph):
         return []
@@ -46,9 +46,18 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
     return [name for name in found if name not in worked_on or per_channel(name) or _PARAMETER.search(name)]
 
 
-def shared_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
-    """The candidates that stand where a layer's weight does. Whether weights or data, they do not tell the batch."""
-    return _read_as_weights(graph, candidates, arithmetic=True, broadcasts=False)
+def shared_inputs(graph: Graph, candidates: Sequence[str]) -> set[str]:
+    """The candidates that stand where a layer's weight does. Weights or data, all items of a batch share them.
+
+    One that is computed on and is as long as a batch of several holds that batch, as texts paired with images do.
+    """
+    operands = _read_as_weights(graph, candidates, arithmetic=True, broadcasts=False)
+    if not operands:
+        return set()
+    shapes = {name: graph.tensors[name].shape for name in graph.inputs}
+    batch = next((shape[0] for name, shape in shapes.items() if name not in operands and len(shape) > 1), 1)
+    paired = {name for name in operands if batch > 1 and len(shapes[name]) > 1 and shapes[name][0] == batch}
+    return {*operands} - paired | {*_read_as_weights(graph, candidates, arithmetic=False, broadcasts=False)}
 
 
 def _read_as_weights(graph: Graph, candidates: Sequence[str], *, arithmetic: bool, broadcasts: bool) -> list[str]:
@@ -117,13 +126,20 @@ def _data_operands(graph: Graph, node: Node, broadcasts: bool) -> Iterable[str]:
         residual = len(tensors) > 2 and tensors[2].shape == graph.tensors[node.output].shape
         return node.inputs[:1] + node.inputs[2:] * residual
     if node.op == "Gather" and len(tensors[0].shape) == 2 and not node.attrs["axis"] and not tensors[1].constant:
-        return node.inputs[1:]
+        return node.inputs if _is_flattened(graph, node.inputs[0]) else node.inputs[1:]
     if node.op == "Recurrence":
         return node.inputs[:3]
     if node.op in ops.POINTWISE and broadcasts:
         largest = max(tensors, key=lambda tensor: (tensor.size, len(tensor.shape)))
         return [name for name in node.inputs if not _is_bias(graph.tensors[name], largest)]
     return node.inputs
+
+
+def _is_flattened(graph: Graph, table: str) -> bool:
+    """An embedding table starts as a matrix. Rows that are picked from a batch of sequences do not."""
+    while (node := graph.producer.get(table)) and node.op not in _ALWAYS_RUN:
+        table = node.inputs[0]
+    return len(graph.tensors[table].shape) > 2
 
 
 def _is_bias(operand: Tensor, largest: Tensor) -> bool:

@@ -53,9 +53,12 @@ def test_the_queries_are_the_batch_and_share_the_documents(inputs, encoder):
     assert result.peak_memory_bytes >= 2 * 100 * 16 * 4  # the documents, and their normalised copy
 
 
-def test_as_many_documents_as_queries_are_still_no_batch():
-    proto = retrieval(encoder="stored", inputs="float[4,16] q, float[4,16] docs")
-    assert cdmpp.estimate(proto, "t4", batch=8).inputs == {"q": (8, 16), "docs": (4, 16)}
+def test_as_many_rows_as_the_batch_are_a_batch_only_if_they_are_computed_on():
+    inputs = "float[4,16] q, float[4,16] docs"
+    result = cdmpp.estimate(retrieval("u = Identity(docs)", "stored", inputs), "t4", batch=8)
+    assert result.inputs == {"q": (8, 16), "docs": (4, 16)}
+    with pytest.raises(cdmpp.Error, match="cannot be re-batched"):
+        cdmpp.estimate(retrieval(UNIT, "stored", inputs), "t4", batch=8)
 
 
 def test_the_queries_may_be_on_the_right():
@@ -70,12 +73,13 @@ def test_the_queries_may_be_on_the_right():
         ("float16[100,16] docs", "u = Cast<to = 1>(docs)  t = Transpose(u)  y = MatMul(h, t)", ["docs"]),
         ("float[16] probe", "n = ReduceL2(probe)  u = Div(probe, n)  y = MatMul(h, u)", ["probe"]),
         ("float[9,16] nodes, int64[5] edges", "r = Relu(nodes)  m = Gather(r, edges)  y = Add(h, m)", ["nodes", "edges"]),
+        ("float[4,9,16] tokens, int64[4,5,1] i", "m = GatherND<batch_dims = 1>(tokens, i)  y = Add(h, m)", ["tokens", "i"]),
         ("float[1,16] mask", "n = Neg(mask)  e = Exp(n)  y = Add(h, e)", ["mask"]),
         ("float[4,1,16] gate", "y = Mul(h, gate)", ["gate"]),
         ("float[1,16] style, float[8,16] head_weight", "m = Mul(head_weight, style)  t = Transpose(m)  y = MatMul(h, t)", ["style"]),
         ("float[16,4] z, float[4,8] maker", "made = MatMul(z, maker)  y = MatMul(h, made)", ["z"]),
     ],
-    ids=["cast", "vector", "graph features", "mask", "gate", "modulation", "hypernetwork"],
+    ids=["cast", "vector", "graph features", "picked tokens", "mask", "gate", "modulation", "hypernetwork"],
 )  # fmt: skip
 def test_data_beside_weights_that_are_inputs(inputs, body, data):
     proto = model(f"g (float[4,5,16] x, float[16,16] w, {inputs}) => (float[] y) {{ h = MatMul(x, w)  {body} }}", 17)
