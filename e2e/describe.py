@@ -5,7 +5,7 @@ from math import prod
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.arithmetic import USUAL_INSTRUCTIONS
-from cdmpp.e2e.attention import attention_shape
+from cdmpp.e2e.attention import attention_shape, attention_traffic
 from cdmpp.e2e.graph import FLOAT_DTYPES, Node, Tensor, is_narrow
 from cdmpp.e2e.task import Task, per_task
 from cdmpp.predictor.workload import (
@@ -44,8 +44,7 @@ def node_macs(tensors: Mapping[str, Tensor], node: Node) -> int:
 def workload(task: Task, dtype: str) -> Workload:
     shape, extra, packing = shape_of(task), 0, 1.0
     if isinstance(shape, Attention):
-        extra = max(0, _traffic_only(task).traffic - shape.traffic)
-        extra -= _saved_by_packed_keys(task, shape, WIDTH[dtype])
+        extra = attention_traffic(task, _traffic_only(task).traffic, WIDTH[own_dtype(task) or "fp32"]) - shape.traffic
     elif isinstance(shape, Rows):
         extra = _traffic_only(task).traffic - shape.traffic
     elif not isinstance(shape, Pointwise):
@@ -78,14 +77,6 @@ def _quantised_traffic(task: Task, shape: Conv | MatMul | Pool, width: int) -> t
     traffic, packing = shape.traffic, ratio(weights)
     stored = min(sum(tensor.size for tensor in weights), traffic)
     return int((packing - 1) * stored + (ratio(others) - 1) * (traffic - stored)), packing
-
-
-def _saved_by_packed_keys(task: Task, shape: Attention, width: int) -> int:
-    """The elements to take off where keys and values are read in a narrow type, as from a quantised cache."""
-    key, value = (task.tensors[node.inputs[1]] for node in task.having(ops.PRODUCTS))
-    sizes = (key, shape.head_dim), (value, shape.value_dim)
-    saved = sum(size * (1 - x.packed_bits / (8 * width)) for x, size in sizes if x.packed)
-    return int(shape.batch * shape.kv_heads * shape.kv_len * saved)
 
 
 def _epilogue_ops(task: Task) -> int:

@@ -73,12 +73,20 @@ def _parallel_products(part: Partition) -> None:
         anchor = next(node for node in group.nodes if node.op in ops.PRODUCTS)
         left, weight = anchor.inputs[0], tensors[anchor.inputs[1]]
         # Groups that read the same tensors cannot depend on each other.
-        reads = frozenset(name for name in part.inputs(group) if not tensors[name].constant)
+        reads = [name for name in part.inputs(group) if not tensors[name].constant]
         if _activations(part, reads) == [left] and weight.constant and len(weight.shape) == 2:
-            siblings[reads, anchor.attrs.get("transA", 0), weight.packed].append(group)
+            sources = frozenset(_before_reshapes(part.graph, name) for name in reads)
+            siblings[sources, tensors[left].shape, anchor.attrs.get("transA", 0), weight.packed].append(group)
     for groups in siblings.values():
         if len(groups) <= _MAX_MERGED:
             part.claim("matmul", [node for group in groups for node in group.nodes])
+
+
+def _before_reshapes(graph: Graph, name: str) -> str:
+    """Keras and Flax give each projection its own reshape of the input that they share."""
+    while (node := graph.producer.get(name)) and node.op == "Reshape":
+        name = node.inputs[0]
+    return name
 
 
 def _row_reductions(part: Partition) -> None:

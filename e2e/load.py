@@ -31,7 +31,7 @@ from cdmpp.e2e.sizes import (
 )
 from cdmpp.e2e.strays import Flag, refuse_strays, skipping_strays
 from cdmpp.e2e.trace import Frame, Tracer, check_text, opsets_of
-from cdmpp.e2e.weights import fold_weights, weight_inputs
+from cdmpp.e2e.weights import fold_weights, shared_inputs, weight_inputs
 from cdmpp.errors import ModelError, some_of
 from cdmpp.zoo.networks import Network
 
@@ -113,6 +113,7 @@ class _Reading(NamedTuple):
     graph: Graph
     binding: Binding
     traced: Traced
+    shared: set[str]  # the inputs that all items of a batch share
 
 
 class _Reader:
@@ -131,18 +132,21 @@ class _Reader:
         check_names(declared, sizes, [*traced.guesses.used, *traced.guesses.made])
 
         static = [name for name, typed in self._inputs.items() if typed.static is not None and name not in sizes.shapes]
-        if weights := weight_inputs(traced.graph, static):
+        weights, shared = weight_inputs(traced.graph, static), shared_inputs(traced.graph, static)
+        if weights or shared:
             # Only now is it known which input is the first with a batch.
-            data = {name: shape for name, shape in declared.items() if name not in weights and name not in unused}
+            in_order = sorted(declared, key=lambda name: name in shared)
+            data = {name: declared[name] for name in in_order if name not in weights and name not in unused}
             shapes, binding = binding.shapes, bind(data, sizes, layout=layout)
             if shapes != shapes | binding.shapes:
                 traced = self._trace(replace(binding, shapes=shapes | binding.shapes))
+        if weights:
             listed = some_of([f"'{name}'" for name in weights], 3)
             binding.assumptions.append(
                 f"Inputs that are used as weights count as weights: {listed}. --shape makes one data."
             )
         graph = pack_activations(fold_weights(replace(traced.graph, inputs=tuple(binding.shapes)), weights))
-        return _Reading(graph, binding, traced)
+        return _Reading(graph, binding, traced, shared)
 
     def is_time_major(self, reading: _Reading) -> bool:
         """An axis that is called the batch is the batch, whatever the graph does with it."""
@@ -228,10 +232,11 @@ def _loses_its_batch(reading: _Reading) -> bool:
 
 
 def _finished(reading: _Reading) -> Loaded:
-    graph, binding, traced = reading
+    graph, binding, traced, shared = reading
     assumptions = list(binding.assumptions)
     if old := binding.exported_batch:
-        graph = rebatch(graph, old, binding.batch, binding.batch_axes, traced.results)
+        batched = replace(graph, inputs=tuple(name for name in graph.inputs if name not in shared))
+        graph = replace(rebatch(batched, old, binding.batch, binding.batch_axes, traced.results), inputs=graph.inputs)
         assumptions.append(f"The model was exported for a batch of {old}, and was re-batched.")
         if traced.guesses.made or traced.guesses.used:
             assumptions.append(f"Sizes inside the model are given for a batch of {old}, and grow with the batch.")
