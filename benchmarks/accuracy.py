@@ -16,12 +16,18 @@ from printing import print_table, verdict
 from published import Case, add_folder, cases_of, read_rows
 from scipy.stats import kendalltau
 
+from cdmpp.e2e.engine import TERMS
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import SHIPPED, Predictor
 from cdmpp.profiler.engine_fit import LEFT_OUT, TIERS, EngineFit, Mask, Vector
 from cdmpp.profiler.selection import grouped
 
 TARGET_MAPE, TARGET_TAU, TARGET_INSIDE = 0.2, 0.85, (0.75, 0.85)
+TARGET_TF32, TARGET_RESNET, TARGET_FIRST = 0.22, 0.2, 0.195
+# The eight sources of the first published figure, 834 rows in all
+_FIRST_SOURCES = (
+    *("AITemplate", "FasterTransformer", "PaddleClas", "TensorRT", "ai-matrix", "mmdeploy", "summer2021", "torch2trt"),
+)
 _FEWEST_RANKED = 5  # different networks
 
 
@@ -48,7 +54,7 @@ def headline(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
     methods = {f"One {by} left out": fit.left_out_us(by) for by in LEFT_OUT}
     others = {
         "All three left out": fit.left_out_us(*LEFT_OUT),
-        "No fitted constants": fit.estimates_us(np.zeros_like(fit.solve(a100))),
+        "No fitted constants": fit.estimates_us(np.zeros(len(TERMS))),
         "Roofline": np.array([case.roofline_us for case in cases]),
     }
     rows, worst = [], []
@@ -65,6 +71,30 @@ def headline(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
         f"a MAPE of at most {TARGET_MAPE:.0%}": everywhere <= TARGET_MAPE,
         f"a MAPE of at most {TARGET_MAPE:.0%} on A100": on_a100 <= TARGET_MAPE,
         f"a mean tau of at least {TARGET_TAU}": -least_tau >= TARGET_TAU,
+    }
+
+
+def subsets(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
+    ours, sources = fit.left_out_us("source"), fit.groups["source"]
+    tf32, first = np.array([case.row["dtype"] == "tf32" for case in cases]), np.isin(sources, _FIRST_SOURCES)
+    resnet = tf32 & (sources == "DeepLearningExamples") & [int(case.row["batch"]) >= 8 for case in cases]
+    parts = {
+        "The first eight sources": first,
+        "The other four": ~first,
+        "tf32": tf32,
+        "tf32 of FasterTransformer": tf32 & (sources == "FasterTransformer"),
+        "tf32 of the others": tf32 & (sources != "FasterTransformer"),
+        "ResNet-50 in tf32 on A100, from batch 8": resnet,
+    }
+    errors = np.abs(ours / fit.measured - 1)
+    table = (
+        [x, str(rows.sum()), f"{errors[rows].mean():.1%}", f"{errors[rows].max():.1%}"] for x, rows in parts.items()
+    )
+    print_table(["One source left out", "Rows", "MAPE", "Largest error"], table)
+    return {
+        f"a MAPE of at most {TARGET_FIRST:.1%} on the first sources": errors[first].mean() <= TARGET_FIRST,
+        f"a MAPE of at most {TARGET_TF32:.0%} in tf32": errors[tf32].mean() <= TARGET_TF32,
+        f"each ResNet-50 row within {TARGET_RESNET:.0%}": errors[resnet].max() <= TARGET_RESNET,
     }
 
 
@@ -98,7 +128,7 @@ def main() -> int:
     args = parser.parse_args()
     cases = cases_of(read_rows(args.folder), Predictor(args.predictor))
     fit = EngineFit([case.timed for case in cases])
-    targets = headline(cases, fit)
+    targets = headline(cases, fit) | subsets(cases, fit)
     breakdown("Source", [case.row["source"] for case in cases], cases, fit)
     breakdown("Device", [case.timed.device.name for case in cases], cases, fit)
     breakdown("Batch", [batch_range(int(case.row["batch"])) for case in cases], cases, fit)
@@ -106,10 +136,11 @@ def main() -> int:
     targets |= intervals(fit)
     if args.rows:
         with args.rows.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow([*cases[0].row, *(f"without_{by}_ms" for by in LEFT_OUT), "roofline_ms"])
+            writer, columns = csv.writer(file), ("source", "file", "batch", "seq", "dtype", "device", "latency_ms")
+            writer.writerow([*columns, *(f"without_{by}_ms" for by in LEFT_OUT), "roofline_ms"])
             for case, *ours in zip(cases, *map(fit.left_out_us, LEFT_OUT), strict=True):
-                writer.writerow([*case.row.values(), *(round(us / 1e3, 4) for us in (*ours, case.roofline_us))])
+                times = (round(us / 1e3, 4) for us in (*ours, case.roofline_us))
+                writer.writerow([*map(case.row.get, columns), *times])
     if args.plots:
         from accuracy_plots import draw
 

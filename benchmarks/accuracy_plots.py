@@ -21,7 +21,7 @@ def _against_measured(fit: EngineFit) -> Figure:
     ends = np.array([measured.min() / 1.5, measured.max() * 1.5])
     low, high = fit.intervals()["whole-model"]
     axes.fill_between(ends, ends * low, ends * high, color="0.88", label="80% interval")
-    for source, marker in zip(sorted(set(fit.groups["source"]), key=str.lower), "osD^v<>P" * 9, strict=False):
+    for source, marker in zip(sorted(set(fit.groups["source"]), key=str.lower), "osD^v<>PX*ph" * 9, strict=False):
         rows = fit.groups["source"] == source
         axes.scatter(ours[rows], measured[rows], 10, marker=marker, linewidths=0, label=source)
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="Estimated (ms)", ylabel="Measured (ms)")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pool, Rows, Shape, Workload
 from cdmpp.zoo.catalogue import Device
 
-_LOAD_BYTES = (4, 8, 16, 32)
+_ALIGNMENTS = (4, 8, 16, 32, 64)  # in bytes: the widths of a load, and a turn of a product's main loop
 # Of the padded kernel's time. The kernels on either side can read and write the padded layout, so where a copy
 # would cost more than this, they do.
 _MOST_FOR_COPY = 0.25
@@ -24,9 +24,9 @@ class Padded(NamedTuple):
 
 @functools.lru_cache(4096)
 def paddings(workload: Workload) -> tuple[Padded, ...]:
-    """The workload as it is, and then padded for each wider load that it rules out."""
+    """The workload as it is, and then padded to each alignment that it lacks."""
     shape, width = workload.shape, WIDTH[workload.dtype]
-    options = {shape: 0} | dict(_padded(shape, size // width) for size in _LOAD_BYTES)
+    options = {shape: 0} | dict(_padded(shape, size // width) for size in _ALIGNMENTS)
     return tuple(Padded(replace(workload, shape=padded), copied * width) for padded, copied in options.items())
 
 
@@ -43,7 +43,7 @@ def _padded(shape: Shape, multiple: int) -> tuple[Shape, int]:
         case MatMul():
             rows = shape.batch * shape.m
             return replace(shape, n=up(shape.n), k=up(shape.k)), copied((shape.k, rows), (shape.n, rows))
-        case Conv(kind="depthwise-conv"):
+        case Conv(kind="depthwise-conv") | Conv(channels=1, filters=1):
             channels, pixels = up(shape.channels), shape.input_elements // shape.channels + shape.pixels
             padded = replace(
                 shape, channels=channels, groups=channels, filters=shape.filters // shape.groups * channels

@@ -37,6 +37,8 @@ _SYNCHRONISED_CALL_US = 100.0  # like the factors above, only the size at which 
 _BEARING_SHARE = 0.05  # of a row's time. A source bears on a constant if the term can be that much of one of its rows.
 # The priors, as weights of squares against the mean error of the logarithm.
 _CONSTANT_PULL, _HABIT_PULL, _FACTOR_PULL = 0.0007, 0.01, 0.05
+# A source that is further off than this pulls no harder. So a constant follows the median source, and not the mean.
+_USUAL_HABIT, _USUAL_FACTOR = 0.3, 0.15
 _SMOOTH = 0.05  # the error below which the loss is quadratic
 _SIZES = np.array([term.size for term in TERMS.values()])
 
@@ -112,7 +114,9 @@ class EngineFit:
             slopes = weights * errors / np.hypot(errors, _SMOOTH)
             by_source = member.T @ (own * (slopes / times)[:, None])
             gradient = np.concatenate([(slopes / times) @ terms, slopes @ member, by_source.ravel()])
-            return weights @ np.hypot(errors, _SMOOTH) + pulls @ unknowns**2, gradient + 2 * pulls * unknowns
+            beyond = np.hypot(1, unknowns / reaches)
+            prior = pulls @ (2 * unknowns**2 / (1 + beyond))  # the square near zero, and linear beyond its reach
+            return weights @ np.hypot(errors, _SMOOTH) + prior, gradient + 2 * pulls * unknowns / beyond
 
         supported = [len(names) >= FEWEST_SOURCES for names in self.support(used).values()]
         limits = [
@@ -123,6 +127,7 @@ class EngineFit:
         bounds = [*limits, *[free] * len(sources), *own_limits * len(sources)]
         sizes = len(TERMS), len(sources), len(sources) * len(own_limits)
         pulls = np.repeat([_CONSTANT_PULL, _FACTOR_PULL, _HABIT_PULL], sizes)
+        reaches = np.repeat([np.inf, _USUAL_FACTOR, _USUAL_HABIT], sizes)
         best: Vector = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x
         return np.asarray(np.round(best[: len(TERMS)] * _SIZES, 3))
 

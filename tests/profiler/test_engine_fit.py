@@ -1,41 +1,58 @@
 """Fitting an engine's constants. The invented times exercise the machinery, and say nothing about accuracy."""
 
 import importlib
-import math
 
 import numpy as np
 import pytest
 
 import cdmpp
-from cdmpp.e2e.engine import FACTORS, TERMS, InEngine
+from cdmpp.e2e.engine import TERMS
 from cdmpp.predictor.trained import shipped_predictor
-from cdmpp.profiler.engine_fit import EngineFit, Timed
+from cdmpp.profiler.engine_fit import EngineFit, Kernels, Timed
 from cdmpp.zoo.finding import find_device
-from helpers import ROOT, SHARED, needs_shared, shared_rows
+from helpers import ROOT, SHARED, needs_shared
 
 
-def rows(source, device, slowdown=1.0):
-    """A pass over a concatenation takes twice its time alone."""
+def rows(source, device, slowdown=1.0, depthwise=1.0, copies=0, stated=False):
+    """A depthwise convolution takes `depthwise` times its time alone on top, and a time holds `copies` transfers."""
     for i in range(1, 21):
-        times = {"all": 100.0 * i, "joined": 50.0 * (21 - i)}
-        kernels = [
-            InEngine(time, time, 0, tuple(x in ("all", trait) for x in FACTORS), (0,) * len(TERMS))
-            for trait, time in times.items()
-        ]
-        measured = slowdown * (times["all"] + 2 * times["joined"] + 30)
-        yield Timed(source, f"family{i % 2}", find_device(device), measured, kernels, kernels, 30, 0)
+        alone, transfer = np.array([1000.0 * i, 500.0 * (21 - i)]), 4000.0 * (i % 3)
+        terms = np.outer([0, alone[1]], [name == "old-depthwise" for name in TERMS])
+        kernels = Kernels(alone, np.zeros(2), terms, np.zeros(1))
+        measured = slowdown * (alone.sum() + depthwise * alone[1] + 30) + copies * transfer
+        yield Timed(source, f"family{i % 2}", find_device(device), measured, kernels, kernels, 30, transfer, stated)
+
+
+def constants_of(*sources):
+    return EngineFit([row for source in sources for row in source]).constants(np.ones(20 * len(sources), bool))
 
 
 def test_the_constants_are_found_and_the_others_left_alone():
-    constants = EngineFit([*rows("a", "t4"), *rows("b", "a100")]).card_entry()["constants"]
-    assert constants == pytest.approx(dict.fromkeys(constants, 0) | {"joined": math.log(2)}, abs=0.01)
+    constants = constants_of(rows("a", "t4"), rows("b", "v100"))
+    assert constants == pytest.approx(dict.fromkeys(TERMS, 0) | {"old-depthwise": 1}, abs=0.05)
+
+
+def test_one_source_alone_moves_no_constant():
+    assert set(constants_of(rows("a", "t4", depthwise=3)).values()) == {0}
+
+
+@pytest.mark.parametrize("habit", [{"slowdown": 1.5}, {"depthwise": 4}, {"copies": 1}], ids=str)
+def test_a_habit_stays_with_its_source_even_if_that_has_most_rows(habit):
+    odd = list(rows("odd", "t4", **habit)) * 4
+    fit = EngineFit([*rows("a", "t4"), *rows("b", "v100"), *rows("c", "p100"), *odd])
+    assert fit.constants(fit.measured > 0)["old-depthwise"] == pytest.approx(1, abs=0.3)
+
+
+def test_only_a_stated_copy_counts_in_an_estimate():
+    fit = EngineFit([*rows("a", "t4"), *rows("b", "v100"), *rows("c", "p100", copies=1, stated=True)])
+    own = fit.groups["source"] == "c"
+    assert fit.left_out_us("source")[own] == pytest.approx(fit.measured[own], rel=0.03)
 
 
 @pytest.mark.parametrize("by", ["source", "chip"])
 def test_a_row_is_scored_by_a_fit_that_never_saw_its_group(by):
-    fit = EngineFit([*rows("a", "t4"), *rows("b", "h100", 3), *rows("b", "h200", 3)])
-    ratios = fit.left_out_us(by) / fit.measured
-    assert ratios == pytest.approx([3] * 20 + [1 / 3] * 40, rel=0.05)
+    fit = EngineFit([*rows("a", "t4"), *rows("b", "v100"), *rows("c", "h100", depthwise=5), *rows("c", "h200", 3)])
+    assert fit.left_out_us(by)[40:] == pytest.approx([*fit.measured[:20]] * 2, rel=0.03)
 
 
 def test_a_source_is_not_inside_an_interval_of_its_own_making():
@@ -45,17 +62,15 @@ def test_a_source_is_not_inside_an_interval_of_its_own_making():
 
 
 @needs_shared
-def test_the_benchmarks_score_what_a_user_is_told(monkeypatch, tmp_path):
+def test_the_benchmarks_score_what_a_user_is_told(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    some, graphs = shared_rows("data/models/latencies.csv")[::45], SHARED / "data/models/graphs"
-    some += [row for row in shared_rows("data/models/latencies.csv") if row["dtype"] == "tf32"][::7]
-    columns = ("source", "file", "batch", "seq", "dtype", "device", "latency_ms")
-    table = tmp_path / "latencies.csv"
-    table.write_text("\n".join(map(",".join, [columns, *([row[x] for x in columns] for row in some)])))
-    cases = importlib.import_module("published").read_cases(table, graphs, shipped_predictor())
-    constants = shipped_predictor().card["engine"]["constants"]
-    scored = EngineFit([case.timed for case in cases]).estimates_us(np.array([*constants.values(), 0]))
-    for (row, _, _), time in zip(cases, scored, strict=True):
-        sizes = {"batch": int(row["batch"]), "dims": {"seq": int(row["seq"])} if row["seq"] else {}}
-        told = cdmpp.estimate(graphs / row["file"], row["device"], dtype=row["dtype"], **sizes)
-        assert told.latency_ms == pytest.approx(time / 1e3, rel=1e-4)
+    published = importlib.import_module("published")
+    every = published.read_rows(SHARED / "data")
+    some = every[::50] + [row for row in every if row["dtype"] == "tf32"][::14] + every[-1:]
+    cases = published.cases_of(some, shipped_predictor())
+    constants = np.array(list(shipped_predictor().card["engine"]["constants"].values()))
+    for (row, _, _), time in zip(cases, EngineFit([case.timed for case in cases]).estimates_us(constants), strict=True):
+        sizes = published.sizes_of(row)
+        told = cdmpp.estimate(row["file"], row["device"], dtype=row["dtype"], batch=sizes.batch, dims=sizes.dims)
+        copies = told.transfer_ms if row["includes_transfer"] == "yes" else 0
+        assert told.latency_ms + copies == pytest.approx(time / 1e3, rel=1e-4)

@@ -39,14 +39,27 @@ def slower(path, factors):
     return path
 
 
-def test_a_calibration_for_other_estimates_says_so(tmp_path, cli_json, monkeypatch):
-    def codes():
-        return [notice.code for notice in estimate("zoo:resnet18", "board", 1).warnings]
+def test_a_calibration_for_other_estimates_is_fitted_anew_to_its_times(tmp_path, cli_json):
+    def rewritten(*models):
+        """As a version would have left it whose estimates were e times too slow."""
+        data = json.loads(written)
+        entry = data["runtimes"]["vendor"]
+        entry["about"]["basis"], entry["correction"]["all"] = "older", entry["correction"]["all"] - 1
+        for row, model in zip(entry["about"]["timings"], models, strict=False):
+            row["model"] = model
+        path.write_text(json.dumps(data))
+        result = estimate("zoo:resnet18", path.parent, 1)
+        return result.latency_ms / fresh.latency_ms, [notice.code for notice in result.warnings]
 
-    cli_json("calibrate", "board", "--base", BASE, "--from", slower(tmp_path / "t.csv", [1.6] * 2))
-    assert codes() == []
-    monkeypatch.setattr("cdmpp.e2e.estimator.RULES_VERSION", 0)
-    assert codes() == ["stale-calibration"]
+    path = tmp_path / "board/device.json"
+    cli_json(
+        "calibrate", "board", "--base", BASE, "--from", slower(tmp_path / "t.csv", [1.6] * 2), "--out", path.parent
+    )
+    written, fresh = path.read_text(), estimate("zoo:resnet18", path.parent, 1)
+    assert fresh.warnings == ()
+    assert rewritten() == (pytest.approx(1, rel=1e-4), [])
+    assert rewritten("gone.onnx") == (pytest.approx(1, rel=0.1), ["stale-calibration"])
+    assert rewritten("gone.onnx", "gone too.onnx") == (pytest.approx(0.4, rel=0.15), ["stale-calibration"])
 
 
 @pytest.mark.parametrize(("factors", "warned"), [([0.6, 1, 1.7], True), ([1.6] * 3, False), ([1] * 3, False)])
