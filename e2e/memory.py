@@ -9,6 +9,7 @@ import networkx as nx
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.packing import IDLE
 from cdmpp.e2e.replay import Span
 from cdmpp.e2e.task import Task
 
@@ -55,6 +56,7 @@ def _peak(
     for name in {name for task in tasks for name in task.inputs if tensors[name].constant}:
         stored = tensors[name].storage or name
         weights[stored] = max(weights[stored], size(name))
+    weights[IDLE] = sum(tensor.bytes for tensor in tensors.values() if tensor.storage == IDLE)
     # An output that is a small part of a tensor, as a windowed cache is of a long prompt, need not keep it all alive.
     crops = _cropped_outputs(graph, tasks)
     choices = [set(), crops] if crops else [crops]

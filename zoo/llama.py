@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import onnx
@@ -11,6 +12,7 @@ from cdmpp.errors import ModelError
 from cdmpp.zoo import families
 from cdmpp.zoo.builder import Builder
 from cdmpp.zoo.decoder_config import DecoderShape, Layer, default_sizes, family_of, language_model, read_shape
+from cdmpp.zoo.encoders import Encoders, read_encoders
 from cdmpp.zoo.module_names import EMBEDDING, OUTPUT_LAYER, module_at
 from cdmpp.zoo.networks import Network, Packed
 from cdmpp.zoo.quantisation import Quantisation, Scheme, read_quantisation
@@ -29,7 +31,8 @@ def from_config(
     document: Mapping[str, Any], label: str, side_files: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Network:
     """`side_files` has the content of the files beside the config that describe its quantisation, by their names."""
-    config, path = language_model(Section(document, label))
+    whole = Section(document, label)
+    config, path = language_model(whole)
     family = family_of(config)
     shape = read_shape(config, family)
     stated = str(config.get("dtype") or config.get("torch_dtype") or "float16").removeprefix("torch.")
@@ -41,9 +44,10 @@ def from_config(
     model = writer.model()
 
     notes = ["The graph is built from the config as an engine would run it, with logits for the last token only."]
-    if path or config.get("vision_config"):
-        source = f" of {'.'.join(path)}" if path else ""
-        notes.append(f"Only the language model{source} is priced, without any image or audio encoder.")
+    # A quantisation that only the language model's config states does not reach the encoders.
+    configs = list(accumulate(path, Section.section, initial=whole))
+    encoders = read_encoders(configs, shape.width, read_quantisation(whole, side_files or {}))
+    notes += _encoder_notes(encoders, path)
     if defaults := default_sizes(config, family):
         listed = ", ".join(f"{key} {size}" for key, size in defaults.items())
         notes.append(f"Sizes that the config leaves out are the defaults of {shape.name}: {listed}.")
@@ -61,7 +65,22 @@ def from_config(
         assumptions=tuple(notes),
         warnings=(("unknown-architecture", doubt),) if family is families.UNKNOWN else (),
         packed=writer.packed,
+        spared=(f"{OUTPUT_LAYER}.weight",),
+        idle=encoders.weights,
     )
+
+
+def _encoder_notes(encoders: Encoders, path: list[str]) -> list[str]:
+    if not (path or encoders.weights or encoders.unsized):
+        return []
+    source = f" of {'.'.join(path)}" if path else ""
+    notes = [f"Only the language model{source} is timed, on text alone."]
+    if count := encoders.weights.total():
+        notes.append(f"Memory includes {count / 1e6:,.0f} million weights of image or audio encoders and projectors.")
+    if encoders.unsized or not count:
+        parts = " or ".join(encoders.unsized) or "any image or audio encoder"
+        notes.append(f"The config does not tell the size of {parts}, so those weights are missing from the memory.")
+    return notes
 
 
 class _Writer:

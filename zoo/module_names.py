@@ -24,10 +24,34 @@ _NESTED_HEADS = ("language_model.lm_head", "language_model.output", "llm.lm_head
 _MERGED_INTO = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
 _MERGED_INTO |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
 
+# The same for the layers of image and audio encoders, for their parts, and for the projector into the decoder.
+_IMAGE_LAYERS = (
+    "vision_tower.vision_model.encoder.layers",
+    "vision_tower.encoder.layers",
+    "vision_tower.encoder.layer",
+    "vision_tower.transformer.layers",
+    "vision_model.encoder.layers",
+    "visual.blocks",
+)
+_AUDIO_LAYERS = ("audio_tower.layers", "encoder.layers")
+_ENCODER_PARTS = {
+    "attention": ("self_attn.q_proj", "attention.q_proj", "attn.qkv"),
+    "mlp": ("mlp.fc1", "mlp.linear_fc1", "mlp.up_proj", "feed_forward.up_proj", "fc1"),
+}
+_PROJECTORS = (
+    "multi_modal_projector.linear_1",
+    "multi_modal_projector.linear",
+    "connector.modality_projection.proj",
+    "visual.merger.mlp.0",
+    "visual.merger.linear_fc1",
+    "mlp1.1",
+)
+
 
 class Module(NamedTuple):
     path: str  # within the decoder, such as layers.0.mlp.down_proj
     names: tuple[str, ...]  # that a checkpoint may know it by
+    in_decoder: bool = True
 
     @property
     def class_name(self) -> str:
@@ -41,6 +65,20 @@ def module_at(path: str, *, nested: bool, merged: Collection[str]) -> Module:
     parent, _, leaf = path.rpartition(".")
     own = f"{parent}.{_MERGED_INTO[leaf]}" if _MERGED_INTO.get(leaf) in merged else path
     return Module(path, tuple(body + own for body in ((*_BODIES, *_NESTED_BODIES) if nested else _BODIES)))
+
+
+def encoder_module(index: int, part: str, *, audio: bool) -> Module:
+    """The attention or the MLP of an encoder's layer. Its first matrix stands for all."""
+    stacks = _AUDIO_LAYERS if audio else _IMAGE_LAYERS
+    return _outside_decoder(part, [f"{stack}.{index}.{leaf}" for stack in stacks for leaf in _ENCODER_PARTS[part]])
+
+
+def projector_module() -> Module:
+    return _outside_decoder("projector", _PROJECTORS)
+
+
+def _outside_decoder(path: str, names: Iterable[str]) -> Module:
+    return Module(path, tuple(root + name for name in names for root in ("", "model.")), in_decoder=False)
 
 
 class ModuleList:

@@ -28,6 +28,9 @@ class Network(NamedTuple):
     assumptions: tuple[str, ...] = ()
     warnings: tuple[tuple[str, str], ...] = ()  # each a code and a message
     packed: Mapping[str, Packed] = {}  # by the names of the weights, which the model itself has as floats
+    spared: tuple[str, ...] = ()  # the weights that quantisers leave in floats, and so --weight-dtype does
+    # The elements of weights that are loaded but never read, by their form. None is floats.
+    idle: Mapping[Packed | None, int] = {}
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {

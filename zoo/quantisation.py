@@ -3,6 +3,7 @@
 The formats are as Transformers, vLLM, compressed-tensors and NVIDIA's Model Optimizer read and write them.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import ceil
@@ -20,6 +21,7 @@ SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json
 _BITS = {"int4": 4, "int8": 8, "fp8": 8}
 _GROUP = 128  # the weights that share a scale, unless the config says otherwise
 _BNB_BLOCK = 64
+_MLX_GROUP = 64
 _BNB_NESTED_SCALE_BITS = 8 + 32 / 256  # double quantisation: 8-bit scales, with an fp32 scale for each 256 of them
 _SKIP_KEYS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert", "llm_int8_skip_modules")
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_dtype", "kv_cache_quant_method")
@@ -60,13 +62,19 @@ def read_quantisation(config: Section, side_files: Mapping[str, Mapping[str, Any
     schemes = _READERS[method](stated)
     syntax: Syntax = _SYNTAX.get(method, "regex")
     skipped = ModuleList((name for key in _SKIP_KEYS for name in stated.names(key)), syntax, stated.label)
-    return Quantisation(lambda module: None if module in skipped else schemes(module), _cache_dtype(stated))
+
+    @functools.cache
+    def scheme_of(module: Module) -> Scheme | None:
+        spared = (method in _DECODER_ONLY and not module.in_decoder) or module in skipped
+        return None if spared else schemes(module)
+
+    return Quantisation(scheme_of, _cache_dtype(stated))
 
 
 def _stated(config: Section, side_files: Mapping[str, Mapping[str, Any]]) -> Section:
     """The config's own word comes first. A side file adds to it only if both are of one method."""
     if "bits" in config.section("quantization"):
-        raise _unpriced(config, "MLX")
+        return config.section("quantization").over({"quant_method": "mlx"})
     keys = ("quantization_config", "compression_config", "quantization")
     stated = _flat(next(filter(None, map(config.section, keys)), config.section(keys[0])))
     for name, content in side_files.items():
@@ -79,8 +87,8 @@ def _stated(config: Section, side_files: Mapping[str, Mapping[str, Any]]) -> Sec
 
 
 def _flat(stated: Section) -> Section:
-    """Model Optimizer's own form has its settings one level down."""
-    return stated.section("quantization").over(stated)
+    """Model Optimizer's own form has its settings one level down, and so has early compressed-tensors'."""
+    return stated.section("quantization").over(stated.section("quantization_config")).over(stated)
 
 
 def _method(stated: Section) -> str:
@@ -171,6 +179,27 @@ def _bitsandbytes(stated: Section) -> Schemes:
         return _in_layers(Scheme("int4", _BNB_BLOCK, scale_bits=scale_bits))
     eight_bits = stated.get("load_in_8bit") or stated.get("_load_in_8bit")
     return _in_layers(Scheme("int8", scale_bits=32) if eight_bits else None)
+
+
+def _mlx_scheme(stated: Section) -> Scheme:
+    """Each group has a 16-bit scale and a 16-bit offset."""
+    if (mode := stated.word("mode")) not in ("", "affine"):
+        raise _unpriced(stated, f"MLX's {mode:.40}")
+    return Scheme(_integers(stated, "bits"), stated.number("group_size", _MLX_GROUP), scale_bits=32)
+
+
+def _mlx(stated: Section) -> Schemes:
+    """It quantises the embedding table and the output layer too. A module may have its own settings, or false."""
+    own = {key: _mlx_scheme(stated.section(key).over(stated)) for key in stated if isinstance(stated[key], dict)}
+    rules = _by_scheme({key: None for key in stated if stated[key] is False} | own, stated.label)
+    usual = _mlx_scheme(stated)
+    return lambda module: next((scheme for modules, scheme in rules if module in modules), usual)
+
+
+def _exllama(stated: Section) -> Schemes:
+    """Its widths are averages that include the scales. An output layer of any width is priced as 8 bits."""
+    layers = _in_layers(Scheme(_integers(stated, "bits"), scale_bits=0))
+    return lambda module: Scheme("int8", scale_bits=0) if module.path == OUTPUT_LAYER else layers(module)
 
 
 def _block(stated: Section, key: str) -> tuple[int, int]:
@@ -298,11 +327,16 @@ _READERS: dict[str, Callable[[Section], Schemes]] = {
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
+    "exl2": _exllama,
+    "exl3": _exllama,
     "fbgemm_fp8": lambda stated: _in_layers(_ALGORITHMS["FP8_PER_CHANNEL_PER_TOKEN"]),
     "fp8": _fp8,
     "gptq": _gptq,
+    "mlx": _mlx,
     "modelopt": _model_optimizer,
 }
+# These leave image and audio encoders alone, whether or not they list them.
+_DECODER_ONLY = ("awq", "exl2", "exl3", "gptq", "mlx", "modelopt")
 _SYNTAX: dict[str, Syntax] = {"compressed-tensors": "prefixed regex", "modelopt": "glob"}
 _ALIASES = dict.fromkeys(("gptq_marlin", "marlin", "auto-round", "auto_round", "intel/auto-round"), "gptq")
 _ALIASES |= dict.fromkeys(("compressed_tensors", "sparseml"), "compressed-tensors")

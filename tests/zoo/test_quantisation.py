@@ -137,7 +137,28 @@ def test_memory_falls_by_what_the_layers_save(checkpoint):
     plain, awq = peak(None), {"quant_method": "awq"}
     assert plain - peak(awq) == plain - peak(awq, weight_dtype="int4") == MATRICES * (16 - 4 - 20 / 128) / 8
     assert plain - peak(awq, weight_dtype="fp8") == MATRICES
-    assert plain - peak(None, weight_dtype="fp8") == MATRICES + 4000 * 1024
+    assert plain - peak(None, weight_dtype="fp8") == MATRICES
+
+
+@pytest.mark.parametrize(("dtype", "weights"), [("int4", INT4 | {"group_size": 128}), ("int8", INT8), ("fp8", FP8)])
+def test_weight_dtype_spares_the_output_layer_as_a_checkpoint_does(checkpoint, dtype, weights):
+    asked = cdmpp.estimate(checkpoint(), "a100", weight_dtype=dtype)
+    real = cdmpp.estimate(checkpoint(compressed(weights)), "a100")
+    assert asked.peak_memory_bytes == pytest.approx(real.peak_memory_bytes, rel=0.002)
+    assert asked.tpot_ms == pytest.approx(real.tpot_ms, rel=0.002)
+
+
+def test_mlx_packs_the_table_too_and_exllama_the_output_layer():
+    mlx = {"group_size": 64, "bits": 4, "model.layers.0.mlp.down_proj": {"bits": 8}, "lm_head": False}
+    forms = packed(mlx, quantization=mlx)
+    assert forms.keys() == IN_LAYERS | {"embed_tokens"}
+    assert (forms["embed_tokens"].bits, forms["layers.0.mlp.down_proj"].bits) == (4.5, 8.5)
+    forms = packed({"quant_method": "exl2", "bits": 4.0, "head_bits": 6})
+    assert {name: form.bits for name, form in forms.items()} == dict.fromkeys(IN_LAYERS, 4) | {"lm_head": 8}
+
+
+def test_an_early_compression_config_nests_its_quantisation():
+    assert packed(None, compression_config={"quantization_config": compressed(INT4)}) == packed(compressed(INT4))
 
 
 @pytest.mark.parametrize(
