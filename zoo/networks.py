@@ -30,6 +30,9 @@ class Network(NamedTuple):
     packed: Mapping[str, Packed] = {}  # by the names of the weights, which the model itself has as floats
     # Exports it again, given the old batch, the new one, and the axis of the first input that holds it.
     export: Callable[[int, int, int], onnx.ModelProto] | None = None
+    spared: tuple[str, ...] = ()  # the weights that quantisers leave in floats, and so --weight-dtype does
+    # The elements of weights that are loaded but never read, by their form. None is floats.
+    idle: Mapping[Packed | None, int] = {}
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {
