@@ -73,6 +73,18 @@ class Term(NamedTuple):
         return self.time_us(kernel) if self.applies(kernel) else 0.0
 
 
+@per_task
+def joined_parts(task: Task) -> int:
+    """Of its concatenations. One with a part that the kernel computes, as in a rotary embedding, needs no copy."""
+    computed = {node.output for node in task.having(ops.POINTWISE)}
+    return sum(len(node.inputs) for node in task.nodes if node.op == "Concat" and computed.isdisjoint(node.inputs))
+
+
+@per_task
+def _rearranges(task: Task) -> bool:
+    return any(node.op in _REARRANGING or reorders(node, task.tensors) for node in task.nodes)
+
+
 def _alone(kernel: Kernel) -> float:
     return kernel.price.latency_us
 
@@ -211,15 +223,3 @@ def _unfused(workload: Workload) -> tuple[Workload, ...]:
         Workload(Rows(batch * queries, keys, passes=2), "fp32" if dtype == "tf32" else dtype),
         Workload(MatMul(batch, queries, shape.value_dim, keys), dtype),
     )
-
-
-@per_task
-def joined_parts(task: Task) -> int:
-    """Of its concatenations. One with a part that the kernel computes, as in a rotary embedding, needs no copy."""
-    computed = {node.output for node in task.having(ops.POINTWISE)}
-    return sum(len(node.inputs) for node in task.nodes if node.op == "Concat" and computed.isdisjoint(node.inputs))
-
-
-@per_task
-def _rearranges(task: Task) -> bool:
-    return any(node.op in _REARRANGING or reorders(node, task.tensors) for node in task.nodes)

@@ -6,6 +6,7 @@ has terms of its own, with priors round zero. They are thrown away after the fit
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,7 +138,7 @@ class EngineFit:
 
     def estimates_us(self, constants: Vector, rows: Mask | None = None, *, unknown: bool = False) -> Vector:
         """What a user would be told: `latency_ms`, plus `transfer_ms` if the source says that it timed copies."""
-        chosen = self.rows if rows is None else [self.rows[i] for i in np.flatnonzero(rows)]
+        chosen = self.rows if rows is None else compress(self.rows, rows)
         return np.array([(row.unknown if unknown else row.kernels).total_us(constants) + row.rest_us for row in chosen])
 
     def _left_out_us(self, *by: str, unknown: bool = False) -> Vector:
