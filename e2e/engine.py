@@ -1,7 +1,7 @@
 """What a kernel costs inside a compiled engine: its time alone, plus a constant times each of a few further times.
 
-The constants are fitted on whole models. No term grows with a device's rates or falls with the work, and those that
-can be negative take a share of the time alone. So the order of two of the predictor's times is kept.
+The constants are fitted on whole models. No term grows with a device's rates or falls with the work, and the one that
+can be negative takes a share of the time alone. So the order of two of the predictor's times is kept.
 """
 
 import math
@@ -110,22 +110,11 @@ TERMS = {
         limits=(-0.5, math.inf),
         size=0.1,
     ),
-    "8-bit": Term(
-        "The same for 8-bit products from Ampere on: the measured ones write int32, and an engine requantises",
-        lambda kernel: kernel.on_tensor_cores and kernel.device.is_modern and WIDTH[kernel.price.workload.dtype] == 1,
-        lambda kernel: kernel.tunable_us,
-        limits=(-0.4, 0),
-        size=0.3,
-    ),
-    "start": Term(
-        "A launch, for each kernel: timed alone it repeats, and in a model its code and its weights are cold",
-        lambda kernel: True,
-        lambda kernel: kernel.launches * kernel.price.roof.launch,
-    ),
     "convolution": Term(
-        "A launch, for each convolution: its kernels are larger, and set up their indices first",
+        "A launch, times the bytes of an element: in a model, a convolution first fills its tiles from cold caches",
         lambda kernel: kernel.task.kind == "conv",
-        lambda kernel: kernel.price.roof.launch,
+        lambda kernel: kernel.price.roof.launch * WIDTH[kernel.price.workload.dtype],
+        size=0.5,
     ),
     "activation": Term(
         "A pass over a convolution's output, for an activation beyond ReLU: only some of an engine's kernels fuse one",

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from math import gcd
 from typing import NamedTuple
 
 from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pool, Rows, Shape, Workload
@@ -24,17 +25,27 @@ class Padded(NamedTuple):
 
 @functools.lru_cache(4096)
 def paddings(workload: Workload) -> tuple[Padded, ...]:
-    """The workload as it is, and then padded to each alignment that it lacks."""
+    """The workload as it is, and then padded to each alignment that it lacks.
+
+    The largest shapes short of those that are aligned as it is come too, with no copy. It can be no slower than they
+    are, which evens out the predictor's dips among the odd sizes that few measurements have.
+    """
     shape, width = workload.shape, WIDTH[workload.dtype]
-    options = {shape: 0} | dict(_padded(shape, size // width) for size in _ALIGNMENTS)
+    options = {shape: 0}
+    for multiple in (size // width for size in _ALIGNMENTS):
+        padded, copied = _padded(shape, multiple)
+        options.setdefault(padded, copied)
+        options.setdefault(_padded(shape, multiple, keep_alignment=True)[0], 0)
     return tuple(Padded(replace(workload, shape=padded), copied * width) for padded, copied in options.items())
 
 
-def _padded(shape: Shape, multiple: int) -> tuple[Shape, int]:
+def _padded(shape: Shape, multiple: int, *, keep_alignment: bool = False) -> tuple[Shape, int]:
     """The shape with its contiguous axes rounded up, and the elements of the activations that have such an axis."""
 
     def up(size: int) -> int:
-        return size + -size % multiple
+        if size % multiple == 0:
+            return size
+        return size + -size % multiple - (gcd(size, multiple) if keep_alignment else 0)
 
     def copied(*axes: tuple[int, int]) -> int:
         return sum(length * runs for length, runs in axes if length % multiple)

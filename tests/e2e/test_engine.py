@@ -41,7 +41,7 @@ def prices_of(proto, name, dtype):
     [
         (conv(), "a100", "fp16", "convolution"),
         (conv(), "a100", "tf32", "convolution"),
-        (conv(), "a100", "int8", "convolution 8-bit"),
+        (conv(), "a100", "int8", "convolution"),
         (conv(activation="HardSwish"), "a100", "fp16", "convolution activation"),
         (conv(64), "a100", "fp16", "convolution"),
         (conv(64), "t4", "fp16", "convolution old-depthwise"),
@@ -60,7 +60,7 @@ def prices_of(proto, name, dtype):
 )
 def test_each_term_names_its_kernels(proto, device, dtype, expected):
     (kernel,) = kernels_of(*prices_of(proto, device, dtype))
-    assert {name for name, term in TERMS.items() if term.of(kernel)} == {"tuning", "start", *expected.split()}
+    assert {name for name, term in TERMS.items() if term.of(kernel)} == {"tuning", *expected.split()}
 
 
 @pytest.fixture
