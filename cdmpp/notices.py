@@ -33,7 +33,7 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
         )
     if estimator.runtime == "vendor" and precision.storage is None and has_float64(outcome.loaded.graph):
         yield "An engine has no float64, so that part of the model runs in fp32."
-    if precision.fp32_sums and any(step.price.workload.dtype == "fp16" for step in run.steps):
+    if run.lower_fp16_peak and any(step.price.workload.dtype == "fp16" for step in run.steps):
         yield "A language model's fp16 products accumulate in fp32, which this device runs at a lower peak."
     if request.streams > 1:
         yield _stream_use(request, run)
@@ -85,8 +85,8 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
     if estimator.has_stale_correction or _lost_times(estimator):
         yield Notice(
             "stale-calibration",
-            f"{device.name} was calibrated for another version's estimates, and not all of its models were found to"
-            " fit it anew. Run `cdmpp calibrate --from` again: its device.json lists the times.",
+            f"{device.name} was calibrated for another version's estimates, and its times of model files cannot be"
+            " fitted anew. Run `cdmpp calibrate --from` again: its device.json lists the times.",
         )
     if estimator.runtime == "onnxruntime":
         unchecked += ["quantised kernels"] * bool(run.widened or WIDTH[run.dtype] == 1)

@@ -4,11 +4,14 @@ from math import hypot
 from typing import NamedTuple
 
 from cdmpp.e2e import ops
+from cdmpp.e2e.graph import Node
 from cdmpp.e2e.task import Task, per_task
 from cdmpp.zoo.catalogue import Device
 
 # Instructions for each element that the predictor's time covers: about a bias, a GELU and a residual.
 USUAL_INSTRUCTIONS = 16
+# With a constant second operand these become a multiplication or two.
+_BY_DATA = {"Div": 5, "Mod": 8, "Pow": 9}
 _DEPENDENT_CYCLES = 4  # until the next instruction of a thread can use a result
 
 
@@ -32,6 +35,12 @@ class Arithmetic(NamedTuple):
 def further_arithmetic(task: Task) -> Arithmetic:
     sizes = {node: task.tensors[node.output].size for node in task.having(ops.POINTWISE)}
     elements = max(1, sum(task.tensors[name].size for name in task.outputs), *sizes.values())
-    instructions = sum(ops.vector_cost(node.op) * size for node, size in sizes.items())
+    instructions = sum(_instructions(task, node) * size for node, size in sizes.items())
     further = max(0, instructions - USUAL_INSTRUCTIONS * elements)
     return Arithmetic(further, further / elements)
+
+
+def _instructions(task: Task, node: Node) -> int:
+    if node.op in _BY_DATA and not task.tensors[node.inputs[1]].constant:
+        return _BY_DATA[node.op]
+    return ops.vector_cost(node.op)

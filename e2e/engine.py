@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cdmpp.e2e import ops
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.graph import reorders
+from cdmpp.e2e.graph import Node, reorders
 from cdmpp.e2e.precision import Precision
 from cdmpp.e2e.price import Price
 from cdmpp.e2e.task import Task, per_task
@@ -23,7 +23,10 @@ from cdmpp.zoo.catalogue import Device
 _OLD_JETSONS = ("sm_53", "sm_62", "sm_72")
 _SMALL_JETSONS = ("sm_53", "sm_62")  # the Nano and the TX2
 _UNSPLIT_TOKENS = 512
+_FIRST_TILES_BYTES = 32 * 2**10  # of weights, that a kernel waits for. It fetches the rest while it computes.
+_MANY_GROUPS = 32  # The timed networks have this many or more, and with fewer there is less to lose.
 _BEST_DRAM_EFFICIENCY = 0.9
+_MOST_REARRANGEMENTS = 3  # The timed networks have no more in one kernel, and an engine merges long runs.
 _REARRANGING = ops.names("DepthToSpace Pad Resize SpaceToDepth Tile")
 
 
@@ -73,20 +76,39 @@ class Term(NamedTuple):
         return self.time_us(kernel) if self.applies(kernel) else 0.0
 
 
+def _copying_concatenations(task: Task) -> list[Node]:
+    """One with a part that the kernel computes, as in a rotary embedding, needs no copy."""
+    computed = {node.output for node in task.having(ops.POINTWISE)}
+    return [node for node in task.nodes if node.op == "Concat" and computed.isdisjoint(node.inputs)]
+
+
 @per_task
 def joined_parts(task: Task) -> int:
-    """Of its concatenations. One with a part that the kernel computes, as in a rotary embedding, needs no copy."""
-    computed = {node.output for node in task.having(ops.POINTWISE)}
-    return sum(len(node.inputs) for node in task.nodes if node.op == "Concat" and computed.isdisjoint(node.inputs))
+    return sum(len(node.inputs) for node in _copying_concatenations(task))
 
 
 @per_task
-def _rearranges(task: Task) -> bool:
-    return any(node.op in _REARRANGING or reorders(node, task.tensors) for node in task.nodes)
+def _rearrangements(task: Task) -> int:
+    """Its transposes, pads and resizes, and its concatenations of slices, which is how a shift is exported."""
+    slices = {node.output for node in task.nodes if node.op == "Slice"}
+    shifts = sum(not slices.isdisjoint(node.inputs) for node in _copying_concatenations(task))
+    others = sum(node.op in _REARRANGING or reorders(node, task.tensors) for node in task.nodes)
+    return min(shifts + others, _MOST_REARRANGEMENTS)
 
 
 def _alone(kernel: Kernel) -> float:
     return kernel.price.latency_us
+
+
+def _cold_start_us(kernel: Kernel) -> float:
+    work = kernel.price.workload
+    nest, width = work.shape.nest, WIDTH[work.dtype]
+    weight_bytes = nest.batch * nest.n * nest.k * width
+    return kernel.price.roof.launch * width * weight_bytes / (weight_bytes + _FIRST_TILES_BYTES)
+
+
+def _by_group_us(kernel: Kernel) -> float:
+    return kernel.price.latency_us * min(1, kernel.price.workload.shape.nest.batch / _MANY_GROUPS)
 
 
 def _activation_pass_us(kernel: Kernel) -> float:
@@ -111,9 +133,9 @@ TERMS = {
         size=0.1,
     ),
     "convolution": Term(
-        "A launch, times the bytes of an element: in a model, a convolution first fills its tiles from cold caches",
+        "Up to a launch for each byte of an element: in a model, a convolution first fetches cold weights",
         lambda kernel: kernel.task.kind == "conv",
-        lambda kernel: kernel.price.roof.launch * WIDTH[kernel.price.workload.dtype],
+        _cold_start_us,
         size=0.5,
     ),
     "activation": Term(
@@ -123,9 +145,9 @@ TERMS = {
         limits=(0, 1),
     ),
     "rearranging": Term(
-        "A second kernel, for one that transposes, pads or resizes: an engine copies to a plain layout for that",
-        lambda kernel: kernel.kind in ("pointwise", "rows") and _rearranges(kernel.task),
-        lambda kernel: kernel.price.latency_us + kernel.device.launch_gap_us,
+        "One more such kernel for each transpose, shift, pad or resize in it: an engine runs those as copies",
+        lambda kernel: kernel.kind in ("pointwise", "rows"),
+        lambda kernel: _rearrangements(kernel.task) * (kernel.price.latency_us + kernel.device.launch_gap_us),
         limits=(0, 1),
     ),
     "head": Term(
@@ -152,9 +174,9 @@ TERMS = {
         size=2,
     ),
     "old-grouped": Term(
-        "A grouped convolution's time, before Ampere, where engines run it group by group",
+        "A grouped convolution's time, less with under 32 groups, before Ampere, where engines run it group by group",
         lambda kernel: kernel.before_ampere and kernel.kind == "grouped-conv",
-        _alone,
+        _by_group_us,
         size=2,
     ),
     "old-concatenation": Term(

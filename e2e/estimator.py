@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from cdmpp.e2e.ast_cache import compact_asts
 from cdmpp.e2e.interval import Interval, widest
 from cdmpp.e2e.onnxruntime.calls import call_of
-from cdmpp.e2e.padding import paddings
+from cdmpp.e2e.padding import engine_options
 from cdmpp.e2e.programs import Program, Reference, Scheduled, Seeded, definition_of, seeded_programs
 from cdmpp.e2e.schedule import reference_tiling
 from cdmpp.e2e.schedules.database import Database
@@ -150,15 +150,15 @@ class Estimator:
             return {work: self._tuned(work, device) for work in workloads}
         queries = reference_queries([(canonical(work), device) for work in workloads])
         if self.runtime == "vendor":
-            times = self._padded_us(queries, device)
+            times = self._quickest_form_us(queries, device)
         else:
             times = self.predictor.predict(library_inputs(queries)).latency_us.tolist()
         programs = (_reference(query.workload.shape) for query in queries)
         return {work: [Scored(p, "reference", time)] for work, p, time in zip(workloads, programs, times, strict=True)}
 
-    def _padded_us(self, queries: Sequence[Query], device: Device) -> list[float]:
-        """Each kernel at its quickest padding. The reference program matters so little that all share the first's."""
-        options = [paddings(query.workload) for query in queries]
+    def _quickest_form_us(self, queries: Sequence[Query], device: Device) -> list[float]:
+        """Each kernel in its quickest form. The reference program matters so little that all share the first's."""
+        options = [engine_options(query.workload) for query in queries]
         asked = [query._replace(workload=x.workload) for query, own in zip(queries, options, strict=True) for x in own]
         times = iter(self.predictor.predict(library_inputs(asked)).latency_us.tolist())
         return [min(option.with_copy_us(next(times), device) for option in own) for own in options]

@@ -1,6 +1,7 @@
-"""An engine pads unaligned channels, where that is quicker than a library's slow path for them."""
+"""The forms of a kernel that an engine chooses among. Above all it pads unaligned channels, if that is quicker."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
@@ -24,31 +25,45 @@ class Padded(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def paddings(workload: Workload) -> tuple[Padded, ...]:
-    """The workload as it is, and then padded to each alignment that it lacks.
+def engine_options(workload: Workload) -> tuple[Padded, ...]:
+    """An engine that may use tf32 tries fp32 too, which some cards run as quickly."""
+    if workload.dtype == "tf32":
+        return _paddings(workload) + _paddings(replace(workload, dtype="fp32"))
+    return _paddings(workload)
 
-    The largest shapes short of those that are aligned as it is come too, with no copy. It can be no slower than they
-    are, which evens out the predictor's dips among the odd sizes that few measurements have.
-    """
+
+def _paddings(workload: Workload) -> tuple[Padded, ...]:
+    """The workload as it is, and then padded to each alignment that it lacks."""
     shape, width = workload.shape, WIDTH[workload.dtype]
     options = {shape: 0}
     for multiple in (size // width for size in _ALIGNMENTS):
-        padded, copied = _padded(shape, multiple)
-        options.setdefault(padded, copied)
-        options.setdefault(_padded(shape, multiple, keep_alignment=True)[0], 0)
+        for rounding in (_aligned, _aligned_if_long):
+            options.setdefault(*_padded(shape, functools.partial(rounding, multiple)))
+        # It is no slower than a larger kernel that is as badly aligned. That evens out the predictor's dips among the
+        # odd sizes, which few measurements have.
+        options.setdefault(_padded(shape, functools.partial(_nearly_aligned, multiple))[0], 0)
     return tuple(Padded(replace(workload, shape=padded), copied * width) for padded, copied in options.items())
 
 
-def _padded(shape: Shape, multiple: int, *, keep_alignment: bool = False) -> tuple[Shape, int]:
-    """The shape with its contiguous axes rounded up, and the elements of the activations that have such an axis."""
+def _aligned(multiple: int, size: int) -> int:
+    return size + -size % multiple
 
-    def up(size: int) -> int:
-        if size % multiple == 0:
-            return size
-        return size + -size % multiple - (gcd(size, multiple) if keep_alignment else 0)
+
+def _aligned_if_long(multiple: int, size: int) -> int:
+    """A short axis, such as an image's three channels, only reaches the next power of two."""
+    return min(_aligned(multiple, size), 1 << (size - 1).bit_length())
+
+
+def _nearly_aligned(multiple: int, size: int) -> int:
+    """The largest size short of the next multiple that is aligned as this one is."""
+    return _aligned(multiple, size) - gcd(size, multiple) if size % multiple else size
+
+
+def _padded(shape: Shape, up: Callable[[int], int]) -> tuple[Shape, int]:
+    """The shape with its contiguous axes rounded up, and the elements of the activations whose axis that changes."""
 
     def copied(*axes: tuple[int, int]) -> int:
-        return sum(length * runs for length, runs in axes if length % multiple)
+        return sum(length * runs for length, runs in axes if up(length) != length)
 
     match shape:
         case MatMul():

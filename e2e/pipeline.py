@@ -45,6 +45,7 @@ class Timeline:
     fallback_share: float
     unmeasured_share: float  # of the latency, in kinds of kernel and dtypes that were never timed on this device
     widened: str | None  # the model's own 8-bit type, if the device runs those kernels in a wider one
+    lower_fp16_peak: bool  # fp16 products accumulate in fp32, and the device is slower at that
 
     @property
     def interval_us(self) -> tuple[float, float]:
@@ -56,9 +57,11 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
     device, constants = precision.device, estimator.correction
     cut = cutter.cut(precision.storage, estimator.runtime, estimator.block(device))
     flow, macs = cut.flow, cut.macs
-    prices = price(flow, precision, estimator)
     if estimator.runtime == "vendor":
-        prices = in_engine(prices, precision, estimator)
+        precision = precision.for_tasks(flow)
+        prices = in_engine(price(flow, precision, estimator), precision, estimator)
+    else:
+        prices = price(flow, precision, estimator)
     if constants:
         loads = loads_of(flow, prices)
         prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}
@@ -102,6 +105,7 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
         fallback_share=fallback / whole,
         unmeasured_share=unmeasured / whole,
         widened=next((c.own for c in prices.values() if c.own and WIDTH[c.own] == 1 < WIDTH[c.workload.dtype]), None),
+        lower_fp16_peak=precision.fp32_sums,
     )
 
 

@@ -1,13 +1,13 @@
 """Which dtype each kernel runs in, given the model, `--dtype` and the device."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e.decoder import cache_inputs
 from cdmpp.e2e.graph import FLOAT_DTYPES, Graph
 from cdmpp.e2e.load import model_inputs
-from cdmpp.e2e.task import Kind
+from cdmpp.e2e.task import Kind, Task
 from cdmpp.errors import DeviceError, Error
 from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.predictor.workload import WIDTH
@@ -25,6 +25,7 @@ class Precision:
     products: str | None  # of convolutions and matrix products; None follows the storage
     assumptions: tuple[str, ...] = ()
     tf32: bool = False  # fp32 products run as tf32
+    has_cache: bool = False  # the model's inputs are named as a KV cache is
     fp32_sums: bool = False  # fp16 products accumulate in fp32
 
     @functools.cached_property
@@ -34,6 +35,14 @@ class Precision:
         if not self.fp32_sums or not (peak := device.fp16_fp32acc_tflops):
             return device
         return replace(device, peak_tflops={**device.peak_tflops, "fp16": peak})
+
+    def for_tasks(self, tasks: Iterable[Task]) -> "Precision":
+        """Engines for language models accumulate in fp32. Such a model has attention that is causal, or has a cache."""
+        if not self.device.sums_slower_in_fp32:
+            return self
+        attention = [task for task in tasks if task.kind == "attention"]
+        causal = any(node.op == "Band" and node.attrs["high"] is not None for x in attention for node in x.nodes)
+        return replace(self, fp32_sums=causal or (self.has_cache and bool(attention)))
 
     def convert(self, graph: Graph) -> Graph:
         return graph if self.storage is None else converted(graph, self.storage)
@@ -89,11 +98,10 @@ def check_dtype(dtype: str | None) -> None:
 
 
 def precision_for(network: Network, dtype: str | None, device: Device, runtime: str) -> Precision:
-    """Engines for language models accumulate in fp32, since sums in fp16 would overflow."""
     precision = choose_precision(dtype, device, runtime, network.dtype)
-    if runtime != "vendor" or device.fp16_fp32acc_tflops == device.peak_tflops.get("fp16"):
+    if not device.sums_slower_in_fp32:
         return precision
-    return replace(precision, fp32_sums=network.decodes or bool(cache_inputs(model_inputs(network.model))))
+    return replace(precision, has_cache=network.decodes or bool(cache_inputs(model_inputs(network.model))))
 
 
 def choose_precision(dtype: str | None, device: Device, runtime: str, preferred: str | None = None) -> Precision:

@@ -69,7 +69,11 @@ def _updated_caches(graph: Graph) -> set[str]:
     """Whatever their names: inputs that are updated in place, or extended and then both read and handed back."""
     caches = set()
     for name in graph.inputs:
-        for node in graph.consumers.get(name, ()):
+        readers = graph.consumers.get(name, [])
+        parts = {node.output for node in readers if node.op == "Slice"}  # such as the used part of a fixed cache
+        if any(node.attrs.get("in_place") for part in parts for node in graph.consumers.get(part, ())):
+            caches.add(name)
+        for node in readers:
             has_heads = len(graph.tensors[name].shape) > _LEAST_CACHE_RANK
             extends = node.op == "Concat" and node.output in graph.outputs and node.output in graph.consumers
             if node.inputs[0] == name and (node.attrs.get("in_place") or (extends and has_heads)):

@@ -25,7 +25,8 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
     or a tracker's template stand there too, so an input that takes real work to get there needs a further sign.
     """
     tensors = graph.tensors
-    named = filter(_PARAMETER.search, _read_as_weights(graph, candidates, arithmetic=True, broadcasts=False))
+    parameters = _named_as_parameters(candidates)
+    named = parameters.intersection(_read_as_weights(graph, candidates, arithmetic=True, broadcasts=False))
     plain = _read_as_weights(graph, candidates, arithmetic=False, broadcasts=False)
     if len({*plain, *named}) <= _layers_with_stored_weights(graph):
         return []
@@ -43,7 +44,13 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
         shape = tensors[name].shape
         return max(shape, default=1) == tensors[name].size and shape[:1] != (1,) and name not in matrices
 
-    return [name for name in found if name not in worked_on or per_channel(name) or _PARAMETER.search(name)]
+    return [name for name in found if name not in worked_on or per_channel(name) or name in parameters]
+
+
+def _named_as_parameters(names: Sequence[str]) -> set[str]:
+    """Data have such names too, as a graph's `edge_weight` does. So one alone needs a module's path."""
+    named = {name for name in names if _PARAMETER.search(name)}
+    return named if len(named) > 1 else {name for name in named if "." in name or "/" in name}
 
 
 def shared_inputs(graph: Graph, candidates: Sequence[str]) -> set[str]:

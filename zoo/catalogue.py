@@ -117,6 +117,10 @@ class Device:
         return peaks["fp16"] / 2 if halved else peaks["fp16"]
 
     @property
+    def sums_slower_in_fp32(self) -> bool:
+        return self.fp16_fp32acc_tflops != self.peak_tflops.get("fp16")
+
+    @property
     def shares_host_memory(self) -> bool:
         """Whether it is a GPU without memory of its own, such as a Jetson."""
         return self.target in _UNIFIED_TARGETS if self.unified_memory is None else self.unified_memory

@@ -17,7 +17,7 @@ from cdmpp.e2e.precision import precision_for
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DataError, Error
 from cdmpp.predictor.metrics import error_summary
-from cdmpp.profiler.calibrating.timings import Timing, located
+from cdmpp.profiler.calibrating.timings import Timing
 from cdmpp.profiler.calibrating.whole_models import Fit, Prior, Timed, fit_constants, interval_of, timed, total_us
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
@@ -80,15 +80,16 @@ def calibrate_from(
 def refitted(estimator: Estimator, device: Device) -> Estimator:
     """The stored times, fitted to today's estimates. An old correction would undo errors that are no longer there.
 
-    A time whose model cannot be opened is left out. If that leaves none, the old correction stays.
+    Only the zoo's networks serve, since a file may have changed since it was timed. With none, the old one stays.
     """
-    assert estimator.calibration and device.folder
+    assert estimator.calibration
     stored, plain, models = estimator.calibration, estimator.uncorrected(), []
     for row in stored.about.get("timings", ()):
         with contextlib.suppress(Error, LookupError, TypeError):  # `about` is not checked when the device is read.
-            sizes, model = Sizes(row["batch"], row["dims"], row["shapes"]), located(row["model"], device.folder)
-            timing = Timing(0, row["model"], model, sizes, row["dtype"], row["latency_ms"] * 1e3)
-            models.append(timed_model(timing, device, plain))
+            if (model := str(row["model"]).lower()).startswith("zoo:"):
+                sizes = Sizes(row["batch"], row["dims"], row["shapes"])
+                timing = Timing(0, model, model, sizes, row["dtype"], row["latency_ms"] * 1e3)
+                models.append(timed_model(timing, device, plain))
     if not models:
         return estimator
     about = {**stored.about, "basis": estimator.basis, "refitted_on": len(models)}

@@ -83,7 +83,7 @@ def _timing(table: Table, line: int, cells: dict[str, str], folder: Path) -> Tim
     )
     if dtype and (dtype := _DTYPE_NAMES.get(dtype.lower(), dtype.lower())) not in DTYPES:
         raise DataError(f"the dtype '{dtype}' is not one of {', '.join(DTYPES)}.{suggestion(dtype, DTYPES)}")
-    return Timing(line, written, located(file_name(written), folder), Sizes(batch, dims, shapes), dtype or None, time)
+    return Timing(line, written, _located(file_name(written), folder), Sizes(batch, dims, shapes), dtype or None, time)
 
 
 def _pairs(cell: str, mark: str, column: str, example: str) -> Iterator[tuple[str, str]]:
@@ -94,7 +94,7 @@ def _pairs(cell: str, mark: str, column: str, example: str) -> Iterator[tuple[st
         yield name, value
 
 
-def located(model: str, folder: Path) -> str:
+def _located(model: str, folder: Path) -> str:
     """A path counts from the table's folder, or else from the current one."""
     if model.lower().startswith("zoo:"):
         return model.lower()

@@ -7,7 +7,7 @@ from cdmpp.zoo.catalogue import catalogue
 def test_the_listing_has_every_device_and_its_evidence(cli, cli_json):
     evidence = {entry["name"]: entry["evidence"] for entry in cli_json("devices")["devices"]}
     assert list(evidence) == [device.name for device in catalogue()]
-    assert [evidence[x] for x in ("t4", "l4", "rtx-4090")] == ["whole-model", "kernels", "spec-sheet"]
+    assert [evidence[x] for x in ("t4", "h100-sxm", "rtx-4090")] == ["whole-model", "kernels", "spec-sheet"]
     assert [row["name"] for row in csv.DictReader(io.StringIO(cli("devices", "--format", "csv").stdout))] == list(
         evidence
     )

@@ -124,7 +124,7 @@ def test_a_model_that_does_not_fit_is_a_warning(cli):
     [
         ("g (float[64,8,8] x) => (float[] y) { a = Relu(x)  y = Det(a) }", "1 Det"),
         ("g (float[8,64] x) => (float[8,64] y) { a = Relu(x)  y = custom.Magic(a) }", "1 Magic"),
-        ("g (double[8,8] x) => (double[] y) { a = Relu(x)  y = MatMul(a, a) }", "1 matmul in float64"),
+        ("g (int32[8,8] x) => (int32[] y) { a = Relu(x)  y = MatMul(a, a) }", "1 matmul in int32"),
     ],
 )
 def test_what_cannot_be_lowered_is_priced_in_the_open(saved, refusal, text, named):

@@ -137,3 +137,14 @@ def test_a_concatenation_costs_one_copy_at_most():
     for device in catalogue():
         ratio = cdmpp.estimate(joined, device).latency_ms / cdmpp.estimate(plain, device).latency_ms
         assert ratio <= (1.01 if device.is_modern else 2.1), device.name
+
+
+def test_a_convolution_with_few_weights_starts_about_as_quickly_as_a_product():
+    image = model("g (float[1,16,7,7] x) => (float[] y) { y = Conv(x, w) }", w=(16, 16, 1, 1))
+    rows = model("g (float[49,16] x) => (float[] y) { y = MatMul(x, w) }", w=(16, 16))
+    assert cdmpp.estimate(image, "h100").latency_ms < 1.2 * cdmpp.estimate(rows, "h100").latency_ms
+
+
+def test_two_groups_cost_little_more_than_alone(time_of):
+    case = prices_of(conv(2), "t4", "fp16")
+    assert time_of(case, **{"old-grouped": 3}) < 1.2 * time_of(case)

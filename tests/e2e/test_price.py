@@ -5,6 +5,7 @@ import json
 import pytest
 
 import cdmpp
+from cdmpp.zoo.catalogue import catalogue
 from cdmpp.zoo.finding import find_device
 from helpers import model
 
@@ -69,7 +70,9 @@ def test_an_engine_runs_float64_as_fp32():
 @pytest.mark.parametrize(("device", "runtime"), [("a100", "vendor"), ("t4", "tvm"), ("cpu", "onnxruntime")])
 def test_no_wider_type_is_quicker_than_fp32(device, runtime, dtype, size):
     other = cdmpp.estimate(product(dtype, size), device, runtime=runtime)
-    single = cdmpp.estimate(product("float", size), device, runtime=runtime, dtype="fp32")
+    single = cdmpp.estimate(
+        product("float", size), device, runtime=runtime, dtype=None if dtype == "double" else "fp32"
+    )
     assert other.latency_ms >= 0.97 * single.latency_ms
 
 
@@ -85,3 +88,35 @@ def test_a_language_models_prefill_keeps_to_the_peak_of_fp32_sums(tmp_path, devi
 def test_other_models_may_accumulate_in_fp16():
     half, brain = (cdmpp.estimate(product("float", 8192), "rtx-4090", dtype=x).latency_ms for x in ("fp16", "bf16"))
     assert half < 0.7 * brain
+
+
+def test_a_language_model_is_known_by_its_attention_and_not_by_a_name():
+    def fp16_over_bf16(text):
+        half, brain = (cdmpp.estimate(model(text, 23), "rtx-4090", dtype=x).latency_ms for x in ("fp16", "bf16"))
+        return half / brain
+
+    inputs = "float[8,8,512,128] past_values, float[128,8192] v, float[8192,8192] w"
+    products = "h = MatMul(a, v)  y = MatMul(h, w)"
+    assert fp16_over_bf16(f"g ({inputs}) => (float[] y) {{ a = Relu(past_values)  {products} }}") < 0.7
+    causal = "a = Attention<is_causal = 1>(x, x, x)"
+    text = f"g ({inputs.replace('past_values', 'x')}) => (float[] y) {{ {causal}  {products} }}"
+    assert fp16_over_bf16(text) == pytest.approx(1, rel=0.01)
+
+
+@pytest.mark.parametrize("operator", ["Div", "Pow"])
+def test_dividing_by_data_costs_more_than_adding(operator):
+    sums, others = (cdmpp.estimate(chain(50, "Relu(x)", f"{op}(t{{}}, x)"), "a100") for op in ("Add", operator))
+    assert others.latency_ms > 2 * sums.latency_ms
+
+
+def test_allowing_tf32_is_never_slower():
+    devices = [device for device in catalogue() if "tf32" in device.dtypes]
+    rows = cdmpp.rank("zoo:resnet18", devices, batch=[1, 32], dtype=["tf32", "fp32"])
+    times = {(row.device, row.batch, row.dtype): row.latency_ms for row in rows}
+    assert all(time <= times[device, batch, "fp32"] for (device, batch, _), time in times.items())
+
+
+@pytest.mark.parametrize("name", ["edges", "edge_weight"])
+def test_one_input_that_is_named_like_a_parameter_keeps_its_work(name):
+    text = f"g (float[64,2048] x, float[2048,2048] {name}) => (float[] y) {{ s = Softmax({name})  y = MatMul(x, s) }}"
+    assert [kernel.kind for kernel in cdmpp.estimate(model(text), "a100").kernels] == ["rows", "matmul"]

@@ -103,3 +103,14 @@ def test_it_is_shown_only_where_it_matters(project, cli):
             table = cli(*command, path, "--device", "t4", "--report", "page.html").stdout
             assert (word in table, word in Path("page.html").read_text()) == (shown, shown)
             assert "transfer_ms" in cli(*command, path, "--device", "t4", "--format", "csv").stdout
+
+
+def test_a_cache_of_a_fixed_size_stays_on_the_device_whatever_its_name():
+    tokens = "float16[8,1,512] q, float16[8,1,512] k, float16[8,1,512] v"
+    inputs = f"{tokens}, float16[8,4,4096,128] k_in, float16[8,4,4096,128] v_in, int32[8] lengths"
+    attention = (
+        "com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 4>(q, k, v, k_in, v_in, lengths, total)"
+    )
+    body = f"total = Constant<value = int32 {{4096}}>()  y, a, b = {attention}"
+    result = cdmpp.estimate(model(f"g ({inputs}) => (float16[] y, float16[] a, float16[] b) {{ {body} }}"), "a100")
+    assert result.transfer_ms < 0.05

@@ -76,7 +76,7 @@ def test_the_queries_may_be_on_the_right():
         ("float[4,9,16] tokens, int64[4,5,1] i", "m = GatherND<batch_dims = 1>(tokens, i)  y = Add(h, m)", ["tokens", "i"]),
         ("float[1,16] mask", "n = Neg(mask)  e = Exp(n)  y = Add(h, e)", ["mask"]),
         ("float[4,1,16] gate", "y = Mul(h, gate)", ["gate"]),
-        ("float[1,16] style, float[8,16] head_weight", "m = Mul(head_weight, style)  t = Transpose(m)  y = MatMul(h, t)", ["style"]),
+        ("float[1,16] style, float[8,16] \"head.weight\"", "m = Mul(\"head.weight\", style)  t = Transpose(m)  y = MatMul(h, t)", ["style"]),
         ("float[16,4] z, float[4,8] maker", "made = MatMul(z, maker)  y = MatMul(h, made)", ["z"]),
     ],
     ids=["cast", "vector", "graph features", "picked tokens", "mask", "gate", "modulation", "hypernetwork"],
@@ -101,7 +101,7 @@ def test_a_template_is_data_where_the_weights_are_stored(work):
     [
         ("float[8,16] v", "t = Transpose(v)  y = MatMul(h, t)"),
         ("float[16] var, float[16] g", "r = Sqrt(var)  s = Div(g, r)  y = Mul(h, s)"),
-        ("float[16,8] fc_weight", "u = LpNormalization<axis = 0>(fc_weight)  y = MatMul(h, u)"),
+        ("float[16,8] \"fc.weight\"", "u = LpNormalization<axis = 0>(\"fc.weight\")  y = MatMul(h, u)"),
         ("float16[16,16] a, float16[16,8] b", "c = Cast<to = 1>(a)  d = Cast<to = 1>(b)  m = MatMul(h, c)  y = MatMul(m, d)"),
         ("float[16,8] v, float s", "i = QuantizeLinear(v, s)  d = DequantizeLinear(i, s)  y = MatMul(h, d)"),
     ],

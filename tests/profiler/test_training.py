@@ -42,7 +42,7 @@ def test_the_command_makes_a_predictor_that_estimates(store, tmp_path, cli_json)
     assert card["runtimes"]["vendor"]["sources"]["mine"]["rows"] == 2 * trained
     for runtime in ("vendor", "tvm"):
         mine = cli_json("estimate", "zoo:bert_base", "--device", "t4", "--runtime", runtime, "--predictor", tmp_path)
-        assert any("no constants of an engine" in line for line in mine["assumptions"]) == (runtime == "vendor")
+        assert mine["evidence"] == "kernels"
         assert mine["estimator_id"] != cdmpp.estimate("zoo:bert_base", "t4", runtime=runtime).estimator_id
 
 

@@ -57,9 +57,10 @@ def test_a_calibration_for_other_estimates_is_fitted_anew_to_its_times(tmp_path,
     )
     written, fresh = path.read_text(), estimate("zoo:resnet18", path.parent, 1)
     assert fresh.warnings == ()
+    changed = products(tmp_path / "changed.onnx", 1)
     assert rewritten() == (pytest.approx(1, rel=1e-4), [])
-    assert rewritten("gone.onnx") == (pytest.approx(1, rel=0.1), ["stale-calibration"])
-    assert rewritten("gone.onnx", "gone too.onnx") == (pytest.approx(0.4, rel=0.15), ["stale-calibration"])
+    assert rewritten(str(changed)) == (pytest.approx(1, rel=0.1), ["stale-calibration"])
+    assert rewritten(str(changed), "gone.onnx") == (pytest.approx(0.4, rel=0.15), ["stale-calibration"])
 
 
 @pytest.mark.parametrize(("factors", "warned"), [([0.6, 1, 1.7], True), ([1.6] * 3, False), ([1] * 3, False)])
