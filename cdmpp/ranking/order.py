@@ -9,7 +9,7 @@ from cdmpp.result import Row
 
 SORTS = ("latency", "throughput", "cost")
 # Our error on the ratio of two devices' times: `benchmarks/ranking.py` measures it, and fails if this is out of date.
-RATIO_ERROR = 0.25
+RATIO_ERROR = 0.26
 
 
 def score(row: Row, sort: str) -> float:
