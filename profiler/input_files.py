@@ -1,7 +1,6 @@
 """The files in folders, archives and compressed files, as streams. Nothing is extracted to disk."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -14,6 +13,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+from cdmpp.zoo.text import decode_lines
 
 _HEAD = 2**16  # bytes that are looked at to tell what a file is
 _NESTING = 6  # an archive can hold itself
@@ -90,17 +91,16 @@ class InputFile:
         return None if self._stream.failed else data
 
     def first_lines(self) -> Iterator[str]:
-        return self._lines(io.BytesIO(self._stream.head))
+        return _lines(io.BytesIO(self._stream.head))
 
     def lines(self) -> Iterator[str]:
         """Stripped. A `#` comment gives an empty line, so that the numbering holds."""
-        return self._lines(io.BufferedReader(self._stream))
+        return _lines(self._stream)
 
-    def _lines(self, data: Any) -> Iterator[str]:
-        wide = self._stream.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        for line in io.TextIOWrapper(data, "utf-16" if wide else "utf-8", errors="replace"):
-            text = line.lstrip("\ufeff").strip()
-            yield "" if text.startswith("#") else text
+
+def _lines(source: Any) -> Iterator[str]:
+    for line in map(str.strip, decode_lines(io.BufferedReader(source))):
+        yield "" if line.startswith("#") else line
 
 
 def files_under(path: Path) -> list[Path]:

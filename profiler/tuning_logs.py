@@ -51,7 +51,7 @@ def ansor_timings(lines: Iterable[str]) -> Timings:
 
 
 def metaschedule_timings(workload_lines: Iterable[str], record_lines: Iterable[str]) -> Timings:
-    for number, record in read_records(map(str.encode, workload_lines), map(str.encode, record_lines)):
+    for number, record in read_records(workload_lines, record_lines):
         if isinstance(record, str):
             yield number, record
             continue
