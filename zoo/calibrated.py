@@ -12,6 +12,7 @@ import platformdirs
 
 from cdmpp.errors import DeviceError, Error
 from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, completed, parse_device
+from cdmpp.zoo.documents import Document, DocumentError
 from cdmpp.zoo.text import decode
 
 FORMAT_VERSION = 1
@@ -52,7 +53,8 @@ def calibrated_folders() -> Iterator[Path]:
 def read_calibrated(folder: Path) -> Calibrated:
     path = folder / DEVICE_FILE
     try:
-        data = json.loads(decode(path.read_bytes()))
+        document = Document(f"The calibrated device {path}", decode(path.read_bytes()))
+        data = document.json()
         if data["format_version"] > FORMAT_VERSION:
             raise DeviceError(f"it has format {data['format_version']}; this cdmpp reads {FORMAT_VERSION}. Upgrade it.")
         device = completed(parse_device(data["spec"], folder.name, (*VENDORS, CPU_VENDOR)))
@@ -61,8 +63,10 @@ def read_calibrated(folder: Path) -> Calibrated:
             raise DeviceError("it names no runtime.")
     except OSError as error:
         raise DeviceError(f"Cannot read the calibrated device {path}: {error.strerror}.") from None
+    except DocumentError as error:
+        raise DeviceError(document.explain(error)) from None
     except Error as error:
-        raise DeviceError(f"The calibrated device {path}: {error}") from None
+        raise DeviceError(f"{document.label}: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise DeviceError(f"{path} is damaged, or is not a calibrated device.") from None
     return Calibrated(folder, replace(device, folder=folder), runtimes)

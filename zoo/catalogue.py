@@ -186,20 +186,21 @@ def _shipped_texts() -> dict[Path, str]:
 
 @functools.cache
 def _shipped(path: Path) -> Device:
-    return _read(path)
+    return _parse(path, _shipped_texts()[path])
 
 
 def read_spec_file(path: Path) -> Device:
-    return completed(_read(path))
-
-
-def _read(path: Path) -> Device:
     try:
-        document = Document(f"Device spec {path}", decode(path.read_bytes()))
+        data = path.read_bytes()
     except OSError as error:
         raise DeviceError(f"Cannot read the device spec {path}: {error.strerror}.") from None
+    return completed(_parse(path, decode(data)))
+
+
+def _parse(path: Path, text: str) -> Device:
+    document = Document(f"Device spec {path}", text)
     try:
-        return _plausible(parse_device(document.toml(_KEYS), path.stem))
+        return _plausible(parse_device(document.toml(), path.stem))
     except DocumentError as error:
         raise DeviceError(document.explain(error)) from None
 

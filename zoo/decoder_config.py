@@ -76,7 +76,7 @@ def _nested_key(config: Section) -> str | None:
 
 
 def _type_of(config: Section) -> str:
-    return str(config.get("model_type") or "llama").removesuffix("_text")
+    return (config.word("model_type") or "llama").removesuffix("_text")
 
 
 def _refuse_other_kinds(config: Section, kinds: dict[str, str]) -> None:

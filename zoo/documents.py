@@ -1,11 +1,11 @@
-"""TOML and JSON as people type them. Only what the parser rejects is mended, so a valid file keeps its meaning."""
+"""TOML and JSON files, parsed by the standard library, with errors that name their line."""
 
 import functools
 import json
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from cdmpp.errors import Error, suggestion
 Place = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-_MOST_REPAIRS = 500
+_QUOTED_LENGTH = 24  # characters of the text at a syntax error
+_TOO_LARGE = "it nests too deeply, or has a number that is too long."
 
 
 class DocumentError(Error):
@@ -30,35 +31,26 @@ class Document:
     label: str  # such as "Device spec a.toml"
     text: str
 
-    def toml(self, keys: Collection[str]) -> dict[str, Any]:
-        """`keys` tell a mistyped first setting from a title."""
-        lines = self.text.split("\n")
-        for _ in range(_MOST_REPAIRS):
-            try:
-                return tomllib.loads("\n".join(lines))
-            except RecursionError:
-                raise DocumentError("it nests too deeply.") from None
-            except tomllib.TOMLDecodeError as error:
-                reason, _, where = str(error).partition(" (at ")
-                number = int(found[0]) if (found := re.search("[0-9]+", where)) else len(lines)
-            line, first = lines[number - 1], all(x.lstrip()[:1] in ("", "#") for x in lines[: number - 1])
-            if (mended := "" if first and _is_title(line, keys) else _mended_toml(line, number)) == line:
-                break
-            lines[number - 1] = mended
-        raise DocumentError(f"it is not valid TOML: {reason}.", line=number)
-
-    def json(self) -> Any:
-        if conflict := re.search("^(<{7} |={7}$)", self.text, re.MULTILINE):
-            raise DocumentError("it has an unresolved merge conflict.", line=self._line_at(conflict.start()))
+    def toml(self) -> dict[str, Any]:
         try:
-            try:
-                return json.loads(self.text, object_pairs_hook=self._object)
-            except json.JSONDecodeError:
-                return json.loads(_mended_json(self.text), object_pairs_hook=self._object)
-        except json.JSONDecodeError as error:
-            raise DocumentError(f"it is not valid JSON: {error.msg}.", line=error.lineno) from None
+            return tomllib.loads(self.text)
+        except tomllib.TOMLDecodeError as error:
+            # Before Python 3.14, only the message has the position.
+            reason, _, where = str(error).rpartition(" (at ")
+            position = re.match(r"line (\d+), column (\d+)", where)
+            line, column = map(int, position.groups()) if position else self._end
+            raise self._invalid("TOML", reason, line, column) from None
         except (RecursionError, ValueError):
-            raise DocumentError("it nests too deeply, or has a number that is too long.") from None
+            raise DocumentError(_TOO_LARGE) from None
+
+    def json(self, *, last_key_wins: bool = False) -> Any:
+        """A key with two values is an error, unless the format's own reader takes the last."""
+        try:
+            return json.loads(self.text, object_pairs_hook=None if last_key_wins else self._object)
+        except json.JSONDecodeError as error:
+            raise self._invalid("JSON", error.msg.removesuffix(" at"), error.lineno, error.colno) from None
+        except (RecursionError, ValueError):
+            raise DocumentError(_TOO_LARGE) from None
 
     def explain(self, error: DocumentError) -> str:
         place = tuple(key_of(key) if isinstance(key, str) else key for key in error.place)
@@ -74,8 +66,19 @@ class Document:
                 raise DocumentError(f"'{key}' is given twice, with different values.", line=line)
         return table
 
-    def _line_at(self, offset: int) -> int:
-        return self.text.count("\n", 0, offset) + 1
+    def _invalid(self, syntax: str, reason: str, line: int, column: int) -> DocumentError:
+        if conflict := re.search("^(<{7} |={7}$)", self.text, re.MULTILINE):
+            line = self.text.count("\n", 0, conflict.start()) + 1
+            return DocumentError("it has an unresolved merge conflict.", line=line)
+        rest = self.text.split("\n", line)[line - 1][column - 1 :][:_QUOTED_LENGTH]
+        where = repr(rest) if rest else "the end of the line"
+        return DocumentError(f"it is not valid {syntax}: {reason} at {where}.", line=line)
+
+    @property
+    def _end(self) -> tuple[int, int]:
+        """The line and column after the last visible character."""
+        lines = self.text.rstrip().split("\n")
+        return len(lines), len(lines[-1]) + 1
 
     @functools.cached_property
     def _lines(self) -> dict[Place, int]:
@@ -90,8 +93,10 @@ class Document:
                 keys = _dotted(header[2])
                 for i, key in enumerate(keys, 1):
                     table += (key,)
-                    counts[table] += header[1] == "[[" and i == len(keys)
-                    table += (counts[table] - 1,) * bool(counts[table])
+                    if header[1] == "[[" and i == len(keys):
+                        counts[table] += 1
+                    if counts[table]:
+                        table += (counts[table] - 1,)
                 yield table, number
             elif entry := re.match(r"\s*([^#=]+)=", line):
                 yield table + _dotted(entry[1]), number
@@ -102,7 +107,8 @@ class Document:
         for token in re.findall(rf"{_STRING}(?:[ \t]*:)?|[][{{}},\n]", self.text):
             line += token == "\n"
             if token in "[{":
-                yield from [(tuple(place), line)] * bool(place)
+                if place:
+                    yield tuple(place), line
                 place.append(0 if token == "[" else "")
             elif place and token in "]}":
                 place.pop()
@@ -146,56 +152,3 @@ def decimal(text: str) -> float:
 
 def _dotted(text: str) -> Place:
     return tuple(key_of(key.strip().strip("\"'")) for key in text.split("."))
-
-
-def _decimal_point(text: str, line: int) -> str:
-    try:
-        return repr(decimal(text))
-    except ValueError as error:
-        raise DocumentError(f"{error}.", line=line) from None
-
-
-def _is_title(line: str, keys: Collection[str]) -> bool:
-    word, *rest = re.findall(r"[^\s:;,]+|:", line) or [""]
-    setting = "_" in word or (key_of(word) in keys and (len(rest) < 2 or re.match(r"[:\d\"'[{]", rest[0])))
-    return not (setting or "=" in line or word.startswith("["))
-
-
-def _mended_toml(line: str, number: int) -> str:
-    if not line.strip(" \t;,") or line.lstrip().startswith(("```", ";", "//")):
-        return ""
-    end = r"(?=\s*(#.*)?$)"
-    repairs: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
-        (rf"\s*[;,]+{end}", ""),
-        # A batch is no fraction: there the comma is that of a list without brackets.
-        (
-            r"(?i)(?<![\w-])((?!batch)[\w-]+\s*=\s*)([0-9]+,[0-9]+)(?=\s*(#|$|\}|,\s*[a-z]))",
-            lambda match: match[1] + _decimal_point(match[2], number),
-        ),
-        (r"(?i)(=\s*)(true|false)\b", lambda match: match[0].lower()),
-        (r"(=\s*)([0-9.,]+\s*%)", r'\1"\2"'),
-        ("[\u201c\u201d\u201e]", '"'),
-        ("[\u2018\u2019]", "'"),
-        (r"(?<=[\w\"'])\s*;\s*(?=[\w\"'][^=]*\])", ", "),
-        (r'"([^"\']*\\[^"\']*)"', r"'\1'"),  # a Windows path
-    ]
-    return next((new for pattern, repair in repairs if (new := re.sub(pattern, repair, line)) != line), line)
-
-
-def _mended_json(text: str) -> str:
-    """Without a title, a fence, comments or trailing commas, and with decimal points. Each line keeps its number."""
-    start = re.search(r"^[ \t]*\{", text, re.MULTILINE)
-    text = "\n" * text.count("\n", 0, start.start()) + text[start.start() :] if start else text
-    text = re.sub(rf"({_STRING})|//.*|#.*|/\*[\s\S]*?\*/|```", lambda m: m[1] or "\n" * m[0].count("\n"), text)
-
-    def mend(match: re.Match[str]) -> str:
-        if match["number"]:
-            return ": " + _decimal_point(match["number"], text.count("\n", 0, match.start()) + 1)
-        return match["string"] or ("" if match["trailing"] else match[0].lower().replace(";", ","))
-
-    return re.sub(
-        rf"(?P<string>{_STRING})|:[ \t]*(?P<number>-?[0-9]+,[0-9]+)|(?P<trailing>[,;])(?=\s*([]}}]|\Z))"
-        "|(?i:true|false|null)|;",
-        mend,
-        text,
-    )

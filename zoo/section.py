@@ -32,7 +32,7 @@ class Section(dict[str, Any]):
         return None if self.get(key, default) in (None, 0, -1) else self.number(key, default)
 
     def word(self, key: str) -> str:
-        return str(self.get(key) or "").lower()
+        return str(self.get(key) or "").strip().lower()
 
     def names(self, key: str) -> list[str]:
         """One name, a list of them, or a list of such lists."""

@@ -62,14 +62,11 @@ def _read(path: Path) -> Config | None:
         return None
     try:
         reader = _Reader(path)
-        own_keys = [*reader.keys, *_PLURALS]
-        table, place = document.toml(own_keys), list[str | int]()
+        table, place = document.toml(), list[str | int]()
         outside: list[Place] = []
         for name in ("tool", "cdmpp"):
             if keys := [key for key in table if key_of(key) == name and isinstance(table[key], dict)]:
-                outside += [
-                    (*place, key) for key in table if key_of(key) in (("case", "cases") if shared else own_keys)
-                ]
+                outside += [(*place, key) for key in table if reader.is_stray(key, table[key], shared=shared)]
                 table, place = _merged([table[key] for key in keys], (*place, name)), [*place, name]
         if place != ["tool", "cdmpp"] and (shared or place == ["tool"]):
             return None
@@ -110,9 +107,11 @@ class _Reader:
             "budget_ms": budget_of,
         }
 
-    @property
-    def keys(self) -> list[str]:
-        return ["baseline", "format_version", "cases", *self._readers]
+    def is_stray(self, key: str, value: object, *, shared: bool) -> bool:
+        """Of an entry beside cdmpp's table. Other tools keep theirs in tables, so a bare value is a mistyped one."""
+        if shared:
+            return key_of(key) in ("case", "cases")
+        return key_of(key) in ("cases", *self._readers, *_PLURALS) or not isinstance(value, dict | list)
 
     def config(self, table: Mapping[str, Any], place: Place) -> Config:
         arrays = [(key, value) for key, value in table.items() if key_of(key) in ("case", "cases")]
@@ -127,7 +126,9 @@ class _Reader:
                 cases.append(self._values(entry, where, self._readers))
                 if "models" not in defaults | cases[-1]:
                     raise DocumentError("this case names no model.", where)
-        return Config(self._path, baseline and Path(baseline), defaults, tuple(cases or [{}] * ("models" in defaults)))
+        if not cases and "models" in defaults:
+            cases.append({})
+        return Config(self._path, baseline and Path(baseline), defaults, tuple(cases))
 
     def _values(self, table: object, place: Place, readers: Mapping[str, Callable[[Any], Any]]) -> Values:
         values: Values = {}

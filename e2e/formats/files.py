@@ -1,9 +1,6 @@
 """Open a model file. Its content decides the format, and only a config.json has files looked for beside it."""
 
-import codecs
-import contextlib
 import io
-import json
 import os
 import re
 from pathlib import Path
@@ -15,13 +12,12 @@ from cdmpp.e2e.formats.onnx_binary import read_binary
 from cdmpp.e2e.formats.onnx_text import looks_like_onnx_text, read_onnx_text
 from cdmpp.e2e.formats.tvm_arrays import read_without_weights
 from cdmpp.errors import ModelError
+from cdmpp.zoo.documents import Document, DocumentError
 from cdmpp.zoo.networks import Network
 from cdmpp.zoo.text import decode
 
 _CONFIG = "config.json"
 _HEAD = 4096
-_JSON_OBJECT = r"(?:\s|//.*|/\*[\s\S]*?\*/)*+\{"
-_LONGEST_TYPED = 50_000
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint. Export the model to ONNX",
     rb"\x80[\x02-\x05]": "a Python pickle, such as a PyTorch checkpoint. Export the model to ONNX",
@@ -55,9 +51,16 @@ def _read(file: BinaryIO, label: str, path: Path) -> Network:
     for magic, what in _OTHER_FORMATS.items():
         if re.match(magic, head, re.DOTALL):
             raise ModelError(f"{label} is not an ONNX model but {what}.")
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not re.search(rb"[\x00-\x08]", head):
-        file.seek(0)
-        return _read_text(decode(read_without_weights(file)), label, path)
+    if re.search(rb"[\x00-\x08]", head):  # It is binary, or text in UTF-16.
+        if network := _read_binary(file, head, label):
+            return network
+        if not (start := decode(head)) or re.search("[\x01-\x08]", start):
+            raise _unknown(label)
+    file.seek(0)
+    return _read_text(decode(read_without_weights(file)), label, path)
+
+
+def _read_binary(file: BinaryIO, head: bytes, label: str) -> Network | None:
     try:
         model = read_binary(file)
         if model.HasField("graph") and model.opset_import:
@@ -67,35 +70,37 @@ def _read(file: BinaryIO, label: str, path: Path) -> Network:
     # Writers put the IR version first: field 1, a small number.
     if head[0] == 0x08 and head[1:2] < b"\x20":
         raise ModelError(f"The ONNX model {label} is truncated or damaged. Copy or export it again.")
-    raise _unknown(label)
+    return None
 
 
 def _read_text(text: str, label: str, path: Path) -> Network:
-    if fenced := re.match(r"\s*```.*\n", text):  # as it was copied from a Markdown page
-        text = "\n" * fenced[0].count("\n") + text[fenced.end() :].rstrip().removesuffix("```")
-    if re.match(_JSON_OBJECT, text):
+    if re.match(r"\s*\{", text):
         return _read_json(_parse_json(text, label), label, path)
-    if looks_like_onnx_text(text):
-        return Network(read_onnx_text(text, label))
+    listing = _as_printed(text)
+    if looks_like_onnx_text(listing):
+        return Network(read_onnx_text(listing, label))
     from cdmpp.e2e.formats.relay import looks_like_relay, read_relay
 
-    if looks_like_relay(text) or label.lower().endswith(".relay"):
-        return Network(read_relay(text, label))
+    if looks_like_relay(listing) or label.lower().endswith(".relay"):
+        return Network(read_relay(listing, label))
+    if path.suffix.lower() == ".json":
+        _parse_json(text, label)  # Its error names the line.
     raise _unknown(label)
 
 
-def _parse_json(text: str, label: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(text))
-    except ValueError as error:
-        if len(text) <= _LONGEST_TYPED:  # A config that was edited by hand may have comments and trailing commas.
-            import json5
+def _as_printed(listing: str) -> str:
+    """Without what copying it from a web page adds: a Markdown fence, and no-break spaces."""
+    if fenced := re.match(r"\s*```.*\n", listing):
+        listing = "\n" * fenced[0].count("\n") + listing[fenced.end() :].rstrip().removesuffix("```")
+    return listing.replace("\xa0", " ")
 
-            with contextlib.suppress(ValueError, RecursionError):
-                return dict(json5.loads(text))
-        raise ModelError(f"{label} is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise ModelError(f"{label} nests too deeply to be a model.") from None
+
+def _parse_json(text: str, label: str) -> Any:
+    document = Document(label, text)
+    try:
+        return document.json(last_key_wins=True)  # as in transformers, which will run the model
+    except DocumentError as error:
+        raise ModelError(document.explain(error)) from None
 
 
 def _read_json(document: dict[str, Any], label: str, path: Path) -> Network:
@@ -118,12 +123,11 @@ def _side_files(config: Path) -> dict[str, dict[str, Any]]:
     for path in map(config.with_name, SIDE_FILES):
         if config.name == _CONFIG and path.is_file():
             try:
-                text = decode(path.read_bytes())
+                found[path.name] = _parse_json(decode(path.read_bytes()), str(path))
             except OSError as error:
                 raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-            if not re.match(_JSON_OBJECT, text):
+            if not isinstance(found[path.name], dict):
                 raise ModelError(f"{path} should describe the checkpoint's quantisation, but holds no JSON object.")
-            found[path.name] = _parse_json(text, str(path))
     return found
 
 

@@ -100,13 +100,11 @@ def test_a_case_that_the_baseline_lacks_is_an_error_and_one_too_many_a_warning(c
     [
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         lambda text: re.sub(r"(?m)^[\w\[\].]+|a100|fp16", lambda key: key[0].upper(), text).encode(),
-        lambda text: f"Our latency gate\n{text}".encode(),
-        lambda text: text.replace("2.5", "2,5").replace("40.5", "40,5").encode(),
-        lambda text: text.replace("\n", ";\n").replace("[1, 8]", "[1; 8]").encode(),
-        lambda text: (
-            text.replace("budget_ms", "budget-ms").replace('"900%"', "900%").replace("cases]", "case]").encode()
-        ),
-        lambda text: text.replace("models/", "models\\").encode(),
+        lambda text: f"# caf\xe9\n{text}".encode("cp1252"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("2.5", "2,5").replace("40.5", '"40,5"').encode(),
+        lambda text: text.replace("budget_ms", "budget-ms").replace("cases]", "case]").encode(),
+        lambda text: text.replace("models/", "models\\\\").encode(),
     ],
 )
 def test_a_config_reads_the_same_however_it_was_typed(config, project, cli_json, name, resave):
@@ -119,7 +117,10 @@ def test_a_config_reads_the_same_however_it_was_typed(config, project, cli_json,
     ("old", "new", "message"),
     [
         ('tolerance = "900%"', "tolerance = 9", "line 15: tolerance: '9' needs a percent sign"),
-        ("budget_ms = 40.5", "budget_ms = 1,500", "line 8: the comma of 1,500"),
+        ("budget_ms = 40.5", 'budget_ms = "1,500"', "line 8: budget_ms: the comma of 1,500"),
+        ("budget_ms = 40.5", "budget_ms = 40,5", "line 8: it is not valid TOML"),
+        ('"900%"', "900%", "line 15: it is not valid TOML"),
+        ("models/a", "models\\a", "line 6: it is not valid TOML"),
         ("budget_ms = 40.5", "budget = 4", "line 8: unknown key 'budget'. Did you mean budget_ms?"),
         ("batch = [1, 8]", "batch = 1,8", "line 7: it is not valid TOML"),
         ('baseline = "ci', 'budget_ms: 1\nbaseline = "ci', "line 1: it is not valid TOML"),
@@ -136,3 +137,16 @@ def test_a_config_reads_the_same_however_it_was_typed(config, project, cli_json,
 def test_an_unclear_config_names_its_line(config, refusal, old, new, message):
     config.write_text(CONFIG.replace(old, new))
     assert message in refusal("check")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"{first}\n{CONFIG}" for first in ("budget: 0.01", "Budget 3 ms", "Our latency gate", "; budget_ms = 1")]
+    + [f"{first}\n{PYPROJECT}" for first in ("budget = 0.01", 'baseline = "other.json"')],
+    ids=range(6),
+)
+def test_no_line_of_a_config_is_dropped(project, refusal, text):
+    write_models()
+    (project / "gate.toml").write_text(text)
+    assert "gate.toml, line 1: " in refusal("check", "--config", "gate.toml", "--update")
+    assert not (project / "ci").exists()
