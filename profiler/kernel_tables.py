@@ -106,24 +106,23 @@ _FAMILIES: dict[str, tuple[str, Callable[[_Row], Shape]]] = {
 }
 
 
-def import_table(table: Table, path: str, source: str, store: Store, device: Device | None) -> Tally:
+def import_table(table: Table, source: str, store: Store, device: Device | None) -> Tally:
     """`device` stands in for a missing or empty device column."""
     result = Tally(source)
-    result.added = store.add(_measurements(table, _family(path, table, device), device, result))
+    result.added = store.add(_measurements(table, _family(table, device), device, result))
     return result
 
 
-def _family(path: str, table: Table, device: Device | None) -> Callable[[_Row], Shape]:
-    table.refuse_repeated_columns(path)
+def _family(table: Table, device: Device | None) -> Callable[[_Row], Shape]:
     if "device" not in table.columns and device is None:
-        raise DataError(f"{path} has no device column. Name the device with --device.")
+        raise DataError(f"{table.label} has no device column. Name the device with --device.")
     lacking = {
         name: [column for column in ["dtype", *needed.split()] if column not in table.columns]
         for name, (needed, _) in _FAMILIES.items()
     }
     name = min(lacking, key=lambda name: len(lacking[name]) / (1 + len(_FAMILIES[name][0].split())))
     if lacking[name]:
-        raise DataError(f"{path} looks like a {name} table, but lacks the columns {', '.join(lacking[name])}.")
+        raise DataError(f"{table.label} looks like a {name} table, but lacks the columns {', '.join(lacking[name])}.")
     return _FAMILIES[name][1]
 
 

@@ -2,14 +2,12 @@
 
 import base64
 import contextlib
-import csv
 import functools
 import io
 import json
 import lzma
 import math
 import re
-import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -81,12 +79,10 @@ def is_export(table: Table) -> bool:
     return {"record", "id", "format_version"} <= set(table.columns)
 
 
-def import_export(table: Table, path: str, store: Store, device: Device | None) -> Tally:
+def import_export(table: Table, store: Store, device: Device | None) -> Tally:
     """The rows may have been sorted or thinned, if each definition is left, and each spec but that of `device`."""
-    csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
-    table.refuse_repeated_columns(path)
     if lacking := [column for column in COLUMNS if column not in table.columns]:
-        raise DataError(f"{path} is an exported store, but lacks the columns {', '.join(lacking)}.")
+        raise DataError(f"{table.label} is an exported store, but lacks the columns {', '.join(lacking)}.")
     reader, tally, records = _Reader(table, store, device), Tally("export"), defaultdict[type, list[Any]](list)
     for line, cells in table.rows():
         try:
@@ -94,7 +90,7 @@ def import_export(table: Table, path: str, store: Store, device: Device | None) 
         except SkipError as reason:
             tally.skip(str(reason), line)
         except DataError as error:
-            raise DataError(f"{path}, line {line}: {error}") from None
+            raise DataError(f"{table.label}, line {line}: {error}") from None
         else:
             tally.valid += 1
             records[type(record)].append(record)

@@ -12,8 +12,7 @@ from cdmpp.errors import DataError, DeviceError
 from cdmpp.profiler.csv_reader import Table, parse_table
 from cdmpp.subject import device_of
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.documents import key_of
-from cdmpp.zoo.text import decode, file_name
+from cdmpp.zoo.text import file_name
 
 _DEVICE_COLUMNS = ("device", "gpu", "device_name", "gpu_name", "gpu_type", "accelerator", "hardware", "name")
 _PRICE = re.compile(r"price|cost|[$\u20ac\xa3]|(?<![a-z])(rate|usd|eur|gbp|hourly|per_hour)(?![a-z])")
@@ -75,16 +74,11 @@ def _from_file(path: Path) -> Prices:
 
 def _table(data: bytes, path: Path) -> tuple[Table, str, str]:
     """The table, with the names of its columns of devices and of prices."""
-    text = decode(data)
-    first_row = re.search(r"^[^\n#,;\t|]*\w\"?([,;\t|])[ \"]*\D{0,4}\d", text, re.MULTILINE)
-    above = text[: first_row.start()].rstrip(" \n,;\t|").rpartition("\n")[2] if first_row else ""
-    for names in (*_DEVICE_COLUMNS, key_of(re.split("[,;\t|]", above)[0].strip('"'))):
-        if names and (table := parse_table(data, names)) and (others := [x for x in table.columns if x and x != names]):
-            table.refuse_repeated_columns(str(path))
-            return table, names, _price_column(others, f"{path}, line {table.header_line}")
-    if first_row:
-        return Table(("device", "price"), first_row[1], text.count("\n", 0, first_row.start()), text), "device", "price"
-    raise DataError(f"{path} needs two columns, device and price_per_hour, with rows such as a100,3.67.")
+    if not (table := parse_table(data, str(path), _DEVICE_COLUMNS, unnamed=("device", "price"))):
+        raise DataError(f"{path} needs two columns, device and price_per_hour, with rows such as a100,3.67.")
+    names = next((column for column in _DEVICE_COLUMNS if column in table.columns), table.columns[0])
+    others = [column for column in table.columns if column and column != names]
+    return table, names, _price_column(others, f"{path}, line {table.first_line}")
 
 
 def _price_column(columns: list[str], where: str) -> str:
@@ -112,7 +106,7 @@ def _entries(table: Table, names: str, column: str, path: Path) -> Iterator[tupl
                 raise ValueError
             price = table.number(amount[2].strip())
         except ValueError as error:
-            why = f": {error}" * ("separator" in str(error))
+            why = f": {error}" if "separator" in str(error) else ""
             raise DataError(f"{where}: the price '{cell}' is not a clear number{why}.") from None
         if not 0 <= price < math.inf or not cells[names]:
             raise DataError(f"{where}: it needs a device, and a price of zero or more.")
