@@ -1,6 +1,5 @@
 """Tell what each input file is, and hand it to its importer."""
 
-import csv
 import itertools
 import re
 from collections.abc import Callable, Iterable
@@ -108,15 +107,12 @@ class _Importer:
         # A row that is cut off can look whole, so a damaged table is not used.
         if data is None and not file.members:
             raise DataError(f"Cannot read {file}: {damage[0]}.")
-        if data and (table := parse_table(data, "latency_us")):
+        if data and (table := parse_table(data, str(file), ["latency_us"])):
             source = file.folders[-1] if file.members else file.path.resolve().parent.name
-            try:
-                if is_export(table):
-                    self._add(file, "export", import_export(table, str(file), self._store, self._device))
-                else:
-                    self._add(file, "table", import_table(table, str(file), source, self._store, self._device))
-            except csv.Error as error:
-                raise DataError(f"{file} is not valid CSV: {error}.") from None
+            if is_export(table):
+                self._add(file, "export", import_export(table, self._store, self._device))
+            else:
+                self._add(file, "table", import_table(table, source, self._store, self._device))
 
     def _read_database_file(self, file: InputFile, kind: str, alone: bool) -> None:
         database = _database(str(file))

@@ -19,6 +19,7 @@ from cdmpp.e2e.schedules.tuning_records import (
 )
 from cdmpp.errors import DataError, some_of
 from cdmpp.predictor.workload import Conv, MatMul, Pool, Rows, Shape, Workload, canonical
+from cdmpp.zoo.text import decode_lines
 
 _CPU_KINDS = ("llvm", "c", "hexagon")
 
@@ -132,8 +133,8 @@ def _read(folder: Path, for_cpu: bool) -> tuple[list[TuningRecord], tuple[str, .
     skipped: Counter[str] = Counter()
     for_other = False
     with (folder / WORKLOAD_FILE).open("rb") as workloads, (folder / RECORD_FILE).open("rb") as records:
-        definitions = read_definitions(workloads)
-        for _, line in numbered_lines(records):
+        definitions = read_definitions(decode_lines(workloads))
+        for _, line in numbered_lines(decode_lines(records)):
             record = read_record(definitions, without_trace(line))
             if isinstance(record, str):
                 skipped[record] += 1

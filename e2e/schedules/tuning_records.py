@@ -1,6 +1,5 @@
 """Read the two files of a MetaSchedule JSON database, as any version of TVM writes them. This needs no TVM."""
 
-import codecs
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ class TuningRecord(NamedTuple):
 
 
 def read_records(
-    workload_lines: Iterable[bytes], record_lines: Iterable[bytes]
+    workload_lines: Iterable[str], record_lines: Iterable[str]
 ) -> Iterator[tuple[int, TuningRecord | str]]:
     """The number of each line that is not blank, from 1, with its record or the reason to skip it."""
     definitions = read_definitions(workload_lines)
@@ -27,13 +26,13 @@ def read_records(
         yield number, read_record(definitions, line)
 
 
-def numbered_lines(lines: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+def numbered_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(lines, 1):
-        if text := line.removeprefix(codecs.BOM_UTF8).strip():
+        if text := line.strip():
             yield number, text
 
 
-def read_definitions(lines: Iterable[bytes]) -> list[str | None]:
+def read_definitions(lines: Iterable[str]) -> list[str | None]:
     """Records name a workload by its position, so a damaged line keeps its place, as None."""
     definitions: list[str | None] = []
     for _, line in numbered_lines(lines):
@@ -45,7 +44,7 @@ def read_definitions(lines: Iterable[bytes]) -> list[str | None]:
     return definitions
 
 
-def read_record(definitions: Sequence[str | None], line: bytes) -> TuningRecord | str:
+def read_record(definitions: Sequence[str | None], line: str) -> TuningRecord | str:
     match _parse(line):
         case None:
             return "cut off, or not JSON"
@@ -67,14 +66,14 @@ def read_record(definitions: Sequence[str | None], line: bytes) -> TuningRecord 
     return TuningRecord(definition, compact, tuple(map(float, costs)), _target(target))
 
 
-def without_trace(line: bytes) -> bytes:
+def without_trace(line: str) -> str:
     """A record's line with its trace emptied, which parses many times faster. One laid out otherwise stays whole."""
-    costs_end = line.rfind(b"],{")  # The target follows the costs.
-    costs = line.rfind(b"]],[", 0, max(costs_end, 0))
-    return line[: line.find(b",")] + b",[[[],[" + line[costs:] if costs > 0 else line
+    costs_end = line.rfind("],{")  # The target follows the costs.
+    costs = line.rfind("]],[", 0, max(costs_end, 0))
+    return line[: line.find(",")] + ",[[[],[" + line[costs:] if costs > 0 else line
 
 
-def _parse(line: bytes) -> Any:
+def _parse(line: str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError):

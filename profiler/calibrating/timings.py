@@ -32,10 +32,9 @@ def read_timings(path: Path) -> list[Timing]:
         data = path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    table = next(filter(None, (parse_table(data, column) for column in _TIME_COLUMNS)), None)
+    table = parse_table(data, str(path), list(_TIME_COLUMNS))
     if not table or not set(_MODEL_COLUMNS) & set(table.columns):
         raise DataError(f"{path} needs a header with the columns model and latency_ms. batch and dtype may follow.")
-    table.refuse_repeated_columns(str(path))
     rows = list(_rows(table, path))
     if not rows:
         raise DataError(f"{path} has no times below its header.")

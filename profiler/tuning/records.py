@@ -8,6 +8,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from cdmpp.e2e.schedules.tuning_records import RECORD_FILE, WORKLOAD_FILE, read_records
 from cdmpp.errors import DataError
+from cdmpp.zoo.text import decode_lines
 
 _DECISIVE = ("kind", "arch", "mcpu", "num-cores")
 
@@ -20,7 +21,8 @@ def open_database(folder: Path, target: str) -> Any:
         for path in paths:
             _end_last_line(path)
         with paths[0].open("rb") as workloads, paths[1].open("rb") as records:
-            targets = [record.target for _, record in read_records(workloads, records) if not isinstance(record, str)]
+            found = read_records(decode_lines(workloads), decode_lines(records))
+            targets = [record.target for _, record in found if not isinstance(record, str)]
     except OSError as error:
         raise DataError(f"Cannot write the database {folder}: {error.strerror}.") from None
     ours = _described(json.loads(target))

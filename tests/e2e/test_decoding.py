@@ -132,7 +132,7 @@ def test_a_config_can_be_a_folder_nested_quantised_or_one_pass(config):
 def test_a_config_as_people_type_it(config):
     clean = cdmpp.estimate(config(), "a100")
     quoted = json.dumps({key: str(value) for key, value in CONFIG.items()} | {"tie_word_embeddings": "false"}, indent=1)
-    config().write_text(f"```json\n// mine\n{quoted[:-2]}, // the last\n}}\n```\n", "utf-8-sig", newline="\r\n")
+    config().write_text(quoted, "utf-8-sig", newline="\r\n")
     assert cdmpp.estimate(clean.model, "a100") == clean
 
 

@@ -31,7 +31,7 @@ def programs():
 @pytest.mark.parametrize("write", [write_database, write_old_database])
 def test_records_replay_to_the_programs_that_were_written(tmp_path, write):
     folder = write(tmp_path, list(programs()), costs=(1e-5, 2e-5))
-    records = read_records(*((folder / name).read_bytes().splitlines() for name in (WORKLOAD_FILE, RECORD_FILE)))
+    records = read_records(*((folder / name).read_text().splitlines() for name in (WORKLOAD_FILE, RECORD_FILE)))
     expected = [gpu_schedule(module_of(program), trial) for program in programs() for trial in range(2)]
     for (_, record), schedule in zip(records, expected, strict=True):
         assert_same_program(replay_trace(record.definition, record.trace).mod, schedule.mod)

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -5,14 +6,15 @@ import sys
 import pytest
 
 from cdmpp.e2e.schedules.tuning_records import TuningRecord, read_record, read_records, without_trace
+from cdmpp.zoo.text import decode_lines
 
-WORKLOADS = [b'["1","AAAA"]\n', b'["2","BB\n', b'["3","CCCC"]\n']
+WORKLOADS = ['["1","AAAA"]\n', '["2","BB\n', '["3","CCCC"]\n']
 TRACE = [[["GetBlock", [], ["root", "main"], ["b0"]]], [[0, [4, 2]]]]
 TARGET = {"kind": "cuda", "keys": ["cuda", "gpu"], "arch": "sm_80", "host": {"kind": "llvm"}}
 
 
 def line(index=0, costs=(1e-5, 2), target=TARGET, trace=TRACE):
-    return json.dumps([index, [trace, costs, target, [["TENSOR", "float32", [4]]]]], separators=(",", ":")).encode()
+    return json.dumps([index, [trace, costs, target, [["TENSOR", "float32", [4]]]]], separators=(",", ":"))
 
 
 def test_a_record_holds_its_workload_as_stored():
@@ -20,9 +22,10 @@ def test_a_record_holds_its_workload_as_stored():
     assert list(read_records(WORKLOADS, [line(2)])) == [(1, TuningRecord("CCCC", trace, (1e-5, 2.0), TARGET))]
 
 
-def test_files_that_went_through_an_editor():
-    workloads = [b'\xef\xbb\xbf["1","AAAA"]\r\n', b"\r\n", b'["2","BBBB"]\r\n']
-    records = read_records(workloads, [b"\xef\xbb\xbf" + line(0) + b"\r\n", b" \r\n", line(1)])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_went_through_an_editor(encoding):
+    texts = '["1","AAAA"]\r\n\r\n["2","BBBB"]\r\n', f"{line(0)}\r\n \r\n{line(1)}"
+    records = read_records(*(decode_lines(io.BufferedReader(io.BytesIO(x.encode(encoding)))) for x in texts))
     assert [(number, record.definition) for number, record in records] == [(1, "AAAA"), (3, "BBBB")]
 
 
@@ -40,10 +43,10 @@ def test_files_that_went_through_an_editor():
         (line(3), "unknown workload"),
         (line(-1), "unknown workload"),
         (line()[:-20], "cut off, or not JSON"),
-        (b"\x80\x81", "cut off, or not JSON"),
-        (b"[" * 100_000, "cut off, or not JSON"),
+        ("\x80\x81", "cut off, or not JSON"),
+        ("[" * 100_000, "cut off, or not JSON"),
         (line(trace=None), "not a tuning record"),
-        (b'{"i": [], "r": []}', "not a tuning record"),
+        ('{"i": [], "r": []}', "not a tuning record"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -61,7 +64,7 @@ def test_other_forms_of_target(given, read):
 def test_skimming_drops_the_trace_and_nothing_else(trace):
     whole = read_record(["AAAA"], line(trace=trace))
     assert read_record(["AAAA"], without_trace(line(trace=trace))) == whole._replace(trace="[[],[]]")
-    spaced = json.dumps(json.loads(line(trace=trace))).encode()
+    spaced = json.dumps(json.loads(line(trace=trace)))
     assert read_record(["AAAA"], without_trace(spaced)) == whole
 
 
