@@ -1,7 +1,6 @@
-"""What a run and a farm's worker send each other through TVM's RPC. It is JSON, so reading it runs no code."""
+"""What a run and a farm's worker send each other. It travels as JSON, so reading it runs no code."""
 
 import base64
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,19 +9,18 @@ from cdmpp.profiler.measuring.checking import Check
 from cdmpp.profiler.measuring.operands import Operand
 from cdmpp.profiler.measuring.timing import Budget, Timing
 
-PROTOCOL = 1
-OPEN, TIME = "cdmpp.farm.open", "cdmpp.farm.time"  # the functions that a worker registers
+PROTOCOL = 2
 
 
-def write_wave(jobs: Sequence[Job], budget: Budget) -> str:
-    return json.dumps([[(base64.b64encode(job.binary).decode(), job.check) for job in jobs], budget])
+def write_wave(jobs: Sequence[Job], budget: Budget) -> list[Any]:
+    return [[(base64.b64encode(job.binary).decode(), job.check) for job in jobs], budget]
 
 
-def read_wave(text: str) -> tuple[list[Job], Budget]:
+def read_wave(message: list[Any]) -> tuple[list[Job], Budget]:
     def operands(entries: list[Any]) -> tuple[Operand, ...]:
         return tuple(Operand._make((tuple(shape), *rest, tuple(values))) for shape, *rest, values in entries)
 
-    entries, budget = json.loads(text)
+    entries, budget = message
     jobs = [
         Job(base64.b64decode(binary), Check(operands(inputs), operands(outputs), *rest))
         for binary, (inputs, outputs, *rest) in entries

@@ -3,22 +3,28 @@
 import asyncio
 import contextlib
 import json
+import resource
 import signal
 import socket
-import struct
+from unittest import mock
 
 import psutil
 import pytest
 from tvm import rpc
 
 from cdmpp.e2e.sizes import Sizes
+from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import farm_client
 from cdmpp.profiler.measuring.cores import holding
+from cdmpp.profiler.measuring.farm_channel import CONNECT_S, GREETING, Channel, within
+from cdmpp.profiler.measuring.farm_client import Farm, Recruiter, dial
+from cdmpp.profiler.measuring.farm_messages import PROTOCOL
+from cdmpp.profiler.measuring.farm_secret import read_secret
+from cdmpp.profiler.measuring.farm_tracker import listed_workers
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Options
 from cdmpp.profiler.measuring.session import Session
-from cdmpp.profiler.measuring.workers import Worker
 from cdmpp.profiler.store import open_store
 from cdmpp.zoo.cpus import usable_cores
 from processes import Command, eventually, on_core, products, trials
@@ -30,8 +36,13 @@ def address_of(part):
     return part.process.stdout.readline().split()[-1]
 
 
-def registered(tracker):
-    return len(farm_client._listed_keys(farm_client.Farm("127.0.0.1", int(tracker.rpartition(":")[2]), "")))
+def split(address):
+    host, port = address.split(":")
+    return host, int(port)
+
+
+def registered(tracker, key="pc"):
+    return len(asyncio.run(listed_workers(split(tracker))).get(key, ()))
 
 
 @pytest.fixture(scope="module")
@@ -94,44 +105,41 @@ def test_a_worker_outlives_a_killed_run_and_a_run_ends_when_its_last_worker_does
     assert 2 <= len(trials(store)) < 100
 
 
-def open_session(tracker):
-    """A bare socket, as far as the end of the handshake."""
-    client = rpc.connect_tracker("127.0.0.1", int(tracker.rpartition(":")[2]))
-    rpc.base.sendjson(client._sock, [rpc.base.TrackerCode.REQUEST, "pc", "", 1])
-    host, port, key = rpc.base.recvjson(client._sock)[1]
-    session, greeting = socket.create_connection((host, port), 60), f"client:{key}".encode()
-    session.sendall(struct.pack("<ii", rpc.base.RPC_MAGIC, len(greeting)) + greeting)
-    assert rpc.base.recvall(session, 8 + len("server:pc")).endswith(b"server:pc")
-    return session
+async def take_turn(address):
+    channel = await dial(address, read_secret())
+    await within(60, channel.receive())
+    return channel
 
 
 def test_a_worker_serves_on_after_sessions_that_end_badly(tracker, tmp_path, cli):
-    """A killed run resets its connection if an answer was still unread. The worker's own folder may go too."""
+    """One run hangs up before its answer comes, and one makes no sense. The worker's own folder may go too."""
+
+    async def end_badly(address):
+        for request in ([PROTOCOL, ORT, 30], []):
+            with contextlib.closing(await take_turn(address)) as channel:
+                channel.send(request)
+        with contextlib.closing(await take_turn(address)) as channel:
+            assert await channel.ask([PROTOCOL + 1], 60) == {"error": "It has another version of cdmpp."}
+
     store, folder = tmp_path / "store.db", tmp_path / "folder"
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         with contextlib.chdir(folder):
             (worker,) = stack.enter_context(farm_workers(tracker, 1))
-        children = psutil.Process(worker.process.pid).children
-        with open_session(tracker) as session:
-            session.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        with open_session(tracker) as session:
-            eventually(children, 10)
-            children()[0].kill()
-            assert session.recv(1) == b"" and registered(tracker) == 1
+        asyncio.run(end_badly(split(address_of(worker))))
         folder.rmdir()
         command = "profile", products(tmp_path / "m.onnx", 1), "--store", store, "--runtime", "onnxruntime"
         run = cli(*command, "--tracker", tracker, "--key", "pc")
         worker.process.kill()
-        warnings = worker.finish()[2].splitlines()
+        (warning,) = worker.finish()[2].splitlines()
     assert run.exit_code == 0 and [trial.status for trial in trials(store).values()] == ["ok"], run.stderr
-    assert len(warnings) == 2 and "reset by peer" in warnings[0] and "code -9" in warnings[1]
+    assert "A run broke off" in warning
 
 
 def test_a_worker_gives_way_to_a_run_on_its_cores(tracker, tmp_path, monkeypatch):
-    store, answers, call = tmp_path / "store.db", [], Worker.call
+    store, answers, call = tmp_path / "store.db", [], Channel.ask
     (model,) = read_models([str(products(tmp_path / "m.onnx", 1))], Sizes(), None, ORT)
-    farm = farm_client.Farm("127.0.0.1", int(tracker.rpartition(":")[2]), "pc")
+    farm = Farm(*split(tracker), "pc")
 
     async def watched(*arguments, **options):
         answers.append(answer := await call(*arguments, **options))
@@ -144,7 +152,7 @@ def test_a_worker_gives_way_to_a_run_on_its_cores(tracker, tmp_path, monkeypatch
                 assert not (await asyncio.wait([run], timeout=0.1))[0]
         return await run
 
-    monkeypatch.setattr(Worker, "call", watched)
+    monkeypatch.setattr(Channel, "ask", watched)
     with farm_workers(tracker, 1), open_store(store, create=True) as opened:
         asyncio.run(main(Session(ORT, Options(1, None, 30), opened, lambda *_: None, pytest.fail, farm=farm)))
     assert [trial.status for trial in trials(store).values()] == ["ok"]
@@ -171,3 +179,173 @@ def test_a_tracker_that_is_not_there_or_a_port_that_is_taken(tmp_path, refusal):
     assert "go together" in refusal(*command, "--key", "pc")
     assert "HOST:PORT" in refusal(*command, "--tracker", "localhost:99999", "--key", "pc")
     assert "only letters" in refusal("farm", "worker", "--key", "a b")
+
+
+@pytest.fixture(scope="module")
+def guarded(tracker):
+    """The address of a worker with the key `own`. Whatever strangers do, it says nothing, and Ctrl-C ends it."""
+    with Command("farm", "worker", "--tracker", tracker, "--key", "own", "--port", 0) as worker:
+        address = split(address_of(worker))
+        eventually(lambda: registered(tracker, "own"))
+        yield address
+        with socket.create_connection(address):
+            worker.process.send_signal(signal.SIGINT)
+            assert worker.finish() == (0, "", "")
+
+
+@contextlib.contextmanager
+def listed_by_a_stranger(tracker, key, address):
+    with contextlib.closing(rpc.connect_tracker(*split(tracker))) as client:
+        rpc.base.sendjson(client._sock, [rpc.base.TrackerCode.UPDATE_INFO, {"key": key, "addr": address}])
+        assert rpc.base.recvjson(client._sock) == rpc.base.TrackerCode.SUCCESS
+        yield
+
+
+def recruiter_for(tracker, key, warn=pytest.fail):
+    return contextlib.closing(Recruiter(Farm(*split(tracker), key), ORT, 30, warn))
+
+
+def test_a_plain_client_and_a_wrong_secret_are_turned_away_and_the_owner_is_served(
+    tracker, guarded, tmp_path, cli, refusal, monkeypatch
+):
+    store, client = tmp_path / "store.db", rpc.connect_tracker(*split(tracker))
+    command = "profile", products(tmp_path / "m.onnx", 1), "--store", store, "--runtime", "onnxruntime"
+    command += "--tracker", tracker, "--key", "own"
+    with pytest.raises(RuntimeError, match="Cannot request own"):
+        client.request("own", max_retry=2)
+    with pytest.raises(RuntimeError):
+        rpc.connect(*guarded, key="own")
+    with monkeypatch.context() as patch:
+        patch.setenv("CDMPP_HOME", str(tmp_path / "stranger"))
+        message, wrong = refusal(*command), read_secret()
+    assert "does not share this run's secret" in message and not (store.exists() and trials(store))
+    run = cli(*command)
+    assert run.exit_code == 0 and [trial.status for trial in trials(store).values()] == ["ok"], run.stderr
+    seen = f"{message} {run.output} {client.summary()}"
+    assert read_secret().decode() not in seen and wrong.decode() not in seen
+
+
+def test_silent_slow_and_garbled_clients_do_not_hold_a_worker_up(guarded):
+    openings = [b"", b"cdm", GREETING, GREETING + b"\xff" * 80, b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 4096]
+
+    async def owner():
+        (await take_turn(guarded)).close()
+
+    with contextlib.ExitStack() as stack:
+        clients = []
+        for opening in openings * 60:
+            clients.append(stack.enter_context(socket.create_connection(guarded, CONNECT_S / 2)))
+            clients[-1].sendall(opening)
+        asyncio.run(within(CONNECT_S / 2, owner()))
+        assert clients[0].recv(1) == b""  # It gave way to later ones, before its time was up.
+
+
+def test_strangers_at_the_tracker_keep_no_worker_from_its_owner(tracker, guarded):
+    async def owner():
+        with recruiter_for(tracker, "own", warnings.append) as recruiter:
+            return await within(60, recruiter.next_bench())
+
+    warnings = []
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        socket.create_connection(split(tracker)) as garbled,
+        contextlib.closing(rpc.connect_tracker(*split(tracker))) as greedy,
+        listed_by_a_stranger(tracker, "server:own", silent.getsockname()),
+        listed_by_a_stranger(tracker, "server:own", ["127.0.0.1", "no port"]),
+        listed_by_a_stranger(tracker, "server:own", ["localhost", guarded[1]]),
+        listed_by_a_stranger(tracker, 5, silent.getsockname()),
+    ):
+        garbled.sendall(b"?")
+        for _ in range(500):
+            rpc.base.sendjson(greedy._sock, [rpc.base.TrackerCode.REQUEST, "own", "", 1000])
+        assert asyncio.run(owner()).address == guarded
+    assert len(warnings) == 1 and f"left out. The one at localhost:{guarded[1]} is refused" in warnings[0]
+
+
+def test_a_tracker_recovers_from_more_clients_than_it_has_files_for():
+    with Command(
+        "farm", "tracker", "--port", 0, before=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+    ) as part:
+        address = address_of(part)
+        with contextlib.ExitStack() as stack:
+            for _ in range(40):
+                stack.enter_context(socket.create_connection(split(address)))
+            eventually(lambda: psutil.Process(part.process.pid).num_fds() == 32)
+        assert registered(address) == 0
+
+
+def test_runs_take_their_turns_in_order(guarded):
+    async def main():
+        first = await take_turn(guarded)
+        second, third = await dial(guarded, read_secret()), await dial(guarded, read_secret())
+        for holder, waiting in ((first, second), (second, third)):
+            turn = asyncio.create_task(waiting.receive())
+            assert not (await asyncio.wait([turn], timeout=0.1))[0]
+            holder.close()
+            await within(60, turn)
+        third.close()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("echo", "does not share this run's secret"),
+        ("relay", "passes the connection on"),
+        ("mute", "cannot be reached"),
+    ],
+)
+def test_a_run_refuses_a_strangers_worker_and_tells_it_nothing(tracker, guarded, monkeypatch, kind, cause):
+    heard = bytearray()
+
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(4096):
+                heard.extend(data)
+                writer.write(data)
+
+    async def impostor(reader, writer):
+        if kind == "relay":
+            from_worker, to_worker = await asyncio.open_connection(*guarded)
+            await asyncio.gather(copy(reader, to_worker), copy(from_worker, writer))
+        elif kind == "echo":
+            await copy(reader, writer)
+        else:  # as TVM's plain server does
+            heard.extend(await reader.read(4096))
+            writer.close()
+
+    async def main():
+        async with await asyncio.start_server(impostor, "127.0.0.1", 0) as server:
+            with (
+                listed_by_a_stranger(tracker, "server:fake", server.sockets[0].getsockname()),
+                recruiter_for(tracker, "fake") as recruiter,
+                pytest.raises(DeviceError, match=cause),
+            ):
+                await within(60, recruiter.next_bench())
+
+    monkeypatch.setattr(farm_client, "_PATIENCE_S", 1)
+    asyncio.run(main())
+    secret = read_secret()
+    assert heard and not any(part in heard for part in (secret, bytes.fromhex(secret.decode()), b"onnxruntime"))
+
+
+@pytest.mark.parametrize("fault", ["altered", "repeated", "from another connection"])
+def test_a_worker_hangs_up_on_a_message_that_was_tampered_with(guarded, fault):
+    def framed(channel, message):
+        with mock.patch.object(channel._writer, "write") as write:
+            channel.send(message)
+        return write.call_args.args[0]
+
+    async def main():
+        with contextlib.closing(await take_turn(guarded)) as other:
+            foreign = framed(other, [0])
+        with contextlib.closing(await take_turn(guarded)) as channel:
+            if fault == "repeated":
+                channel._sent = 0
+            sound = framed(channel, [0])  # In its place, this gets an answer about versions.
+            channel._writer.write({"altered": sound.replace(b"[0]", b"[1]"), "repeated": sound}.get(fault, foreign))
+            with pytest.raises(ConnectionError):
+                await within(60, channel.receive())
+
+    asyncio.run(main())
