@@ -1,9 +1,10 @@
 """`cdmpp check`."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -26,6 +27,10 @@ from cdmpp.render import markdown, show
 from cdmpp.zoo.files import write_text
 from cdmpp.zoo.text import plain
 
+if TYPE_CHECKING:
+    from cdmpp.gate.baseline import Baseline
+    from cdmpp.gate.verdicts import Verdict
+
 _EXIT_CODES = {"failed": 1, "stale": 4}
 _OUTPUTS = ("--markdown", "--junit", "--benchmark-json", "--format")
 _TYPED = "cdmpp.check.arguments"
@@ -46,9 +51,10 @@ class _Check(click.Command):
 @devices_option("The devices to check on.  [default: the config's]")
 @click.option("--baseline", type=output_path, metavar="FILE", help="Compare with this file.  [default: the config's]")
 @click.option("--update", is_flag=True, help="Write these cases into the baseline.")
+@click.option("--accept-changes", is_flag=True, help="With --update: in a stale baseline, take changed models too.")
 @click.option("--prune", is_flag=True, help="With --update: drop its other cases.")
 @click.option(
-    "--against", metavar="OLD", shell_complete=complete_model, help="Compare with a model, or a folder of them."
+    "--against", metavar="OLD", shell_complete=complete_model, help="Compare with a model, a folder, or git:REV."
 )
 @number_option("--tolerance", tolerance_of, "N%", "How much slower is allowed.  [default: 5%]")
 @number_option("--budget-ms", budget_of, "MS", "The highest latency that is allowed.")
@@ -75,6 +81,7 @@ def check(
     baseline: Path | None,
     against: str | None,
     update: bool,
+    accept_changes: bool,
     prune: bool,
     **options: Any,
 ) -> None:
@@ -85,14 +92,14 @@ def check(
     """
     from cdmpp.gate.baseline import Baseline
     from cdmpp.gate.config import find_config
-    from cdmpp.gate.outputs import benchmark_json, check_report, junit, status_of
+    from cdmpp.gate.judge import accepting, judge
+    from cdmpp.gate.outputs import benchmark_json, check_report, junit, status_of, warning_notes
     from cdmpp.gate.plan import plan
-    from cdmpp.gate.verdicts import judge
 
     if against is not None and (baseline or update):
         raise Error("--against compares with a model, and so goes with neither --baseline nor --update.")
-    if prune and not update:
-        raise Error("--prune needs --update.")
+    if (prune or accept_changes) and not update:
+        raise Error(f"{'--prune' if prune else '--accept-changes'} needs --update.")
     files = {f"--{name}": options.pop(f"{name.split('-')[0]}_file") for name in ("markdown", "junit", "benchmark-json")}
     format_name, config = options.pop("format_name"), find_config(options.pop("config"))
     flags = {name: value for name, value in options.items() if value or type(value) in (int, float)}
@@ -109,39 +116,52 @@ def check(
     with without_torch():
         verdicts = judge(gates, stored, against, update=update)
 
-    status, notes = status_of(verdicts), []
-    if stored:
-        seen = [verdict.new if update else verdict.old for verdict in verdicts]
-        others = [entry for entry in stored.entries if entry not in seen]
-        if update:
-            stored.write([*others * (not prune), *(verdict.new for verdict in verdicts)])
-            notes.append(
-                f"Wrote {stored.path}."
-                + f" Other cases {'dropped' if prune else 'kept'}: {len(others)}." * bool(others)
-            )
-        elif others and not models and "devices" not in flags:
+    notes = []
+    if stored and update:
+        verdicts = accepting(verdicts, changes_too=accept_changes)
+        notes = _update(stored, verdicts, prune=prune)
+    elif stored:
+        others = [entry for entry in stored.entries if all(entry != verdict.old for verdict in verdicts)]
+        if others and not models and "devices" not in flags:
             names = some_of([f"({entry.name})" for entry in others], 2)
             warn(f"The baseline has cases that the config lacks: {names}. --update --prune drops them.")
-        if not update and any(x.change and x.tolerance and x.change < -x.tolerance for x in verdicts):
+        if any(x.change and x.tolerance and x.change < -x.tolerance for x in verdicts):
             notes.append(
                 "A case has become faster than its baseline by more than the tolerance. --update keeps that gain."
             )
     advice = (
         f"The baseline {baseline} is stale: it has another estimator_id, so cdmpp, its predictor or the device's spec"
-        " has changed, and its times do not compare. Refresh it from the models as they were, with:"
+        " has changed, and its times do not compare. Refresh the cases whose models have not changed, with:"
         f" {shlex.join(['cdmpp', 'check', '--update', *ctx.meta[_TYPED]])}"
     )
-    report = check_report(verdicts, notes)
-    advised = (
-        replace(report, notes=[*notes, advice]) if status == "stale" else report
-    )  # Markdown is read without stderr.
+    status, report = status_of(verdicts), check_report(verdicts, notes)
+    # Markdown is read without stderr.
+    advised = replace(report, notes=[*notes, *warning_notes(verdicts), *([advice] if status == "stale" else [])])
     for path, text in zip(
         files.values(), (markdown(advised), junit(verdicts, advice), benchmark_json(verdicts)), strict=True
     ):
         if path:
             write_text(path, text)
     show(advised if format_name == "markdown" else report, format_name)
-    warn_once((verdict.gate.model, notice) for verdict in verdicts for notice in verdict.estimate.warnings)
+    warn_once((verdict.gate.model, notice) for verdict in verdicts for notice in verdict.warnings)
     if status == "stale":
         click.echo(f"Error: {plain(advice)}", err=True)
     ctx.exit(_EXIT_CODES.get(status, 0))
+
+
+def _update(baseline: "Baseline", verdicts: Sequence["Verdict"], *, prune: bool) -> list[str]:
+    """Write the baseline, and say what became of its cases."""
+    written, left = [x.new for x in verdicts if x.written], [x for x in verdicts if not x.written]
+    others = baseline.update(written, [verdict.old for verdict in left if verdict.old], prune=prune)
+    notes = [f"Wrote {baseline.path}."] if written else []
+    if others:
+        notes.append(f"Other cases {'dropped' if prune else 'kept'}: {others}.")
+    notes = [" ".join(notes)] if notes else []
+    if left:
+        notes.append(f"Left as they were in the baseline: {some_of([f'({x.name})' for x in left], 3)}.")
+    if any(not verdict.accepted for verdict in left):
+        notes.append(
+            "A refresh takes no changed model. Check the change with --against git:REV in place of the baseline, and"
+            " then take it with --update --accept-changes."
+        )
+    return notes

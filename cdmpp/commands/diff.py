@@ -1,5 +1,6 @@
 """`cdmpp diff`."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,6 +64,7 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
     Kernels are matched by what they compute, so renamed nodes are no change.
     """
     from cdmpp.changes import changes
+    from cdmpp.comparison import Side, Timed, at_same_sizes, doubts
     from cdmpp.e2e.strays import refuse_strays
     from cdmpp.subject import Subject, target_of
 
@@ -71,18 +73,25 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
     with without_torch():
         target = target_of(*map(options.pop, ("device", "runtime", "predictor")))
         (case,), subjects = every_case(**options), [Subject(old), Subject(new)]
-        before, after = (subject.run_among_others(target, case, strict=strict).study() for subject in subjects)
+        sides = [Side(subject, target, case, strict=strict) for subject in subjects]
+        at_same_sizes(*sides)
+        before, after = (side.study() for side in sides)
     refuse_strays(subject.strays for subject in subjects)
     found = changes(before.costs, after.costs)
+    times = [Timed(side.basis, study.estimate.latency_ms) for side, study in zip(sides, (before, after), strict=True)]
+    is_slower = after.estimate.latency_ms > before.estimate.latency_ms
+    unsure = [] if is_slower else doubts(times[0], times[1], tolerance=0)
+    summary = functools.partial(_report, before.estimate, after.estimate, found, unsure)
     if report:
         from cdmpp.reports.pages import diff_page
 
-        write_text(report, diff_page(before, after, _report(before.estimate, after.estimate, found, len(found))))
-    show(_report(before.estimate, after.estimate, found, top), format_name)
+        write_text(report, diff_page(before, after, summary(len(found))))
+    show(summary(top), format_name)
     warn_once((study.estimate.model, notice) for study in (before, after) for notice in study.estimate.warnings)
 
 
-def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -> Report:
+def _report(old: Estimate, new: Estimate, found: Sequence["Change"], doubts: Sequence[str], top: int) -> Report:
+    """`doubts` say why the new model is not shown to be as quick as it looks."""
     from cdmpp.change_table import change_section, signed
 
     counts = Counter(change.status for change in found)
@@ -90,7 +99,8 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -
     delta_ms, change = round(new.latency_ms - old.latency_ms, 6), new.latency_ms / old.latency_ms - 1
     between_us = round(delta_ms * 1e3 - sum(x.delta_us for x in found), 2) + 0.0
     head = {"device": new.device, "runtime": new.runtime, "estimator_id": new.estimator_id}
-    totals = {"delta_ms": delta_ms, "change": round(change, 6), "between_kernels_us": between_us}
+    totals = {"delta_ms": delta_ms, "change": None if doubts else round(change, 6), "between_kernels_us": between_us}
+    verdict = "not comparable" if doubts else format_change(change)
     sides = {name: {key: getattr(side, key) for key in _SIDE_FIELDS} for name, side in (("old", old), ("new", new))}
     tally = {name: counts[name] for name in ("added", "removed", "changed", "unchanged")}
     whole = {"old_model": old.model, "new_model": new.model, **head, "old_ms": old.latency_ms, "new_ms": new.latency_ms}
@@ -104,7 +114,8 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -
     memory = f"{both(format_bytes, 'peak_memory_bytes')} of {format_bytes(new.usable_memory_bytes)} usable"
     transfer = f"{both(format_number, 'transfer_ms')} ms more to copy inputs and outputs"
     facts = [
-        ("Latency", f"{format_number(old.latency_ms)} to {format_number(new.latency_ms)} ms ({format_change(change)})"),
+        ("Latency", f"{format_number(old.latency_ms)} to {format_number(new.latency_ms)} ms ({verdict})"),
+        *(("Doubt", doubt) for doubt in doubts),
         *([("Transfer", transfer)] if transfer_matters(old) or transfer_matters(new) else []),
         ("Kernels", ", ".join(f"{count} {name}" for name, count in tally.items() if count)),
         *[("Between kernels", f"{signed(between_us)} us, in launch gaps and overlap")] * bool(found and between_us),
@@ -122,10 +133,13 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], top: int) -
                 **sides,
                 **totals,
                 **tally,
+                "doubts": doubts,
                 "kernels": [x.to_dict() for x in found],
             }
         ),
-        records=[whole | _record(change) | sizes for change in [*found, *[None] * (not found)]],
+        records=[
+            whole | _record(change) | sizes | {"doubts": " ".join(doubts)} for change in [*found, *[None] * (not found)]
+        ],
         title=f"{old.model} to {new.model} on {new.device_title} ({new.device})",
         facts=facts,
         sections=[change_section(caption, found[:top])],

@@ -3,11 +3,12 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from cdmpp.basis import Basis
 from cdmpp.case import Case
 from cdmpp.costs import Cost
 from cdmpp.errors import DataError
@@ -21,6 +22,7 @@ from cdmpp.zoo.text import decode, file_name
 
 FORMAT_VERSION = 1
 _KERNEL_FIELDS = ("layer", "shape", "dtype", "latency_us", "ops")
+_LOCK_WAIT_S = 60
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Entry:
     latency_ms: float = field(compare=False)
     fits: bool = field(compare=False)
     costs: tuple[Cost, ...] = field(compare=False)
+    basis: Basis | None = field(compare=False)  # Older baselines have none.
 
     @property
     def name(self) -> str:
@@ -41,9 +44,9 @@ class Entry:
         )
 
 
-def entry_of(model: str, case: Case, study: Study) -> Entry:
+def entry_of(model: str, case: Case, study: Study, basis: Basis) -> Entry:
     result, case = study.estimate, Case(**case.settings())
-    figures = result.estimator_id, result.latency_ms, result.fits, study.costs
+    figures = result.estimator_id, result.latency_ms, result.fits, study.costs, basis
     return Entry(model, slug_of(result.device), result.runtime, case, *figures)
 
 
@@ -88,7 +91,25 @@ class Baseline:
                     return entry
         return None
 
-    def write(self, entries: Iterable[Entry]) -> None:
+    def update(self, entries: Sequence[Entry], checked: Sequence[Entry], *, prune: bool) -> int:
+        """Write these entries, and count the cases that are not among the `checked`.
+
+        Other runs may have written theirs meanwhile, so the file is read again under a lock.
+        """
+        from filelock import SoftFileLock, Timeout
+
+        lock = Path(f"{os.path.realpath(self.path)}.lock")
+        try:
+            with SoftFileLock(lock, timeout=_LOCK_WAIT_S):  # This kind leaves no file behind in the repository.
+                rest = [entry for entry in Baseline(self.path, may_be_new=True).entries if entry not in entries]
+                self._write([*entries, *(entry for entry in rest if entry in checked or not prune)])
+        except Timeout:
+            raise DataError(f"Another run is writing {self.path}. If none is, delete {lock}.") from None
+        except OSError as error:
+            raise DataError(f"Cannot write {self.path}: {error.strerror}.") from None
+        return sum(entry not in checked for entry in rest)
+
+    def _write(self, entries: Iterable[Entry]) -> None:
         ordered = sorted(entries, key=lambda x: (x.model, x.device, x.runtime, natural(" ".join(x.case.words()))))
         cases = ",\n".join(map(_text, ordered))
         write_text(self.path, f'{{\n  "format_version": {FORMAT_VERSION},\n  "cases": [\n{cases}\n  ]\n}}\n')
@@ -100,6 +121,8 @@ def _text(entry: Entry) -> str:
         "settings": entry.case.settings()
     }
     fields |= {name: getattr(entry, name) for name in ("estimator_id", "latency_ms", "fits")}
+    if entry.basis:
+        fields |= {name: value for name, value in vars(entry.basis).items() if value and name != "open_axes"}
     kernels = (
         {name: getattr(cost, name) for name in _KERNEL_FIELDS} | ({"runs": cost.runs} if cost.runs > 1 else {})
         for cost in entry.costs
@@ -130,6 +153,12 @@ class _Fields:
         if not 0 < number < math.inf:
             raise DocumentError(f"{key} must be above zero.", (*self.place, key))
         return number
+
+    def table(self, key: str, is_valid: Callable[[Any], bool]) -> dict[str, Any]:
+        """Its keys are names from the model, and keep their case."""
+        for name in (name for name, value in self.get(key, dict, {}).items() if not is_valid(value)):
+            raise DocumentError(f"{key} has no valid value for {name}.", (*self.place, key))
+        return dict(self.get(key, dict, {}))
 
     def each(self, key: str) -> Iterable["_Fields"]:
         return (_Fields(item, (*self.place, key, i)) for i, item in enumerate(self.get(key, list)))
@@ -171,7 +200,30 @@ def _entry(fields: _Fields) -> Entry:
         fields.number("latency_ms"),
         fields.get("fits", bool, True),
         tuple(map(_cost, fields.each("kernels"))),
+        _basis(fields) if "structure" in fields.values else None,
     )
+
+
+def _basis(fields: _Fields) -> Basis:
+    return Basis(
+        fields.get("structure", str).strip().lower(),
+        int(fields.number("macs")) if "macs" in fields.values else 0,
+        int(fields.number("batch")),
+        fields.table("inputs", _is_shape),
+        fields.get("decodes", bool, False),
+        fields.table("defaulted", _is_number),
+        fields.table("guessed", _is_number),
+        [str(branch).lower() for branch in fields.get("branches", list, [])],
+        fields.table("fallbacks", _is_number),
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(size, int) for size in value)
 
 
 def _cost(fields: _Fields) -> Cost:

@@ -54,10 +54,19 @@ def check_report(verdicts: Sequence[Verdict], notes: Sequence[str]) -> Report:
         title="Latency check: " + ", ".join(f"{counts[name]} {name}" for name in STATUSES if counts[name]),
         sections=[
             Section("", _COLUMNS, [_row(verdict) for verdict in worst_first]),
-            *(_explained(verdict) for verdict in worst_first if verdict.status == "failed"),
+            *(_explained(verdict) for verdict in worst_first if verdict.reasons),
         ],
         notes=notes,
     )
+
+
+def warning_notes(verdicts: Sequence[Verdict]) -> list[str]:
+    """For Markdown, which is read without stderr. Of those with one code, a model's first stands for the rest."""
+    notes: dict[tuple[str, str], str] = {}
+    for verdict in verdicts:
+        for notice in verdict.warnings:
+            notes.setdefault((verdict.gate.model, notice.code), f"Warning: {verdict.gate.model}: {notice.message}")
+    return list(notes.values())
 
 
 def _row(verdict: Verdict) -> list[str]:
@@ -103,11 +112,15 @@ def junit(verdicts: Sequence[Verdict], advice: str) -> str:
     for verdict in verdicts:
         case = ElementTree.SubElement(suite, "testcase", classname="cdmpp.check", name=plain(verdict.name), time="0")
         if verdict.status == "stale":
-            ElementTree.SubElement(case, "error", type="stale", message=plain(advice))
+            ElementTree.SubElement(case, "error", type="stale", message=plain(" ".join([*verdict.reasons, advice])))
         elif verdict.status == "failed":
-            failure = ElementTree.SubElement(case, "failure", type="latency", message=" ".join(verdict.reasons))
+            message = plain(" ".join(verdict.reasons))
+            failure = ElementTree.SubElement(case, "failure", type="latency", message=message)
             failure.text = "\n".join(map(plain, describe(_explained(verdict))))
         ElementTree.SubElement(case, "system-out").text = f"{verdict.new.latency_ms} ms, estimated"
+        if verdict.warnings:
+            warnings = (plain(f"Warning: {notice.message}") for notice in verdict.warnings)
+            ElementTree.SubElement(case, "system-err").text = "\n".join(warnings)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 

@@ -1,0 +1,73 @@
+"""Find the old version of each model, for `--against`."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from cdmpp.errors import ModelError
+from cdmpp.gate.git import model_at
+from cdmpp.gate.plan import Gate, place_of
+from cdmpp.subject import Subject
+
+_GIT = "git:"
+
+
+class OldModels:
+    def __init__(self, against: str, gates: Sequence[Gate]) -> None:
+        self._against, self._gates = against, gates
+        self._is_revision = against.lower().startswith(_GIT)
+        self._is_folder = Path(against).expanduser().is_dir()
+
+    def open(self, new: Subject) -> Subject | None:
+        """None for a model that the revision lacks, if budgets hold it instead."""
+        model = new.label
+        if not self._is_revision and not self._is_folder:
+            return Subject(self._against)
+        if _is_built_in(model):
+            return new
+        if not self._is_revision:
+            return Subject(self._in_folder(new))
+        with tempfile.TemporaryDirectory(prefix="cdmpp-") as folder:
+            label = f"{model} at {self._against}"
+            if path := model_at(self._against[len(_GIT) :], model, Path(folder)):
+                try:
+                    return Subject(path, label=label)
+                except ModelError as error:
+                    raise ModelError(str(error).replace(str(path), label)) from None
+        if all(gate.budget_ms for gate in self._gates if gate.model == model):
+            return None
+        raise ModelError(f"--against: {self._against} has no old version of {model}. Give a new model a budget.")
+
+    def refuse_self_comparison(self) -> None:
+        """Such a check could never fail. The zoo's networks may stand beside real models, or under a budget."""
+        if not self._is_revision and not self._is_folder:
+            for gate in (gate for gate in self._gates if _is_same(gate.model, self._against)):
+                raise ModelError(f"--against {self._against} is {gate.model} itself. Give its old version, or git:REV.")
+        elif all(_is_built_in(gate.model) and not gate.budget_ms for gate in self._gates):
+            raise ModelError(f"--against: {self._against} has no old version of the zoo's {self._gates[0].model}.")
+
+    def _in_folder(self, new: Subject) -> str:
+        """It holds the old models at the paths that the new ones have from here, or else by names that are unique."""
+        folder, own = Path(self._against).expanduser(), Path(place_of(new.label))
+        paths = [] if (relative := Path(os.path.relpath(own))).parts[:1] == ("..",) else [folder / relative]
+        if {place_of(gate.model) for gate in self._gates if Path(gate.model).name == own.name} == {str(own)}:
+            paths.append(folder / own.name)
+        if new.network.decodes and (folder / "config.json").is_file():  # The folder is itself a language model.
+            paths.append(folder)
+        for path in paths:
+            if path.exists() and not _is_same(str(path), new.label):
+                return os.path.normpath(path)
+        raise ModelError(f"--against: the folder {self._against} has no old version of {new.label}.")
+
+
+def _is_built_in(model: str) -> bool:
+    return model.lower().startswith("zoo:")
+
+
+def _is_same(first: str, second: str) -> bool:
+    if _is_built_in(first) or _is_built_in(second):
+        return place_of(first).replace("_", "") == place_of(second).replace("_", "")
+    paths = (Path(model).expanduser() for model in (first, second))
+    one, other = ((path / "config.json" if path.is_dir() else path).resolve() for path in paths)
+    return one == other
