@@ -15,11 +15,16 @@ inputs:
   update:
     description: true to write the estimates to the baseline. The action commits nothing.
     default: "false"
+  accept-changes:
+    description: With update, true to take changed models into a stale baseline too.
+    default: "false"
   prune:
     description: With update, true to drop the baseline's other cases.
     default: "false"
   against:
-    description: Instead of a baseline, the old model, or a folder with the old models at the same relative paths.
+    description: >-
+      Instead of a baseline, git:REV, the old model, or a folder with the old models at the same relative paths.
+      A pull request that has nothing else to compare with is compared with its base.
   tolerance:
     description: How much slower a case may get, such as 5%.
   budget-ms:
@@ -89,10 +94,12 @@ runs:
       working-directory: ${{ inputs.working-directory }}
       env:
         CDMPP: ${{ steps.install.outputs.cdmpp }}
+        BASE_SHA: ${{ github.event.pull_request.base.sha }}
         INPUT_MODELS: ${{ inputs.models }}
         INPUT_DEVICES: ${{ inputs.devices }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_UPDATE: ${{ inputs.update }}
+        INPUT_ACCEPT_CHANGES: ${{ inputs.accept-changes }}
         INPUT_PRUNE: ${{ inputs.prune }}
         INPUT_AGAINST: ${{ inputs.against }}
         INPUT_TOLERANCE: ${{ inputs.tolerance }}

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 import pytest
 import yaml
+from repositories import commit, git
 
 from cdmpp.cli import main
 from helpers import ROOT
@@ -91,7 +92,7 @@ def test_every_input_reaches_its_option_as_the_text_that_it_is(job):
     recorder.write_text('#!/bin/sh\nprintf "%s\\n" "$@" >arguments\n')
     recorder.chmod(0o755)
     job.context["steps.install.outputs.cdmpp"] = str(recorder)
-    flags, lists = {"update", "prune", "strict"}, {"devices", "dims", "shapes"}
+    flags, lists = {"update", "accept-changes", "prune", "strict"}, {"devices", "dims", "shapes"}
     texts = ACTION["inputs"].keys() - flags - lists - {"models", "working-directory", "python-version"}
     inputs = {name: f"{ODD}{name}" for name in texts} | dict.fromkeys(flags, "true")
     inputs |= {name: f"{ODD}{name}\r\n\n  second \n" for name in [*lists, "models"]}
@@ -133,6 +134,20 @@ def test_without_inputs_the_cases_come_from_the_project_and_a_stale_baseline_end
     baseline["cases"][0]["estimator_id"] = "older"
     (job.workspace / "b.json").write_text(json.dumps(baseline))
     assert job.check().code == 4 and "is stale" in job.summary.read_text()
+
+
+def test_a_pull_request_is_compared_with_its_base_unless_the_project_has_a_baseline(job, tmp_path):
+    (origin := tmp_path / "origin").mkdir()
+    products(origin / "m.onnx", 1)
+    job.context["github.event.pull_request.base.sha"] = commit(origin)
+    git("branch", "base", folder=origin), products(origin / "m.onnx", 4), commit(origin)
+    git("clone", "--depth=1", origin.as_uri(), job.workspace)
+    result = job.check(models="m.onnx", devices="t4")
+    assert result.code == 1 and "slower" in job.summary.read_text() and "nothing to compare" not in result.stderr
+    assert git("status", "--porcelain", folder=job.workspace) == ""
+    assert job.check(models="m.onnx", devices="t4", against="git:origin/base").code == 1
+    (job.workspace / "cdmpp.toml").write_text('baseline = "b.json"\n[[cases]]\nmodel = "m.onnx"\ndevice = "t4"\n')
+    assert (job.check(update="true").code, job.check().code) == (0, 0)
 
 
 @pytest.mark.parametrize(
