@@ -87,8 +87,8 @@ def doubts(old: Timed, new: Timed, tolerance: float) -> list[str]:
     gone = {name: us for name, us in gone.items() if us > 0}
     if gone and new.latency_ms > (old.latency_ms - sum(gone.values()) / 1e3) * (1 + tolerance + ROUNDING):
         found.append(f"The old model's time rests on the fallback price of {_operators(gone)}.")
-    if before.branches and after.branches and before.branches != after.branches and new.latency_ms < old.latency_ms:
-        found.append("The data picks a branch, and another one is priced than in the old model.")
+    if after.branches and list(before.branches) != list(after.branches) and new.latency_ms < old.latency_ms:
+        found.append("The data picks a branch, and the one that is priced is not the old model's.")
     if after.defaulted and before.macs and (growth := after.macs / before.macs - 1) > tolerance:
         found.append(
             f"It has {format_change(growth)[1:]} more multiply-accumulates, which the size that cdmpp chose for"

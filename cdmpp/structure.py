@@ -83,13 +83,8 @@ class Structure:
             return self._body(attribute.g, tensors, depth + 1)
         if attribute.HasField("t"):
             return digest(_constant(attribute.t).digest, _values(attribute.t))
-        return digest(
-            attribute.i,
-            attribute.f,
-            attribute.s,
-            *map(list, (attribute.ints, attribute.floats)),
-            list(attribute.strings),
-        )
+        lists = list(attribute.ints), list(attribute.floats), list(attribute.strings)
+        return digest(attribute.i, attribute.f, attribute.s, *lists)
 
     def _type(self, kind: onnx.TypeProto) -> str:
         """An open size goes by its number among the open ones, not by its name."""

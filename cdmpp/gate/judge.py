@@ -77,9 +77,8 @@ def _beside_entry(gate: Gate, side: Side, baseline: Baseline, *, update: bool) -
         (side.fill_open_sizes if update else side.take_sizes)(old.basis)
         study = study if side.basis is basis else side.study()
     new = entry(study, side.basis)
-    return Verdict(
-        gate, study.estimate, new, old, difference=old and difference(old, new, from_config=side.from_config)
-    )
+    changed = difference(old, new, from_config=side.from_config) if old else None
+    return Verdict(gate, study.estimate, new, old, difference=changed)
 
 
 def _tighter(*gates: Gate) -> Gate:

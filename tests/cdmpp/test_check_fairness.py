@@ -12,7 +12,8 @@ import pytest
 from gated import Net
 
 import cdmpp
-from helpers import SHARED, needs_shared
+from helpers import SHARED, model, needs_shared
+from networks import save
 
 GATES = SHARED / "models/gates"
 ROWS = re.findall(r"^\| `(.+?)` \|.*\| (\d)", (GATES / "README.md").read_text(), re.MULTILINE) if GATES.is_dir() else []
@@ -107,6 +108,16 @@ def test_a_real_gain_is_reported(gate, net):
 def test_a_size_that_is_given_is_no_guess(project, cli):
     files = Net(trips=9, loop="while").save("m.onnxtxt"), "--against", Net(trips=9, loop="early").save("old.onnxtxt")
     assert [cli("check", *files, "--device", "t4", *x).exit_code for x in ([], ["--dim", "Loop:y=9"])] == [1, 0]
+
+
+def test_work_does_not_hide_in_a_branch_that_is_not_priced(project, cli):
+    head = "g (float[512,512] x, bool c) => (float[512,512] y)"
+    hidden = "then_branch = t () => (float[512,512] a) { a = custom.Block(x) }"
+    priced = "else_branch = e () => (float[512,512] b) { r = Relu(x)  b = Neg(r) }"
+    old = save(model(f"{head} {{ y = MatMul(x, x) }}"), "old.onnx")
+    new = save(model(f"{head} {{ y = If(c) <{hidden}, {priced}> }}"), "m.onnx")
+    result = cli("check", new, "--against", old, "--device", "t4")
+    assert result.exit_code == 1 and "picks a branch, and" in " ".join(result.stdout.split())
 
 
 def test_a_flag_that_sizes_one_side_has_to_agree_with_the_other(project, cli):
