@@ -37,9 +37,12 @@ class Side:
             for (name, axis), dim in own.open_axes.items()
             if name in names and dim in own.defaulted and dim != BATCH and dim not in other.defaulted
         }
-        takes_batch = BATCH in own.defaulted and BATCH not in other.defaulted
+        takes_batch = BATCH in own.defaulted and other.batch != own.batch
         if dims or takes_batch:
             self._resize(other.batch if takes_batch else self.case.batch, dims)
+        if BATCH not in other.defaulted and other.batch == self.basis.batch:  # The other side states it.
+            rest = {name: size for name, size in self.basis.defaulted.items() if name != BATCH}
+            self.basis = replace(self.basis, defaulted=rest)
 
     def take_sizes(self, old: Basis) -> None:
         """As the new side, it takes the old one's batch even where its file states a smaller one."""

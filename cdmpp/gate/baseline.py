@@ -211,7 +211,7 @@ def _basis(fields: _Fields) -> Basis:
         int(fields.number("batch")),
         fields.table("inputs", _is_shape),
         fields.get("decodes", bool, False),
-        fields.table("defaulted", _is_number),
+        {name.lower(): size for name, size in fields.table("defaulted", _is_number).items()},
         fields.table("guessed", _is_number),
         [str(branch).lower() for branch in fields.get("branches", list, [])],
         fields.table("fallbacks", _is_number),

@@ -75,7 +75,7 @@ def _beside_entry(gate: Gate, side: Side, baseline: Baseline, *, update: bool) -
     old, basis = baseline.find(entry(study, side.basis), gate.model), side.basis
     if old and old.basis:
         (side.fill_open_sizes if update else side.take_sizes)(old.basis)
-        study = study if side.basis is basis else side.study()
+        study = study if side.basis == basis else side.study()
     new = entry(study, side.basis)
     changed = difference(old, new, from_config=side.from_config) if old else None
     return Verdict(gate, study.estimate, new, old, difference=changed)
