@@ -12,6 +12,8 @@ from cdmpp.zoo.catalogue import Device
 USUAL_INSTRUCTIONS = 16
 # With a constant second operand these become a multiplication or two.
 _BY_DATA = {"Div": 5, "Mod": 8, "Pow": 9}
+_USUAL_ROW_PASSES = 2  # reductions or normalisations in one kernel, as a layer norm that is spelt out has
+_ROW_PASS_INSTRUCTIONS = 8  # for each element of a further one
 _DEPENDENT_CYCLES = 4  # until the next instruction of a thread can use a result
 
 
@@ -37,6 +39,10 @@ def further_arithmetic(task: Task) -> Arithmetic:
     elements = max(1, sum(task.tensors[name].size for name in task.outputs), *sizes.values())
     instructions = sum(_instructions(task, node) * size for node, size in sizes.items())
     further = max(0, instructions - USUAL_INSTRUCTIONS * elements)
+    if task.kind == "rows":
+        passes = task.having(ops.ROWWISE)[_USUAL_ROW_PASSES:]
+        further += _ROW_PASS_INSTRUCTIONS * sum(task.tensors[node.inputs[0]].size for node in passes)
+        elements = max([elements, *(task.tensors[node.inputs[0]].size for node in passes)])
     return Arithmetic(further, further / elements)
 
 

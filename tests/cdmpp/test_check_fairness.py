@@ -105,6 +105,10 @@ def test_a_real_gain_is_reported(gate, net):
     assert case["status"] == "passed" and case["change"] < 0
 
 
+def test_normalisations_that_fuse_into_one_kernel_are_not_free(gate):
+    assert gate(Net(trips=5), Net(trips=100))["status"] == "failed"
+
+
 def test_a_size_that_is_given_is_no_guess(project, cli):
     files = Net(trips=9, loop="while").save("m.onnxtxt"), "--against", Net(trips=9, loop="early").save("old.onnxtxt")
     assert [cli("check", *files, "--device", "t4", *x).exit_code for x in ([], ["--dim", "Loop:y=9"])] == [1, 0]
