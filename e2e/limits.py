@@ -1,5 +1,8 @@
 """How much a model may ask of the loader. docs/models.md states these."""
 
+import contextlib
+from collections.abc import Iterator
+
 from cdmpp.errors import ModelError
 
 MAX_NODES = 500_000  # once loops are unrolled, functions inlined and operators rewritten
@@ -20,6 +23,31 @@ class LimitError(ModelError):
 def check_nodes(count: int) -> None:
     if count > MAX_NODES:
         raise LimitError(f"The model has over {MAX_NODES:,} nodes, loops and functions included, which is the limit.")
+
+
+class NodeCount:
+    """The nodes that a walk has visited. It refuses a model as soon as the repeats ahead would pass the limit."""
+
+    def __init__(self) -> None:
+        self._visited = 0
+        self._open: list[tuple[int, int]] = []  # outermost first: the count at each run's start, and its `runs`
+
+    def add(self, nodes: int) -> None:
+        self._visited += nodes
+        check_nodes(self._visited)
+
+    @contextlib.contextmanager
+    def first_of(self, runs: int) -> Iterator[None]:
+        """One trip of a loop, or one call of a function. It shows what `runs` of them take, this one included."""
+        self._open.append((self._visited, runs))
+        try:
+            yield
+            total = self._visited
+            for start, times in reversed(self._open):
+                total = start + (total - start) * times
+            check_nodes(total)
+        finally:
+            self._open.pop()
 
 
 def check_nesting(depth: int) -> None:

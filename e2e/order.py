@@ -1,5 +1,6 @@
 """The wiring of an ONNX model: how many nodes it has, which are live, and in what order they are read."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Plan(NamedTuple):
     needed: Mapping[str, None]
     stated: Mapping[str, onnx.TypeProto]
     outputs: list[str]
+    repeats: Mapping[int, int]  # for each call of a function, by its index: the calls like it from there on
 
 
 class Wiring:
@@ -45,8 +47,25 @@ class Wiring:
                 typed, outputs = list(body.value_info), list(body.output)
             typed.sort(key=lambda info: info.type.tensor_type.HasField("shape"))
             stated = {info.name: info.type for info in typed}
-            self._plans[id(body)] = body, Plan(*live_in_order(body.node, outputs), stated, outputs)
+            nodes, needed = live_in_order(body.node, outputs)
+            self._plans[id(body)] = body, Plan(nodes, needed, stated, outputs, self._repeats(body, nodes))
         return self._plans[id(body)][1]
+
+    def _repeats(self, body: Body, nodes: Sequence[onnx.NodeProto]) -> dict[int, int]:
+        """Calls with other attributes or constants are not alike: those may set a trip count, or choose a branch."""
+        if not self.functions:
+            return {}
+        constants = {name for node in nodes if node.op_type == "Constant" for name in node.output}
+        if isinstance(body, onnx.GraphProto):
+            constants |= {tensor.name for tensor in body.initializer}
+        repeats, seen = {}, Counter[object]()
+        for index, node in reversed(list(enumerate(nodes))):
+            if (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
+                attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+                call = key, attributes, tuple(name for name in node.input if name in constants)
+                seen[call] += 1
+                repeats[index] = seen[call]
+        return repeats
 
     def _inlined_size(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
         """Counted ahead, because functions that each call the next twice would take long to reach the limit."""

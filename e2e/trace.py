@@ -42,24 +42,28 @@ class Tracer:
     def __init__(self, wiring: Wiring, sizes: Sizes, binding: Binding, guesses: Guesses) -> None:
         self.scope, self.oracle, self.guesses = Scope(), Oracle(), guesses
         self.resized = binding.resized  # The shapes in the file are then stale.
-        self.visits = 0
+        self.visits = limits.NodeCount()
         self._wiring, self._dims, self._given = wiring, binding.dims, sizes.shapes
         self._batch, self._batched = binding.exported_batch or binding.batch, binding.batch_axes
 
     def run(self, body: Body, outer: Frame, inputs: Mapping[str, str]) -> list[str]:
         """Trace a graph or a function on these tensors, and return its outputs."""
         limits.check_nesting(outer.depth)
-        nodes, needed, stated, outputs = self._wiring.plan(body)
+        nodes, needed, stated, outputs, repeats = self._wiring.plan(body)
         frame = replace(outer, names=outer.names.new_child(), needed=needed, stated=stated, depth=outer.depth + 1)
         if isinstance(body, onnx.GraphProto):
             stored = [(t.name, t) for t in body.initializer], [(t.values.name, t) for t in body.sparse_initializer]
             frame.names.update({k: self.scope.add_stored(k, t) for part in stored for k, t in part if k in needed})
         frame.names.update(inputs)
         self.count(1)
-        for proto in nodes:
+        for index, proto in enumerate(nodes):
             site = self._site(proto, frame)
             function = self._wiring.functions.get((site.domain, site.op_type, proto.overload))
-            results = self.apply(site) if function is None else self._call(site, function, frame.origin)
+            if function is None:
+                results = self.apply(site)
+            else:
+                with self.visits.first_of(repeats[index]):
+                    results = self._call(site, function, frame.origin)
             for name, result in zip_longest(proto.output[:], results):
                 if name and result:
                     frame.names[name] = result
@@ -68,8 +72,7 @@ class Tracer:
         return [_look_up(frame, name) for name in outputs]
 
     def count(self, nodes: int) -> None:
-        self.visits += nodes
-        limits.check_nodes(self.visits)
+        self.visits.add(nodes)
 
     def apply(self, site: Site) -> list[str]:
         self.count(1)

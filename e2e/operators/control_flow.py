@@ -89,15 +89,14 @@ def _check_trips(s: Site, trips: int) -> None:
 @contextlib.contextmanager
 def _trip(s: Site, index: int, trips: int | None) -> Iterator[None]:
     """`trips` is given where the loop is sure to run that often. One trip then shows what the rest would take."""
-    tracer, visits = s.tracer, s.tracer.visits
+    tracer = s.tracer
     _check_trips(s, trips or index + 1)
     tracer.guesses.loops.append(trips or 1)
     try:
-        yield
+        with tracer.visits.first_of(trips - index if trips else 1):
+            yield
     finally:
         tracer.guesses.loops.pop()
-    if trips:
-        limits.check_nodes(visits + (tracer.visits - visits) * (trips - index))
 
 
 def _first_state(s: Site, names: Sequence[str]) -> list[str]:

@@ -224,7 +224,35 @@ def nested_branches(depth):
     return proto
 
 
+def nested_loops(depth, trips):
+    body = "y0 = Relu(x0)"
+    for i in range(depth):
+        graph = f"b (int64 i{i}, bool c{i}, float[3,8] x{i}) => (bool d{i}, float[3,8] y{i}) {{ d{i} = Identity(c{i}) {body} }}"
+        body = f"y{i + 1} = Loop(n, , x{i + 1}) <body = {graph}>"
+    return case(f"n = {number(trips)} x{depth} = Relu(x) {body} y = Relu(y{depth})")
+
+
+def loop_in_functions(depth, trips):
+    proto = doubling(depth, "Relu")
+    last = proto.functions[-1]
+    last.CopyFrom(helper.make_function("custom", last.name, ["x"], ["y"], nested_loops(1, trips).graph.node, last.opset_import))  # fmt: skip
+    return proto
+
+
+def functions_in_loop(depth, trips):
+    proto = nested_loops(1, trips)
+    (call,) = (node for outer in proto.graph.node for x in outer.attribute for node in x.g.node if node.op_type == "Relu")  # fmt: skip
+    call.domain, call.op_type = "custom", "F0"
+    proto.functions.extend(doubling(depth, "Relu").functions)
+    return proto
+
+
 PAST_A_LIMIT = {
+    "short loops nested deep": (lambda: nested_loops(25, 2), "over 500,000 nodes"),
+    "long loops nested": (lambda: nested_loops(2, 50_000), "over 500,000 nodes"),
+    "a loop in functions": (lambda: loop_in_functions(4, 50_000), "over 500,000 nodes"),
+    "functions in a loop": (lambda: functions_in_loop(15, 10), "over 500,000 nodes"),
+    "functions of an operator that expands": (lambda: doubling(17, "Mish"), "over 500,000 nodes"),
     "trips": (lambda: case(f"n = {number(10**9)} c = {TRUE} {loop('n', 'c')}"), "runs over 100,000 times"),
     "endless": (lambda: case(f"c = {TRUE} {loop('', 'c')}"), "runs over 100,000 times"),
     "bound": (
@@ -232,7 +260,7 @@ PAST_A_LIMIT = {
         "runs over 100,000 times.*taken to be 1,000,000. Set it with --dim again=N",
     ),
     "nested loops": (lambda: case(STATIC["nested"][0].replace(number(2), number(1000))), "over 500,000 nodes"),
-    "doubling functions": (lambda: doubling(30, "Relu"), "over 500,000 nodes"),
+    "doubling functions": (lambda: doubling(25, "Relu"), "over 500,000 nodes"),
     "recursion": (lambda: doubling(1, "custom.F0"), "calls itself"),
     "nesting": (lambda: nested_branches(2000), "over 32 levels"),
     "constant": (
@@ -255,6 +283,14 @@ def test_past_a_limit_comes_a_refusal_after_little_work(build, message, monkeypa
     with pytest.raises(cdmpp.Error, match=message):
         graph_of(build())
     assert len(counts) < 10_000
+
+
+def test_a_long_call_does_not_stand_for_calls_with_other_constants(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_NODES", 1000)
+    function = f'<domain: "custom", opset_import: ["" : 20]> F (x, w, n) => (y) {{ {loop("n", "")} }}'
+    short = " ".join(f"h{i + 1} = custom.F(h{i}, w, few)" for i in range(9))
+    body = f"many = {number(50)} few = {number(1)} h0 = custom.F(x, w, many) {short} y = Relu(h9)"
+    assert estimate(case(body, functions=function)).macs == 59 * PRODUCT
 
 
 def test_a_huge_constant_is_not_worked_out():

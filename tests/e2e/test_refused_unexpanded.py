@@ -1,0 +1,49 @@
+"""A small file that stands for too large a model is refused before that model is written out."""
+
+import json
+
+import pytest
+
+import cdmpp
+from cdmpp.e2e.formats import relay_writer
+from cdmpp.zoo import llama
+
+DEPTH = 25
+TWICE = {
+    "nested": "NEXT(NEXT(%a))",
+    "in a tuple": "concatenate((NEXT(%a), NEXT(%a)))",
+    "through a field": "(NEXT(NEXT(%a)), %a).0",
+    "in a condition": "if (NEXT(NEXT(%a))) { %a } else { %a }",
+    "in branches": "if (%a) { NEXT(%a) } else { NEXT(%a) }",
+    "under another name": "let %g = NEXT; %g(%g(%a))",
+}
+MAIN = "def @main(%x: Tensor[(8, 8), float32])"
+
+
+def global_functions(body):
+    chain = "".join(f"def @f{i + 1}(%a) {{ {body.replace('NEXT', f'@f{i}')} }}\n" for i in range(DEPTH))
+    return f"def @f0(%a) {{ exp(%a) }}\n{chain}{MAIN} {{ @f{DEPTH}(%x) }}"
+
+
+def local_functions(body):
+    chain = "".join(f"let %f{i + 1} = fn (%a) {{ {body.replace('NEXT', f'%f{i}')} }};\n" for i in range(DEPTH))
+    return f"{MAIN} {{ let %f0 = fn (%a) {{ exp(%a) }};\n{chain} %f{DEPTH}(%x) }}"
+
+
+@pytest.mark.parametrize("body", TWICE.values(), ids=TWICE)
+@pytest.mark.parametrize("module", [global_functions, local_functions])
+def test_relay_functions_that_each_call_the_next_twice(module, body, tmp_path, monkeypatch):
+    monkeypatch.setattr(relay_writer._Writer, "_step", lambda *_: pytest.fail("a node was written"))
+    (path := tmp_path / "model.relay").write_text(module(body))
+    with pytest.raises(cdmpp.Error, match="over 500,000 nodes"):
+        cdmpp.estimate(path, "t4")
+
+
+@pytest.mark.parametrize("nest", [lambda x: x, lambda x: {"model_type": "llava", "text_config": x}])
+def test_a_config_of_too_many_layers(nest, tmp_path, monkeypatch):
+    monkeypatch.setattr(llama._Writer, "model", lambda *_: pytest.fail("a graph was built"))
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 100}
+    config = nest({"model_type": "llama", "num_hidden_layers": 10_000, **sizes})
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(cdmpp.Error, match="num_hidden_layers must be a whole number from 1 to 1,000"):
+        cdmpp.estimate(path, "t4")
