@@ -22,6 +22,7 @@ def check_path(path: Path) -> None:
 
 def draw(outcomes: Outcomes, title: str, path: Path) -> None:
     """A colour for each device, or for each kind of kernel where the devices are too many to tell apart."""
+    # commands/kinds.py knows an earlier plot by its size.
     figure = Figure(figsize=(7, 7), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlabel="Measured (µs)", ylabel="Predicted (µs)", aspect=1)
     groups = outcomes.device if len(set(outcomes.device)) <= _MOST_COLOURS else outcomes.kind

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,13 +10,31 @@ from typing import BinaryIO
 
 from cdmpp.errors import DataError
 
+_STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
+
+
+def _descriptor(path: Path) -> int | None:
+    numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,9})", str(path))
+    return int(numbered[1]) if numbered else _STANDARD_STREAMS.get(str(path))
+
+
+def is_stream(path: Path) -> bool:
+    """Whether writing adds to it, and replaces nothing: a device, a pipe, an open descriptor or a CI step's summary."""
+    summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    if _descriptor(path) is not None or (summary and os.path.realpath(summary) == os.path.realpath(path)):
+        return True
+    # Unlike pathlib's, these tests do not raise on overlong names.
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))  # noqa: PTH110, PTH112, PTH113
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A link stays a link, and the file keeps its permissions. A device or a pipe is written in place."""
+    """A link stays a link, and the file keeps its permissions. A stream is added to."""
     try:
-        if path.exists() and not path.is_file():
-            with path.open("wb") as file:
+        if is_stream(path):
+            # Opening /dev/stdout anew would lose its place in a file that it is redirected to.
+            descriptor = _descriptor(path)
+            with path.open("ab") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as file:
                 yield file
             return
         target = Path(os.path.realpath(path))

@@ -6,13 +6,15 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from cdmpp.commands import kinds
 from cdmpp.commands.completion import complete_device
+from cdmpp.commands.outputs import Output
 from cdmpp.e2e.packing import WEIGHT_DTYPES
 from cdmpp.errors import some_of
 from cdmpp.render import FORMATS, console_for
@@ -35,8 +37,13 @@ predictor_option = click.option(
 store_option = click.option(
     "--store", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The measurement store (SQLite)."
 )
+growing_store_option = click.option(
+    "--store", type=Output(kinds.STORE), required=True, help="The measurement store (SQLite), new or not."
+)
 output_path = click.Path(dir_okay=False, path_type=Path)
-report_option = click.option("--report", type=output_path, metavar="FILE.html", help="Also write a page to look at.")
+report_option = click.option(
+    "--report", type=Output(kinds.REPORT), metavar="FILE.html", help="Also write a page to look at."
+)
 device_option = click.option(
     "--device",
     required=True,
@@ -182,24 +189,6 @@ def number_option(
             raise click.BadParameter(f"{error}.") from None
 
     return click.option(flag, callback=callback, metavar=metavar, help=help_text)
-
-
-def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Path | None]) -> None:
-    """No output may land on an input, on another output, or on a model."""
-    taken = {os.path.realpath(name): "an input" for name in inputs if name}
-    for flag, path in outputs.items():
-        if not path or (os.path.exists(path) and not os.path.isfile(path)):  # noqa: PTH110, PTH113
-            continue
-        if (owner := taken.setdefault(os.path.realpath(path), f"the file of {flag}")) != f"the file of {flag}":
-            raise click.UsageError(f"{flag} {path} would overwrite {owner}.")
-        if path.suffix.lower() in (".onnx", ".relay", ".toml") or (flag != "--baseline" and _is_baseline(path)):
-            raise click.UsageError(f"{flag} takes the name of a file to write, and {path} looks like an input.")
-
-
-def _is_baseline(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return bool(re.search(rb'"format_version": \d+,\s*"cases"', file.read(100)))
-    return False
 
 
 def warn(message: str) -> None:

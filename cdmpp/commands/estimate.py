@@ -8,12 +8,11 @@ from typing import Any
 import click
 
 from cdmpp.case import every_case
+from cdmpp.commands import kinds
 from cdmpp.commands.common import (
-    check_outputs,
     device_option,
     dtype_option,
     format_option,
-    output_path,
     report_option,
     setting_options,
     size_options,
@@ -22,6 +21,7 @@ from cdmpp.commands.common import (
 )
 from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
+from cdmpp.commands.outputs import Output
 from cdmpp.errors import some_of
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import Estimate, Kernel, transfer_matters
@@ -58,7 +58,9 @@ _INPUTS_SHOWN = 4
 @click.option("--explain", metavar="KERNEL", help="Show the loop nest and compact AST of a kernel, or of a node.")
 @click.option("--top", type=click.IntRange(0), default=10, metavar="N", help="Kernels to list.  [default: 10]")
 @report_option
-@click.option("--trace", type=output_path, metavar="FILE", help="Also write a Chrome trace, which Perfetto opens.")
+@click.option(
+    "--trace", type=Output(kinds.TRACE), metavar="FILE", help="Also write a Chrome trace, which Perfetto opens."
+)
 @format_option
 def estimate(model: str, top: int, report: Path | None, trace: Path | None, format_name: str, **options: Any) -> None:
     """Estimate how long MODEL takes on a device.
@@ -68,7 +70,6 @@ def estimate(model: str, top: int, report: Path | None, trace: Path | None, form
     """
     from cdmpp.subject import Subject, target_of
 
-    check_outputs({"--report": report, "--trace": trace}, [model, options["device"]])
     strict, explain = options.pop("strict"), options.pop("explain")
     with without_torch():
         target = target_of(*map(options.pop, ("device", "runtime", "predictor", "database")))

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from cdmpp.commands import kinds
 from cdmpp.commands.common import format_option, predictor_option, progress_bars, store_option, warn
+from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra, training_options
 from cdmpp.errors import DataError, Error
 from cdmpp.predictor.settings import Settings
@@ -42,7 +44,7 @@ _TRAINING_FLAGS = ("epochs", "members", "label", "cmd_weight")
 )
 @click.option("--cmd", "cmd_weight", type=click.FloatRange(0, 100), default=0.0, help="The CMD regulariser's weight.")
 @training_options
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw predicted against measured here.")
+@click.option("--plot", type=Output(kinds.PLOT), help="Draw predicted against measured here.")
 @format_option
 def evaluate(
     store: Path,

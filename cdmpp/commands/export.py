@@ -6,7 +6,9 @@ from pathlib import Path
 
 import click
 
+from cdmpp.commands import kinds
 from cdmpp.commands.common import store_option
+from cdmpp.commands.outputs import Output
 from cdmpp.errors import DataError
 from cdmpp.profiler.csv_writer import write_csv
 from cdmpp.zoo.files import replacing
@@ -15,7 +17,7 @@ from cdmpp.zoo.text import plain
 
 @click.command(short_help="Write a store as CSV.")
 @store_option
-@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="The file to write.  [default: stdout]")
+@click.option("--out", type=Output(kinds.EXPORT), help="The file to write.  [default: stdout]")
 def export(store: Path, out: Path | None) -> None:
     """Write every record of a store as one CSV table, which `cdmpp import` reads back.
 
@@ -30,8 +32,6 @@ def export(store: Path, out: Path | None) -> None:
         if out is None:
             write_csv(export_rows(opened), sys.stdout)
             return
-        if out.exists() and out.samefile(store):
-            raise DataError(f"--out {out} is the store itself.")
         with replacing(out) as file:
             if out.suffix.lower() == ".xz":
                 write_compressed(opened, file)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cdmpp.commands.common import format_option, progress_bars, store_option, warn
+from cdmpp.commands.common import format_option, growing_store_option, progress_bars, warn
 from cdmpp.errors import DataError
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
@@ -23,7 +23,7 @@ _TABLES = ("table", "export")
 
 @click.command("import", short_help="Add kernel latencies and tuning logs to a store.")
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...", type=click.Path(path_type=Path))
-@store_option
+@growing_store_option
 @click.option(
     "--device", metavar="D", help="The device of logs and of rows that name none, or the spec of one that rows name."
 )

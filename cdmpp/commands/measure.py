@@ -49,7 +49,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     running.require_posix()
     from cdmpp.e2e.sizes import Sizes
     from cdmpp.profiler.calibrating.matching import calibrated_for
-    from cdmpp.profiler.measuring import whole_model, workers
+    from cdmpp.profiler.measuring import whole_model
     from cdmpp.profiler.measuring.host import device_of
     from cdmpp.profiler.measuring.model_schedules import model_schedules
     from cdmpp.profiler.measuring.models import read_models
@@ -66,7 +66,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
         raise Error(f"{flag} holds TVM's schedules, which ONNX Runtime does not run. Use --runtime tvm.")
     with without_torch():
         (read,) = read_models([model], Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
-    host, warnings, schedules = workers.run(host_of(setup)), dict(read.warnings), dict[str, str]()
+    host, warnings, schedules = running.run(host_of(setup)), dict(read.warnings), dict[str, str]()
     here = calibrated_for(host, setup) or (device_of(host, setup, None) if host.gpu else None)
     device = this_cpu(setup.threads) if given and given.name == THIS_CPU and not given.folder else given or here
     comparable = _is_this_machine(device, here, host, setup)
@@ -85,7 +85,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
 
     estimate = _estimate(model, device, flags, warnings) if device else None
     plan = whole_model.Plan(read, setup, host, schedules)
-    measured = workers.run(whole_model.measure(plan, seconds, warn))
+    measured = running.run(whole_model.measure(plan, seconds, warn))
     if measured.rewritten and read.quantised:
         warnings["dequantised"] = "The model is quantised, but its kernels ran in floating point."
     show(_report(plan, measured, estimate, comparable, warnings), format_name)

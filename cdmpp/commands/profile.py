@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cdmpp.commands import running
-from cdmpp.commands.common import format_option, progress_bars, store_option, warn, without_torch
+from cdmpp.commands.common import format_option, growing_store_option, progress_bars, warn, without_torch
 from cdmpp.errors import DataError, ModelError, some_of
 from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
@@ -34,7 +34,7 @@ def _parse_parallel(ctx: click.Context, param: click.Parameter, text: str) -> in
 
 @click.command(short_help="Time a model's tasks on real hardware, into a store.")
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
-@store_option
+@growing_store_option
 @click.option(
     "--trials", type=click.IntRange(1, 10**6), metavar="N", help=f"Schedules for each task.  [default: {_TRIALS}]"
 )
@@ -55,7 +55,6 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
     """
     running.require_posix()
     from cdmpp.e2e.sizes import Sizes
-    from cdmpp.profiler.measuring import workers
     from cdmpp.profiler.measuring.host import block_of
     from cdmpp.profiler.measuring.models import read_models, subjects_of
     from cdmpp.profiler.measuring.profiler import Options
@@ -73,14 +72,14 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
     with without_torch():
         read = read_models(models, Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
     may_block = (setup.runtime, setup.provider) == ("onnxruntime", "cpu")
-    block = block_of(workers.run(host_of(setup, farm, warn)), setup) if may_block else 0
+    block = block_of(running.run(host_of(setup, farm, warn)), setup) if may_block else 0
     subjects, unknown = running.lowerable(subjects_of(read, setup.runtime, block), flags["strict"])
 
     start = time.monotonic()
     with open_store(store, create=True) as opened:
         with progress_bars() as progress:
             session = Session(setup, options, opened, progress, warn, device, farm)
-            profiler = workers.run(session.profile(subjects))
+            profiler = running.run(session.profile(subjects))
         stored = {subject: profiler.trials(subject) for subject in subjects}
         records = len(opened)
     skipped = unknown | profiler.skipped

@@ -7,7 +7,6 @@ import click
 
 from cdmpp.case import SETTINGS
 from cdmpp.commands.common import (
-    check_outputs,
     devices_option,
     format_option,
     number_option,
@@ -52,7 +51,6 @@ def rank(models: tuple[str, ...], devices: list[str], report: Path | None, forma
     """
     from cdmpp.ranking.survey import survey
 
-    check_outputs({"--report": report}, [*models, *devices, options["prices"]])
     sweep = {name: options.pop(name) for name in SETTINGS}
     with without_torch(), progress_bars() as update:
 

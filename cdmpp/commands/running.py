@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
-from cdmpp.commands.common import Command, size_options, together, warn
+from cdmpp.commands.common import Command, T, size_options, together, warn
 from cdmpp.errors import Error, ModelError, some_of
+from cdmpp.interrupts import python_interrupts
 from cdmpp.zoo.catalogue import DTYPES, Device
 
 if TYPE_CHECKING:
@@ -51,6 +52,14 @@ def run_options(runtime: str, threads: str) -> Callable[[Command], Command]:
     )
 
 
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run work that has worker processes. Ctrl-C cancels it, and so ends them too."""
+    from cdmpp.profiler.measuring import workers
+
+    with python_interrupts():
+        return workers.run(main)
+
+
 def setup_of(runtime: str, provider: str, threads: int, dtype: str | None) -> "Setup":
     from cdmpp.profiler.measuring.host import Setup, provider_name
 
@@ -60,14 +69,13 @@ def setup_of(runtime: str, provider: str, threads: int, dtype: str | None) -> "S
 
 def setup_on_all_cores(runtime: str, flags: Mapping[str, Any], farm: "Farm | None") -> "Setup":
     """Unless --threads says otherwise. A GPU needs one."""
-    from cdmpp.profiler.measuring import workers
     from cdmpp.profiler.measuring.session import host_of
     from cdmpp.zoo.cpus import usable_cores
 
     setup = setup_of(runtime, flags["provider"], flags["threads"] or 1, flags["dtype"])
     if flags["threads"] or setup.on_nvidia:
         return setup
-    return setup._replace(threads=workers.run(host_of(setup, farm, warn)).cores if farm else len(usable_cores()))
+    return setup._replace(threads=run(host_of(setup, farm, warn)).cores if farm else len(usable_cores()))
 
 
 def is_given(name: str) -> bool:

@@ -5,7 +5,9 @@ from typing import Any
 
 import click
 
+from cdmpp.commands import kinds
 from cdmpp.commands.common import format_option, progress_bars, store_option, warn
+from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra, training_options
 from cdmpp.predictor.settings import Settings
 from cdmpp.render import Column, Report, Section, show
@@ -20,7 +22,7 @@ _COLUMNS = (
 
 @click.command(short_help="Train a predictor on a store.", context_settings={"show_default": True})
 @store_option
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The predictor's folder.")
+@click.option("--out", type=Output(kinds.PREDICTOR, updates="keep"), required=True, help="The predictor's folder.")
 @click.option(
     "--keep-tvm",
     "keep",

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cdmpp.commands import running
+from cdmpp.commands import kinds, running
 from cdmpp.commands.common import format_option, progress_bars, size_options, warn
+from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra
 from cdmpp.errors import DataError, Error, ModelError
 from cdmpp.predictor.settings import METHODS
@@ -30,7 +31,7 @@ _COLUMNS = (Column("Task", wraps=True), *(Column(title, True) for title in ("Use
 @click.option(
     "--database",
     "folder",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=Output(kinds.DATABASE),
     required=True,
     metavar="DIR",
     help="A MetaSchedule database, new or not.",
@@ -61,7 +62,6 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
     require_extra("train", "Tuning")
     from cdmpp.e2e.fuse import fuse
     from cdmpp.e2e.sizes import Sizes
-    from cdmpp.profiler.measuring import workers
     from cdmpp.profiler.measuring.models import read_models, subjects_of
     from cdmpp.profiler.measuring.profiler import Options
     from cdmpp.profiler.tuning.session import Tuner
@@ -79,7 +79,7 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
         tuner = Tuner(
             setup, Options(flags["trials"], None, flags["timeout"]), flags["method"], progress, warn, device, farm
         )
-        tuned = workers.run(tuner.run(subjects, folder))
+        tuned = running.run(tuner.run(subjects, folder))
     skipped |= tuned.profiler.skipped
     skipped |= {
         x.subject: "every candidate failed" for x in tuned.searches if not x.best_us and x.subject not in skipped
