@@ -35,6 +35,8 @@ def _starts(*patterns: bytes) -> Recogniser:
 
 
 def _is_export(path: Path) -> bool:
+    if path.name == "measurements.csv.xz" and (path.parent.parent / DEVICE_FILE).exists():
+        return False  # It has the form of one, but is part of a calibrated device.
     try:
         head = lzma.LZMADecompressor(lzma.FORMAT_XZ).decompress(_head(path), _HEAD_BYTES)
     except lzma.LZMAError:
@@ -56,8 +58,8 @@ TRACE = Kind("a trace of cdmpp's", _starts(rb'\{\s*"traceEvents":\s*\[[^}]*"proc
 MARKDOWN = Kind("the Markdown of a check", _starts(rb"### Latency check(?!.*\n#)"))
 JUNIT = Kind("the JUnit XML of a check", _starts(rb'<\?xml[^>]*>\s*<testsuites name="cdmpp check"'))
 BENCHMARK = Kind("the benchmark JSON of a check", _starts(rb'\[\s*\{\s*"name":.*?"extra":\s*"Estimated, not measured'))
-# It is read before it is written, and its reader refuses anything else, with the line at fault.
-BASELINE = Kind("a baseline", lambda path: True)
+# Its reader comes before any write, and names the line at fault. Only a check's JSON result would get past it.
+BASELINE = Kind("a baseline", lambda path: not re.search(rb'"passed":\s*(true|false)', _head(path)))
 EXPORT = Kind("an exported store", _is_export)
 # By Matplotlib's mark and the size of the figure: 7 inches square, which is 1,050 pixels or 504 points.
 PLOT = Kind(
@@ -78,7 +80,7 @@ PREDICTOR = Kind(
         "network.onnx": _is_trained_network,
     },
 )
-DEVICE = Kind("a calibrated device", members={DEVICE_FILE: _starts(rb'\s*\{(?=.*"spec")(?=.*"runtimes")')})
+DEVICE = Kind("a calibrated device", members={DEVICE_FILE: _starts(rb'\s*\{(?=.*"spec":\s*\{)(?=.*"runtimes")')})
 # Each line is a list, and a run that was killed may have left the first one unfinished.
 DATABASE = Kind(
     "part of a MetaSchedule database",

@@ -161,7 +161,7 @@ def test_a_stored_folder_is_of_its_kind(kind, folder):
 
 def test_a_predictor_is_trained_over_itself_also_after_a_stop_between_its_files(refusal):
     Path("my-predictor/unfinished-0").mkdir()
-    command = "train --store store.sqlite --out my-predictor".split()
+    command = ["train", "--store", "store.sqlite", "--out", "my-predictor"]
     assert "too few" in refusal(*command, "--runtime", "vendor", "--members", 1, "--keep-tvm", "my-predictor")
     Path("my-predictor/card.json").rename("my-predictor/unfinished-0/card.json")
     assert "too few" in refusal(*command)
@@ -172,7 +172,7 @@ def test_links_hide_nothing(link, refusal):
     for name in ("model.data", "model.onnx", "latency.json"):
         link(name, f"to-{name}")
     before = contents()
-    command = "estimate model.onnx --device t4 --trace".split()
+    command = ["estimate", "model.onnx", "--device", "t4", "--trace"]
     assert "is not a trace" in refusal(*command, "to-model.data")
     assert "is not a trace" in refusal(*command, "new/../model.data")
     assert "an input" in refusal(*command, "to-model.onnx")

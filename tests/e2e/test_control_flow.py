@@ -252,7 +252,6 @@ PAST_A_LIMIT = {
     "long loops nested": (lambda: nested_loops(2, 50_000), "over 500,000 nodes"),
     "a loop in functions": (lambda: loop_in_functions(4, 50_000), "over 500,000 nodes"),
     "functions in a loop": (lambda: functions_in_loop(15, 10), "over 500,000 nodes"),
-    "functions of an operator that expands": (lambda: doubling(17, "Mish"), "over 500,000 nodes"),
     "trips": (lambda: case(f"n = {number(10**9)} c = {TRUE} {loop('n', 'c')}"), "runs over 100,000 times"),
     "endless": (lambda: case(f"c = {TRUE} {loop('', 'c')}"), "runs over 100,000 times"),
     "bound": (

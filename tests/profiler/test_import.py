@@ -123,5 +123,5 @@ def test_a_newer_or_foreign_store_is_refused_untouched(imported, tmp_path, refus
 
 def test_a_file_that_is_no_database_is_left_alone(tmp_path, refusal):
     (tmp_path / "table.csv").write_text(TABLE)
-    assert "not a database" in refusal("import", tmp_path, "--store", tmp_path / "table.csv")
+    assert "not a cdmpp store" in refusal("import", tmp_path, "--store", tmp_path / "table.csv")
     assert (tmp_path / "table.csv").read_text() == TABLE
