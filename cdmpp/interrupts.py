@@ -37,7 +37,7 @@ def quiet_interrupts() -> Iterator[None]:
 
 @contextlib.contextmanager
 def python_interrupts() -> Iterator[None]:
-    """asyncio cancels its tasks in good order only if it finds Python's own handler."""
+    """For work that has processes to end. asyncio cancels its tasks in good order only under Python's own handler."""
     if signal.getsignal(signal.SIGINT) is not _interrupt:
         yield
         return
@@ -46,3 +46,16 @@ def python_interrupts() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, _interrupt)
+
+
+@contextlib.contextmanager
+def sparing_new_processes() -> Iterator[None]:
+    """Ctrl-C never reaches a process that is started within, where it would print a traceback. Its parent ends it."""
+    if os.name != "posix":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
