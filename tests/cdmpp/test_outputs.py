@@ -74,7 +74,7 @@ OUTPUTS = {name: x.type.kind for name, x in parameters() if isinstance(x.type, O
 def samples(tmp_path_factory):
     """A file of every kind: what the released version stored, what commands write, and what users have."""
     folder = tmp_path_factory.mktemp("samples")
-    shutil.copytree(ROOT / "tests/stored/0.1", folder, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored/0.1", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("upgrade"))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         Path("tuned").mkdir()
