@@ -44,7 +44,7 @@ class Structure:
         self.digest = digest(self._body(network.model.graph, {}, 0), formats)
 
     def _body(self, body: Body, outer: Mapping[str, _Tensor], depth: int) -> str:
-        nodes, _, stated, outputs = self._wiring.plan(body)
+        nodes, _, stated, outputs, _ = self._wiring.plan(body)
         own: dict[str, _Tensor] = {}
         if isinstance(body, onnx.GraphProto):
             own = {tensor.name: _constant(tensor) for tensor in body.initializer}

@@ -9,7 +9,7 @@ from cdmpp.zoo import families
 from cdmpp.zoo.families import Family, Switch
 from cdmpp.zoo.section import Section
 
-_MOST_LAYERS = 10_000
+_MOST_LAYERS = 1_000  # Llama 3.1 405B has 126.
 _MOST_NESTING = 3
 _NESTED_KEYS = (
     "text_config",

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cdmpp.commands import running
+from cdmpp.commands import kinds, running
 from cdmpp.commands.common import format_option, progress_bars, size_options, warn, without_torch
+from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra
 from cdmpp.errors import Error
 from cdmpp.predictor.settings import DEFAULT_METHOD, METHODS
@@ -55,9 +56,7 @@ _STOPS = {"time": "the time was spent", "steady": "more measuring no longer move
     "--from", "timings", type=click.Path(path_type=Path), metavar="CSV", help="Measure nothing: use these times."
 )
 @click.option("--base", metavar="D", help="With --from: the device to start from.")
-@click.option(
-    "--out", type=click.Path(path_type=Path), metavar="DIR", help="Save it here, not among the named devices."
-)
+@click.option("--out", type=Output(kinds.DEVICE), metavar="DIR", help="Save it here, not among the named devices.")
 @format_option
 def calibrate(name: str, out: Path | None, format_name: str, **flags: Any) -> None:
     """Measure this machine for some minutes, adapt the predictor to it, and save it as the device NAME.
@@ -107,7 +106,6 @@ def _on_device(
     require_extra("train", "Calibrating")
     from cdmpp.e2e.sizes import Sizes
     from cdmpp.profiler.calibrating.on_device import Calibrator
-    from cdmpp.profiler.measuring import workers
     from cdmpp.profiler.measuring.models import read_models
 
     farm, spec = running.farm_of(flags), find_device(flags["device"]) if flags["device"] else None
@@ -118,7 +116,7 @@ def _on_device(
         calibrator = Calibrator(
             name, folder, setup, flags["dtype"], flags["method"], models, progress, warn, spec, farm
         )
-        return workers.run(calibrator.run(started, 60 * flags["minutes"]))
+        return running.run(calibrator.run(started, 60 * flags["minutes"]))
 
 
 def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Device, str, Calibration, list["Row"]]:

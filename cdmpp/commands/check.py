@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from cdmpp.commands import kinds
 from cdmpp.commands.common import (
-    check_outputs,
     devices_option,
     format_option,
     number_option,
-    output_path,
     setting_options,
     sweep_options,
     warn,
@@ -21,6 +20,7 @@ from cdmpp.commands.common import (
     without_torch,
 )
 from cdmpp.commands.completion import complete_model
+from cdmpp.commands.outputs import Output, check_outputs
 from cdmpp.errors import Error, some_of
 from cdmpp.gate.limits import budget_of, tolerance_of
 from cdmpp.render import markdown, show
@@ -49,7 +49,9 @@ class _Check(click.Command):
 @click.command(cls=_Check, short_help="Fail if a model has become slower.")
 @click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=complete_model)
 @devices_option("The devices to check on.  [default: the config's]")
-@click.option("--baseline", type=output_path, metavar="FILE", help="Compare with this file.  [default: the config's]")
+@click.option(
+    "--baseline", type=Output(kinds.BASELINE), metavar="FILE", help="Compare with this file.  [default: the config's]"
+)
 @click.option("--update", is_flag=True, help="Write these cases into the baseline.")
 @click.option("--accept-changes", is_flag=True, help="With --update: in a stale baseline, take changed models too.")
 @click.option("--prune", is_flag=True, help="With --update: drop its other cases.")
@@ -58,17 +60,26 @@ class _Check(click.Command):
 )
 @number_option("--tolerance", tolerance_of, "N%", "How much slower is allowed.  [default: 5%]")
 @number_option("--budget-ms", budget_of, "MS", "The highest latency that is allowed.")
-@click.option("--config", type=output_path, metavar="FILE", help="[default: the nearest cdmpp.toml or pyproject.toml]")
+@click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="[default: the nearest cdmpp.toml or pyproject.toml]",
+)
 @sweep_options
 @setting_options
 @click.option(
-    "--markdown", "markdown_file", type=output_path, metavar="FILE", help="Also write Markdown for a pull request."
+    "--markdown",
+    "markdown_file",
+    type=Output(kinds.MARKDOWN),
+    metavar="FILE",
+    help="Also write Markdown for a pull request.",
 )
-@click.option("--junit", "junit_file", type=output_path, metavar="FILE", help="Also write JUnit XML.")
+@click.option("--junit", "junit_file", type=Output(kinds.JUNIT), metavar="FILE", help="Also write JUnit XML.")
 @click.option(
     "--benchmark-json",
     "benchmark_file",
-    type=output_path,
+    type=Output(kinds.BENCHMARK),
     metavar="FILE",
     help="Also write for github-action-benchmark.",
 )

@@ -40,7 +40,6 @@ store_option = click.option(
 growing_store_option = click.option(
     "--store", type=Output(kinds.STORE), required=True, help="The measurement store (SQLite), new or not."
 )
-output_path = click.Path(dir_okay=False, path_type=Path)
 report_option = click.option(
     "--report", type=Output(kinds.REPORT), metavar="FILE.html", help="Also write a page to look at."
 )

@@ -10,7 +10,6 @@ import click
 
 from cdmpp.case import every_case
 from cdmpp.commands.common import (
-    check_outputs,
     device_option,
     dtype_option,
     format_option,
@@ -68,7 +67,6 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
     from cdmpp.e2e.strays import refuse_strays
     from cdmpp.subject import Subject, target_of
 
-    check_outputs({"--report": report}, [old, new, options["device"]])
     strict = options.pop("strict")
     with without_torch():
         target = target_of(*map(options.pop, ("device", "runtime", "predictor")))

@@ -16,6 +16,7 @@ from cdmpp.e2e.precision import check_dtype
 from cdmpp.e2e.sizes import Sizes, check_size, check_sizes
 from cdmpp.e2e.strays import refuse_strays
 from cdmpp.errors import DeviceError, Error, some_of
+from cdmpp.interrupts import python_interrupts, sparing_new_processes
 from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked, score
 from cdmpp.ranking.prices import Prices, read_prices
 from cdmpp.ranking.screen import Screen, Screened
@@ -175,8 +176,11 @@ def _screened(
     errands = [pairs[start : start + size] for start in range(0, len(pairs), size)]
     pool = ProcessPoolExecutor(workers, initializer=_keep_torch_out)
     try:
-        for part in pool.map(_errand, [screen] * len(errands), errands):
-            yield from part
+        with python_interrupts():
+            with sparing_new_processes():
+                parts = pool.map(_errand, [screen] * len(errands), errands)
+            for part in parts:
+                yield from part
     finally:
         pool.shutdown(kill_workers=True)
 

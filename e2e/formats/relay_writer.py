@@ -67,7 +67,7 @@ class _Writer:
         self._steps = 0
 
     def write(self, entry: Expr) -> None:
-        limits.check_nodes(self._inlined_size(entry, 0))
+        limits.check_nodes(self._inlined_size(entry, ChainMap(), 0))
         top = _Place(self._root, ChainMap())
         result = self._value(entry, top, "")
         if isinstance(result, _Closure):
@@ -75,24 +75,42 @@ class _Writer:
             result = self._apply(replace(result, prefix=""), inputs, top, "", 0)
         set_outputs(self._root, self._tensors(result, 0))
 
-    def _inlined_size(self, expr: object, depth: int) -> int:
-        """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
+    def _inlined_size(self, expr: object, local: ChainMap[str, int], depth: int) -> int:
+        """Counted ahead, because functions that each call the next twice would take long to reach the limit.
+
+        `local` has the size of the function that each variable holds.
+        """
+        parts: Sequence[object] = ()
         match expr:
             case syntax.Reference(name=name) if name.startswith("@"):
-                return self._inlined_size(self._resolve(expr), depth)
+                return self._inlined_size(self._resolve(expr), ChainMap(), depth)
             case syntax.Function():
                 limits.check_nesting(depth)
                 if expr not in self._sizes:
                     self._sizes[expr] = 0  # It may call itself, as a loop does.
-                    self._sizes[expr] = self._inlined_size(expr.body, depth + 1)
+                    inner = local.new_child({param.name: 0 for param in expr.params})
+                    self._sizes[expr] = self._inlined_size(expr.body, inner, depth + 1)
                 return self._sizes[expr]
+            case syntax.Var():
+                return local.get(expr.name, 0)
             case syntax.Block():
-                return sum(self._inlined_size(x, depth) for x in [*(x for _, x in expr.bindings), expr.result])
-            case syntax.If():
-                return self._inlined_size(expr.then, depth) + self._inlined_size(expr.otherwise, depth)
+                local, total = local.new_child(), 0
+                for name, value in expr.bindings:
+                    size = self._inlined_size(value, local, depth)
+                    if isinstance(value, syntax.Function | syntax.Reference | syntax.Var):
+                        local[name] = size  # A function counts where it is used.
+                    else:
+                        local[name], total = 0, total + size
+                return total + self._inlined_size(expr.result, local, depth)
             case syntax.Call():
-                return 1 + sum(self._inlined_size(x, depth) for x in [expr.callee, *expr.args])
-        return 0
+                return 1 + sum(self._inlined_size(x, local, depth) for x in [expr.callee, *expr.args])
+            case syntax.If():
+                parts = expr.condition, expr.then, expr.otherwise
+            case syntax.Tuple():
+                parts = expr.fields
+            case syntax.Item():
+                parts = [expr.source]
+        return sum(self._inlined_size(x, local, depth) for x in parts)
 
     def _value(self, expr: Expr, at: _Place, name: str) -> Value:
         """`name` is that of the variable that the expression is bound to, if any."""

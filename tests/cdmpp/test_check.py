@@ -131,7 +131,7 @@ def test_a_stale_baseline_exits_4_and_its_advice_works(baseline, cli):
         ("m.onnx --device a100 --against m.onnx --dim seq=3", "--dim seq matches no dimension"),
         ("m.onnx --device a100 --baseline m.onnx --update", "would overwrite an input"),
         ("m.onnx --device a100 --baseline base.json --junit base.json", "would overwrite the file of --baseline"),
-        ("m.onnx --device a100 --against m.onnx --junit base.json", "looks like an input"),
+        ("m.onnx --device a100 --against m.onnx --junit base.json", "is not the JUnit XML"),
         ("m.onnx sub/m.onnx --device a100 --against sub", "no old version of sub/m.onnx"),
         ("m.onnx --device a100 --baseline notes.json --update", "no baseline of cdmpp"),
     ],

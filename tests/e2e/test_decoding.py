@@ -179,7 +179,7 @@ def test_the_built_graph_runs_in_onnxruntime(family):
     [
         ({"hidden_size": None}, "it has no hidden_size"),
         ({"hidden_size": "big"}, "hidden_size must be a whole number"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be a whole number from 1 to 10,000"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be a whole number from 1 to 1,000"),
         ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
         ({"num_local_experts": 8}, "a mixture of experts"),
         ({"model_type": "bert", "hidden_act": "gelu"}, "describes bert"),

@@ -108,7 +108,7 @@ def test_the_folder_serves_wherever_it_is_copied(tmp_path, cli_json):
             lambda data: data | {"runtimes": {"vendor": data["runtimes"]["vendor"] | {"predictor": "../x"}}},
             "is damaged",
         ),
-        (lambda data: [], "is damaged"),
+        (lambda data: [], "is not a calibrated device"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused_and_kept(tmp_path, cli_json, refusal, damage, message):
@@ -181,7 +181,7 @@ def test_a_bad_table_names_its_line_and_writes_nothing(tmp_path, refusal, text, 
         (["x", "--batch", 2], "--batch applies to the models of --for"),
         (["x", "--dtype", "int8"], "quantised kernels are not measured"),
         (["x", "model.onnx"], "Models go after --for"),
-        (["x", "--out", __file__], "is not a folder that can be written"),
+        (["x", "--out", __file__], "is a file"),
     ],
 )
 def test_flags_that_cannot_apply(refusal, arguments, message):
