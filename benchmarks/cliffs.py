@@ -19,6 +19,7 @@ import onnx
 from printing import print_table, verdict
 
 import cdmpp
+from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.zoo import cnns, transformers
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.finding import find_device
@@ -152,6 +153,8 @@ BETTER: Mapping[str, Callable[[Device, float], Device]] = {
 
 def rises(figure: str, name: str, networks: Sequence[str] = NETWORKS) -> Iterator[tuple[float, str]]:
     specs = [replace(BETTER[figure](find_device(name), gain), name=str(gain), aliases=()) for gain in GAINS]
+    # Turing's peaks say whether a card has tensor cores. A spec that loses them that way is no better one.
+    specs = [spec for spec in specs if uses_tensor_cores(spec, "fp16") == uses_tensor_cores(find_device(name), "fp16")]
     times: dict[tuple[str, str], dict[float, float]] = {}
     for row in cdmpp.rank([f"zoo:{x}" for x in networks], specs, batch=(1, 32), dtype=DTYPES):
         if row.latency_ms:
