@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ _DROPPED_RULES = (
     ("MultiLevelTiling", "AddRFactor", "CrossThreadReduction", "RandomComputeLocation"),
 )
 _TRIES = 200  # before a design space counts as having no valid schedule
+# TVM's CUDA code has no 16-bit vector of three lanes, and no vector of indices with more than four.
+_NARROW_LOAD_LANES = [1, 2, 4]
+_NARROW_DTYPE = re.compile(r"\b(b?float16|u?int8|u?int16|bool|float8\w+)\b")
 
 
 def define(function: Any) -> str:
@@ -60,19 +64,35 @@ def _silent(*_: object) -> None:
     """Without a logger, a search writes its every step to stderr."""
 
 
-def space_generator(target: str, dropped: Collection[str] = ()) -> Any:
+def space_generator(target: str, dropped: Collection[str] = (), *, narrow: bool = False) -> Any:
+    """`narrow` is for a workload with elements of fewer than 32 bits."""
     kind = tvm.target.Target(target).kind.name  # The rules of a plain `llvm` or `cuda` use no tensor intrinsics.
     dropped = {*dropped, "ApplyCustomRule"}  # No task has a rule of its own, and looking for one prints a warning.
     rules = [rule for rule in ms.ScheduleRule.create(kind) if type(rule).__name__ not in dropped]
+    if narrow and kind == "cuda":
+        rules = [_cuda_tiling(_NARROW_LOAD_LANES) if type(x).__name__ == "MultiLevelTiling" else x for x in rules]
     return ms.space_generator.PostOrderApply(sch_rules=rules, postprocs=kind, mutator_probs=kind)
+
+
+def _cuda_tiling(load_lanes: list[int]) -> Any:
+    """MetaSchedule's own rule, but for the widths of its loads into shared memory."""
+    return ms.schedule_rule.MultiLevelTiling(
+        structure="SSSRRSRS",
+        tile_binds=["blockIdx.x", "vthread.x", "threadIdx.x"],
+        max_innermost_factor=64,
+        vector_load_lens=load_lanes,
+        reuse_read=ms.schedule_rule.ReuseType("must", [4], "shared"),
+        reuse_write=ms.schedule_rule.ReuseType("must", [3], "local"),
+    )
 
 
 @functools.lru_cache(16)
 def design_space(definition: str, target: str) -> tuple[list[Any], list[Any]]:
     """The sketches, as traces without decisions, and the post-processing that follows each."""
     module = load_workload(definition)
+    narrow = bool(_NARROW_DTYPE.search(module.script()))
     for dropped in _DROPPED_RULES:
-        tune_context(module, target, generator := space_generator(target, dropped))
+        tune_context(module, target, generator := space_generator(target, dropped, narrow=narrow))
         try:
             sketches = [s_tir.Trace(sketch.trace.insts, {}) for sketch in generator.generate_design_space(module)]
         except RuntimeError:

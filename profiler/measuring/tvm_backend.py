@@ -42,6 +42,11 @@ class TvmBackend(Backend):
         return json.dumps(gpu if self.setup.on_nvidia else cpu)
 
     @property
+    def pass_config(self) -> dict[str, bool]:
+        """TVM cannot place barriers once it has named a vector of indices. NVRTC finds common subexpressions itself."""
+        return {"tirx.disable_cse_tir": self.setup.on_nvidia}
+
+    @property
     def device(self) -> Any:
         import tvm
 
@@ -69,7 +74,8 @@ class TvmBackend(Backend):
         from cdmpp.e2e.schedules.traces import replay_trace
 
         # The checks of the arguments' shapes are no part of the kernel, and take an eighth of the time to compile.
-        with tvm.target.Target(self.target) as target, tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        config = self.pass_config | {"tirx.disable_assert": True}
+        with tvm.target.Target(self.target) as target, tvm.transform.PassContext(config=config):
             return tvm.tirx.build(replay_trace(definition, schedule).mod, target)
 
     def build(self, definition: str, schedule: str) -> bytes:

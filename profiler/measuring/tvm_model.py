@@ -55,5 +55,5 @@ def compile_model(graph: Graph, backend: TvmBackend, schedules: Mapping[str, str
         for task in fuse(graph, "tvm"):
             values.update(zip(task.outputs, call(task), strict=True))
         builder.emit_func_output(relax.Tuple([values[name] for name in graph.outputs]))
-    with tvm.target.Target(backend.target) as target:
+    with tvm.target.Target(backend.target) as target, tvm.transform.PassContext(config=backend.pass_config):
         return relax.build(builder.get(), target, relax_pipeline="default_build")
