@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cdmpp.profiler.gpu_names import describes, words_of
 from cdmpp.profiler.tally import SkipError
 from cdmpp.zoo.catalogue import CPU_VENDOR, Device, catalogue
 from cdmpp.zoo.cpus import nominal_cpu
 
 _VENDORS = {"cuda": "nvidia", "rocm": "amd", "llvm": CPU_VENDOR}
+# Beside a part's name, these tell which of its variants is meant.
+_VARIANT = r"(?:\d+gb|sxm\d?|pcie|nvl|dgxs|hbm\de?|ti|laptop|mobile(?!-net)|max-?q|workstation|ada|blackwell|mig)"
 
 
 class Target(NamedTuple):
@@ -29,12 +32,18 @@ class Target(NamedTuple):
         return f"{self.kind} {self.architecture}".strip()
 
 
+class _Mention(NamedTuple):
+    text: str
+    device: Device
+    exact: bool  # Otherwise it names a variant of the device that the catalogue lacks, or could be several.
+
+
 class LogDevice:
     """The device of one file: the one given, or else the first that its path and a record's target agree on."""
 
     def __init__(self, given: Device | None, names: Sequence[str]) -> None:
         self.device = given
-        self._named = [devices for name in reversed(names) if (devices := _devices_in(name))]
+        self._named = [mentions for name in reversed(names) if (mentions := _mentions_in(name))]
         self._fitting: set[Target] = set()
 
     def of(self, target: Target) -> Device:
@@ -51,14 +60,18 @@ class LogDevice:
             return nominal_cpu(target.cores, target.vector_bytes)
         if target.kind and target.kind not in _VENDORS:
             raise SkipError(f"the target {target.kind} is not one of {', '.join(_VENDORS)}")
-        for devices in self._named:
-            match [device for device in devices if target.fits(device)]:
+        for mentions in self._named:
+            fitting = [mention for mention in mentions if target.fits(mention.device)]
+            if near := next((mention for mention in fitting if not mention.exact), None):
+                raise SkipError(f"the path names {near.text}, which is only near {near.device.name} (pass --device)")
+            match list(dict.fromkeys(mention.device for mention in fitting)):
                 case [device]:
                     return device
                 case [first, second, *_]:
                     raise SkipError(f"the path names both {first.name} and {second.name} (pass --device)")
         if self._named:
-            raise SkipError(f"the path names {self._named[0][0].name}, but the target is {target} (pass --device)")
+            named = self._named[0][0].device
+            raise SkipError(f"the path names {named.name}, but the target is {target} (pass --device)")
         raise SkipError("the path names no device (pass --device)")
 
 
@@ -68,9 +81,19 @@ def _plain(architecture: str) -> str:
 
 
 @functools.lru_cache(1024)
-def _devices_in(name: str) -> list[Device]:
+def _mentions_in(name: str) -> list[_Mention]:
     """Those whose names stand as whole words. The longest wins, so `a100-pcie-40gb` is not also `a100`."""
     devices = {alias: device for device in catalogue() for alias in (device.name, *device.aliases)}
     aliases = "|".join(map(re.escape, sorted(devices, key=len, reverse=True)))
     words = re.sub(r"[\W_]+", "-", name.lower())
-    return list(dict.fromkeys(devices[alias] for alias in re.findall(rf"\b(?:{aliases})\b", words)))
+    words = re.sub(r"\b(\d+)-?g(?:i?b)?\b", r"\1gb", words)
+    found = re.finditer(rf"\b(?:{_VARIANT}-)*({aliases})(?:-{_VARIANT})*\b", words)
+    return [_mention(match[0], devices[match[1]]) for match in found]
+
+
+def _mention(text: str, aliased: Device) -> _Mention:
+    """`a100-80gb-pcie` starts with an alias of the SXM part, and is the PCIe card."""
+    described = [device for device in catalogue() if describes(words_of(text), device)]
+    if aliased not in described and len(described) == 1:
+        return _Mention(text, described[0], exact=True)
+    return _Mention(text, aliased, exact=aliased in described)

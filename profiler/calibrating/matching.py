@@ -18,6 +18,9 @@ def ran_on(calibration: Calibration, host: Host, setup: Setup) -> bool:
     """The hardware and the threads count, and not the version of the runtime."""
     theirs, how = calibration.host or {}, calibration.setup or {}
     same_host = all(theirs.get(key) == getattr(host, key) for key in ("cpu_id", "vector_bytes", "gpu"))
+    if same_host and host.gpu:
+        figures = {key: theirs[key] for key in ("gpu_sms", "gpu_bytes") if key in theirs}
+        same_host = host._replace(**figures).gpu_part == host.gpu_part
     return same_host and all(how.get(key) == getattr(setup, key) for key in ("runtime", "provider", "threads"))
 
 

@@ -36,9 +36,12 @@ class Program(NamedTuple):
     is_model: bool = False  # It is warmed up, and timed by the host's clock even on a GPU, as its gaps count.
 
 
+_preloaded: dict[bytes, Program] = {}  # in this worker, by the binary, until it is timed
+
+
 @dataclass(frozen=True)
 class Backend(ABC):
-    """The methods run in workers, which import the runtime. All but `load` and `time` need no device."""
+    """The methods run in workers, which import the runtime. All but `load`, `preload` and `time` need no device."""
 
     setup: Setup
     host: Host
@@ -77,13 +80,24 @@ class Backend(ABC):
         check = Check(inputs, outputs, tuple(map(sketch, first)), tolerance(task.tensors[name].dtype for name in names))
         return functools.reduce(Check.allowing, others, check)
 
+    def preload(self, job: Job) -> None:
+        """Load the job for the next call of `time`, where loading means building an engine."""
+        _preloaded.clear()
+        _preloaded[job.binary] = self._loaded(job)
+
+    def _loaded(self, job: Job) -> Program:
+        return _preloaded.pop(job.binary, None) or self.load(job.binary, _inputs(job.check.inputs), job.check.outputs)
+
     def time(self, job: Job, budget: Budget) -> Outcome:
-        clock = nvidia.kernel_clock() if self.setup.on_nvidia else None
-        program = self.load(job.binary, _inputs(job.check.inputs), job.check.outputs)
-        run = functools.partial(clock.seconds, program.run) if clock and not program.is_model else program.run
+        program = self._loaded(job)
         if program.is_model:
-            repeat(run, WARM_UP)
-        timing = repeat(run, budget)
+            repeat(program.run, WARM_UP)
+        if self.setup.on_nvidia and not program.is_model:
+            clock = nvidia.kernel_clock()
+            with clock.recording():
+                timing = repeat(functools.partial(clock.seconds, program.run), budget)
+        else:
+            timing = repeat(program.run, budget)
         return Failure("wrong", fault) if (fault := job.check.fault(program.outputs())) else timing
 
 

@@ -46,13 +46,27 @@ class LocalBench:
 
     async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
         await self.start(len(jobs))
+        # TensorRT times kernels as it builds, so a build needs the GPU to itself.
+        ready = [(place, job) for place, job in enumerate(jobs) if await self._build_engine(place, job, report)]
         async with asyncio.TaskGroup() as wave:
-            for place, job in enumerate(jobs):
+            for place, job in ready:
                 wave.create_task(self._time(place, job, budget, report, alone=len(jobs) == 1))
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
+
+    async def _build_engine(self, place: int, job: Job, report: Report) -> bool:
+        """Whether the job can now be timed."""
+        worker = self._workers[place]
+        try:
+            if seconds := self._backend.setup.engine_build_s:
+                await worker.call(self._backend.preload, job, timeout_s=seconds)
+        except WorkerError as error:
+            worker.close()
+            report(place, Failure("build", str(error)))
+            return False
+        return True
 
     async def _time(self, place: int, job: Job, budget: Budget, report: Report, *, alone: bool) -> None:
         worker = self._workers[place]

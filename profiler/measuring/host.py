@@ -3,17 +3,24 @@
 import importlib.metadata
 import platform
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from cdmpp.errors import DeviceError, suggestion
+from cdmpp.profiler.gpu_names import describes, words_of
 from cdmpp.profiler.log_devices import Target
 from cdmpp.profiler.measuring import nvidia
 from cdmpp.profiler.store import digest
 from cdmpp.zoo.catalogue import Device, catalogue
 from cdmpp.zoo.cpus import cpu_info, cpu_name, memory_gb, nominal_cpu, vector_bytes_of
 
-_NVIDIA_PROVIDERS = ("cuda", "tensorrt", "nvtensorrtrtx")
+_TENSORRT_PROVIDERS = ("tensorrt", "nvtensorrtrtx")
+_NVIDIA_PROVIDERS = ("cuda", *_TENSORRT_PROVIDERS)
+_ENGINE_BUILD_S = 1800
+# A Jetson's driver names only the chip, which several modules share.
+_JETSON_CHIPS = ({"orin"}, {"xavier"}, {"tegra", "x1"}, {"tegra", "x2"})
+_MEMORY_SHARES = (0.8, 1.05)  # of the nameplate size, that a driver may show
 # A hypervisor can hide these from a CPU whose name promises them to LLVM, and a program then dies of SIGILL.
 _MAY_BE_HIDDEN = ("avx", "avx2", "avx512f")
 
@@ -22,11 +29,16 @@ class Setup(NamedTuple):
     runtime: str  # tvm or onnxruntime
     provider: str  # as `provider_name` gives it
     threads: int
-    tf32: bool = False  # whether ONNX Runtime's CUDA provider may run fp32 products so
+    tf32: bool = False  # whether ONNX Runtime's providers for NVIDIA GPUs may run fp32 products so
 
     @property
     def on_nvidia(self) -> bool:
         return self.provider in _NVIDIA_PROVIDERS
+
+    @property
+    def engine_build_s(self) -> float:
+        """How long a program may take to build on the device, beside the timeout for its run. 0 if none does."""
+        return _ENGINE_BUILD_S if self.provider in _TENSORRT_PROVIDERS else 0
 
 
 class Host(NamedTuple):
@@ -52,7 +64,20 @@ class Host(NamedTuple):
     @property
     def kind(self) -> str:
         """Equal for hosts that run the same binaries in the same time."""
-        return f"{self.cpu_id} {self.vector_bytes} {self.gpu} {self.library}"
+        return f"{self.cpu_id} {self.vector_bytes} {self.gpu_part} {self.library}"
+
+    @property
+    def is_jetson(self) -> bool:
+        return words_of(self.gpu) in _JETSON_CHIPS
+
+    @property
+    def gpu_figures(self) -> str:
+        return f"{self.gpu_sms} SMs and {self.gpu_bytes / 2**30:.0f} GiB"
+
+    @property
+    def gpu_part(self) -> str:
+        """The GPU's name, with its figures where the name alone does not tell the part."""
+        return f"{self.gpu} with {self.gpu_figures}" if self.is_jetson else self.gpu
 
     @property
     def title(self) -> str:
@@ -93,34 +118,45 @@ def detect_host(setup: Setup, cores: int) -> Host:
     return host._replace(**nvidia.describe_gpu()) if setup.on_nvidia else host
 
 
-def device_of(host: Host, setup: Setup, given: Device | None) -> Device | None:
-    """None for a GPU that the catalogue lacks."""
+def device_of(
+    host: Host, setup: Setup, given: Device | None, warn: Callable[[str], object] = lambda message: None
+) -> Device | None:
+    """None for a GPU that the catalogue lacks. `warn` hears of a device that may be only near the real one."""
     if given and given.is_cpu and not host.gpu:  # A CPU's measurements are always under the name that is found for it.
         given = None
     if given and not (host.gpu and Target("cuda", host.gpu_arch, 0, 0).fits(given)):
         found = f"{host.gpu}, which is {host.gpu_arch}" if host.gpu else f"the provider {setup.provider}"
         raise DeviceError(f"--device {given.name} cannot apply: this runs on {found}.")
+    if given and not has_figures_of(host, given):
+        warn(
+            f"{given.name} has {given.sm_count} SMs and {given.memory_gb:g} GB, but this {host.gpu} has"
+            f" {host.gpu_figures}. Its times will pass for those of {given.name}, unless --device names its own spec."
+        )
     if host.gpu:
-        return given or _catalogued(host)
+        return given or _catalogued(host, warn)
     words = re.sub(r"\(\w+\)|@.*|\b(cpu|processor|\d+-core)\b", " ", host.cpu.lower())
     parts = [setup.provider, *re.findall(r"[a-z0-9]+", words), host.cpu_id, f"{setup.threads}x{8 * host.vector_bytes}"]
     return replace(nominal_cpu(setup.threads, host.vector_bytes), name="-".join(parts), title=host.cpu)
 
 
-def _catalogued(host: Host) -> Device | None:
-    """The driver's name has to hold the part's number, and the figures have to agree."""
-    words = set(re.findall(r"[a-z0-9]+", host.gpu.lower()))
+def has_figures_of(host: Host, device: Device) -> bool:
+    least, most = _MEMORY_SHARES
+    same_chip = device.target in ("", host.gpu_arch) and device.sm_count == host.gpu_sms
+    return same_chip and least < host.gpu_bytes / device.memory_bytes < most
 
-    def parts(device: Device) -> set[str]:
-        return set(device.name.split("-"))
 
-    def fits(device: Device) -> bool:
-        number = next((part for part in device.name.split("-") if re.search(r"\d", part)), None)
-        named = number in words if number else parts(device) - {"jetson"} <= words
-        same = (device.target, device.sm_count) == (host.gpu_arch, host.gpu_sms)
-        return named and same and 0.85 < host.gpu_bytes / device.memory_bytes < 1.05
-
-    return max(filter(fits, catalogue()), key=lambda device: len(parts(device) & words), default=None)
+def _catalogued(host: Host, warn: Callable[[str], object]) -> Device | None:
+    """The one part that has the driver's figures, and of which every word of the driver's name is true."""
+    words = {"jetson"} if host.is_jetson else words_of(host.gpu)
+    found = [device for device in catalogue() if has_figures_of(host, device) and describes(words, device)]
+    if len(found) != 1:
+        return None
+    if host.is_jetson:
+        warn(
+            f"The driver names only the chip, {host.gpu}. By its {host.gpu_figures} it is taken for the"
+            f" {found[0].title}. For another module or power mode, give its spec with --device."
+        )
+    return found[0]
 
 
 def _with_tvm(host: Host, setup: Setup, flags: list[str]) -> Host:
@@ -141,6 +177,8 @@ def _with_onnxruntime(host: Host, setup: Setup) -> Host:
 
     installed = list(map(provider_name, onnxruntime.get_available_providers()))
     if setup.provider not in installed:
-        hint = " The package onnxruntime-gpu has it." if setup.on_nvidia else suggestion(setup.provider, installed)
+        hint = suggestion(setup.provider, installed)
+        if setup.on_nvidia:
+            hint = f" An NVIDIA GPU needs onnxruntime-gpu, installed after onnxruntime. {nvidia.INSTALL}"
         raise DeviceError(f"ONNX Runtime has no provider '{setup.provider}' here, only {', '.join(installed)}.{hint}")
     return host._replace(library=f"onnxruntime {onnxruntime.__version__}")

@@ -1,14 +1,18 @@
 """An NVIDIA GPU, through NVIDIA's Python packages: what it is, and how long its kernels ran."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cdmpp.errors import DeviceError
 
 _BUFFER_BYTES = 8 * 2**20
 _FORCED_FLUSH = 1
-_INSTALL = "Measuring on an NVIDIA GPU needs NVIDIA's Python packages. In cdmpp's folder, run: pip install \".[cuda]\""
+_KINDS = ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET")  # A runtime may do a whole task as a copy or a fill.
+# onnxruntime and onnxruntime-gpu hold the same files, and the one that pip installs last wins.
+INSTALL = 'In cdmpp\'s folder, run: pip install ".[cuda]" && pip install --force-reinstall --no-deps onnxruntime-gpu'
+_MISSING = f"Measuring on an NVIDIA GPU needs NVIDIA's Python packages. {INSTALL}"
 
 
 def describe_gpu() -> dict[str, Any]:
@@ -16,7 +20,7 @@ def describe_gpu() -> dict[str, Any]:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise DeviceError(_INSTALL) from None
+        raise DeviceError(_MISSING) from None
 
     def ask(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
         try:
@@ -49,18 +53,23 @@ class KernelClock:
         try:
             from cupti import cupti
         except ImportError:
-            raise DeviceError(_INSTALL) from None
+            raise DeviceError(_MISSING) from None
         self._cupti, self._nanoseconds = cupti, list[int]()
-        try:
+        with _blaming_cupti():
             cupti.activity_register_callbacks(lambda: (_BUFFER_BYTES, 0), self._completed)
-            # A runtime may do a whole task as a copy or a fill.
-            for kind in ("CONCURRENT_KERNEL", "MEMCPY", "MEMSET"):
-                cupti.activity_enable(getattr(cupti.ActivityKind, kind))
-        except Exception as error:
-            raise DeviceError(f"CUPTI cannot time this GPU: {error}. Its version has to suit the driver.") from None
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """It slows every launch, so it must be off whenever the host's clock times anything."""
+        with contextlib.ExitStack() as stack:
+            with _blaming_cupti():
+                for kind in (getattr(self._cupti.ActivityKind, name) for name in _KINDS):
+                    self._cupti.activity_enable(kind)
+                    stack.callback(self._cupti.activity_disable, kind)
+            yield
 
     def seconds(self, run: Callable[[int], object], calls: int) -> float:
-        """`run` must return only when the GPU has finished."""
+        """While `recording`. `run` must return only when the GPU has finished."""
         self._cupti.activity_flush_all(_FORCED_FLUSH)
         self._nanoseconds.clear()
         run(calls)
@@ -71,6 +80,14 @@ class KernelClock:
 
     def _completed(self, activities: list[Any]) -> None:
         self._nanoseconds += [activity.end - activity.start for activity in activities]
+
+
+@contextlib.contextmanager
+def _blaming_cupti() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise DeviceError(f"CUPTI cannot time this GPU: {error}. Its version has to suit the driver.") from None
 
 
 kernel_clock = functools.cache(KernelClock)  # CUPTI takes one client in a process

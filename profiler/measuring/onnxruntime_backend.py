@@ -1,6 +1,7 @@
 """ONNX Runtime as a back end: each task is a small model, and the runtime chooses its kernels."""
 
 import base64
+import contextlib
 import importlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,11 +15,11 @@ from cdmpp.e2e.onnxruntime.layouts import blocked_inputs
 from cdmpp.e2e.precision import converted
 from cdmpp.e2e.task import Task
 from cdmpp.e2e.to_onnx import elem_type, to_onnx
-from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring import channel_blocks
+from cdmpp.profiler.measuring import channel_blocks, tensorrt
 from cdmpp.profiler.measuring.backend import Backend, Program
-from cdmpp.profiler.measuring.host import Setup, block_of, provider_name
+from cdmpp.profiler.measuring.host import Setup, block_of
 from cdmpp.profiler.measuring.operands import Array, Operand
+from cdmpp.profiler.measuring.providers import open_session, switch_tf32
 from cdmpp.profiler.measuring.timing import looped
 
 _ABOUT = "cdmpp.task"
@@ -112,9 +113,9 @@ def load_model(
 
     Unless it `lays_out`, ONNX Runtime leaves the layout of each image as it is.
     """
-    import onnxruntime
-
     _refuse_bf16(array.dtype.name for array in feeds.values())
+    if setup.on_nvidia:
+        switch_tf32(on=setup.tf32)
     options = _options(setup.threads)
     if not lays_out:
         options.add_session_config_entry("optimization.disable_specified_optimizers", "NchwcTransformer")
@@ -123,17 +124,18 @@ def load_model(
         options.add_external_initializers(list(large), list(large.values()))
     if wholly and setup.provider != "cpu":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    names = {provider_name(name): name for name in onnxruntime.get_available_providers()}
-    providers: list[Any] = [] if setup.provider == "cuda" else [names[setup.provider]]
-    if setup.on_nvidia and "cuda" in names:  # TensorRT leaves to it what it cannot run.
-        onnxruntime.preload_dlls()
-        providers.append((names["cuda"], {"use_tf32": int(setup.tf32)}))
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
-    if names[setup.provider] not in session.get_providers():
-        raise DeviceError(
-            f"ONNX Runtime cannot load its provider {setup.provider}. A library that it needs is missing."
-        )
+    with contextlib.ExitStack() as stack:
+        own_options = {}
+        if setup.provider == "tensorrt":
+            own_options = stack.enter_context(tensorrt.engine_options(setup, model, weights, feeds))
+        program = _bound(setup, open_session(setup, model.SerializeToString(), options, own_options), feeds, large)
+        if setup.engine_build_s:
+            program.run(1)
+    return program
 
+
+def _bound(setup: Setup, session: Any, feeds: Mapping[str, Array], large: object) -> Program:
+    """The session does not own its `large` weights, so the program keeps them alive."""
     place, binding = "cuda" if setup.on_nvidia else "cpu", session.io_binding()
     values = {name: _value(array, place) for name, array in feeds.items()}
     for name, value in values.items():

@@ -52,8 +52,9 @@ class Session:
                 host, _ = await asyncio.gather(_detect(builders, setup), builders.start())
                 bench = LocalBench(kind(setup, host), cores, self.options.timeout_s, builders)
                 stack.callback(bench.close)
-            if not (device := device_of(bench.host, setup, self.device)):
-                raise DeviceError(f"The catalogue has no {bench.host.gpu}. Describe it in a spec file, for --device.")
+            if not (device := device_of(bench.host, setup, self.device, self.warn)):
+                gpu = f"{bench.host.gpu} with {bench.host.gpu_figures}"
+                raise DeviceError(f"The catalogue has no {gpu}. Describe it in a spec file, for --device.")
             if (self.options.parallel or 0) > bench.capacity:
                 self.warn(f"{bench.host.title} has room for {bench.capacity} at once, so --parallel is that.")
             backend = kind(setup, bench.host, remote=self.farm is not None)

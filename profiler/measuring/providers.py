@@ -1,0 +1,62 @@
+"""Start a session on one of ONNX Runtime's providers, or say why the provider does not load."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from cdmpp.errors import DeviceError
+from cdmpp.profiler.measuring.host import Setup, provider_name
+
+_STDERR = 2
+_TF32_SWITCH = "NVIDIA_TF32_OVERRIDE"
+_LOGGED_ERROR = re.compile(r"\[E:onnxruntime:[^\]]*\] (?:.*\[ONNXRuntimeError\] : \d+ : \w+ : )?([^\n\x1b]+)")
+
+
+def open_session(setup: Setup, model: bytes, options: Any, provider_options: Mapping[str, Any]) -> Any:
+    import onnxruntime
+
+    names = {provider_name(name): name for name in onnxruntime.get_available_providers()}
+    providers = {names[setup.provider]: dict(provider_options)}
+    if setup.on_nvidia and "cuda" in names:  # TensorRT leaves to it what it cannot run.
+        onnxruntime.preload_dlls()
+        providers[names["cuda"]] = {"use_tf32": int(setup.tf32)}
+    # ONNX Runtime only logs which library is missing. It then goes on with the CPU, or raises a vaguer error.
+    with _captured_stderr() as log:
+        try:
+            session = onnxruntime.InferenceSession(model, options, list(providers.items()), enable_fallback=0)
+        except Exception:
+            if "Failed to load library" not in (cause := _first_error(log)):
+                raise
+        else:
+            if names[setup.provider] in session.get_providers():
+                return session
+            cause = _first_error(log) or "it gives no reason"
+    raise DeviceError(f"ONNX Runtime cannot load its provider {setup.provider}: {cause}. See docs/profiling.md.")
+
+
+def switch_tf32(*, on: bool) -> None:
+    """The TensorRT provider has no option for it. NVIDIA's libraries all obey this variable, if it is set first."""
+    if on:
+        os.environ.pop(_TF32_SWITCH, None)
+    else:
+        os.environ[_TF32_SWITCH] = "0"
+
+
+@contextlib.contextmanager
+def _captured_stderr() -> Iterator[IO[bytes]]:
+    """Native code writes to the descriptor, past `sys.stderr`."""
+    with tempfile.TemporaryFile() as log, os.fdopen(os.dup(_STDERR), "wb") as original:
+        os.dup2(log.fileno(), _STDERR)
+        try:
+            yield log
+        finally:
+            os.dup2(original.fileno(), _STDERR)
+
+
+def _first_error(log: IO[bytes]) -> str:
+    log.seek(0)
+    match = _LOGGED_ERROR.search(log.read().decode(errors="replace"))
+    return match[1].rstrip(". ") if match else ""
