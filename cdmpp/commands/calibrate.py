@@ -52,7 +52,12 @@ _STOPS = {"time": "the time was spent", "steady": "more measuring no longer move
 @running.gpu_option
 @running.farm_options
 @click.option(
-    "--from", "timings", type=click.Path(path_type=Path), metavar="CSV", help="Measure nothing: use these times."
+    "--from",
+    "timings",
+    type=click.Path(path_type=Path),
+    multiple=True,
+    metavar="FILE...",
+    help="Measure nothing: use the times of these tables or trtexec logs.",
 )
 @click.option("--base", metavar="D", help="With --from: the device to start from.")
 @click.option(
@@ -80,9 +85,9 @@ def calibrate(name: str, out: Path | None, format_name: str, **flags: Any) -> No
 
 def _check_flags(flags: dict[str, Any]) -> None:
     context = click.get_current_context()
-    if flags["more"] and not flags["models"]:
+    if flags["more"] and not (flags["models"] or flags["timings"]):
         raise Error(f"Got an unexpected extra argument ({flags['more'][0]}). Models go after --for.")
-    if (flags["timings"] is None) != (flags["base"] is None):
+    if bool(flags["timings"]) != (flags["base"] is not None):
         raise Error("--base and --from go together: the device to start from, and the times that you took.")
     if math.isnan(flags["minutes"]):
         raise Error("--minutes must be a number from 0.1 to 1440.")
@@ -128,20 +133,21 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
     from cdmpp.predictor.metrics import error_summary
     from cdmpp.profiler.calibrating import saving
     from cdmpp.profiler.calibrating.from_timings import calibrate_from
-    from cdmpp.profiler.calibrating.timings import read_timings
+    from cdmpp.profiler.calibrating.timings import read_entries
 
     base = find_device(flags["base"])
     estimator, device = choose_estimator(base, flags["runtime"]), replace(base, name=name, aliases=())
     with without_torch():
-        calibration, rows = calibrate_from(flags["timings"], read_timings(flags["timings"]), base, estimator)
+        entries = read_entries([*flags["timings"], *map(Path, flags["more"])], warn)
+        calibration, rows = calibrate_from(entries, base, estimator, warn)
     own = estimator.calibration and estimator.calibration.predictor
     files = saving.files_in(base.folder / own) if base.folder and own else {}
     saved = saving.save(folder, device, estimator.runtime, calibration, files)
-    for timing, before_us, _ in rows:
+    for (path, timing, _), before_us, _ in rows:
         if not 1 / _FAR_OFF < (ratio := timing.latency_us / before_us) < _FAR_OFF:
             times = f"{format_number(ratio)} times the estimate for {base.name}"
-            warn(f"Line {timing.line} is {times}. Check its unit and its batch.")
-    before = error_summary([row.before_us for row in rows], [row.timing.latency_us for row in rows])["mape"]
+            warn(f"Line {timing.line} is {times}. Check its unit and its batch in {path}.")
+    before = error_summary([row.before_us for row in rows], [row.entry.timing.latency_us for row in rows])["mape"]
     if len(rows) > 1 and calibration.error["mape"] > before + _WORSE:
         warn(f"These times predict each other worse than {base.name} does. Add more of them, or keep to {base.name}.")
     return device, estimator.runtime, saved, rows
@@ -152,11 +158,12 @@ def _report(
 ) -> Report:
     from cdmpp.predictor.metrics import error_summary
 
-    about, times = calibration.about, [row.timing.latency_us for row in rows]
+    about, times = calibration.about, [row.entry.timing.latency_us for row in rows]
     timings = [
         {"model": timing.written, "line": timing.line, "measured_ms": round(timing.latency_us / 1e3, 6)}
         | {"before_ms": round(before / 1e3, 6), "left_out_ms": round(left_out / 1e3, 6)}
-        for timing, before, left_out in rows
+        | {"file": str(path), "dtype": timing.dtype}
+        for (path, timing, _), before, left_out in rows
     ]
     before = error_summary([row.before_us for row in rows], times) if rows else about["error_before"]
     data = {
@@ -185,7 +192,7 @@ def _report(
     columns = [Column("Model", wraps=True), *(Column(title, True) for title in ("Measured ms", "Before", "Left out"))]
     table = [
         [timing.written, format_number(timing.latency_us / 1e3), *(f"{x / timing.latency_us - 1:+.0%}" for x in others)]
-        for timing, *others in rows
+        for (_, timing, _), *others in rows
     ]
     handle = device.name if folder == devices_folder() / device.name else folder
     flat = {key: value for key, value in data.items() if not isinstance(value, dict | list | tuple) and key != "host"}

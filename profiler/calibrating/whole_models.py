@@ -32,6 +32,7 @@ class Prior(NamedTuple):
 class Timed(NamedTuple):
     loads: Sequence[Load]
     measured_us: float
+    arithmetic_us: float = 0  # what the device's peak rates alone require
 
 
 class Fit(NamedTuple):
@@ -43,7 +44,8 @@ def timed(graph: Graph, precision: Precision, estimator: Estimator, measured_us:
     """The estimator's own correction is not applied."""
     run = timeline(Cutter(graph), precision, estimator.uncorrected())
     loads = loads_of(run.tasks, {step.task: step.price for step in run.steps})
-    return Timed(list(loads.values()), measured_us)
+    arithmetic = sum(min(step.price.roof.compute, step.price.latency_us) for step in run.steps)
+    return Timed(list(loads.values()), measured_us, arithmetic)
 
 
 def total_us(loads: Sequence[Load], constants: Mapping[str, float]) -> float:
