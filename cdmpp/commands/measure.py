@@ -67,7 +67,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     with without_torch():
         (read,) = read_models([model], Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
     host, warnings, schedules = running.run(host_of(setup)), dict(read.warnings), dict[str, str]()
-    here = calibrated_for(host, setup) or (device_of(host, setup, None) if host.gpu else None)
+    here = calibrated_for(host, setup) or (device_of(host, setup, None, warn) if host.gpu else None)
     device = this_cpu(setup.threads) if given and given.name == THIS_CPU and not given.folder else given or here
     comparable = _is_this_machine(device, here, host, setup)
     if setup.runtime == "tvm":
@@ -95,12 +95,13 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
 
 def _is_this_machine(device: Device | None, here: Device | None, host: "Host", setup: "Setup") -> bool:
     from cdmpp.profiler.calibrating.matching import calibration_of, ran_on
+    from cdmpp.profiler.measuring.host import has_figures_of
 
     if calibration := calibration_of(device, setup.runtime):
         return ran_on(calibration, host, setup)
     if device and device.is_cpu:
         return not device.folder and setup.provider == "cpu"
-    return bool(host.gpu) and (not here or device == here)
+    return device == here if here else bool(device and host.gpu and has_figures_of(host, device))
 
 
 def _estimate(model: str, device: Device, flags: dict[str, Any], warnings: dict[str, str]) -> Estimate | None:

@@ -78,7 +78,8 @@ class Recruiter:
                     self._first = host
                     for why in self._left_out.values():
                         self._warn_left_out(why)
-                return RemoteBench(address, channel, host, answer["capacity"], self._timeout_s)
+                wave_s = self._timeout_s + answer["capacity"] * self._setup.engine_build_s  # Engines build in turn.
+                return RemoteBench(address, channel, host, answer["capacity"], wave_s)
             self._leave_out(
                 address,
                 answer.get("error")
