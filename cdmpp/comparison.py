@@ -130,7 +130,10 @@ def _other_sizes(old: Basis, new: Basis) -> Iterator[str]:
         for name, former in _counterparts(new, old).items():
             now, was = new.inputs[name], old.inputs[former]
             differing = (axis for axis, size in enumerate(now) if size != was[axis])
-            if any((name, axis) in new.open_axes or (former, axis) in old.open_axes for axis in differing):
+            fewer_rows = prod(now) < prod(was) and now[0] < was[0]  # The batch need not be in the first input.
+            if fewer_rows or any(
+                (name, axis) in new.open_axes or (former, axis) in old.open_axes for axis in differing
+            ):
                 yield f"Its input '{name}' is {_shape(now)} and was {_shape(was)}. Give both models the same sizes."
                 return
 

@@ -31,6 +31,7 @@ def digest(*parts: object) -> str:
 class _Tensor(NamedTuple):
     digest: str
     stored: TensorProto | None = None
+    is_size: bool = False  # it is worked out from shapes and constants alone
 
 
 class Structure:
@@ -59,16 +60,18 @@ class Structure:
                 own[node.output[0]] = _constant(node.attribute[0].t)
                 continue
             written.append(node_digest := self._node(node, tensors, depth))
+            is_size = _gives_sizes(node, tensors)
             for i, name in enumerate(node.output):
                 # Only the file can tell the shape of an unknown operator's result.
                 kind = self._type(stated[name]) if domain_of(node.domain) and name in stated else ""
-                own[name] = _Tensor(digest(node_digest, i, kind))
+                own[name] = _Tensor(digest(node_digest, i, kind), is_size=is_size)
         return digest(sorted(written), sorted(tensors[name].digest for name in outputs if name in tensors))
 
     def _node(self, node: onnx.NodeProto, tensors: Mapping[str, _Tensor], depth: int) -> str:
         operands = [tensors.get(name, _Tensor("")) for name in node.input]
         attributes = sorted((x.name, self._attribute(x, tensors, depth)) for x in node.attribute)
-        settings = digest(attributes, [_steering_values(node, operand.stored) for operand in operands])
+        on_sizes = _gives_sizes(node, tensors)
+        settings = digest(attributes, [_steering_values(node, x.stored, on_sizes=on_sizes) for x in operands])
         self.settings[node.op_type].add(settings)
         key = domain_of(node.domain), node.op_type, node.overload
         if (function := self._wiring.functions.get(key)) and key not in self._functions:
@@ -101,12 +104,17 @@ def _constant(tensor: TensorProto) -> _Tensor:
     return _Tensor(digest(tensor.data_type, list(tensor.dims)), tensor)
 
 
-def _steering_values(node: onnx.NodeProto, tensor: TensorProto | None) -> Sequence[object]:
+def _gives_sizes(node: onnx.NodeProto, tensors: Mapping[str, _Tensor]) -> bool:
+    computed = [tensors[name] for name in node.input if name in tensors and tensors[name].stored is None]
+    return node.op_type in ("Shape", "Size") or (bool(computed) and all(tensor.is_size for tensor in computed))
+
+
+def _steering_values(node: onnx.NodeProto, tensor: TensorProto | None, *, on_sizes: bool) -> Sequence[object]:
     """The values of a constant operand, if they can decide a size, a branch or a number of trips."""
     if tensor is None or any(word in f"{node.domain} {node.op_type}" for word in _QUANTISES):
         return ()
     takes_factors = tensor.data_type == TensorProto.INT32 or node.op_type in _TAKES_FACTORS or domain_of(node.domain)
-    is_factor = not tensor.dims or (takes_factors and prod(tensor.dims) <= _MOST_FACTORS)
+    is_factor = not tensor.dims or ((takes_factors or on_sizes) and prod(tensor.dims) <= _MOST_FACTORS)
     return _values(tensor) if is_factor or tensor.data_type in (TensorProto.INT64, TensorProto.BOOL) else ()
 
 

@@ -72,12 +72,34 @@ class Wiring:
         limits.check_nesting(depth)
         limits.check_nodes(total := len(nodes))
         for node in nodes:
+            if node.op_type == "Loop" and depth:
+                total += _certain_trips(node, nodes)
             total += sum(self._inlined_size(graph.node, depth + 1) for graph in subgraphs(node))
             if self.functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
                 if key not in self._sizes:
                     self._sizes[key] = self._inlined_size(self.functions[key].node, depth + 1)
                 total += self._sizes[key]
         return total
+
+
+def _certain_trips(loop: onnx.NodeProto, beside: Sequence[onnx.NodeProto]) -> int:
+    """Its constant trip count if it starts and its body never ends it early, and else 0."""
+
+    def constant(name: str) -> list[int]:
+        sources = (node for node in beside if node.op_type == "Constant" and name in node.output)
+        values = (x.t for node in sources for x in node.attribute if x.HasField("t") and not x.t.dims)
+        return [int(onnx.numpy_helper.to_array(x)) for x in values if x.data_type in (x.INT64, x.BOOL)]
+
+    if len(loop.input) < 2 or len(bodies := subgraphs(loop)) != 1 or len(bodies[0].input) < 2 or not bodies[0].output:
+        return 0
+    given, returned = bodies[0].input[1].name, bodies[0].output[0].name
+    copies = {
+        given,
+        *(x for node in bodies[0].node if node.op_type == "Identity" and given in node.input for x in node.output),
+    }
+    if returned not in copies or (loop.input[1] and constant(loop.input[1]) != [1]):
+        return 0
+    return max([0, *constant(loop.input[0])])
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Text files as editors and spreadsheets save them."""
 
+import codecs
 import io
 import os
 import re
@@ -16,7 +17,7 @@ _LONGEST_MARK = 4  # bytes of a byte order mark
 
 def decode(data: bytes) -> str:
     """The text of a user's file, without byte order marks or NULs, and with Unix line ends."""
-    return re.sub("\r\n?", "\n", _visible(str(_match(data))))
+    return re.sub("\r\n?", "\n", _visible(str(_match(data.removeprefix(codecs.BOM_UTF8)))))
 
 
 def decode_lines(file: "io.BufferedReader[Any]") -> Iterator[str]:

@@ -58,8 +58,8 @@ TRACE = Kind("a trace of cdmpp's", _starts(rb'\{\s*"traceEvents":\s*\[[^}]*"proc
 MARKDOWN = Kind("the Markdown of a check", _starts(rb"### Latency check(?!.*\n#)"))
 JUNIT = Kind("the JUnit XML of a check", _starts(rb'<\?xml[^>]*>\s*<testsuites name="cdmpp check"'))
 BENCHMARK = Kind("the benchmark JSON of a check", _starts(rb'\[\s*\{\s*"name":.*?"extra":\s*"Estimated, not measured'))
-# Its reader comes before any write, and names the line at fault. Only a check's JSON result would get past it.
-BASELINE = Kind("a baseline", lambda path: not re.search(rb'"passed":\s*(true|false)', _head(path)))
+# Its reader comes before any write, and names the line at fault.
+BASELINE = Kind("a baseline", lambda path: True)
 EXPORT = Kind("an exported store", _is_export)
 # By Matplotlib's mark and the size of the figure: 7 inches square, which is 1,050 pixels or 504 points.
 PLOT = Kind(

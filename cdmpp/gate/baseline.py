@@ -167,6 +167,8 @@ class _Fields:
 def _entries(data: object) -> list[Entry]:
     if not isinstance(data, Mapping) or "format_version" not in (top := _Fields(data, ())).values:
         raise DocumentError("it is no baseline of cdmpp: it has no format_version.")
+    if "passed" in top.values:
+        raise DocumentError("it is the result of a check, and no baseline.")
     if (version := top.number("format_version")) != FORMAT_VERSION:
         advice = f"this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp."
         raise DocumentError(f"format_version is {version:g}, and {advice}", ("format_version",))

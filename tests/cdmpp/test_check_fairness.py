@@ -182,3 +182,11 @@ def test_more_work_is_never_a_gain(gate, seed):
         new = replace(mutate(old, draw), **draw.choice(DISGUISES))
         case = gate(old, new, "--tolerance", "0%", device=draw.choice(["a100", "t4", "rtx-4090", "h200"]))
         assert case["status"] == "failed" if case["change"] is None else case["change"] >= 0, (old, new)
+
+
+def test_a_smaller_batch_in_a_later_input_is_no_gain(project, cli):
+    for name, rows, width in (("old", 256, 1024), ("new", 1, 2048)):
+        text = f"g (float[1,4] meta, float[{rows},1024] x) => (float[] z, float[] y) {{ z = Relu(meta)  y = MatMul(x, w) }}"
+        save(model(text, w=(1024, width)), project / f"{name}.onnx")
+    result = cli("check", "new.onnx", "--against", "old.onnx", "--device", "a100")
+    assert result.exit_code == 1 and "is 1x1024 and was 256x1024" in " ".join(result.stdout.split())

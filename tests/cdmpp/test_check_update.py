@@ -112,3 +112,25 @@ def test_a_digest_ignores_learned_values_and_heeds_those_that_steer():
     assert Structure(Network(proto)).digest == before
     resize = 'g (float[1,1,8,8] x) => (float[1,1,?,?] y) <float[4] s = {1, 1, 2, N}> { y = Resize(x, "", s) }'
     assert digest_of(resize.replace("N", "2")) != digest_of(resize.replace("N", "4"))
+
+
+def test_a_factor_on_a_shape_is_part_of_the_structure_and_a_learned_scale_is_not():
+    def digest(zoom, scale):
+        constants = (
+            f"k = Constant<value = float[4] {{1,1,{zoom},{zoom}}}>()  g = Constant<value = float[1] {{{scale}}}>()"
+        )
+        sizes = "s = Shape(x)  c = Cast<to = 1>(s)  m = Mul(c, k)  z = Cast<to = 7>(m)"
+        text = f"g (float[1,8,8,8] x) => (float[] y) {{ {constants}  {sizes}  u = Resize(x, , , z)  y = Mul(u, g) }}"
+        return Structure(Network(model(text))).digest
+
+    assert digest(2, 0.5) == digest(2, 0.7) != digest(8, 0.5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_result_of_a_check_is_never_updated_as_a_baseline(project, cli, refusal, encoding):
+    name = Net().save("m.onnxtxt")
+    result = cli("check", name, "--device", "a100", "--budget-ms", 99, "--format", "json").stdout
+    Path("base.json").write_text(result, encoding)
+    Path("cdmpp.toml").write_text(f'baseline = "base.json"\n[[cases]]\nmodel = "{name}"\ndevice = "a100"')
+    assert "the result of a check" in refusal("check", "--update")
+    assert Path("base.json").read_text(encoding) == result

@@ -2,10 +2,12 @@
 
 import json
 
+import onnx
 import pytest
 
 import cdmpp
 from cdmpp.e2e.formats import relay_writer
+from cdmpp.e2e.order import Wiring
 from cdmpp.zoo import llama
 
 DEPTH = 25
@@ -47,3 +49,15 @@ def test_a_config_of_too_many_layers(nest, tmp_path, monkeypatch):
     (path := tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(cdmpp.Error, match="num_hidden_layers must be a whole number from 1 to 1,000"):
         cdmpp.estimate(path, "t4")
+
+
+def test_unlike_functions_round_a_long_loop(monkeypatch):
+    header = '<domain: "my", opset_import: ["" : 17, "my" : 1]>'
+    body = "b (int64 i, bool go, float[8] v) => (bool on, float[8] p) { on = Identity(go)  p = Relu(v) }"
+    bodies = [f'n = Constant<value = int64 {{1000}}>()  y = Loop(n, "", x) <body = {body}>']
+    bodies += [f"a = my.f{i}(x)  y = my.h{i}(a)" for i in range(10)]
+    functions = " ".join(f"{header} {f}{i} (x) => (y) {{ {text} }}" for i, text in enumerate(bodies) for f in "fh")
+    main = '<ir_version: 8, opset_import: ["" : 17, "my" : 1]> g (float[8] x) => (float[] y) { y = my.f10(x) }'
+    monkeypatch.setattr(Wiring, "plan", lambda *_: pytest.fail("the model was walked"))
+    with pytest.raises(cdmpp.Error, match="500,000 nodes"):
+        cdmpp.estimate(onnx.parser.parse_model(f"{main} {functions}"), "t4")

@@ -31,7 +31,7 @@ def imported(tmp_path, cli_json):
     "content",
     [
         TABLE,
-        gzip.compress(TABLE.encode()),
+        gzip.compress(TABLE.encode(), mtime=0),
         TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.replace(",", "\t").encode("utf-16"),
         TABLE.replace(",", ";").replace(".", ","),
@@ -95,7 +95,7 @@ def test_a_device_of_the_user_is_stored_with_its_figures(imported, tmp_path, ref
     ("content", "message"),
     [
         (b"", "no header has a latency_us column"),
-        (gzip.compress(TABLE.encode())[:-9], "Cannot read"),
+        (gzip.compress(TABLE.encode(), mtime=0)[:-9], "Cannot read"),
         (b"device,dtype,latency_us,m,n\n", "looks like a matmul table, but lacks the columns k"),
         (b"dtype,latency_us,m,n,k\n", "--device"),
         (b"device,dtype,latency_us,m,n,k\nt4,fp16,x,1,1,1\n", "from line 2: latency_us is not a plain number"),

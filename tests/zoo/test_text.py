@@ -41,3 +41,7 @@ def test_a_log_that_is_cut_off_keeps_its_whole_lines(encoding):
 def test_shipped_specs_need_no_detection():
     script = "import sys, cdmpp.zoo.catalogue as c; c.catalogue(); sys.exit('charset_normalizer' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_mark_of_utf_8_before_windows_1252_is_no_text():
+    assert decode(b"\xef\xbb\xbf# caf\xe9") == "# caf\xe9"
