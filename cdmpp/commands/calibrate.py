@@ -61,9 +61,7 @@ _STOPS = {"time": "the time was spent", "steady": "more measuring no longer move
     help="Measure nothing: use the times of these tables or trtexec logs.",
 )
 @click.option("--base", metavar="D", help="With --from: the device to start from.")
-@click.option(
-    "--out", type=Output(kinds.DEVICE, updates="base"), metavar="DIR", help="Save it here, not among the named devices."
-)
+@click.option("--out", type=Output(kinds.DEVICE), metavar="DIR", help="Save it here, not among the named devices.")
 @format_option
 def calibrate(name: str, out: Path | None, format_name: str, **flags: Any) -> None:
     """Measure this machine for some minutes, adapt the predictor to it, and save it as the device NAME.
@@ -73,7 +71,7 @@ def calibrate(name: str, out: Path | None, format_name: str, **flags: Any) -> No
     started = time.monotonic()
     from cdmpp.profiler.calibrating.saving import place_of
 
-    _check_flags(flags)
+    _check_flags(name, flags)
     name, folder = place_of(name, out)
     rows: list[Row] = []
     if flags["timings"]:
@@ -84,14 +82,14 @@ def calibrate(name: str, out: Path | None, format_name: str, **flags: Any) -> No
     show(_report(device, folder, runtime, calibration, rows, time.monotonic() - started), format_name)
 
 
-def _check_flags(flags: dict[str, Any]) -> None:
+def _check_flags(name: str, flags: dict[str, Any]) -> None:
     context = click.get_current_context()
     if flags["more"] and not (flags["models"] or flags["timings"]):
         raise Error(f"Got an unexpected extra argument ({flags['more'][0]}). Models go after --for.")
     if bool(flags["timings"]) != (flags["base"] is not None):
         raise Error("--base and --from go together: the device to start from, and the times that you took.")
-    if flags["timings"] and Path(flags["name"]).is_file():
-        raise Error(f"{flags['name']} is a file, and would be the device's name. Give a NAME ahead of --from.")
+    if flags["timings"] and Path(name).is_file():
+        raise Error(f"{name} is a file, and would be the device's name. Give a NAME ahead of --from.")
     if math.isnan(flags["minutes"]):
         raise Error("--minutes must be a number from 0.1 to 1440.")
     if not flags["timings"] and flags["runtime"] == "vendor":

@@ -211,9 +211,3 @@ def test_a_forgotten_name_does_not_cost_a_table(project, refusal):
     for name in ("a.csv", "b.csv"):
         (project / name).write_text(CLEAN)
     assert "b.csv is a file" in refusal("calibrate", "--base", BASE, "--from", "a.csv", "b.csv")
-
-
-def test_a_device_can_be_calibrated_again_in_place(tmp_path, cli_json):
-    flags = "--from", slower(tmp_path / "t.csv", [1.6] * 2), "--out", tmp_path / "board"
-    cli_json("calibrate", "board", "--base", BASE, *flags)
-    assert cli_json("calibrate", "board", "--base", tmp_path / "board", *flags)["error_before"]["mape"] < 0.1
