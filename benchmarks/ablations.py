@@ -16,10 +16,10 @@ from printing import print_table, quiet
 from schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, validation_split
 
 from cdmpp.predictor.settings import Settings
-from cdmpp.profiler.dataset import Dataset, schedule_dataset
-from cdmpp.profiler.holdout import fine_tune, predict, train_members
-from cdmpp.profiler.splits import Split, by_device, by_sampled_tasks
-from cdmpp.zoo.finding import find_device
+from cdmpp.profiler.training.dataset import Dataset, schedule_dataset
+from cdmpp.profiler.training.holdout import fine_tune, predict, train_members
+from cdmpp.profiler.training.splits import Split, by_device, by_sampled_tasks
+from cdmpp.zoo.lookup import find_device
 
 Scores = Mapping[str, Any]
 

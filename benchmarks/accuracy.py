@@ -16,11 +16,11 @@ from printing import print_table, verdict
 from published import Case, add_folder, cases_of, read_rows
 from scipy.stats import kendalltau
 
-from cdmpp.e2e.engine import TERMS
+from cdmpp.e2e.pricing.engine import TERMS
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import SHIPPED, Predictor
 from cdmpp.profiler.engine_fit import LEFT_OUT, TIERS, EngineFit, Mask, Vector
-from cdmpp.profiler.selection import grouped
+from cdmpp.profiler.training.selection import grouped
 
 TARGET_MAPE, TARGET_TAU, TARGET_INSIDE = 0.2, 0.85, (0.75, 0.85)
 TARGET_TF32, TARGET_RESNET, TARGET_FIRST = 0.22, 0.2, 0.195

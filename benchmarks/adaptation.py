@@ -16,13 +16,13 @@ import torch
 from printing import print_table
 from schedule_data import datasets_of, validation_split
 
-from cdmpp.predictor.adapt import Recipe, adapt
-from cdmpp.predictor.fit import fit, predicted
+from cdmpp.predictor.learning.adapt import Recipe, adapt
+from cdmpp.predictor.learning.fit import fit, predicted
+from cdmpp.predictor.learning.network import Network
 from cdmpp.predictor.metrics import error_summary
-from cdmpp.predictor.network import Network
 from cdmpp.predictor.settings import METHODS, Settings
-from cdmpp.profiler.dataset import Dataset
-from cdmpp.profiler.splits import by_sampled_tasks, by_workload
+from cdmpp.profiler.training.dataset import Dataset
+from cdmpp.profiler.training.splits import by_sampled_tasks, by_workload
 
 # The head, and the ends of the names of the source and of the target.
 CASES = {

@@ -3,10 +3,10 @@
 import numpy as np
 import xgboost
 
-from cdmpp.predictor.compact_ast import NAMES, Floats
+from cdmpp.predictor.ast.compact import NAMES, Floats
 from cdmpp.predictor.inputs import Inputs
-from cdmpp.profiler.dataset import Dataset
-from cdmpp.profiler.evaluation import Outcomes, outcomes
+from cdmpp.profiler.training.dataset import Dataset
+from cdmpp.profiler.training.evaluation import Outcomes, outcomes
 
 _LEAVES = 4  # Ansor's GPU programs have no more. Of a larger program, the trees get those with the most stores.
 _STORES = [NAMES.index(name) for name in ("blocks", "threads", "trips")]

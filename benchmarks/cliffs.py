@@ -20,9 +20,9 @@ from printing import print_table, verdict
 
 import cdmpp
 from cdmpp.predictor.roofline import uses_tensor_cores
-from cdmpp.zoo import cnns, transformers
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
+from cdmpp.zoo.networks import cnns, transformers
 
 MOST_FALL, MOST_ALIGNED_FALL, MOST_RISE = 0.03, 0.25, 0.01
 DEVICES = ("a100", "h100", "l4", "t4", "v100", "rtx-4090", "mi250", "mi50", "jetson-agx-orin", "jetson-nano")

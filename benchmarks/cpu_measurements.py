@@ -15,7 +15,7 @@ from random import Random
 
 from printing import quiet
 
-from cdmpp.e2e.schedules.cpu_tiles import seeded_trace
+from cdmpp.e2e.schedules.metaschedule.cpu_tiles import seeded_trace
 from cdmpp.profiler.calibrating.pool import pool_subjects
 from cdmpp.profiler.measuring.host import Setup, block_of
 from cdmpp.profiler.measuring.profiler import Candidate, Options, Profiler

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cdmpp.e2e.formats.sources import open_model
-from cdmpp.e2e.load import model_inputs
+from cdmpp.e2e.loading.load import model_inputs
 
 GRAPHS = Path(__file__).parents[2] / "shared/data/models/graphs"
 SEQUENCE = 128

@@ -17,10 +17,10 @@ from printing import percent, print_table, quiet, verdict
 from schedule_data import CMD_WEIGHT, GPUS, arguments
 
 from cdmpp.predictor.settings import Settings
-from cdmpp.profiler.dataset import Dataset
-from cdmpp.profiler.evaluation import Outcomes
-from cdmpp.profiler.holdout import fine_tune, predict, train_members
-from cdmpp.profiler.splits import Split, by_device, by_record, by_sampled_tasks, by_workload
+from cdmpp.profiler.training.dataset import Dataset
+from cdmpp.profiler.training.evaluation import Outcomes
+from cdmpp.profiler.training.holdout import fine_tune, predict, train_members
+from cdmpp.profiler.training.splits import Split, by_device, by_record, by_sampled_tasks, by_workload
 
 PAPER_MAPE = 0.1085
 _COUNTS = (10, 20, 40)

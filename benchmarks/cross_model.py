@@ -15,8 +15,8 @@ from printing import percent, print_table, quiet, verdict
 from schedule_data import GPUS, arguments
 
 from cdmpp.predictor.settings import Settings
-from cdmpp.profiler.holdout import predict, train_members
-from cdmpp.profiler.splits import Split, by_record, by_workload
+from cdmpp.profiler.training.holdout import predict, train_members
+from cdmpp.profiler.training.splits import Split, by_record, by_workload
 from cdmpp.zoo.catalogue import CPU_VENDOR
 
 Scores = Mapping[str, Mapping[str, Any]]  # by device

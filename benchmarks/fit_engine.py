@@ -12,8 +12,8 @@ from pathlib import Path
 from published import add_folder, cases_of, read_rows
 
 from cdmpp.predictor.trained import SHIPPED, Predictor
-from cdmpp.profiler.card import card_files
 from cdmpp.profiler.engine_fit import EngineFit
+from cdmpp.profiler.training.card import card_files
 
 
 def main() -> None:

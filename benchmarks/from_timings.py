@@ -16,14 +16,14 @@ import numpy as np
 from printing import print_table, verdict
 from published import FOLDER, cases_of, read_rows, sizes_of
 
-from cdmpp.e2e.correction import GAP
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.pricing.correction import GAP
 from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.profiler.calibrating.from_timings import PRIOR, fit_to_times, timed_model
 from cdmpp.profiler.calibrating.timings import Timing
 from cdmpp.profiler.calibrating.whole_models import Prior, Timed, total_us
 from cdmpp.profiler.engine_fit import EngineFit
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 GIVEN, TARGET_MAPE, TESTED = 5, 0.15, "jetson-agx-xavier"
 _FEWEST_ROWS, _MOST_ROWS = 12, 30

@@ -19,11 +19,11 @@ from printing import print_table, verdict
 
 from cdmpp.commands.common import progress_bars, without_torch
 from cdmpp.errors import DataError
-from cdmpp.predictor.leaves import compact_ast
-from cdmpp.profiler.importing import find_inputs, import_inputs
-from cdmpp.profiler.selection import grouped
+from cdmpp.predictor.ast.gpu_leaves import compact_ast
+from cdmpp.profiler.importing.inputs import find_inputs, import_inputs
 from cdmpp.profiler.store import ScheduleRecord, open_store
-from cdmpp.profiler.trial_data import program_of
+from cdmpp.profiler.training.selection import grouped
+from cdmpp.profiler.training.trial_data import program_of
 
 LEAST_REPLAYED = 0.95
 _FAILED = 1e10  # the cost that TVM logs for a run that failed
@@ -49,7 +49,7 @@ def _is_valid(line: bytes) -> bool:
 
 
 def replays(record: ScheduleRecord) -> bool:
-    from cdmpp.predictor.extract import loop_tree
+    from cdmpp.predictor.ast.from_tir import loop_tree
 
     try:
         compact_ast(loop_tree(program_of(record).tir()))

@@ -17,10 +17,10 @@ from printing import print_table, quiet, verdict
 from schedule_data import datasets_of
 
 from cdmpp.predictor.settings import Settings
-from cdmpp.profiler.dataset import Dataset
-from cdmpp.profiler.evaluation import scorable
-from cdmpp.profiler.holdout import predict, train_members
-from cdmpp.profiler.splits import Split
+from cdmpp.profiler.training.dataset import Dataset
+from cdmpp.profiler.training.evaluation import scorable
+from cdmpp.profiler.training.holdout import predict, train_members
+from cdmpp.profiler.training.splits import Split
 
 # The start of the scored parts' names, their compiler target, and the largest MAPE.
 TARGETS = {"a100": ("sm_80", 0.12), "h100": ("sm_90", 0.12), "l40s": ("sm_89", 0.2), "t4": ("sm_75", 0.2)}

@@ -10,7 +10,7 @@ import argparse
 from cpu_networks import NETWORKS, dims_of, path_of
 from printing import print_table
 
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.profiler.measuring.host import Setup, block_of, detect_host
 from cdmpp.profiler.measuring.models import read_models
 from cdmpp.profiler.measuring.optimised import expected_kernels, written_kernels

@@ -14,11 +14,11 @@ from scipy import special, stats
 from sklearn.preprocessing import MinMaxScaler
 from torch import Tensor, nn
 
-from cdmpp.predictor.compact_ast import Floats
+from cdmpp.predictor.ast.compact import Floats
 from cdmpp.predictor.inputs import Inputs
+from cdmpp.predictor.learning.network import positional_encoding
+from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.metrics import Times
-from cdmpp.predictor.network import positional_encoding
-from cdmpp.predictor.samples import Samples
 
 LEAVES, BATCH = 4, 600
 _WIDTH, _CODE = 164, 69

@@ -19,16 +19,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.e2e.sizes import Sizes
-from cdmpp.profiler.measuring.backend import Job, Outcome
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.profiler.measuring.backends.backend import Job, Outcome
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.bench import LocalBench
-from cdmpp.profiler.measuring.builders import Builders
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Candidate, Options, streamed
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.timing import QUICK, Timing
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
+from cdmpp.profiler.measuring.workers.builders import Builders
 from cdmpp.profiler.store import open_store
 from cdmpp.zoo.cpus import usable_cores
 
@@ -113,7 +113,7 @@ def main() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     from stock_tuning import BATCH, Stock
 
-    from cdmpp.e2e.schedules.traces import replay_trace
+    from cdmpp.e2e.schedules.metaschedule.traces import replay_trace
 
     cores = len(usable_cores())
     backend = TvmBackend(SETUP, detect_host(SETUP, cores))

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 from cdmpp.commands.common import progress_bars
 from cdmpp.e2e.cut import Cutter
-from cdmpp.e2e.engine import kernels_of
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.files import read_model
-from cdmpp.e2e.graph import Graph
-from cdmpp.e2e.load import load
-from cdmpp.e2e.precision import choose_precision
-from cdmpp.e2e.price import price
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.kernels.precision import choose_precision
+from cdmpp.e2e.loading.load import load
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.pricing.engine import kernels_of
+from cdmpp.e2e.pricing.price import price
 from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.engine_fit import Kernels, Timed
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 FOLDER = Path(__file__).parents[2] / "shared/data"
 TABLES = {"models/latencies.csv": "models/graphs", "pytorch/more_vendor.csv": "pytorch"}  # and where their files are

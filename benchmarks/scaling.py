@@ -20,9 +20,9 @@ import onnx
 
 import cdmpp
 from cdmpp.commands.common import without_torch
-from cdmpp.zoo import cnns, transformers
-from cdmpp.zoo.builder import Builder
-from cdmpp.zoo.llama import from_config
+from cdmpp.zoo.language_models.decoder import from_config
+from cdmpp.zoo.networks import cnns, transformers
+from cdmpp.zoo.networks.builder import Builder
 
 MOST_NODES = 50_000
 TARGET_RATIO = 12

@@ -13,9 +13,9 @@ import tvm
 import tvm_ffi
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
-from cdmpp.e2e.schedules.ansor_tir import replay_steps
+from cdmpp.e2e.schedules.ansor.sketches import candidates, workload_key
+from cdmpp.e2e.schedules.ansor.tir import replay_steps
 from cdmpp.e2e.schedules.computation import computation
-from cdmpp.e2e.schedules.sketches import candidates, workload_key
 from cdmpp.predictor.workload import Conv, MatMul, Pointwise, Pool, Rows, Shape, Workload
 
 MOST_FLOPS, MOST_ELEMENTS = 4e10, 1.2e8

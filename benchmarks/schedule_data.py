@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from cdmpp.commands.common import progress_bars
 from cdmpp.errors import Error
 from cdmpp.predictor.settings import Settings
-from cdmpp.profiler.dataset import Dataset, load_datasets
-from cdmpp.profiler.splits import TRAINED_BELOW, Split, by_workload
+from cdmpp.profiler.training.dataset import Dataset, load_datasets
+from cdmpp.profiler.training.splits import TRAINED_BELOW, Split, by_workload
 
 GPUS = ("v100-sxm2-16gb", "k80", "mi50")
 CMD_WEIGHT = 0.05

@@ -19,12 +19,12 @@ from boosted_trees import grow, predict_with_trees
 from printing import print_table
 from schedule_data import gpu_schedules
 
-from cdmpp.predictor.adapt import adapt
-from cdmpp.predictor.fit import predicted
+from cdmpp.predictor.learning.adapt import adapt
+from cdmpp.predictor.learning.fit import predicted
+from cdmpp.predictor.learning.network import Network
 from cdmpp.predictor.metrics import Times
-from cdmpp.predictor.network import Network
-from cdmpp.profiler.dataset import Dataset
-from cdmpp.profiler.splits import by_workload
+from cdmpp.profiler.training.dataset import Dataset
+from cdmpp.profiler.training.splits import by_workload
 from cdmpp.profiler.tuning.learning import online_recipe
 
 BATCH, TRIALS, SHOWN = 16, 128, (16, 32, 64, 128)

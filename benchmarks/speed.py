@@ -24,11 +24,11 @@ import numpy as np
 import onnx
 
 import cdmpp
-from cdmpp.e2e import ast_cache
-from cdmpp.e2e.programs import ast_of
-from cdmpp.zoo import cnns
+from cdmpp.e2e.programs import ast_cache
+from cdmpp.e2e.programs.program import ast_of
 from cdmpp.zoo.catalogue import CURRENT, catalogue
-from cdmpp.zoo.networks import find_network
+from cdmpp.zoo.networks import cnns
+from cdmpp.zoo.networks.network import find_network
 
 MODELS = {"resnet50": "ResNet-50", "bert_base": "BERT-base"}
 DIMS = {"batch": 1, "seq": 128}

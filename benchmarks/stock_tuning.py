@@ -17,7 +17,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder import local_builder
 from tvm.support.popen_pool import PopenPoolExecutor
 
-from cdmpp.e2e.schedules import sampling
+from cdmpp.e2e.schedules.metaschedule import sampling
 
 BATCH = 64  # MetaSchedule's
 _START = "import sys, types; sys.modules['torch'] = None; sys.modules['tvm.s_tir.tensor_intrin'] = types.ModuleType('')"

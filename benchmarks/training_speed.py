@@ -16,10 +16,10 @@ from paper_network import LEAVES, PaperNetwork, train_for
 from printing import percent, print_table, verdict
 from schedule_data import arguments
 
-from cdmpp.predictor.fit import as_measured, fit
+from cdmpp.predictor.learning.fit import as_measured, fit
 from cdmpp.predictor.metrics import Times, error_summary
 from cdmpp.predictor.settings import Settings
-from cdmpp.profiler.splits import by_workload
+from cdmpp.profiler.training.splits import by_workload
 
 
 class Run(NamedTuple):

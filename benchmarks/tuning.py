@@ -20,16 +20,16 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from cdmpp.e2e import describe
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.programs import definition_of
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.programs.program import definition_of
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models
 from cdmpp.profiler.measuring.profiler import Candidate, Options, streamed
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.subjects import Subject, subject_of
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.store import open_store
 from cdmpp.zoo.cpus import this_cpu, usable_cores
 
@@ -57,7 +57,7 @@ def search(side: str, network: str, trials: int) -> dict[str, Any]:
         import xgboost  # noqa: F401  # before the clock starts
         from stock_tuning import Stock
 
-        from cdmpp.e2e.schedules.traces import load_workload
+        from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 
         modules = [load_workload(definition_of(subject.task)) for subject in tasks]
         target = TvmBackend(SETUP, detect_host(SETUP, SETUP.threads)).target

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cdmpp.case import Case
+from cdmpp.estimating.case import Case
+from cdmpp.estimating.model import Subject, target_of
 from cdmpp.result import Estimate, Ranking
-from cdmpp.subject import Subject, target_of
 from cdmpp.zoo.catalogue import Device
 
 

@@ -29,9 +29,9 @@ from cdmpp.commands.rank import rank
 from cdmpp.commands.train import train
 from cdmpp.commands.tune import tune
 from cdmpp.errors import Error
+from cdmpp.files.text import plain
 from cdmpp.interrupts import INTERRUPTED
 from cdmpp.process import prepare_process
-from cdmpp.zoo.text import plain
 
 BAD_INPUT, OUR_FAULT, CLOSED_PIPE = 2, 3, 141
 _WRITE_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)

@@ -31,3 +31,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def some_of(items: Sequence[str], shown: int) -> str:
     """The first few of a list that may be long, and how many are left out."""
     return ", ".join(items[:shown]) + f" and {len(items) - shown} more" * (len(items) > shown)
+
+
+class SkipError(Exception):
+    """A row or record that cannot be used, and why."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
-from cdmpp.e2e import describe
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.graph import Graph, Node, Tensor
-from cdmpp.e2e.memory import peak_memory
-from cdmpp.e2e.onnxruntime.layouts import with_reorders
-from cdmpp.e2e.precision import converted, has_float64
-from cdmpp.e2e.task import Task
-from cdmpp.errors import ModelError
+from cdmpp.e2e.fusion.channel_blocks import with_reorders
+from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.passes.convert import converted, has_float64
+from cdmpp.e2e.passes.copy_outputs import copy_outputs
+from cdmpp.e2e.replay.memory import peak_memory
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,7 @@ class Cutter:
                 graph = converted(graph, "fp32", ["float64"])
             tasks = fuse(graph, runtime, block)
             if all(task.kind == "view" for task in tasks):
-                graph = _copying_outputs(graph)
+                graph = copy_outputs(graph)
                 tasks = fuse(graph, runtime, block)
             self._cuts[key] = Cut(graph, tasks, with_reorders(tasks, graph.outputs, block) if block else tasks)
         return self._cuts[key]
-
-
-def _copying_outputs(graph: Graph) -> Graph:
-    """A model that computes nothing still has to fill the caller's buffers."""
-    sources = {f"{name} (copy)": name for name in graph.outputs if graph.tensors[name].size}
-    if not sources or (graph.inputs and not any(graph.tensors[name].size for name in graph.inputs)):
-        raise ModelError("The model launches no kernel at these sizes: its inputs or its outputs are empty.")
-    copies = tuple(Node(copy, "Cast", (name,), (copy,), {}, "Identity") for copy, name in sources.items())
-    tensors = {copy: Tensor(graph.tensors[name].shape, graph.tensors[name].dtype) for copy, name in sources.items()}
-    return Graph(graph.nodes + copies, {**graph.tensors, **tensors}, graph.inputs, tuple(sources))

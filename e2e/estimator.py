@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from cdmpp.e2e.ast_cache import compact_asts
-from cdmpp.e2e.interval import Interval, widest
-from cdmpp.e2e.onnxruntime.calls import call_of
-from cdmpp.e2e.padding import engine_options
-from cdmpp.e2e.programs import Program, Reference, Scheduled, Seeded, definition_of, seeded_programs
-from cdmpp.e2e.schedule import reference_tiling
-from cdmpp.e2e.schedules.database import Database
-from cdmpp.e2e.schedules.sketches import candidates, workload_key
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.pricing.cpu_calls import call_of
+from cdmpp.e2e.pricing.interval import Interval, widest
+from cdmpp.e2e.pricing.padding import engine_options
+from cdmpp.e2e.programs.ast_cache import compact_asts
+from cdmpp.e2e.programs.program import Program, Reference, Scheduled, Seeded, definition_of, seeded_programs
+from cdmpp.e2e.programs.reference.tiling import reference_tiling
+from cdmpp.e2e.schedules.ansor.sketches import candidates, workload_key
+from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.errors import DataError, DeviceError, Error
-from cdmpp.predictor.compact_ast import CompactAst
+from cdmpp.predictor.ast.compact import CompactAst
 from cdmpp.predictor.inputs import Query, call_inputs, head_of, library_inputs, schedule_inputs
 from cdmpp.predictor.trained import RUNTIMES, Predictor, is_part, shipped_for, shipped_predictor, spec_digest
 from cdmpp.predictor.workload import Pointwise, Rows, Shape, Workload, canonical

@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from cdmpp.e2e.correction import CALL, GAP, Load, corrected_us, load_of, saved_copies, weight_mib
 from cdmpp.e2e.cut import Cutter
-from cdmpp.e2e.engine import in_engine
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.interval import Interval, is_far
-from cdmpp.e2e.memory import overlapped_memory
-from cdmpp.e2e.precision import Precision
-from cdmpp.e2e.price import Price, price
-from cdmpp.e2e.replay import critical_path
-from cdmpp.e2e.task import Task
-from cdmpp.e2e.units import dispatch, engine_of
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels.precision import Precision
+from cdmpp.e2e.pricing.correction import CALL, GAP, Load, corrected_us, load_of, saved_copies, weight_mib
+from cdmpp.e2e.pricing.engine import in_engine
+from cdmpp.e2e.pricing.interval import Interval, is_far
+from cdmpp.e2e.pricing.price import Price, price
+from cdmpp.e2e.replay.dispatch import dispatch, engine_of
+from cdmpp.e2e.replay.memory import overlapped_memory
+from cdmpp.e2e.replay.queues import critical_path
 from cdmpp.predictor.workload import WIDTH, sibling
 
 

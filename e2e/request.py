@@ -6,17 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from cdmpp.e2e.cut import Cutter
-from cdmpp.e2e.decoder import Decoder, cache_inputs
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.load import Loaded, load, model_inputs
-from cdmpp.e2e.packing import pack, weight_only_notes
+from cdmpp.e2e.kernels.precision import Precision, choose_precision
+from cdmpp.e2e.loading.decoder import Decoder, cache_inputs
+from cdmpp.e2e.loading.load import Loaded, load, model_inputs
+from cdmpp.e2e.loading.rebatch import RebatchError
+from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind, check_size
+from cdmpp.e2e.passes.convert import converted
+from cdmpp.e2e.passes.quantise_weights import pack, weight_only_notes
 from cdmpp.e2e.pipeline import Timeline, timeline
-from cdmpp.e2e.precision import Precision
-from cdmpp.e2e.rebatch import RebatchError
-from cdmpp.e2e.sizes import OpenSizeError, Sizes, bind, check_size
 from cdmpp.errors import ModelError
 from cdmpp.predictor.workload import WIDTH
-from cdmpp.zoo.networks import Network
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.networks.network import Network
 
 Tokens = tuple[int | None, int | None]  # of the prompt and of the output
 DEFAULT_TOKENS = (512, 128)
@@ -159,7 +161,7 @@ class Request:
 
         declared = {name: typed.shape for name, typed in inputs.items()}
         full = bind(declared, decoder.step(self.sizes, length, 1), inputs.keys() - last.loaded.graph.inputs)
-        tensors = self.precision.convert(last.loaded.graph).tensors
+        tensors = converted(last.loaded.graph, self.precision.storage).tensors
         rebatched = first.loaded.batch / (full.exported_batch or first.loaded.batch)
         caches = [replace(tensors[name], shape=full.shapes[name]) for name in decoder.caches if name in full.shapes]
         cache_bytes = round(sum(cache.bytes for cache in caches) * rebatched)
@@ -198,3 +200,10 @@ def _in_turn(phases: Sequence[tuple[str, Timeline, int]], memory: int) -> Timeli
         fallback_share=fallback / latency,
         unmeasured_share=unmeasured / latency,
     )
+
+
+def precision_for(network: Network, dtype: str | None, device: Device, runtime: str) -> Precision:
+    precision = choose_precision(dtype, device, runtime, network.dtype)
+    if not device.sums_slower_in_fp32:
+        return precision
+    return replace(precision, has_cache=network.decodes or bool(cache_inputs(model_inputs(network.model))))

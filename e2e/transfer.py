@@ -6,9 +6,9 @@ from itertools import zip_longest
 
 import onnx
 
-from cdmpp.e2e.decoder import cache_inputs
-from cdmpp.e2e.graph import Graph, Tensor
-from cdmpp.e2e.inference import read_type
+from cdmpp.e2e.ir.graph import Graph, Tensor
+from cdmpp.e2e.loading.decoder import cache_inputs
+from cdmpp.e2e.operators.onnx_inference import read_type
 from cdmpp.e2e.request import Outcome
 from cdmpp.zoo.catalogue import Device
 

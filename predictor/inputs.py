@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.predictor.compact_ast import COLUMNS, CompactAst, Floats
-from cdmpp.predictor.cpu_calls import Call, call_costs, call_features
-from cdmpp.predictor.cpu_costs import cpu_costs
-from cdmpp.predictor.features import device_features
-from cdmpp.predictor.library_costs import library_costs, target_code
-from cdmpp.predictor.schedule_costs import schedule_costs
+from cdmpp.predictor.ast.compact import COLUMNS, CompactAst, Floats
+from cdmpp.predictor.heads.cpu_library import Call, call_costs, call_features
+from cdmpp.predictor.heads.cpu_schedule import cpu_costs
+from cdmpp.predictor.heads.device_features import device_features
+from cdmpp.predictor.heads.gpu_schedule import schedule_costs
+from cdmpp.predictor.heads.library import library_costs, target_code
 from cdmpp.predictor.workload import Workload
 from cdmpp.zoo.catalogue import Device
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cdmpp import zoo
 from cdmpp.errors import DataError
-from cdmpp.predictor.compact_ast import PROGRAM_VERSION
+from cdmpp.predictor.ast.compact import PROGRAM_VERSION
 from cdmpp.predictor.inputs import INPUT_NAMES, Inputs, Prediction
 from cdmpp.zoo.catalogue import Device, shipped_device
 

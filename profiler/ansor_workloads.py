@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from cdmpp.e2e.schedules.computation import computation, computation_key
-from cdmpp.profiler.tally import SkipError
+from cdmpp.errors import SkipError
 
 # One function built all three, so only the steps tell them apart.
 _CONV_EPILOGUES: tuple[list[str], ...] = ([], ["add"], ["add", "relu"])

@@ -1,4 +1,4 @@
-"""Fit the constants of `e2e/engine.py` to whole-model times, and the interval to times that a fit left out.
+"""Fit the constants of `e2e/pricing/engine.py` to whole-model times, and the interval to times that a fit left out.
 
 A published time is an engine's time plus what its source did: an older engine, a slow host, a copy. So each source
 has terms of its own, with priors round zero. They are thrown away after the fit, and no reported error uses them.
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 
-from cdmpp.e2e.engine import TERMS, Kernel, joined_parts
+from cdmpp.e2e.pricing.engine import TERMS, Kernel, joined_parts
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import spec_digest
 from cdmpp.zoo.catalogue import Device

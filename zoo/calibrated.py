@@ -11,9 +11,9 @@ from typing import Any
 import platformdirs
 
 from cdmpp.errors import DeviceError, Error
+from cdmpp.files.documents import Document, DocumentError
+from cdmpp.files.text import decode
 from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, completed, parse_device
-from cdmpp.zoo.documents import Document, DocumentError
-from cdmpp.zoo.text import decode
 
 FORMAT_VERSION = 1
 DEVICE_FILE = "device.json"

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.errors import DeviceError
-from cdmpp.zoo.documents import Document, DocumentError, Place, decimal, folded
-from cdmpp.zoo.text import decode
+from cdmpp.files.documents import Document, DocumentError, Place, decimal, folded
+from cdmpp.files.text import decode
 
 FORMAT_VERSION = 1
 DTYPES = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")

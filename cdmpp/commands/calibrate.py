@@ -12,13 +12,13 @@ from cdmpp.commands.common import format_option, progress_bars, size_options, wa
 from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra
 from cdmpp.errors import Error
+from cdmpp.output.quantities import format_duration, format_number
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import DEFAULT_METHOD, METHODS
-from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.units import format_duration, format_number
 from cdmpp.zoo.calibrated import Calibration, devices_folder
 from cdmpp.zoo.catalogue import DTYPES, Device
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.calibrating.from_timings import Row
@@ -111,7 +111,7 @@ def _on_device(
 ) -> tuple[Device, Calibration]:
     running.require_posix()
     require_extra("train", "Calibrating")
-    from cdmpp.e2e.sizes import Sizes
+    from cdmpp.e2e.loading.sizes import Sizes
     from cdmpp.profiler.calibrating.on_device import Calibrator
     from cdmpp.profiler.measuring.models import read_models
 
@@ -207,7 +207,7 @@ def _report(
 
 
 def _measuring_facts(calibration: Calibration) -> list[tuple[str, str]]:
-    from cdmpp.e2e.correction import GAP
+    from cdmpp.e2e.pricing.correction import GAP
     from cdmpp.profiler.measuring.host import Host, Setup
 
     about, gap = calibration.about, calibration.correction.get(GAP)

@@ -22,10 +22,10 @@ from cdmpp.commands.common import (
 from cdmpp.commands.completion import complete_model
 from cdmpp.commands.outputs import Output, check_outputs
 from cdmpp.errors import Error, some_of
+from cdmpp.files.text import plain
+from cdmpp.files.writing import write_text
 from cdmpp.gate.limits import budget_of, tolerance_of
-from cdmpp.render import markdown, show
-from cdmpp.zoo.files import write_text
-from cdmpp.zoo.text import plain
+from cdmpp.output.render import markdown, show
 
 if TYPE_CHECKING:
     from cdmpp.gate.baseline import Baseline

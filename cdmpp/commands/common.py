@@ -15,13 +15,13 @@ import click
 from cdmpp.commands import kinds
 from cdmpp.commands.completion import complete_device
 from cdmpp.commands.outputs import Output
-from cdmpp.e2e.packing import WEIGHT_DTYPES
+from cdmpp.e2e.passes.quantise_weights import WEIGHT_DTYPES
 from cdmpp.errors import some_of
-from cdmpp.render import FORMATS, console_for
+from cdmpp.files.text import plain
+from cdmpp.output.quantities import format_duration
+from cdmpp.output.render import FORMATS, console_for
 from cdmpp.result import Notice
-from cdmpp.units import format_duration
 from cdmpp.zoo.catalogue import DTYPES
-from cdmpp.zoo.text import plain
 
 T = TypeVar("T")
 Command = Callable[..., Any]

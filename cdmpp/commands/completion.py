@@ -36,6 +36,6 @@ def complete_device(ctx: click.Context, param: click.Parameter, typed: str) -> l
 def complete_model(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
     if not typed.lower().startswith("zoo:"):
         return [CompletionItem(typed, "file")]
-    from cdmpp.zoo.networks import NETWORKS
+    from cdmpp.zoo.networks.network import NETWORKS
 
     return [CompletionItem(f"zoo:{name}") for name in NETWORKS if f"zoo:{name}".startswith(typed.lower())]

@@ -8,12 +8,12 @@ import click
 from cdmpp.commands.common import format_option, warn
 from cdmpp.commands.completion import complete_device
 from cdmpp.errors import DeviceError
-from cdmpp.render import Column, Report, Section, show
+from cdmpp.output.quantities import format_bytes
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.units import format_bytes
 from cdmpp.zoo.calibrated import calibrated_folders, read_calibrated
 from cdmpp.zoo.catalogue import CPU_VENDOR, PEAKS, Device, catalogue
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 from cdmpp.zoo.usable_memory import usable_memory_bytes
 
 _LABELS = ("name", "title", "architecture", "target", "notes")

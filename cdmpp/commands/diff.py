@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cdmpp.case import every_case
 from cdmpp.commands.common import (
     device_option,
     dtype_option,
@@ -20,13 +19,14 @@ from cdmpp.commands.common import (
     without_torch,
 )
 from cdmpp.commands.completion import complete_model
-from cdmpp.render import Report, show
+from cdmpp.estimating.case import every_case
+from cdmpp.files.writing import write_text
+from cdmpp.output.quantities import format_bytes, format_change, format_count, format_number
+from cdmpp.output.render import Report, show
 from cdmpp.result import FORMAT_VERSION, Estimate, json_of, transfer_matters
-from cdmpp.units import format_bytes, format_change, format_count, format_number
-from cdmpp.zoo.files import write_text
 
 if TYPE_CHECKING:
-    from cdmpp.changes import Change
+    from cdmpp.comparing.changes import Change
 
 _SIDE_FIELDS = (
     "model",
@@ -62,10 +62,10 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
 
     Kernels are matched by what they compute, so renamed nodes are no change.
     """
-    from cdmpp.changes import changes
-    from cdmpp.comparison import Side, Timed, at_same_sizes, doubts
-    from cdmpp.e2e.strays import refuse_strays
-    from cdmpp.subject import Subject, target_of
+    from cdmpp.comparing.changes import changes
+    from cdmpp.comparing.comparison import Side, Timed, at_same_sizes, doubts
+    from cdmpp.e2e.loading.shared_flags import refuse_strays
+    from cdmpp.estimating.model import Subject, target_of
 
     strict = options.pop("strict")
     with without_torch():
@@ -90,7 +90,7 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
 
 def _report(old: Estimate, new: Estimate, found: Sequence["Change"], doubts: Sequence[str], top: int) -> Report:
     """`doubts` say why the new model is not shown to be as quick as it looks."""
-    from cdmpp.change_table import change_section, signed
+    from cdmpp.comparing.change_table import change_section, signed
 
     counts = Counter(change.status for change in found)
     counts["unchanged"] = len(new.kernels) - counts["added"] - counts["changed"]

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from cdmpp.case import every_case
 from cdmpp.commands import kinds
 from cdmpp.commands.common import (
     device_option,
@@ -23,10 +22,11 @@ from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
 from cdmpp.commands.outputs import Output
 from cdmpp.errors import some_of
-from cdmpp.render import Column, Report, Section, show
+from cdmpp.estimating.case import every_case
+from cdmpp.files.writing import write_text
+from cdmpp.output.quantities import format_bytes, format_count, format_number
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.result import Estimate, Kernel, transfer_matters
-from cdmpp.units import format_bytes, format_count, format_number
-from cdmpp.zoo.files import write_text
 
 _EVIDENCE = {
     "calibrated": "calibrated (adapted to times taken on this device)",
@@ -68,7 +68,7 @@ def estimate(model: str, top: int, report: Path | None, trace: Path | None, form
     MODEL is a file (ONNX, Relay text, Relax JSON, or a Llama-style config.json), or zoo:NAME with one of resnet18,
     resnet50, mobilenet_v2, bert_base, vit_b_16 and gpt2.
     """
-    from cdmpp.subject import Subject, target_of
+    from cdmpp.estimating.model import Subject, target_of
 
     strict, explain = options.pop("strict"), options.pop("explain")
     with without_torch():

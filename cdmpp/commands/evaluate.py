@@ -13,13 +13,13 @@ from cdmpp.commands.common import format_option, predictor_option, progress_bars
 from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra, training_options
 from cdmpp.errors import DataError, Error
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import Settings
-from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
-    from cdmpp.profiler.evaluation import Outcomes
+    from cdmpp.profiler.training.evaluation import Outcomes
 
 _ERRORS = {"mape": "MAPE", "median_ape": "Median", "within_10": "In 10%", "within_20": "In 20%"}
 _RANKINGS = {"pairwise": "Pairs", "top1": "Top-1", "top5": "Top-5"}
@@ -63,14 +63,14 @@ def evaluate(
     With both --predictor and --split workload, only workloads that the predictor's training held out are scored.
     """
     from cdmpp.predictor.trained import SHIPPED, SHIPPED_FOR_CPUS, Predictor, shipped_predictor
-    from cdmpp.profiler.dataset import NOT_CHOSEN, load_datasets, stored_device
-    from cdmpp.profiler.evaluation import MAYBE_TRAINED, joined, score_predictor
+    from cdmpp.profiler.training.dataset import NOT_CHOSEN, load_datasets, stored_device
+    from cdmpp.profiler.training.evaluation import MAYBE_TRAINED, joined, score_predictor
 
     afresh, settings = split is not None and predictor is None, Settings(**choices)
     _check_flags(split, afresh)
     if plot:
         require_extra("plot", "--plot")
-        from cdmpp.plot import check_path, draw
+        from cdmpp.output.plot import check_path, draw
 
         check_path(plot)
     trained = [shipped_predictor(SHIPPED), shipped_predictor(SHIPPED_FOR_CPUS)]
@@ -82,7 +82,7 @@ def evaluate(
         if trained:
             parts = score_predictor(trained, datasets, split is not None, skipped)
         else:
-            from cdmpp.profiler.holdout import Protocol, score_protocol
+            from cdmpp.profiler.training.holdout import Protocol, score_protocol
 
             parts = score_protocol(datasets, Protocol(str(split), name, tasks, sampling), settings, progress, skipped)
     if not parts:
@@ -123,7 +123,7 @@ def _check_flags(split: str | None, afresh: bool) -> None:
 
 
 def _report(outcomes: "Outcomes", run: dict[str, Any], skipped: Counter[str]) -> Report:
-    from cdmpp.profiler.evaluation import BREAKDOWNS
+    from cdmpp.profiler.training.evaluation import BREAKDOWNS
 
     total, breakdown = outcomes.scores(), {column: outcomes.scores_by(column) for column in BREAKDOWNS}
     figures = _ERRORS | (_RANKINGS if total["ranked_tasks"] else {})

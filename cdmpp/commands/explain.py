@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from cdmpp.errors import some_of
-from cdmpp.render import Column, Report, Section
+from cdmpp.output.quantities import format_count, format_number
+from cdmpp.output.render import Column, Report, Section
 from cdmpp.result import Estimate, ExplainedProgram
-from cdmpp.units import format_count, format_number
 
 _SCHEDULES = {
     "reference": "the reference tiling, which stands for a library's kernel",

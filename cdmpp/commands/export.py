@@ -10,9 +10,9 @@ from cdmpp.commands import kinds
 from cdmpp.commands.common import store_option
 from cdmpp.commands.outputs import Output
 from cdmpp.errors import DataError
-from cdmpp.profiler.csv_writer import write_csv
-from cdmpp.zoo.files import replacing
-from cdmpp.zoo.text import plain
+from cdmpp.files.csv_writer import write_csv
+from cdmpp.files.text import plain
+from cdmpp.files.writing import replacing
 
 
 @click.command(short_help="Write a store as CSV.")
@@ -23,8 +23,8 @@ def export(store: Path, out: Path | None) -> None:
 
     An --out that ends in .xz is compressed.
     """
+    from cdmpp.profiler.importing.store_csv import export_rows, write_compressed
     from cdmpp.profiler.store import open_store
-    from cdmpp.profiler.store_csv import export_rows, write_compressed
 
     with open_store(store) as live, live.snapshot() as opened:
         if not (count := len(opened)):

@@ -34,7 +34,7 @@ def farm() -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=TRACKER_PORT, show_default=True, help="0 takes any.")
 def tracker(host: str, port: int) -> None:
     """Match runs with workers, until Ctrl-C."""
-    from cdmpp.profiler.measuring.farm_tracker import run_tracker
+    from cdmpp.profiler.measuring.farm.tracker import run_tracker
 
     with without_torch(), _listening("tracker", host, [port]) as listener, contextlib.suppress(KeyboardInterrupt):
         run_tracker(listener)
@@ -55,9 +55,9 @@ def tracker(host: str, port: int) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), help="0 takes any.  [default: the first free from 9091]")
 def worker(address: tuple[str, int], key: str, host: str, port: int | None) -> None:
     """Lend this machine to one run at a time, until Ctrl-C."""
-    from cdmpp.profiler.measuring.farm_client import Farm
-    from cdmpp.profiler.measuring.farm_secret import read_secret
-    from cdmpp.profiler.measuring.farm_server import run_worker
+    from cdmpp.profiler.measuring.farm.client import Farm
+    from cdmpp.profiler.measuring.farm.secret import read_secret
+    from cdmpp.profiler.measuring.farm.server import run_worker
 
     secret = read_secret()
     ports = _WORKER_PORTS if port is None else [port]
@@ -76,7 +76,7 @@ def pass_secret(from_stdin: bool) -> None:
     \b
         cdmpp farm secret | ssh DEVICE cdmpp farm secret --set
     """
-    from cdmpp.profiler.measuring.farm_secret import read_secret, set_secret
+    from cdmpp.profiler.measuring.farm.secret import read_secret, set_secret
 
     if (sys.stdin if from_stdin else sys.stdout).isatty():
         raise Error("The secret goes through a pipe only: cdmpp farm secret | ssh DEVICE cdmpp farm secret --set")
@@ -87,8 +87,8 @@ def pass_secret(from_stdin: bool) -> None:
 
 
 def _listening(part: str, host: str, ports: Iterable[int]) -> socket.socket:
-    from cdmpp.profiler.measuring.farm_server import listen
-    from cdmpp.profiler.measuring.farm_tracker import address_text
+    from cdmpp.profiler.measuring.farm.server import listen
+    from cdmpp.profiler.measuring.farm.tracker import address_text
 
     listener = listen(host, ports)
     address, port = listener.getsockname()[:2]

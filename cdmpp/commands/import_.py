@@ -9,12 +9,12 @@ import click
 
 from cdmpp.commands.common import format_option, growing_store_option, progress_bars, warn
 from cdmpp.errors import DataError
-from cdmpp.render import Column, Report, Section, show
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
-    from cdmpp.profiler.importing import ImportedFile
+    from cdmpp.profiler.importing.inputs import ImportedFile
 
 _COUNTS = {"added": "Added", "already_stored": "Already stored", "skipped": "Skipped"}
 _MOST_REASONS = 20
@@ -33,7 +33,7 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
 
     A path is a file, a folder, or a tar or zip archive. Importing a measurement again adds nothing.
     """
-    from cdmpp.profiler.importing import find_inputs, import_inputs
+    from cdmpp.profiler.importing.inputs import find_inputs, import_inputs
     from cdmpp.profiler.store import open_store
 
     spec, inputs = find_device(device) if device else None, find_inputs(paths)

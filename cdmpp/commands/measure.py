@@ -10,14 +10,14 @@ import click
 import cdmpp
 from cdmpp.commands import running
 from cdmpp.commands.common import format_option, warn, without_torch
-from cdmpp.e2e.graph import format_shape
+from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.errors import Error, ModelError, some_of
-from cdmpp.render import Report, show
+from cdmpp.output.quantities import format_number
+from cdmpp.output.render import Report, show
 from cdmpp.result import FORMAT_VERSION, Estimate
-from cdmpp.units import format_number
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.cpus import THIS_CPU, this_cpu
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.measuring.host import Host, Setup
@@ -47,7 +47,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     The inputs are random, and so are the weights that the model lacks.
     """
     running.require_posix()
-    from cdmpp.e2e.sizes import Sizes
+    from cdmpp.e2e.loading.sizes import Sizes
     from cdmpp.profiler.calibrating.matching import calibrated_for
     from cdmpp.profiler.measuring import whole_model
     from cdmpp.profiler.measuring.host import device_of

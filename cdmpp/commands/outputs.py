@@ -13,7 +13,7 @@ import click
 
 from cdmpp.commands.kinds import Kind
 from cdmpp.errors import DataError
-from cdmpp.zoo.files import is_stream
+from cdmpp.files.writing import is_stream
 
 # Parameters that take a name or a path. Those that take only a path are known by their type.
 _NAMED_INPUTS = ("model", "models", "old", "new", "against", "device", "devices", "base", "predictor", "database")

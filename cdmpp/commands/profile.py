@@ -10,10 +10,10 @@ import click
 from cdmpp.commands import running
 from cdmpp.commands.common import format_option, growing_store_option, progress_bars, warn, without_torch
 from cdmpp.errors import DataError, ModelError, some_of
-from cdmpp.render import Column, Report, Section, show
+from cdmpp.output.quantities import format_duration, format_number
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.units import format_duration, format_number
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.measuring.profiler import Profiler
@@ -54,7 +54,7 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
     Each result is stored as it comes. The same command goes on where it was stopped.
     """
     running.require_posix()
-    from cdmpp.e2e.sizes import Sizes
+    from cdmpp.e2e.loading.sizes import Sizes
     from cdmpp.profiler.measuring.host import block_of
     from cdmpp.profiler.measuring.models import read_models, subjects_of
     from cdmpp.profiler.measuring.profiler import Options

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from cdmpp.case import SETTINGS
 from cdmpp.commands.common import (
     devices_option,
     format_option,
@@ -19,11 +18,12 @@ from cdmpp.commands.common import (
     without_torch,
 )
 from cdmpp.commands.completion import complete_model
+from cdmpp.estimating.case import SETTINGS
+from cdmpp.files.writing import write_text
 from cdmpp.gate.limits import budget_of
+from cdmpp.output.render import show
 from cdmpp.ranking.order import SORTS
 from cdmpp.ranking.tables import rank_report
-from cdmpp.render import show
-from cdmpp.zoo.files import write_text
 
 _STUDIES = 16  # rows whose kernels a report shows
 _WORTH_A_BAR = 10  # models

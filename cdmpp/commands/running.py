@@ -14,7 +14,7 @@ from cdmpp.interrupts import python_interrupts
 from cdmpp.zoo.catalogue import DTYPES, Device
 
 if TYPE_CHECKING:
-    from cdmpp.profiler.measuring.farm_client import Farm
+    from cdmpp.profiler.measuring.farm.client import Farm
     from cdmpp.profiler.measuring.host import Host, Setup
     from cdmpp.profiler.measuring.subjects import Subject
 
@@ -54,10 +54,10 @@ def run_options(runtime: str, threads: str) -> Callable[[Command], Command]:
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Run work that has worker processes. Ctrl-C cancels it, and so ends them too."""
-    from cdmpp.profiler.measuring import workers
+    from cdmpp.profiler.measuring.workers import process
 
     with python_interrupts():
-        return workers.run(main)
+        return process.run(main)
 
 
 def setup_of(runtime: str, provider: str, threads: int, dtype: str | None) -> "Setup":
@@ -102,7 +102,7 @@ def lowerable(subjects: Sequence["Subject"], strict: bool) -> tuple[list["Subjec
 
 
 def farm_of(flags: Mapping[str, Any]) -> "Farm | None":
-    from cdmpp.profiler.measuring.farm_client import Farm
+    from cdmpp.profiler.measuring.farm.client import Farm
 
     if (flags["tracker"] is None) != (flags["key"] is None):
         raise Error("--tracker and --key go together: the farm's tracker, and which of its workers to use.")

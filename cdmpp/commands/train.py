@@ -9,8 +9,8 @@ from cdmpp.commands import kinds
 from cdmpp.commands.common import format_option, progress_bars, store_option, warn
 from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra, training_options
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import Settings
-from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
 
 _COLUMNS = (
@@ -34,7 +34,7 @@ _COLUMNS = (
 def train(store: Path, out: Path, keep: Path | None, runtime: str | None, format_name: str, **settings: Any) -> None:
     """Train a predictor on a store's measurements. After an interruption, the same command goes on where it was."""
     require_extra("train", "Training")
-    from cdmpp.profiler.training import train_predictor
+    from cdmpp.profiler.training.run import train_predictor
 
     with progress_bars() as progress:
         card = train_predictor(store, out, Settings(**settings), progress, runtime, keep)

@@ -12,12 +12,12 @@ from cdmpp.commands.common import format_option, progress_bars, size_options, wa
 from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra
 from cdmpp.errors import DataError, Error, ModelError
+from cdmpp.output.quantities import format_duration, format_number
+from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import METHODS
-from cdmpp.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.units import format_duration, format_number
 from cdmpp.zoo.catalogue import DTYPES
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.measuring.subjects import Subject
@@ -60,8 +60,8 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
     """
     running.require_posix()
     require_extra("train", "Tuning")
-    from cdmpp.e2e.fuse import fuse
-    from cdmpp.e2e.sizes import Sizes
+    from cdmpp.e2e.fusion.rules import fuse
+    from cdmpp.e2e.loading.sizes import Sizes
     from cdmpp.profiler.measuring.models import read_models, subjects_of
     from cdmpp.profiler.measuring.profiler import Options
     from cdmpp.profiler.tuning.session import Tuner

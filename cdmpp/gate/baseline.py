@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cdmpp.basis import Basis
-from cdmpp.case import Case
-from cdmpp.costs import Cost
+from cdmpp.comparing.basis import Basis
 from cdmpp.errors import DataError
+from cdmpp.estimating.case import Case
+from cdmpp.estimating.costs import Cost
+from cdmpp.estimating.model import Study
+from cdmpp.files.documents import Document, DocumentError, Place, decimal, folded
+from cdmpp.files.text import decode, file_name
+from cdmpp.files.writing import write_text
 from cdmpp.gate.plan import place_of
-from cdmpp.subject import Study
-from cdmpp.units import natural
-from cdmpp.zoo.documents import Document, DocumentError, Place, decimal, folded
-from cdmpp.zoo.files import write_text
-from cdmpp.zoo.finding import slug_of
-from cdmpp.zoo.text import decode, file_name
+from cdmpp.output.quantities import natural
+from cdmpp.zoo.lookup import slug_of
 
 FORMAT_VERSION = 1
 _KERNEL_FIELDS = ("layer", "shape", "dtype", "latency_us", "ops")

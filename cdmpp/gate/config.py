@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cdmpp.case import listed
-from cdmpp.e2e.packing import WEIGHT_DTYPES
+from cdmpp.e2e.passes.quantise_weights import WEIGHT_DTYPES
 from cdmpp.errors import DataError, DeviceError
+from cdmpp.estimating.case import listed
+from cdmpp.files.documents import Document, DocumentError, Place, folded, key_of
+from cdmpp.files.text import decode, file_name
 from cdmpp.gate.limits import budget_of, tolerance_of
 from cdmpp.predictor.trained import RUNTIMES
 from cdmpp.zoo.catalogue import DTYPES, Device
-from cdmpp.zoo.documents import Document, DocumentError, Place, folded, key_of
-from cdmpp.zoo.finding import find_device
-from cdmpp.zoo.text import decode, file_name
+from cdmpp.zoo.lookup import find_device
 
 FORMAT_VERSION = 1
 _PLURALS = {"model": "models", "device": "devices", "case": "cases", "dim": "dims", "shape": "shapes"}

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path, PurePosixPath
 
 from cdmpp.errors import ModelError
-from cdmpp.zoo.quantisation import SIDE_FILES
+from cdmpp.zoo.language_models.quantisation import SIDE_FILES
 
 _CONFIG = "config.json"
 _LONGEST_POINTER = 1024  # bytes, by the specification of Git LFS

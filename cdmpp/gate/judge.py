@@ -4,9 +4,10 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cdmpp.comparison import Side, at_same_sizes
-from cdmpp.e2e.strays import Flag, refuse_strays
+from cdmpp.comparing.comparison import Side, at_same_sizes
+from cdmpp.e2e.loading.shared_flags import Flag, refuse_strays
 from cdmpp.errors import DataError, ModelError, some_of
+from cdmpp.estimating.model import Subject
 from cdmpp.gate.baseline import Baseline, Entry, entry_of
 from cdmpp.gate.limits import DEFAULT_TOLERANCE
 from cdmpp.gate.old_models import OldModels
@@ -14,7 +15,6 @@ from cdmpp.gate.plan import Gate, place_of
 from cdmpp.gate.upgrade import difference
 from cdmpp.gate.verdicts import Verdict
 from cdmpp.result import Notice
-from cdmpp.subject import Subject
 
 
 def judge(gates: Sequence[Gate], baseline: Baseline | None, against: str | None, *, update: bool) -> list[Verdict]:

@@ -3,7 +3,7 @@
 import math
 import re
 
-from cdmpp.zoo.documents import decimal
+from cdmpp.files.documents import decimal
 
 DEFAULT_TOLERANCE = 0.05
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cdmpp.errors import ModelError
+from cdmpp.estimating.model import Subject
 from cdmpp.gate.git import model_at
 from cdmpp.gate.plan import Gate, place_of
-from cdmpp.subject import Subject
 
 _GIT = "git:"
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from cdmpp.change_table import change_section, cost_section, describe
+from cdmpp.comparing.change_table import change_section, cost_section, describe
+from cdmpp.files.text import plain
 from cdmpp.gate.verdicts import Verdict
-from cdmpp.render import Column, Report, Section
+from cdmpp.output.quantities import format_change, format_number
+from cdmpp.output.render import Column, Report, Section
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.units import format_change, format_number
-from cdmpp.zoo.text import plain
 
 STATUSES = ("stale", "failed", "updated", "passed")  # The first that any case has is the whole check's.
 _KERNELS_SHOWN = 5

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from cdmpp.case import SETTINGS, Case, every_case
-from cdmpp.e2e.strays import Flag
+from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.errors import Error
+from cdmpp.estimating.case import SETTINGS, Case, every_case
+from cdmpp.estimating.model import Target, device_of, target_of
 from cdmpp.gate.config import Config, Values
-from cdmpp.subject import Target, device_of, target_of
 
 _LIMITS = ("tolerance", "budget_ms")
 

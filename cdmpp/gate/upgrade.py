@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from cdmpp.costs import Cost
 from cdmpp.errors import some_of
+from cdmpp.estimating.costs import Cost
 from cdmpp.gate.baseline import Entry
 
 _LAYERS_SHOWN = 3

@@ -4,14 +4,14 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cdmpp.changes import ROUNDING, Change, changes
-from cdmpp.comparison import Timed, doubts, guesswork
-from cdmpp.costs import Cost
+from cdmpp.comparing.changes import ROUNDING, Change, changes
+from cdmpp.comparing.comparison import Timed, doubts, guesswork
+from cdmpp.estimating.costs import Cost
 from cdmpp.gate.baseline import Entry
 from cdmpp.gate.limits import DEFAULT_TOLERANCE
 from cdmpp.gate.plan import Gate
+from cdmpp.output.quantities import format_bytes, format_change, format_number
 from cdmpp.result import Estimate, Notice
-from cdmpp.units import format_bytes, format_change, format_number
 
 
 @dataclass(frozen=True)

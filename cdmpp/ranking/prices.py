@@ -9,10 +9,10 @@ from numbers import Real
 from pathlib import Path
 
 from cdmpp.errors import DataError, DeviceError
-from cdmpp.profiler.csv_reader import Table, parse_table
-from cdmpp.subject import device_of
+from cdmpp.estimating.model import device_of
+from cdmpp.files.csv_reader import Table, parse_table
+from cdmpp.files.text import file_name
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.text import file_name
 
 _DEVICE_COLUMNS = ("device", "gpu", "device_name", "gpu_name", "gpu_type", "accelerator", "hardware", "name")
 _PRICE = re.compile(r"price|cost|[$\u20ac\xa3]|(?<![a-z])(rate|usd|eur|gbp|hourly|per_hour)(?![a-z])")

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cdmpp.case import Case
-from cdmpp.e2e.strays import Flag
+from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.errors import Error, ModelError
+from cdmpp.estimating.case import Case
+from cdmpp.estimating.model import PathLike, Run, Study, Subject, Target, target_of
+from cdmpp.output.quantities import format_bytes, format_number
 from cdmpp.ranking.batches import BOUND_BY_MEMORY, MOST_BATCH
 from cdmpp.ranking.search import Found, search
 from cdmpp.result import Estimate, Notice, Row
-from cdmpp.subject import PathLike, Run, Study, Subject, Target, target_of
-from cdmpp.units import format_bytes, format_number
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.usable_memory import usable_memory_bytes
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cdmpp.errors import ModelError
+from cdmpp.estimating.model import Run
 from cdmpp.ranking.batches import largest_batch
-from cdmpp.subject import Run
 
 _OUT_OF_REACH = 1e3  # the load of a batch that the model cannot take
 

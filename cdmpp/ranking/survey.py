@@ -10,18 +10,18 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cdmpp.case import Case, every_case, listed
-from cdmpp.e2e.packing import check_weight_dtype
-from cdmpp.e2e.precision import check_dtype
-from cdmpp.e2e.sizes import Sizes, check_size, check_sizes
-from cdmpp.e2e.strays import refuse_strays
+from cdmpp.e2e.kernels.precision import check_dtype
+from cdmpp.e2e.loading.shared_flags import refuse_strays
+from cdmpp.e2e.loading.sizes import Sizes, check_size, check_sizes
+from cdmpp.e2e.passes.quantise_weights import check_weight_dtype
 from cdmpp.errors import DeviceError, Error, some_of
+from cdmpp.estimating.case import Case, every_case, listed
+from cdmpp.estimating.model import PathLike, Study, Subject, Target, device_of
 from cdmpp.interrupts import python_interrupts, sparing_new_processes
 from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked, score
 from cdmpp.ranking.prices import Prices, read_prices
 from cdmpp.ranking.screen import Screen, Screened
 from cdmpp.result import FORMAT_VERSION, Notice, Ranking, Row
-from cdmpp.subject import PathLike, Study, Subject, Target, device_of
 from cdmpp.zoo.calibrated import calibrated_folders
 from cdmpp.zoo.catalogue import CURRENT, Device, by_name, catalogue
 

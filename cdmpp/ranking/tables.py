@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from cdmpp.errors import some_of
+from cdmpp.output.quantities import format_bytes, format_number, natural
+from cdmpp.output.render import Column, Report, Section
 from cdmpp.ranking.batches import BOUND_BY_MEMORY
-from cdmpp.render import Column, Report, Section
 from cdmpp.result import Ranking, Row, transfer_matters
-from cdmpp.units import format_bytes, format_number, natural
 
 _EVIDENCE = {
     "calibrated": "it was timed and adapted to",

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from cdmpp.costs import Cost
 from cdmpp.errors import some_of
+from cdmpp.estimating.costs import Cost
 
 _MAIN_OPERATOR = re.compile("conv|matmul|gemm|dense|einsum|pool", re.IGNORECASE)
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from cdmpp.estimating.model import Study
+from cdmpp.output.quantities import format_number, natural
 from cdmpp.predictor.workload import MATRIX_KINDS
 from cdmpp.result import Kernel
-from cdmpp.subject import Study
-from cdmpp.units import format_number, natural
 
 Ticks = list[tuple[float, str]]
 

@@ -12,13 +12,13 @@ import jinja2
 from markupsafe import Markup
 
 from cdmpp import __version__
+from cdmpp.estimating.model import Study
+from cdmpp.files.text import plain
+from cdmpp.output.quantities import format_number
+from cdmpp.output.render import Column, Report, Section
 from cdmpp.ranking.tables import figures, places
-from cdmpp.render import Column, Report, Section
 from cdmpp.reports import breakdown, charts
 from cdmpp.result import Estimate, Ranking, Row
-from cdmpp.subject import Study
-from cdmpp.units import format_number
-from cdmpp.zoo.text import plain
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _MOST_CHARTS, _MOST_BARS, _MOST_WARNINGS = 12, 60, 20

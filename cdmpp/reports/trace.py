@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from cdmpp.output.quantities import natural
 from cdmpp.result import Estimate
-from cdmpp.units import natural
 
 _ARGUMENTS = ("nodes", "ops", "shape", "dtype", "bound", "source", "critical", "flops", "bytes", "phase", "runs")
 

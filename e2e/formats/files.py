@@ -10,11 +10,11 @@ from google.protobuf.message import DecodeError
 
 from cdmpp.e2e.formats.onnx_binary import read_binary
 from cdmpp.e2e.formats.onnx_text import looks_like_onnx_text, read_onnx_text
-from cdmpp.e2e.formats.tvm_arrays import read_without_weights
+from cdmpp.e2e.formats.tvm.arrays import read_without_weights
 from cdmpp.errors import ModelError
-from cdmpp.zoo.documents import Document, DocumentError
-from cdmpp.zoo.networks import Network
-from cdmpp.zoo.text import decode
+from cdmpp.files.documents import Document, DocumentError
+from cdmpp.files.text import decode
+from cdmpp.zoo.networks.network import Network
 
 _CONFIG = "config.json"
 _HEAD = 4096
@@ -79,7 +79,7 @@ def _read_text(text: str, label: str, path: Path) -> Network:
     listing = _as_printed(text)
     if looks_like_onnx_text(listing):
         return Network(read_onnx_text(listing, label))
-    from cdmpp.e2e.formats.relay import looks_like_relay, read_relay
+    from cdmpp.e2e.formats.tvm.relay import looks_like_relay, read_relay
 
     if looks_like_relay(listing) or label.lower().endswith(".relay"):
         return Network(read_relay(listing, label))
@@ -105,10 +105,10 @@ def _parse_json(text: str, label: str) -> Any:
 
 def _read_json(document: dict[str, Any], label: str, path: Path) -> Network:
     if "nodes" not in document:
-        from cdmpp.zoo.llama import from_config
+        from cdmpp.zoo.language_models.decoder import from_config
 
         return from_config(document, label, _side_files(path))
-    from cdmpp.e2e.formats.relax import looks_like_relax, read_relax_json
+    from cdmpp.e2e.formats.tvm.relax import looks_like_relax, read_relax_json
 
     if looks_like_relax(document):
         return Network(read_relax_json(document, label))
@@ -117,7 +117,7 @@ def _read_json(document: dict[str, Any], label: str, path: Path) -> Network:
 
 def _side_files(config: Path) -> dict[str, dict[str, Any]]:
     """Those that describe a checkpoint's quantisation. A config of another name is not in a checkpoint's folder."""
-    from cdmpp.zoo.quantisation import SIDE_FILES
+    from cdmpp.zoo.language_models.quantisation import SIDE_FILES
 
     found = {}
     for path in map(config.with_name, SIDE_FILES):

@@ -7,8 +7,8 @@ from typing import BinaryIO, NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
-from cdmpp.e2e import limits
-from cdmpp.e2e.inference import DTYPE_NAMES
+from cdmpp.e2e.ir import limits
+from cdmpp.e2e.operators.onnx_inference import DTYPE_NAMES
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 # For each kind of message, the fields that can lead to a tensor, and their kinds.

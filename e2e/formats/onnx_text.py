@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import onnx
 
-from cdmpp.e2e import limits
+from cdmpp.e2e.ir import limits
 from cdmpp.errors import ModelError
 
 _STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\]|\\.)*+"|#.*')

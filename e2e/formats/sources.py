@@ -7,7 +7,7 @@ import onnx
 
 from cdmpp.e2e.formats.files import read_model
 from cdmpp.errors import ModelError
-from cdmpp.zoo.networks import Network, find_network
+from cdmpp.zoo.networks.network import Network, find_network
 
 
 def open_model(model: object, example_inputs: object = None) -> tuple[str, Network]:
@@ -19,7 +19,7 @@ def open_model(model: object, example_inputs: object = None) -> tuple[str, Netwo
     if example_inputs is not None:
         raise ModelError("example_inputs applies only to a torch.nn.Module. Use batch, dims or shapes.")
     if _is_a(model, "tvm", "IRModule"):
-        from cdmpp.e2e.formats.relax import read_relax_module
+        from cdmpp.e2e.formats.tvm.relax import read_relax_module
 
         return "IRModule", Network(read_relax_module(model))
     if isinstance(model, onnx.ModelProto):

@@ -12,9 +12,9 @@ import onnx
 import torch
 from torch.utils._pytree import tree_map_only
 
-from cdmpp.e2e import limits
+from cdmpp.e2e.ir import limits
 from cdmpp.errors import ModelError
-from cdmpp.zoo.networks import Network
+from cdmpp.zoo.networks.network import Network
 
 _MOST_EXAMPLE_BYTES = 1 << 30  # of one input that is repeated to fill a batch
 

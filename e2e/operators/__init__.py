@@ -4,19 +4,20 @@ import functools
 import importlib
 from collections.abc import Mapping
 
-from cdmpp.e2e import ops
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.operators.site import Rule, Site
 
 RELAY, RELAX = "tvm.relay", "tvm.relax"
 # Each module has a mapping RULES, and is imported when a model uses its domain.
 MODULES = {
     "": (
-        "basic", "composite", "resize", "selection", "signal", "einsum", "attention", "recurrent", "quantised", "legacy"
+        "basic", "composite", "resize", "selection", "signal", "einsum", "attention", "recurrent", "quantised",
+        "ort.legacy",
     ),
-    "com.microsoft": ("microsoft", "microsoft_attention", "microsoft_quantised"),
-    "com.microsoft.nchwc": ("nchwc",),
-    RELAY: ("relay",),
-    RELAX: ("relax",),
+    "com.microsoft": ("ort.floats", "ort.attention", "ort.quantised"),
+    "com.microsoft.nchwc": ("ort.nchwc",),
+    RELAY: ("tvm.relay",),
+    RELAX: ("tvm.relax",),
 }  # fmt: skip
 # Their outputs' shapes depend on values, but are never larger than their inputs allow.
 SELECTIONS = frozenset({"Compress", "NonZero", "Unique"})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cdmpp.e2e.operators.composite import band, positions
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.site import Rule, Site
 
 MASKED = -6e4  # fits in fp16
 

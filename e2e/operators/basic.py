@@ -4,8 +4,8 @@ from itertools import accumulate, combinations
 from math import prod
 from typing import Any
 
-from cdmpp.e2e import ops
-from cdmpp.e2e.site import ReshapeError, Rule, Site, UnsupportedError
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.operators.site import ReshapeError, Rule, Site, UnsupportedError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "BitShift": {"direction": "LEFT"},

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from cdmpp.e2e.site import Rule, Site, UnsupportedError
+from cdmpp.e2e.operators.site import Rule, Site, UnsupportedError
 
 
 def group_norm(s: Site, x: str, scale: str, shift: str, groups: int, epsilon: float) -> str:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import onnx
 
-from cdmpp.e2e import counters, describe, limits
-from cdmpp.e2e.guesses import ASSUMED_TRIPS, Guess
-from cdmpp.e2e.inference import read_type
+from cdmpp.e2e.ir import limits
+from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.operators import loop_bounds
+from cdmpp.e2e.operators.data_dependent import ASSUMED_TRIPS, Guess
+from cdmpp.e2e.operators.onnx_inference import read_type
+from cdmpp.e2e.operators.site import Rule, Site
 from cdmpp.e2e.operators.structure import sequence, stack, take
-from cdmpp.e2e.site import Rule, Site
 from cdmpp.errors import ModelError
 
 # Exporters write a `while` loop with the largest integer as its trip count.
@@ -134,8 +136,10 @@ def _unrolled(s: Site) -> list[str]:
     for index in count():
         if watches and (flag := s.value(go)) is None:
             s.scope.read_by_host.append(go)
-            before, margins = margins if index > 1 else [], counters.margins(s.scope, go)
-            if (left := counters.trips_left(before, margins)) is not None and index + left < (bound or _NO_TRIP_COUNT):
+            before, margins = margins if index > 1 else [], loop_bounds.margins(s.scope, go)
+            if (left := loop_bounds.trips_left(before, margins)) is not None and index + left < (
+                bound or _NO_TRIP_COUNT
+            ):
                 bound, endless = index + left, False
             if not endless or trips is None:
                 trips = guesses.size(s.origin.name, assumed if bound is None else bound, bounded=bound is not None)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.site import Rule, Site
 
 
 class _Term(NamedTuple):

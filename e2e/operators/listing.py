@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import onnx
 
-from cdmpp.e2e import operators, ops
+from cdmpp.e2e import operators
+from cdmpp.e2e.ir import ops
 from cdmpp.e2e.operators import plugins
 from cdmpp.e2e.operators.plugins.quantised import FP4
 

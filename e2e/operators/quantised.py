@@ -1,7 +1,7 @@
 """Quantised operators, all in one form: a float operator between Dequantize and Quantize, which fusion folds."""
 
-from cdmpp.e2e.inference import dtype_name
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.onnx_inference import dtype_name
+from cdmpp.e2e.operators.site import Rule, Site
 from cdmpp.predictor.workload import ceil_div
 
 

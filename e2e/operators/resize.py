@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cdmpp.e2e.site import Rule, Site, UnsupportedError
+from cdmpp.e2e.operators.site import Rule, Site, UnsupportedError
 from cdmpp.errors import ModelError
 
 COORDINATES = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric")

@@ -1,8 +1,8 @@
 """Sorting, selecting, scattering and sampling: operators that a library runs as a routine of its own."""
 
-from cdmpp.e2e import ops
+from cdmpp.e2e.ir import ops
 from cdmpp.e2e.operators.composite import positions
-from cdmpp.e2e.site import Rule, Site, UnsupportedError
+from cdmpp.e2e.operators.site import Rule, Site, UnsupportedError
 
 
 def _top_k(s: Site) -> list[str]:

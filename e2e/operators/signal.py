@@ -1,6 +1,6 @@
 """Fourier transforms. A last axis of 1 holds real numbers, and one of 2 complex ones."""
 
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.site import Rule, Site
 
 
 def _check_parts(s: Site, x: str) -> None:

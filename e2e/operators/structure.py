@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cdmpp.e2e.scope import Items
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.scope import Items
+from cdmpp.e2e.operators.site import Rule, Site
 
 _CONSTANT_DTYPES = {"value_int": "int64", "value_float": "float32", "value_string": "object"}
 

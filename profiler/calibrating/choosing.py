@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from sklearn.preprocessing import minmax_scale
 
-from cdmpp.e2e import describe
-from cdmpp.e2e.onnxruntime.calls import call_of
+from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.pricing.cpu_calls import call_of
 from cdmpp.predictor.inputs import call_inputs
-from cdmpp.predictor.task_sampling import nearest_to_clusters
+from cdmpp.predictor.learning.task_sampling import nearest_to_clusters
 from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.zoo.cpus import nominal_cpu
 

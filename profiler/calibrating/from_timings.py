@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdmpp.e2e.correction import CALL, COPY, GAP
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.sources import open_model
-from cdmpp.e2e.graph import Graph
-from cdmpp.e2e.load import load
-from cdmpp.e2e.precision import precision_for
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.loading.load import load
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.pricing.correction import CALL, COPY, GAP
+from cdmpp.e2e.request import precision_for
 from cdmpp.errors import Error
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.profiler.calibrating.reach import (
@@ -31,7 +31,7 @@ from cdmpp.profiler.calibrating.trtexec import Types
 from cdmpp.profiler.calibrating.whole_models import Fit, Prior, Timed, fit_constants, interval_of, timed, total_us
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.networks import Network
+from cdmpp.zoo.networks.network import Network
 
 # `benchmarks/from_timings.py --validate` compares other widths on devices that are no Jetsons.
 PRIOR = Prior(noise=0.15, spreads={"all": 0.5, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.12)

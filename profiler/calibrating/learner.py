@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from cdmpp.predictor.adapt import Recipe, adapt
-from cdmpp.predictor.fit import predicted
 from cdmpp.predictor.inputs import Inputs, Prediction, head_of
+from cdmpp.predictor.learning.adapt import Recipe, adapt
+from cdmpp.predictor.learning.fit import predicted
+from cdmpp.predictor.learning.network import Network
+from cdmpp.predictor.learning.samples import Samples
+from cdmpp.predictor.learning.weights import read_members, with_members
 from cdmpp.predictor.metrics import error_summary
-from cdmpp.predictor.network import Network
-from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.trained import CARD_FILE, NETWORK_FILE, shipped_for, spec_digest
-from cdmpp.predictor.weights import read_members, with_members
 from cdmpp.profiler.calibrating.whole_models import interval_of
-from cdmpp.profiler.identity import draw
 from cdmpp.profiler.sources import source_named
 from cdmpp.profiler.store import PROFILED, Trial
-from cdmpp.profiler.trial_data import featurised, identity_of, source_devices
+from cdmpp.profiler.training.identity import draw
+from cdmpp.profiler.training.trial_data import featurised, identity_of, source_devices
 from cdmpp.zoo.catalogue import Device
 
 HELD_BACK = 0.15  # of the tasks

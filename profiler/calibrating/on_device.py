@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from cdmpp.e2e.ast_cache import cache_folder
-from cdmpp.e2e.correction import COLD
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.precision import choose_precision
-from cdmpp.predictor.adapt import Recipe
+from cdmpp.e2e.kernels.precision import choose_precision
+from cdmpp.e2e.pricing.correction import COLD
+from cdmpp.e2e.programs.ast_cache import cache_folder
+from cdmpp.predictor.learning.adapt import Recipe
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.calibrating import saving
@@ -33,15 +33,15 @@ from cdmpp.profiler.calibrating.whole_models import (
     summing_factor,
     timed,
 )
-from cdmpp.profiler.featurise import Progress
-from cdmpp.profiler.measuring.farm_client import Farm
+from cdmpp.profiler.importing.store_csv import write_compressed
+from cdmpp.profiler.measuring.farm.client import Farm
 from cdmpp.profiler.measuring.host import Host, Setup, block_of
 from cdmpp.profiler.measuring.models import Model, subjects_of
 from cdmpp.profiler.measuring.profiler import Options, Profiler
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.store import Store, digest, open_store
-from cdmpp.profiler.store_csv import write_compressed
+from cdmpp.profiler.training.featurise import Progress
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 

@@ -3,15 +3,15 @@
 from collections.abc import AsyncIterator, Callable, Iterable
 from random import Random
 
-from cdmpp.e2e.ast_cache import write_cached
-from cdmpp.e2e.programs import Scheduled, definition_of, seeded_programs
-from cdmpp.e2e.task import Task
-from cdmpp.predictor.compact_ast import CompactAst
-from cdmpp.predictor.cpu_leaves import cpu_ast
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.programs.ast_cache import write_cached
+from cdmpp.e2e.programs.program import Scheduled, definition_of, seeded_programs
+from cdmpp.predictor.ast.compact import CompactAst
+from cdmpp.predictor.ast.cpu_leaves import cpu_ast
 from cdmpp.predictor.inputs import Inputs, Prediction, schedule_inputs
 from cdmpp.profiler.measuring.profiler import Candidate, Profiler
 from cdmpp.profiler.measuring.subjects import Subject
-from cdmpp.profiler.measuring.workers import WorkerError
+from cdmpp.profiler.measuring.workers.process import WorkerError
 
 _EXPLORING = 0.2
 
@@ -34,8 +34,8 @@ async def picks(
 
 
 def seeded_traces(task: Task, cores: int) -> tuple[str, dict[str, CompactAst]]:
-    from cdmpp.e2e.schedules.sampling import trace_text
-    from cdmpp.predictor.extract import loop_tree
+    from cdmpp.e2e.schedules.metaschedule.sampling import trace_text
+    from cdmpp.predictor.ast.from_tir import loop_tree
 
     schedules = {trace_text(schedule := program.tir()): schedule for program in seeded_programs(task, cores)}
     return definition_of(task), {trace: cpu_ast(loop_tree(schedule)) for trace, schedule in schedules.items()}

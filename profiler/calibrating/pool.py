@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from random import Random
 
-from cdmpp.e2e import describe
-from cdmpp.e2e.load import load
-from cdmpp.e2e.sizes import Sizes
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.loading.load import load
+from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import Model, model_of, subjects_of
 from cdmpp.profiler.measuring.subjects import Subject
-from cdmpp.zoo.networks import Network
-from cdmpp.zoo.random_cnns import random_cnn
-from cdmpp.zoo.random_transformers import random_transformer
+from cdmpp.zoo.networks.network import Network
+from cdmpp.zoo.networks.random_cnns import random_cnn
+from cdmpp.zoo.networks.random_transformers import random_transformer
 
 _BATCHES = {"onnxruntime": (1, 1, 1, 1, 2, 4, 8, 8, 16), "tvm": (1, 1, 1, 1, 1, 1, 2, 4, 8)}
 # A larger task teaches no more, and takes longer. A schedule may be fifty times slower than a library's kernel.

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cdmpp.e2e import describe
-from cdmpp.e2e.graph import Graph, Node, Tensor
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.ir.graph import Graph, Node, Tensor
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels import describe
 from cdmpp.profiler.calibrating.pool import random_models
 from cdmpp.profiler.measuring.subjects import Subject, subject_of
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 from cdmpp.errors import DataError
-from cdmpp.predictor.adapt import Steadiness
 from cdmpp.predictor.inputs import Inputs
+from cdmpp.predictor.learning.adapt import Steadiness
 from cdmpp.profiler.calibrating import probes
 from cdmpp.profiler.calibrating.choosing import chosen_from, representatives
 from cdmpp.profiler.calibrating.learner import Learner

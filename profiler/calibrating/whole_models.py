@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.e2e.correction import ALONE, CALL, COLD, COPY, GAP, Load, corrected_us
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.graph import Graph
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.pipeline import loads_of, timeline
-from cdmpp.e2e.precision import Precision
+from cdmpp.e2e.pricing.correction import ALONE, CALL, COLD, COPY, GAP, Load, corrected_us
 
 Vector = NDArray[np.float64]
 

@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from cdmpp.profiler.measuring.backend import Backend, Failure, Job, Outcome
-from cdmpp.profiler.measuring.builders import Builders
+from cdmpp.profiler.measuring.backends.backend import Backend, Failure, Job, Outcome
 from cdmpp.profiler.measuring.host import Host
 from cdmpp.profiler.measuring.timing import Budget
-from cdmpp.profiler.measuring.workers import Worker, WorkerError
+from cdmpp.profiler.measuring.workers.builders import Builders
+from cdmpp.profiler.measuring.workers.process import Worker, WorkerError
 
 Report = Callable[[int, Outcome], None]  # takes a job's place in its wave
 

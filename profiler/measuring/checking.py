@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdmpp.e2e.graph import is_narrow
+from cdmpp.e2e.ir.graph import is_narrow
 from cdmpp.profiler.measuring.operands import Array, Operand
 
 _BUCKETS = 251  # a prime, so that no row length sends a whole column to one bucket

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import controller
-from cdmpp.profiler.measuring.backend import Failure, Job, Outcome
+from cdmpp.profiler.measuring.backends.backend import Failure, Job, Outcome
 from cdmpp.profiler.measuring.bench import Bench, BenchLostError
 from cdmpp.profiler.measuring.host import Host
 from cdmpp.profiler.measuring.timing import CAREFUL, QUICK, Budget, Timing

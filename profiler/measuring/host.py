@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cdmpp.errors import DeviceError, suggestion
-from cdmpp.profiler.gpu_names import describes, words_of
-from cdmpp.profiler.log_devices import Target
+from cdmpp.profiler.importing.gpu_names import describes, words_of
+from cdmpp.profiler.importing.log_devices import Target
 from cdmpp.profiler.measuring import nvidia
 from cdmpp.profiler.store import digest
 from cdmpp.zoo.catalogue import Device, catalogue

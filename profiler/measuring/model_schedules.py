@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from cdmpp.e2e import describe
 from cdmpp.e2e.estimator import choose_estimator
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.programs import definition_of
-from cdmpp.e2e.schedules.database import Database
+from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.programs.program import definition_of
+from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.errors import ModelError, some_of
 from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.models import Model
@@ -26,7 +26,7 @@ def model_schedules(
     model: Model, setup: Setup, host: Host, store: Store | None, database: str | None, picker: Device | None
 ) -> Schedules:
     """The database's fastest, else the store's, else the one that an estimate on `picker`, a CPU, scores."""
-    from cdmpp.e2e.schedules.sampling import trace_text
+    from cdmpp.e2e.schedules.metaschedule.sampling import trace_text
 
     tasks, traces = {task.key: task for task in fuse(model.graph, "tvm") if task.kind != "view"}, {}
     if unknown := [op for task in tasks.values() if task.kind == "opaque" for op in task.ops]:

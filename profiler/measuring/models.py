@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import onnx
 
 from cdmpp.e2e.formats.sources import open_model
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.graph import Graph
-from cdmpp.e2e.inference import Value
-from cdmpp.e2e.load import Loaded, load_several
-from cdmpp.e2e.onnxruntime.layouts import with_reorders
-from cdmpp.e2e.precision import converted
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.fusion.channel_blocks import with_reorders
+from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.loading.load import Loaded, load_several
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.operators.onnx_inference import Value
+from cdmpp.e2e.passes.convert import converted
 from cdmpp.errors import Error
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.subjects import Subject, subject_of
-from cdmpp.zoo.networks import Network
+from cdmpp.zoo.networks.network import Network
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy the names of the narrow types)
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.e2e import ops
-from cdmpp.e2e.graph import Graph, Tensor, is_narrow
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import Graph, Tensor, is_narrow
 
 Array = NDArray[Any]
 

@@ -3,12 +3,12 @@
 import copy
 from collections import Counter
 
-from cdmpp.e2e import ops
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.onnxruntime.layouts import with_reorders
-from cdmpp.profiler.measuring.channel_blocks import NCHWC
+from cdmpp.e2e.fusion.channel_blocks import with_reorders
+from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.ir import ops
+from cdmpp.profiler.measuring.backends.channel_blocks import NCHWC
+from cdmpp.profiler.measuring.backends.onnxruntime import optimised_graph
 from cdmpp.profiler.measuring.models import Model
-from cdmpp.profiler.measuring.onnxruntime_backend import optimised_graph
 from cdmpp.profiler.measuring.weights import read_stored
 
 _VIEWS = ops.names("Flatten Identity Reshape Squeeze Unsqueeze")

@@ -13,13 +13,13 @@ from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
 from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring.backend import Backend, Failure, Job
-from cdmpp.profiler.measuring.builders import Builders
+from cdmpp.profiler.measuring.backends.backend import Backend, Failure, Job
 from cdmpp.profiler.measuring.checking import Check
 from cdmpp.profiler.measuring.doppler import Doppler, Result
 from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.measuring.timing import Timing
-from cdmpp.profiler.measuring.workers import WorkerError
+from cdmpp.profiler.measuring.workers.builders import Builders
+from cdmpp.profiler.measuring.workers.process import WorkerError
 from cdmpp.profiler.store import Store, Trial, digest
 from cdmpp.zoo.catalogue import Device
 

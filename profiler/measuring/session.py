@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring.backend import Backend, backend_type
+from cdmpp.profiler.measuring.backends.backend import Backend, backend_type
 from cdmpp.profiler.measuring.bench import Bench, LocalBench
-from cdmpp.profiler.measuring.builders import Builders
-from cdmpp.profiler.measuring.cores import holding
-from cdmpp.profiler.measuring.farm_client import Farm, Recruiter, RemoteBench
+from cdmpp.profiler.measuring.farm.client import Farm, Recruiter, RemoteBench
 from cdmpp.profiler.measuring.host import Host, Setup, detect_host, device_of
 from cdmpp.profiler.measuring.profiler import Options, Profiler
 from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.measuring.try_out import trivial_job, try_out
-from cdmpp.profiler.measuring.workers import START_S, Worker, WorkerError
+from cdmpp.profiler.measuring.workers.builders import Builders
+from cdmpp.profiler.measuring.workers.cores import holding
+from cdmpp.profiler.measuring.workers.process import START_S, Worker, WorkerError
 from cdmpp.profiler.store import Store
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.cpus import usable_cores

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cdmpp.e2e.graph import format_shape
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.ir.graph import format_shape
+from cdmpp.e2e.ir.task import Task
 from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.operands import Operand, operands_of
 from cdmpp.profiler.store import digest

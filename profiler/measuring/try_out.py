@@ -2,15 +2,15 @@
 
 import contextlib
 
-from cdmpp.e2e.graph import Node, Tensor
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.ir.graph import Node, Tensor
+from cdmpp.e2e.ir.task import Task
 from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring.backend import Backend, Failure, Job, Outcome
+from cdmpp.profiler.measuring.backends.backend import Backend, Failure, Job, Outcome
 from cdmpp.profiler.measuring.bench import Bench, BenchLostError
-from cdmpp.profiler.measuring.builders import Builders
 from cdmpp.profiler.measuring.subjects import subject_of
 from cdmpp.profiler.measuring.timing import QUICK
-from cdmpp.profiler.measuring.workers import START_S, WorkerError
+from cdmpp.profiler.measuring.workers.builders import Builders
+from cdmpp.profiler.measuring.workers.process import START_S, WorkerError
 
 # ONNX Runtime's CUDA provider looks for cuDNN only when it meets a convolution.
 _CONVOLUTION = {"strides": (1, 1), "dilations": (1, 1), "pads": (0, 0, 0, 0), "groups": 1, "kernel": (1, 1)}

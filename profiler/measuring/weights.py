@@ -9,10 +9,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from cdmpp.e2e.graph import Graph, Tensor
-from cdmpp.e2e.to_onnx import UnwritableError
+from cdmpp.e2e.ir.graph import Graph, Tensor
+from cdmpp.e2e.lowering.to_onnx import UnwritableError
+from cdmpp.profiler.measuring.backends.onnxruntime import run_plainly
 from cdmpp.profiler.measuring.models import Model
-from cdmpp.profiler.measuring.onnxruntime_backend import run_plainly
 from cdmpp.profiler.measuring.operands import Array, operands_of, weight_like
 
 Origin = Literal["stored", "random", "mixed"]

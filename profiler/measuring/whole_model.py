@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import onnx
 
-from cdmpp.e2e.graph import Graph
-from cdmpp.e2e.inference import read_type
-from cdmpp.e2e.load import model_inputs
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.loading.load import model_inputs
+from cdmpp.e2e.lowering.to_onnx import UnwritableError, to_onnx
 from cdmpp.e2e.operators import RELAX, RELAY
-from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
+from cdmpp.e2e.operators.onnx_inference import read_type
 from cdmpp.errors import ModelError
 from cdmpp.profiler.measuring import weights
-from cdmpp.profiler.measuring.backend import Program
-from cdmpp.profiler.measuring.cores import holding
+from cdmpp.profiler.measuring.backends.backend import Program
+from cdmpp.profiler.measuring.backends.onnxruntime import load_model
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.host import Host, Setup
 from cdmpp.profiler.measuring.models import Model
-from cdmpp.profiler.measuring.onnxruntime_backend import load_model
 from cdmpp.profiler.measuring.operands import Array, Operand, arrays, operands_of
 from cdmpp.profiler.measuring.timing import WARM_UP, Budget, Timing, repeat
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
-from cdmpp.profiler.measuring.workers import Worker, WorkerError
+from cdmpp.profiler.measuring.workers.cores import holding
+from cdmpp.profiler.measuring.workers.process import Worker, WorkerError
 from cdmpp.zoo.cpus import usable_cores
 
 _REPEAT_S = 0.001
@@ -55,7 +55,7 @@ class Plan:
             return self._as_it_is(stored, feeds)
         constants, origin = weights.constants_of(self.model, stored)
         if self.setup.runtime == "tvm":
-            from cdmpp.profiler.measuring.tvm_model import virtual_machine
+            from cdmpp.profiler.measuring.backends.tvm_model import virtual_machine
 
             program = virtual_machine(graph, TvmBackend(self.setup, self.host), self.schedules, feeds | constants)
             return Ready(program, origin, rewritten=True)

@@ -14,16 +14,16 @@ from tvm.s_tir import meta_schedule as ms
 
 from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.errors import DataError, Error
-from cdmpp.predictor.compact_ast import PROGRAM_VERSION, CompactAst
-from cdmpp.predictor.cpu_leaves import cpu_ast
-from cdmpp.predictor.extract import loop_tree
-from cdmpp.predictor.leaves import compact_ast
+from cdmpp.files.writing import replacing
+from cdmpp.predictor.ast.compact import PROGRAM_VERSION, CompactAst
+from cdmpp.predictor.ast.cpu_leaves import cpu_ast
+from cdmpp.predictor.ast.from_tir import loop_tree
+from cdmpp.predictor.ast.gpu_leaves import compact_ast
 from cdmpp.predictor.metrics import Times
 from cdmpp.predictor.settings import METHODS
 from cdmpp.profiler.tuning.learning import OnlinePredictor
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.files import replacing
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 _FORMAT_VERSION = 1
 _FAILED_S = 1e9  # MetaSchedule's time for a run that failed is beyond this

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cdmpp.predictor.adapt import Recipe, adapt
-from cdmpp.predictor.compact_ast import CompactAst
-from cdmpp.predictor.fit import predicted
+from cdmpp.predictor.ast.compact import CompactAst
 from cdmpp.predictor.inputs import head_of, schedule_inputs
+from cdmpp.predictor.learning.adapt import Recipe, adapt
+from cdmpp.predictor.learning.fit import predicted
+from cdmpp.predictor.learning.network import Network
+from cdmpp.predictor.learning.samples import Samples
+from cdmpp.predictor.learning.weights import read_members
 from cdmpp.predictor.metrics import Times
-from cdmpp.predictor.network import Network
-from cdmpp.predictor.samples import Samples
 from cdmpp.predictor.trained import Predictor, shipped_for
-from cdmpp.predictor.weights import read_members
-from cdmpp.profiler.trial_data import source_devices
+from cdmpp.profiler.training.trial_data import source_devices
 from cdmpp.zoo.catalogue import Device
 
 _MEMBERS = 2  # A search waits for each update.

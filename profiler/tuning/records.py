@@ -6,9 +6,9 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
-from cdmpp.e2e.schedules.tuning_records import RECORD_FILE, WORKLOAD_FILE, read_records
+from cdmpp.e2e.schedules.metaschedule.tuning_records import RECORD_FILE, WORKLOAD_FILE, read_records
 from cdmpp.errors import DataError
-from cdmpp.zoo.text import decode_lines
+from cdmpp.files.text import decode_lines
 
 _DECISIVE = ("kind", "arch", "mcpu", "num-cores")
 

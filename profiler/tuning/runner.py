@@ -14,18 +14,18 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
-from cdmpp.profiler.measuring import workers
-from cdmpp.profiler.measuring.backend import Failure, Job, Outcome
+from cdmpp.profiler.measuring.backends.backend import Failure, Job, Outcome
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.bench import LocalBench
 from cdmpp.profiler.measuring.checking import Check
-from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.doppler import Doppler, Result
 from cdmpp.profiler.measuring.host import Setup, provider_name
 from cdmpp.profiler.measuring.operands import Operand
 from cdmpp.profiler.measuring.profiler import streamed
 from cdmpp.profiler.measuring.session import host_of
 from cdmpp.profiler.measuring.timing import Timing
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
+from cdmpp.profiler.measuring.workers import process
+from cdmpp.profiler.measuring.workers.cores import holding
 from cdmpp.zoo.cpus import usable_cores
 
 
@@ -43,7 +43,7 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc]
         weakref.finalize(self, _close, self._benches)
 
     def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
-        outcomes = workers.run(self._measure(list(runner_inputs))) if runner_inputs else []
+        outcomes = process.run(self._measure(list(runner_inputs))) if runner_inputs else []
         return [
             LocalRunnerFuture(res=[time / 1e6 for time in outcome.repeats_us])
             if isinstance(outcome, Timing)

@@ -9,15 +9,15 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from cdmpp.e2e.programs import seeded_programs
-from cdmpp.e2e.schedules import sampling
-from cdmpp.e2e.schedules.traces import load_workload
+from cdmpp.e2e.programs.program import seeded_programs
+from cdmpp.e2e.schedules.metaschedule import sampling
+from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 from cdmpp.errors import DataError
-from cdmpp.profiler.featurise import Progress
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.profiler import Candidate, Profiler, streamed
 from cdmpp.profiler.measuring.subjects import Subject
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
-from cdmpp.profiler.measuring.workers import WorkerError
+from cdmpp.profiler.measuring.workers.process import WorkerError
+from cdmpp.profiler.training.featurise import Progress
 from cdmpp.zoo.cpus import usable_cores
 
 BATCH = 16  # candidates between two updates of the cost model

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 
 from cdmpp.profiler.calibrating.matching import calibrated_for
-from cdmpp.profiler.featurise import Progress
-from cdmpp.profiler.measuring.farm_client import Farm
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
+from cdmpp.profiler.measuring.farm.client import Farm
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.profiler import Options, Profiler
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.subjects import Subject
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from cdmpp.profiler.store import open_store
+from cdmpp.profiler.training.featurise import Progress
 from cdmpp.profiler.tuning.cost_model import CostModel
 from cdmpp.profiler.tuning.records import open_database
 from cdmpp.profiler.tuning.search import TaskSearch, tune

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cdmpp.cli import main
-from cdmpp.render import FORMATS
+from cdmpp.output.render import FORMATS
 from helpers import ROOT
 
 STORED = ROOT / "tests/stored/0.1"

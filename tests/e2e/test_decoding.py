@@ -5,7 +5,7 @@ import json
 import pytest
 
 import cdmpp
-from cdmpp.zoo.llama import from_config
+from cdmpp.zoo.language_models.decoder import from_config
 from helpers import assert_tasks_match_onnxruntime, model, with_random_weights
 
 CONFIG = {

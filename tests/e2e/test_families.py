@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cdmpp
-from cdmpp.e2e import describe
+from cdmpp.e2e.kernels import describe
 from helpers import assert_tasks_match_onnxruntime, graph_of, kernels_of, model
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

@@ -11,7 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import cdmpp
-from cdmpp.e2e.fuse import fuse
+from cdmpp.e2e.fusion.rules import fuse
 from helpers import assert_tasks_match_onnxruntime, graph_of, run_onnxruntime
 
 SEEDS = range(60)

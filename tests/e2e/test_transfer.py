@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import cdmpp
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 from helpers import model
 from networks import mlp, save
 

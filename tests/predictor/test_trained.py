@@ -7,17 +7,17 @@ from dataclasses import replace
 import onnx
 import pytest
 
-from cdmpp.e2e.ast_cache import compact_asts
-from cdmpp.e2e.programs import Reference
-from cdmpp.e2e.schedule import reference_tiling
+from cdmpp.e2e.programs.ast_cache import compact_asts
+from cdmpp.e2e.programs.program import Reference
+from cdmpp.e2e.programs.reference.tiling import reference_tiling
 from cdmpp.errors import DataError
 from cdmpp.predictor.inputs import Query, library_inputs
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.trained import SHIPPED, Predictor, shipped_predictor
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Tiling, Workload
-from cdmpp.profiler.card import card_text
+from cdmpp.profiler.training.card import card_text
 from cdmpp.zoo.catalogue import catalogue
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 
 PRODUCT = MatMul(1, 2048, 1024, 1024)
 

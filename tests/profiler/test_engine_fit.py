@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import cdmpp
-from cdmpp.e2e.engine import TERMS
+from cdmpp.e2e.pricing.engine import TERMS
 from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.profiler.engine_fit import EngineFit, Kernels, Timed
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 from helpers import ROOT, SHARED, needs_shared
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.workload import KINDS, Attention, Conv, MatMul, Pointwise, Pool, Rows
-from cdmpp.profiler.selection import usable, workload_of
 from cdmpp.profiler.sources import has_overhead, source_named, unfit
 from cdmpp.profiler.store import Measurement, open_store
-from cdmpp.zoo.finding import find_device
+from cdmpp.profiler.training.selection import usable, workload_of
+from cdmpp.zoo.lookup import find_device
 from helpers import ROOT
 
 FOLDER = ROOT / "zoo" / "measurements"

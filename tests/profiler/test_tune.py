@@ -10,10 +10,10 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import cdmpp
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.programs import definition_of, seeded_programs
-from cdmpp.e2e.schedules import sampling
-from cdmpp.e2e.schedules.traces import load_workload
+from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.programs.program import definition_of, seeded_programs
+from cdmpp.e2e.schedules.metaschedule import sampling
+from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 from cdmpp.metaschedule import CostModel, Runner
 from helpers import graph_of
 from processes import products

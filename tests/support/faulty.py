@@ -7,10 +7,10 @@ from pathlib import Path
 import tvm
 from tvm import te, tirx
 
-from cdmpp.e2e.schedules.traces import load_workload
-from cdmpp.profiler.measuring.backend import Failure
+from cdmpp.e2e.schedules.metaschedule.traces import load_workload
+from cdmpp.profiler.measuring.backends.backend import Failure
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.timing import CAREFUL
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 
 FAULTS = {1: "crash", 2: "hang", 3: "wrong", 4: "idle", 5: "unbuildable"}
 

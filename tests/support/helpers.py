@@ -9,13 +9,13 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from cdmpp.e2e import ops
-from cdmpp.e2e.fuse import fuse
-from cdmpp.e2e.load import load, model_inputs, trace
-from cdmpp.e2e.order import Wiring
-from cdmpp.e2e.sizes import Sizes, bind
-from cdmpp.e2e.task import Task
-from cdmpp.e2e.to_onnx import UnwritableError, to_onnx
+from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.loading.load import load, model_inputs, trace
+from cdmpp.e2e.loading.sizes import Sizes, bind
+from cdmpp.e2e.loading.wiring import Wiring
+from cdmpp.e2e.lowering.to_onnx import UnwritableError, to_onnx
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -79,7 +79,7 @@ def run_tasks(tasks, values):
     """Compile each distinct task for this CPU, and run all of them in order. Their outputs join `values`."""
     import tvm
 
-    from cdmpp.e2e.lower import lower
+    from cdmpp.e2e.lowering.tir import lower
 
     compiled = {}
     for task in tasks:

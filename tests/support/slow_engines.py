@@ -2,8 +2,8 @@
 
 import time
 
-from cdmpp.profiler.measuring.backend import Program
-from cdmpp.profiler.measuring.onnxruntime_backend import OnnxRuntimeBackend
+from cdmpp.profiler.measuring.backends.backend import Program
+from cdmpp.profiler.measuring.backends.onnxruntime import OnnxRuntimeBackend
 from cdmpp.profiler.measuring.timing import looped
 
 

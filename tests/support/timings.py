@@ -4,16 +4,16 @@ import functools
 import itertools
 from collections import Counter
 
-from cdmpp.e2e.ast_cache import compact_asts
-from cdmpp.e2e.programs import Scheduled
-from cdmpp.e2e.schedules.sketches import candidates, workload_key
+from cdmpp.e2e.programs.ast_cache import compact_asts
+from cdmpp.e2e.programs.program import Scheduled
+from cdmpp.e2e.schedules.ansor.sketches import candidates, workload_key
 from cdmpp.predictor.inputs import schedule_inputs
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.workload import MatMul, Workload
-from cdmpp.profiler.dataset import schedule_dataset
 from cdmpp.profiler.store import Measurement, ScheduleRecord, digest, open_store
-from cdmpp.zoo.finding import find_device
+from cdmpp.profiler.training.dataset import schedule_dataset
+from cdmpp.zoo.lookup import find_device
 
 SHAPES = [MatMul(1, m, n, k) for m, n, k in itertools.product([1, 16, 100, 512, 4096], repeat=3)]
 SMALL = Settings(members=1, epochs=3, batch=64, width=16, hidden=16)

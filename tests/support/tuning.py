@@ -9,9 +9,9 @@ import tvm_ffi
 from tvm import ir, s_tir, te, tirx, topi
 from tvm.s_tir import meta_schedule
 
-from cdmpp.e2e.lower import lower
-from cdmpp.e2e.schedules.tuning_records import RECORD_FILE, WORKLOAD_FILE
-from cdmpp.e2e.task import Task
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.lowering.tir import lower
+from cdmpp.e2e.schedules.metaschedule.tuning_records import RECORD_FILE, WORKLOAD_FILE
 
 CUDA = {"kind": "cuda", "arch": "sm_80"}
 THREADS = (32, 64, 128, 256)

@@ -13,7 +13,7 @@ from cdmpp.predictor.trained import is_part, spec_digest
 from cdmpp.profiler.store import open_store
 from cdmpp.zoo.calibrated import calibrated_text, read_calibrated
 from cdmpp.zoo.catalogue import catalogue
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 from helpers import ROOT
 
 STORED = ROOT / "tests/stored/0.1"

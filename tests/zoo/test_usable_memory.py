@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from cdmpp.zoo.catalogue import by_name, catalogue
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 from cdmpp.zoo.usable_memory import offered_bytes, stated_bytes, usable_memory_bytes
 from helpers import needs_shared, shared_rows
 

@@ -8,8 +8,8 @@ import cdmpp
 from cdmpp.errors import DeviceError
 from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.zoo.catalogue import by_name, catalogue, shipped_device
-from cdmpp.zoo.finding import find_device
-from cdmpp.zoo.networks import NETWORKS, find_network
+from cdmpp.zoo.lookup import find_device
+from cdmpp.zoo.networks.network import NETWORKS, find_network
 from helpers import ROOT, needs_shared, shared_rows
 
 T4 = (ROOT / "zoo/devices/t4.toml").read_text()

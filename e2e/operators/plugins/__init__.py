@@ -7,7 +7,7 @@ import functools
 from math import prod
 
 from cdmpp.e2e.operators.plugins import layers, quantised, sampling, suppression, transformer
-from cdmpp.e2e.site import MISREADINGS, MismatchError, Rule, Site, UnsupportedError
+from cdmpp.e2e.operators.site import MISREADINGS, MismatchError, Rule, Site, UnsupportedError
 
 RULES: dict[str, Rule] = layers.RULES | quantised.RULES | sampling.RULES | suppression.RULES | transformer.RULES
 # Anyone might give an operator one of these names, so they count only in the domains that are known to have them.

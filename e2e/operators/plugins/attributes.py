@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx
 
-from cdmpp.e2e.site import Site
+from cdmpp.e2e.operators.site import Site
 
 
 def setting(s: Site, *names: str, default: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 from cdmpp.e2e.operators.composite import group_norm
 from cdmpp.e2e.operators.plugins.attributes import pair, setting, weight
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.site import Rule, Site
 
 _DIFFUSION_GROUPS = 32  # which the GroupNorm plugin does not state
 

@@ -5,10 +5,10 @@ Their files call an fp8 tensor uint8, and may keep a weight in floats until the 
 
 from functools import partial
 
-from cdmpp.e2e.graph import is_narrow
-from cdmpp.e2e.inference import dtype_name
+from cdmpp.e2e.ir.graph import is_narrow
+from cdmpp.e2e.operators.onnx_inference import dtype_name
 from cdmpp.e2e.operators.quantised import dequantise, linear, quantise
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.site import Rule, Site
 from cdmpp.errors import ModelError
 
 _FP8 = "float8_e4m3fn"

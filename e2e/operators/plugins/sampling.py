@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cdmpp.e2e.operators.composite import deformable_conv, positions
 from cdmpp.e2e.operators.plugins.attributes import pair, setting
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.site import Rule, Site
 
 # PyTorch's numbering
 _INTERPOLATIONS = ("linear", "nearest", "cubic")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cdmpp.e2e.operators.composite import positions
 from cdmpp.e2e.operators.plugins.attributes import setting
-from cdmpp.e2e.site import Rule, Site
+from cdmpp.e2e.operators.site import Rule, Site
 
 _EFFICIENT_CANDIDATES = 4096  # of one image, which EfficientNMS compares with each other
 _ROTATED = 5  # numbers to a box

@@ -6,8 +6,8 @@ With sequences of varying lengths they work on [all tokens, width, 1, 1], and th
 from cdmpp.e2e.operators.attention import attend
 from cdmpp.e2e.operators.composite import positions
 from cdmpp.e2e.operators.plugins.attributes import setting, weight
+from cdmpp.e2e.operators.site import Rule, Site
 from cdmpp.e2e.operators.structure import take
-from cdmpp.e2e.site import Rule, Site
 
 
 def _rows(s: Site, x: str) -> str:

@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 import cdmpp
-from cdmpp.e2e.correction import Load
 from cdmpp.e2e.estimator import choose_estimator
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.pricing.correction import Load
 from cdmpp.profiler.calibrating.from_timings import fit_to_times
 from cdmpp.profiler.calibrating.timings import read_timings
 from cdmpp.profiler.calibrating.whole_models import Timed, total_us
-from cdmpp.zoo.finding import find_device
+from cdmpp.zoo.lookup import find_device
 from processes import Command, products
 
 BASE = "jetson-agx-xavier"

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import cdmpp
-from cdmpp.e2e.ast_cache import cache_folder
+from cdmpp.e2e.programs.ast_cache import cache_folder
 from cdmpp.profiler.calibrating import rounds, saving
 from cdmpp.profiler.calibrating.choosing import representatives
 from cdmpp.profiler.calibrating.pool import pool_subjects

@@ -8,7 +8,7 @@ import pytest
 
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import controller
-from cdmpp.profiler.measuring.backend import Failure, Job
+from cdmpp.profiler.measuring.backends.backend import Failure, Job
 from cdmpp.profiler.measuring.bench import BenchLostError
 from cdmpp.profiler.measuring.doppler import Doppler
 from cdmpp.profiler.measuring.profiler import streamed

@@ -14,12 +14,12 @@ import pytest
 
 from cdmpp.e2e.sizes import Sizes
 from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring import workers
-from cdmpp.profiler.measuring.cores import holding
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.profiler import Options
 from cdmpp.profiler.measuring.session import Session
+from cdmpp.profiler.measuring.workers import process as workers
+from cdmpp.profiler.measuring.workers.cores import holding
 from cdmpp.profiler.store import open_store
 from cdmpp.zoo.cpus import usable_cores
 from faulty import FAULTS, Faulty, Unlucky

@@ -6,16 +6,16 @@ import numpy as np
 import onnx
 import pytest
 
-from cdmpp.e2e.sizes import Sizes
-from cdmpp.profiler.measuring.backend import Job, Program
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.profiler.measuring.backends.backend import Job, Program
+from cdmpp.profiler.measuring.backends.onnxruntime import OnnxRuntimeBackend
 from cdmpp.profiler.measuring.checking import Check
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models
-from cdmpp.profiler.measuring.onnxruntime_backend import OnnxRuntimeBackend
 from cdmpp.profiler.measuring.operands import arrays, operands_of
 from cdmpp.profiler.measuring.timing import QUICK
 from cdmpp.profiler.measuring.whole_model import Plan
-from cdmpp.zoo import cnns
+from cdmpp.zoo.networks import cnns
 from helpers import model, run_onnxruntime, with_random_weights
 from processes import products
 

@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import pytest
 
-from cdmpp.e2e.schedules.traces import replay_trace
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.schedules.metaschedule.traces import replay_trace
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.checking import Check, sketch
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models, subjects_of
 from cdmpp.profiler.measuring.operands import arrays, operands_of
-from cdmpp.profiler.measuring.tvm_backend import TvmBackend
 from helpers import graph_of, model
 from processes import products, trials
 

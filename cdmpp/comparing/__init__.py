@@ -1,0 +1,1 @@
+"""Compare the estimates of two models."""

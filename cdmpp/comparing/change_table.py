@@ -1,0 +1,63 @@
+"""Changed kernels, laid out for people. In a terminal they are a list, so that long names are not cut in pieces."""
+
+from collections.abc import Iterator, Sequence
+
+from cdmpp.comparing.changes import Change
+from cdmpp.estimating.costs import Cost
+from cdmpp.output.quantities import format_number
+from cdmpp.output.render import Column, Section
+
+_COLUMNS = (
+    Column("Change"),
+    Column("Layer", wraps=True),
+    *(Column(title, numeric=True) for title in ("Was us", "Now us", "Difference us")),
+    Column("Kernel", wraps=True),
+)
+
+
+def change_section(caption: str, changes: Sequence[Change]) -> Section:
+    rows = [
+        [
+            x.status,
+            x.latest.layer,
+            *(format_number(cost.total_us) if cost else "" for cost in x),
+            signed(x.delta_us),
+            "; ".join(_details(x)),
+        ]
+        for x in changes
+    ]
+    width = max((len(row[4]) for row in rows), default=0)
+    entries = [
+        (f"{row[4]:>{width}} us  {x.status:7}  ", [x.latest.layer, *_details(x)])
+        for x, row in zip(changes, rows, strict=True)
+    ]
+    return Section(caption, _COLUMNS, rows, in_terminal=Section(caption, entries=entries))
+
+
+def cost_section(caption: str, costs: Sequence[Cost]) -> Section:
+    rows = [[cost.layer, format_number(cost.total_us), cost.shape] for cost in costs]
+    width = max(len(row[1]) for row in rows)
+    entries = [(f"{time:>{width}} us  ", [layer, shape]) for layer, time, shape in rows]
+    columns = Column("Layer", wraps=True), Column("us", numeric=True), Column("Kernel", wraps=True)
+    return Section(caption, columns, rows, in_terminal=Section(caption, entries=entries))
+
+
+def describe(section: Section) -> Iterator[str]:
+    """One of the sections above, as plain lines."""
+    yield section.caption
+    yield from (lead + "; ".join(texts) for lead, texts in (section.in_terminal or section).entries)
+
+
+def signed(value: float) -> str:
+    return "+" * (value > 0) + format_number(value)
+
+
+def _details(change: Change) -> list[str]:
+    if change.old is None or change.new is None:
+        return [f"{change.latest.shape}: {change.latest.ops}"]
+    old, new = (
+        {"shape": x.shape, "dtype": x.dtype, "ops": x.ops, "runs": f"{x.runs} runs"} for x in (change.old, change.new)
+    )
+    if not (differing := [name for name in new if old[name].lower() != new[name].lower()]):
+        return [change.new.shape]
+    return [f"{when} {', '.join(side[name] for name in differing)}" for when, side in (("was", old), ("now", new))]

@@ -1,0 +1,1 @@
+"""Estimate a model that the user named, and say what the answer assumes."""

@@ -1,0 +1,205 @@
+"""A model that is opened once, and then estimated at any number of cases on any number of devices."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cdmpp.e2e.estimator import Estimator, choose_estimator
+from cdmpp.e2e.formats.sources import open_model
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import format_shape
+from cdmpp.e2e.kernels.describe import shape_of
+from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
+from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.pipeline import Step
+from cdmpp.e2e.request import Outcome, Passes, Request, precision_for
+from cdmpp.e2e.transfer import transfer_us
+from cdmpp.errors import DeviceError, Error, ModelError, some_of
+from cdmpp.estimating import notices
+from cdmpp.estimating.case import Case
+from cdmpp.estimating.costs import Cost
+from cdmpp.estimating.explanation import explained
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pool, Rows
+from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.lookup import find_device
+from cdmpp.zoo.usable_memory import usable_memory_bytes
+
+PathLike = str | os.PathLike[str]
+
+_NODES_IN_A_LAYER = 4
+
+
+class Target(NamedTuple):
+    device: Device
+    estimator: Estimator
+
+
+def device_of(device: object) -> Device:
+    if not isinstance(device, str | os.PathLike | Device):
+        raise DeviceError(f"The device must be a name or a path, not {type(device).__name__}.")
+    return device if isinstance(device, Device) else find_device(device)
+
+
+def target_of(
+    device: object, runtime: str | None = None, predictor: PathLike | None = None, database: PathLike | None = None
+) -> Target:
+    spec = device_of(device)
+    estimator = choose_estimator(spec, runtime, predictor, database)
+    if estimator.has_stale_correction:
+        from cdmpp.profiler.calibrating.from_timings import refitted
+
+        estimator = refitted(estimator, spec)
+    return Target(spec, estimator)
+
+
+@dataclass(frozen=True)
+class Study:
+    """An estimate, with what diffs and reports need beside it."""
+
+    estimate: Estimate
+    device: Device
+    costs: tuple[Cost, ...]  # in the graph's order
+
+
+class Subject:
+    def __init__(self, model: Any, example_inputs: Any = None, label: str | None = None) -> None:
+        own_label, self.network = open_model(model, example_inputs)
+        self.label = label or own_label
+        self.strays: dict[Flag, str] = {}  # the flags that name nothing in this model, each with its message
+        self._passes = Passes()
+
+    def run(self, target: Target, case: Case, *, strict: bool = False, shared: bool = False) -> "Run":
+        """If the case is `shared` with other models, flags that name nothing in this one are noted and left out."""
+        network, (device, estimator) = self.network, target
+        precision = precision_for(network, case.dtype, device, estimator.runtime)
+
+        def attempt(own: Case) -> Run:
+            sizes = Sizes(own.batch, own.dims, own.shapes, network.default_dims)
+            weight_dtype = own.weight_dtype or network.weight_dtype
+            request = Request(network, sizes, weight_dtype, precision, estimator, own.streams, self._passes)
+            return Run(self.label, own, request, request.run((own.prompt_tokens, own.output_tokens)))
+
+        run = skipping_strays(attempt, case, self.strays) if shared else attempt(case)
+        if strict and run.outcome.timeline.fallback_share:
+            raise ModelError(f"{notices.fallbacks(run.outcome.timeline)} --strict allows no fallback price.")
+        return run
+
+    def run_among_others(self, target: Target, case: Case, *, strict: bool) -> "Run":
+        """An error then has to say which model it is about."""
+        try:
+            return self.run(target, case, strict=strict, shared=True)
+        except Error as error:
+            raise type(error)(f"{self.label}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    case: Case  # without the flags that were left out
+    request: Request
+    outcome: Outcome
+
+    def estimate(self, *, kernels: bool = True, explain: str | None = None) -> Estimate:
+        request, outcome, device = self.request, self.outcome, self.request.precision.device
+        loaded, run, generation, estimator = outcome.loaded, outcome.timeline, outcome.generation, request.estimator
+        usable = usable_memory_bytes(device)
+        return Estimate(
+            format_version=FORMAT_VERSION,
+            model=self.label,
+            device=device.name,
+            device_title=device.title,
+            runtime=estimator.runtime,
+            dtype=run.dtype,
+            weight_dtype=request.weight_dtype,
+            batch=loaded.batch,
+            streams=int(request.streams),
+            inputs={name: loaded.graph.tensors[name].shape for name in loaded.graph.inputs},
+            latency_ms=_ms(run.latency_us),
+            interval_ms=(_ms(run.interval_us[0]), _ms(run.interval_us[1])),
+            interval_widened_by=run.interval.reasons,
+            critical_path_ms=_ms(min(run.critical_path_us, run.latency_us)),
+            transfer_ms=_ms(transfer_us(request.network.model, outcome, device)),
+            throughput_per_s=round(loaded.batch / run.latency_us * 1e6, 6),
+            prompt_tokens=generation.prompt_tokens if generation else None,
+            output_tokens=generation.output_tokens if generation else None,
+            ttft_ms=_ms(generation.first_token_us) if generation else None,
+            tpot_ms=_ms(generation.next_token_us) if generation else None,
+            kv_cache_bytes=generation.kv_cache_bytes if generation else None,
+            macs=run.macs,
+            peak_memory_bytes=run.peak_memory_bytes,
+            device_memory_bytes=device.memory_bytes,
+            usable_memory_bytes=usable,
+            fits=run.peak_memory_bytes <= usable,
+            evidence=estimator.evidence(device),
+            estimator_id=estimator.fingerprint(device),
+            fallback_share=run.fallback_share,
+            assumptions=tuple(notices.assumptions(request, outcome)),
+            warnings=tuple(notices.warnings(request, outcome)),
+            kernels=tuple(_kernel(name, step) for name, step in self._steps().items()) if kernels else (),
+            explanation=() if explain is None else tuple(explained(explain, self._steps())),
+        )
+
+    def study(self, explain: str | None = None) -> Study:
+        steps = sorted(self._steps().items(), key=lambda item: (item[1].phase == "decode", item[1].position))
+        costs = tuple(_cost(name, step) for name, step in steps)
+        return Study(self.estimate(explain=explain), self.request.precision.device, costs)
+
+    def _steps(self) -> dict[str, Step]:
+        return {f"{step.task.kind}_{index}": step for index, step in enumerate(self.outcome.timeline.steps)}
+
+
+def _ms(microseconds: float) -> float:
+    return round(microseconds / 1e3, 6)
+
+
+def _kernel(name: str, step: Step) -> Kernel:
+    cost = step.price
+    return Kernel(
+        name=name,
+        kind=step.task.kind,
+        dtype=cost.workload.dtype,
+        nodes=step.task.node_names,
+        ops=step.task.ops,
+        start_us=round(step.start_us, 4),
+        latency_us=round(step.duration_us, 4),
+        bound=cost.bound,
+        source=cost.source,
+        phase=step.phase,
+        runs=step.runs,
+        schedule=cost.programs[0][0].origin if cost.programs else None,
+        shape=_shape_text(step),
+        flops=cost.flops,
+        bytes=cost.bytes,
+        unit=step.unit,
+        critical=step.critical,
+    )
+
+
+def _cost(name: str, step: Step) -> Cost:
+    task, price = step.task, step.price
+    main = task.having(ops.CONTRACTIONS | ops.POOLS) or task.nodes
+    layer = some_of(list(dict.fromkeys(node.name for node in main)), _NODES_IN_A_LAYER)
+    latency = round(price.latency_us, 4)
+    return Cost(
+        layer, " ".join(task.ops), _shape_text(step), price.workload.dtype, latency, step.runs, name, task.node_names
+    )
+
+
+def _shape_text(step: Step) -> str:
+    task = step.task
+    match shape := shape_of(task):
+        case Conv() | Pool():
+            (node,) = task.having(ops.CONVOLUTIONS | ops.POOLS)
+            source, out = (format_shape(task.tensors[name].shape) for name in (node.inputs[0], node.output))
+            groups = f" in {shape.groups} groups" if isinstance(shape, Conv) and shape.groups > 1 else ""
+            text = f"{format_shape(tuple(node.attrs['kernel']))}{groups}, {source} to {out}"
+        case MatMul():
+            text = f"{shape.batch} of " * (shape.batch > 1) + f"{shape.m}x{shape.k} by {shape.k}x{shape.n}"
+        case Attention():
+            text = f"{shape.batch * shape.heads} heads of {shape.head_dim}, {shape.q_len} by {shape.kv_len}"
+        case Rows():
+            text = f"{shape.rows}x{shape.cols}"
+        case _:
+            text = format_shape(task.tensors[task.outputs[0]].shape)
+    return f"{task.kind} {text}"

@@ -1,0 +1,1 @@
+"""Read and write users' files. Every package may import this folder."""

@@ -1,0 +1,1 @@
+"""Print tables, numbers and plots."""

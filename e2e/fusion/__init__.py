@@ -1,0 +1,1 @@
+"""Cut a graph into the kernels that a runtime would launch."""

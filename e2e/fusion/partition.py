@@ -1,0 +1,142 @@
+"""The two moves that fusion rules are made of, and the task graph that results.
+
+Both keep a group to a single output. No path can then leave a group and come back, so the task graph stays acyclic.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import networkx as nx
+
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import Graph, Node, reorders
+from cdmpp.e2e.ir.task import Kind, Layout, Task
+
+Accept = Callable[[Node], bool]
+# Far more than any real epilogue. Without a limit, many starts could each walk one long chain in vain.
+_MOST_GROWN = 128
+
+
+@dataclass(eq=False)
+class Group:
+    kind: Kind
+    nodes: list[Node]
+    layout: Layout = ""
+
+
+class Partition:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.owner: dict[Node, Group] = {}
+        self._outputs = set(graph.outputs)
+        depth: dict[Node, int] = {}
+        for node in graph.nodes:
+            depth[node] = 1 + max((depth[graph.producer[x]] for x in node.inputs if x in graph.producer), default=0)
+        # By depth, and then by what a node does, so that the order in the file decides as little as it can.
+        self._nodes = sorted(
+            graph.nodes, key=lambda n: (depth[n], n.op, [graph.tensors[x].shape for x in (*n.inputs, *n.outputs)])
+        )
+        self._rank = {node: rank for rank, node in enumerate(self._nodes)}
+
+    def rank(self, node: Node) -> int:
+        """Its place in a topological order."""
+        return self._rank[node]
+
+    def size(self, node: Node) -> int:
+        return self.graph.tensors[node.output].size
+
+    def is_view(self, node: Node) -> bool:
+        """The output is the input under other strides, so a reader needs no copy."""
+        if node.op == "Slice":
+            return all(step == 1 for step in node.attrs["steps"])
+        if node.op == "Transpose":
+            return not reorders(node, self.graph.tensors)
+        if node.op == "Dequantize":
+            return bool(self.graph.tensors[node.output].packed)
+        return node.op in ("Reshape", "Expand")
+
+    def free(self, operators: Iterable[str], *, deepest_first: bool = False) -> Iterable[Node]:
+        """The nodes with these operators that are in no group when their turn comes."""
+        wanted = set(operators)
+        nodes = reversed(self._nodes) if deepest_first else self._nodes
+        return (node for node in nodes if node.op in wanted and node not in self.owner)
+
+    def claim(self, kind: Kind, nodes: list[Node], layout: Layout = "") -> None:
+        group = Group(kind, sorted(nodes, key=self.rank), layout)
+        self.owner |= dict.fromkeys(nodes, group)
+
+    def only_reader(self, node: Node) -> Node | None:
+        readers = self.graph.consumers[node.output]
+        alone = len(readers) == 1 and node.output not in self._outputs and readers[0] not in self.owner
+        return readers[0] if alone else None
+
+    def grow(self, start: Node, accept: Accept) -> list[Node]:
+        """`start`, and as many accepted nodes after it as leave a single output. The last node writes it."""
+        nodes, whole = [start], 1
+        waiting: list[int] = []
+        seen: set[Node] = set()
+        while nodes[-1].output not in self._outputs and len(nodes) < _MOST_GROWN:
+            for reader in self.graph.consumers[nodes[-1].output]:
+                if reader not in seen:
+                    seen.add(reader)
+                    heapq.heappush(waiting, self._rank[reader])
+            node = self._nodes[heapq.heappop(waiting)]
+            if node in self.owner or not accept(node):
+                break
+            nodes.append(node)
+            if not waiting:
+                whole = len(nodes)
+        return nodes[:whole]
+
+    def absorb(self, nodes: list[Node], accept: Accept) -> list[Node]:
+        """`nodes`, and the accepted nodes before them that nothing else reads."""
+        members, pending = set(nodes), list(nodes)
+        while pending:
+            for name in pending.pop().inputs:
+                source = self.graph.producer.get(name)
+                if source is None or source in members or source in self.owner or name in self._outputs:
+                    continue
+                if accept(source) and members.issuperset(self.graph.consumers[name]):
+                    members.add(source)
+                    pending.append(source)
+        return list(members)
+
+    def groups(self) -> list[Group]:
+        return list(dict.fromkeys(self.owner[node] for node in self._nodes if node in self.owner))
+
+    def inputs(self, group: Group) -> tuple[str, ...]:
+        written = {name for node in group.nodes for name in node.outputs}
+        return tuple(dict.fromkeys(name for node in group.nodes for name in node.inputs if name not in written))
+
+    def task_graph(self) -> "nx.DiGraph[Task]":
+        """Tasks as nodes, in topological order, with an edge wherever one reads another's output."""
+        tasks = {group: self._task(group) for group in self.groups()}
+        flow: nx.DiGraph[Task] = nx.DiGraph()
+        flow.add_nodes_from(tasks.values())
+        for task in tasks.values():
+            sources = (self.graph.producer[name] for name in task.inputs if name in self.graph.producer)
+            flow.add_edges_from((tasks[self.owner[source]], task) for source in sources)
+        ordered: nx.DiGraph[Task] = nx.DiGraph()
+        ordered.add_nodes_from(nx.lexicographical_topological_sort(flow, key=lambda task: self._rank[task.nodes[-1]]))
+        ordered.add_edges_from(flow.edges)
+        return ordered
+
+    def _task(self, group: Group) -> Task:
+        outputs = tuple(
+            name
+            for node in group.nodes
+            for name in node.outputs
+            if name in self._outputs or any(self.owner[reader] is not group for reader in self.graph.consumers[name])
+        )
+        return Task(group.kind, tuple(group.nodes), self.inputs(group), outputs, self.graph.tensors, group.layout)
+
+
+def within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) -> Accept:
+    def accept(node: Node) -> bool:
+        if node.op in ops.ROWWISE:
+            source = part.graph.tensors[node.inputs[0]]
+            return source.size == size and source.extent(node.attrs["axes"]) == cols
+        return (node.op in ops.POINTWISE or node.op in moves) and size in (part.size(node), part.size(node) * cols)
+
+    return accept

@@ -1,0 +1,165 @@
+"""Cut a graph into the kernels that a runtime would launch. Rules run in order, each on the nodes still free."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+import networkx as nx
+
+from cdmpp.e2e.fusion import onnxruntime
+from cdmpp.e2e.fusion.attention import fuse_attention
+from cdmpp.e2e.fusion.channel_blocks import choose_layouts
+from cdmpp.e2e.fusion.partition import Accept, Group, Partition, within_rows
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import Graph, Node
+from cdmpp.e2e.ir.task import Task
+
+_LIGHT = ops.POINTWISE | ops.MOVES
+# More parallel products than this, as in a mixture of experts, would all have to be in memory at once.
+_MAX_MERGED = 4
+
+
+def _convolutions_and_products(part: Partition) -> None:
+    """Each takes the pointwise work after it. Of two that meet in a sum, the one that ends last takes it."""
+    for anchor in part.free(ops.CONTRACTIONS, deepest_first=True):
+        convolution = anchor.op in ops.CONVOLUTIONS
+        nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
+        operands = part.absorb([anchor], _padding_or_layout(part) if convolution else _strided_operand)
+        factors = part.absorb(nodes, lambda node: node.op in ops.POINTWISE and not _activations(part, node.inputs))
+        part.claim("conv" if convolution else "matmul", list({*nodes, *operands, *factors}))
+
+
+def _activations(part: Partition, names: Iterable[str]) -> list[str]:
+    """Without single numbers, such as a scale that is found at run time."""
+    return [name for name in names if not (tensor := part.graph.tensors[name]).constant and tensor.size > 1]
+
+
+def _epilogue(part: Partition, size: int, convolution: bool) -> Accept:
+    def accept(node: Node) -> bool:
+        fusable = node.op in ops.POINTWISE or part.is_view(node) or (convolution and _changes_layout(node))
+        return fusable and part.size(node) == size
+
+    return accept
+
+
+def _changes_layout(node: Node) -> bool:
+    """Between channels first and last, which is the runtime's own choice around a convolution."""
+    perm = node.attrs.get("perm", ())
+    return perm in ((0, *range(2, len(perm)), 1), (0, len(perm) - 1, *range(1, len(perm) - 1)))
+
+
+def _padding_or_layout(part: Partition) -> Accept:
+    def accept(node: Node) -> bool:
+        if node.op == "Dequantize":  # which may stand between such a node and its reader
+            source = part.graph.producer.get(node.inputs[0])
+            return source is not None and source.op != node.op and accept(source)
+        zeros = node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"]
+        return zeros or _changes_layout(node)
+
+    return accept
+
+
+def _strided_operand(node: Node) -> bool:
+    """A matrix library reads any strides, as long as either rows or columns are contiguous."""
+    return node.op == "Transpose" and len(node.attrs["perm"]) - 1 in node.attrs["perm"][-2:]
+
+
+def _parallel_products(part: Partition) -> None:
+    """Products of one activation with different weights, such as Q, K and V, become one wider product."""
+    tensors = part.graph.tensors
+    siblings: dict[object, list[Group]] = defaultdict(list)
+    for group in part.groups():
+        if group.kind != "matmul":
+            continue
+        anchor = next(node for node in group.nodes if node.op in ops.PRODUCTS)
+        left, weight = anchor.inputs[0], tensors[anchor.inputs[1]]
+        # Groups that read the same tensors cannot depend on each other.
+        reads = [name for name in part.inputs(group) if not tensors[name].constant]
+        if _activations(part, reads) == [left] and weight.constant and len(weight.shape) == 2:
+            sources = frozenset(_before_reshapes(part.graph, name) for name in reads)
+            siblings[sources, tensors[left].shape, anchor.attrs.get("transA", 0), weight.packed].append(group)
+    for groups in siblings.values():
+        if len(groups) <= _MAX_MERGED:
+            part.claim("matmul", [node for group in groups for node in group.nodes])
+
+
+def _before_reshapes(graph: Graph, name: str) -> str:
+    """Keras and Flax give each projection its own reshape of the input that they share."""
+    while (node := graph.producer.get(name)) and node.op == "Reshape":
+        name = node.inputs[0]
+    return name
+
+
+def _row_reductions(part: Partition) -> None:
+    """Reductions over the same rows and the pointwise work around them: any spelling of a normalisation."""
+    for anchor in part.free(ops.ROWWISE):
+        source = part.graph.tensors[anchor.inputs[0]]
+        cols = source.extent(anchor.attrs["axes"])
+        nodes = part.grow(anchor, within_rows(part, source.size, cols, ("Reshape", "Transpose")))
+        part.claim("rows", part.absorb(nodes, lambda node: node.op in _LIGHT))
+
+
+def _pools(part: Partition) -> None:
+    for anchor in part.free(ops.POOLS):
+        nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution=True))
+        part.claim("pool", list({*nodes, *part.absorb([anchor], _padding_or_layout(part))}))
+
+
+def _concatenations_in_place(part: Partition) -> None:
+    """Kernels write straight into their part of a concatenation, if it is the only one that wants their output."""
+    graph = part.graph
+    uses = Counter(name for node in graph.nodes if node.op == "Concat" for name in node.inputs)
+
+    def placeable(name: str) -> bool:
+        source = graph.producer.get(name)
+        if source is None or name in graph.outputs:
+            return False
+        written = source in part.owner if source.op == "Concat" or part.is_view(source) else True
+        return written and uses[name] == 1
+
+    for node in part.free(["Concat"]):
+        if all(map(placeable, node.inputs)):
+            part.claim("view", [node])
+
+
+def _cache_appends(part: Partition) -> None:
+    for node in part.free(["Concat"]):
+        if node.attrs.get("in_place"):
+            part.claim("view", [node])
+
+
+def _pointwise(part: Partition) -> None:
+    for root in part.free(_LIGHT, deepest_first=True):
+        nodes = part.absorb([root], lambda node: node.op in _LIGHT)
+        part.claim("view" if all(map(part.is_view, nodes)) else "pointwise", nodes)
+
+
+def _alone(part: Partition) -> None:
+    for node in part.free([*ops.ROUTINES, ops.OPAQUE]):
+        part.claim("opaque" if node.op == ops.OPAQUE else "routine", [node])
+
+
+RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
+    "vendor": (
+        fuse_attention,
+        _convolutions_and_products,
+        _parallel_products,
+        _row_reductions,
+        _pools,
+        _cache_appends,
+        _concatenations_in_place,
+        _pointwise,
+        _alone,
+    ),
+    "tvm": (_convolutions_and_products, _row_reductions, _pools, _cache_appends, _pointwise, _alone),
+    "onnxruntime": (*onnxruntime.RULES, _alone),
+}
+
+
+def fuse(graph: Graph, runtime: str = "vendor", block: int = 0) -> "nx.DiGraph[Task]":
+    """`block` is how many channels ONNX Runtime keeps together, if it does. `with_reorders` adds what that costs."""
+    part = Partition(graph)
+    for rule in RULES[runtime]:
+        rule(part)
+    if runtime == "onnxruntime":
+        choose_layouts(part, block)
+    return part.task_graph()

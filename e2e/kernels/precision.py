@@ -1,0 +1,92 @@
+"""Which dtype each kernel runs in, given the model, `--dtype` and the device."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from cdmpp.e2e.ir.task import Kind, Task
+from cdmpp.errors import DeviceError, Error
+from cdmpp.predictor.roofline import uses_tensor_cores
+from cdmpp.predictor.workload import WIDTH
+from cdmpp.zoo.catalogue import DTYPES, Device
+
+
+@dataclass(frozen=True)
+class Precision:
+    device: Device
+    storage: str | None  # of every float tensor; None keeps the model's own
+    products: str | None  # of convolutions and matrix products; None follows the storage
+    assumptions: tuple[str, ...] = ()
+    tf32: bool = False  # fp32 products run as tf32
+    has_cache: bool = False  # the model's inputs are named as a KV cache is
+    fp32_sums: bool = False  # fp16 products accumulate in fp32
+
+    @functools.cached_property
+    def priced_device(self) -> Device:
+        """The device, with the fp16 peak that such products reach."""
+        device = self.device
+        if not self.fp32_sums or not (peak := device.fp16_fp32acc_tflops):
+            return device
+        return replace(device, peak_tflops={**device.peak_tflops, "fp16": peak})
+
+    def for_tasks(self, tasks: Iterable[Task]) -> "Precision":
+        """Engines for language models accumulate in fp32. Such a model has attention that is causal, or has a cache."""
+        if not self.device.sums_slower_in_fp32:
+            return self
+        attention = [task for task in tasks if task.kind == "attention"]
+        causal = any(node.op == "Band" and node.attrs["high"] is not None for x in attention for node in x.nodes)
+        return replace(self, fp32_sums=causal or (self.has_cache and bool(attention)))
+
+    def dtype_of(self, kind: Kind, own: str) -> str:
+        if WIDTH[own] == 1:  # a quantised model's own kernels stay so, unless another 8-bit type is asked for
+            return self.products if self.products and WIDTH[self.products] == 1 else _fastest(own, self.device)
+        if own not in self.device.dtypes:
+            raise DeviceError(
+                f"The model is in {own}, which {self.device.name} lacks."
+                f" Ask for a converted model with --dtype: it has {', '.join(self.device.dtypes)}."
+            )
+        if kind not in ("conv", "matmul", "attention", "routine"):
+            return own
+        if self.products is None:
+            return "tf32" if own == "fp32" and self.tf32 else own
+        return own if kind in ("attention", "routine") and WIDTH[self.products] == 1 else self.products
+
+
+def _half(device: Device) -> str:
+    return "fp16" if "fp16" in device.dtypes else "fp32"
+
+
+def _fastest(narrow: str, device: Device) -> str:
+    """The units decide, not their rates: a higher fp16 peak must not move a model to a type with twice the bytes."""
+    half = _half(device)
+    usable = narrow in device.dtypes and uses_tensor_cores(device, narrow) >= uses_tensor_cores(device, half)
+    return narrow if usable else half
+
+
+def check_dtype(dtype: str | None) -> None:
+    if dtype not in (None, *DTYPES):
+        raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
+
+
+def choose_precision(dtype: str | None, device: Device, runtime: str, preferred: str | None = None) -> Precision:
+    """`preferred` is the dtype of a model that an engine would convert if it had to."""
+    if dtype is None and preferred not in (None, *device.dtypes):
+        half = _half(device)
+        return Precision(device, half, half, (f"This device has no {preferred}, so the model runs in {half}.",))
+    if dtype is None:
+        return Precision(device, None, None, tf32=runtime != "tvm" and "tf32" in device.dtypes)
+    check_dtype(dtype)
+    if dtype not in device.dtypes:
+        raise DeviceError(f"{device.name} ({device.title}) has no {dtype}. It has {', '.join(device.dtypes)}.")
+    if dtype == "tf32" and runtime == "tvm":
+        raise Error("tf32 needs tensor cores, and no schedule of the tvm runtime uses them. Use --dtype fp32.")
+    if WIDTH[dtype] > 1:
+        return Precision(device, "fp32" if dtype == "tf32" else dtype, dtype)
+    rest = _half(device)
+    if _fastest(dtype, device) == rest:
+        note = f"This device's tensor cores have no {dtype}, so the engine, which picks the fastest, runs {rest}."
+        return Precision(device, rest, rest, (note,))
+    notes = [f"Convolutions and matrix products run in {dtype}, the rest in {rest}."]
+    if device.matrix_tflops(dtype) < device.matrix_tflops(rest):
+        notes.append(f"{dtype} has a lower peak than {rest} on this device, so --dtype {rest} may be quicker.")
+    return Precision(device, rest, dtype, tuple(notes))

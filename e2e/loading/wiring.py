@@ -1,0 +1,142 @@
+"""The wiring of an ONNX model: how many nodes it has, which are live, and in what order they are read."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from cdmpp.e2e.ir import limits
+from cdmpp.errors import ModelError
+
+Body = onnx.GraphProto | onnx.FunctionProto
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+class Plan(NamedTuple):
+    nodes: list[onnx.NodeProto]  # the live ones, in order
+    needed: Mapping[str, None]
+    stated: Mapping[str, onnx.TypeProto]
+    outputs: list[str]
+    repeats: Mapping[int, int]  # for each call of a function, by its index: the calls like it from there on
+
+
+class Wiring:
+    """What holds for a model at any sizes. A model past the limits is refused before it is walked."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
+        self.graph = model.graph
+        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[tuple[str, str, str], int] = {}
+        self._plans: dict[int, tuple[Body, Plan]] = {}
+        limits.check_nodes(self._inlined_size(self.graph.node, 0))
+
+    def plan(self, body: Body) -> Plan:
+        if id(body) not in self._plans:  # The entry keeps the body alive, and with it its id.
+            if isinstance(body, onnx.GraphProto):
+                typed, outputs = [*body.value_info, *body.output], [info.name for info in body.output]
+            else:
+                typed, outputs = list(body.value_info), list(body.output)
+            typed.sort(key=lambda info: info.type.tensor_type.HasField("shape"))
+            stated = {info.name: info.type for info in typed}
+            nodes, needed = live_in_order(body.node, outputs)
+            self._plans[id(body)] = body, Plan(nodes, needed, stated, outputs, self._repeats(body, nodes))
+        return self._plans[id(body)][1]
+
+    def _repeats(self, body: Body, nodes: Sequence[onnx.NodeProto]) -> dict[int, int]:
+        """Calls with other attributes or constants are not alike: those may set a trip count, or choose a branch."""
+        if not self.functions:
+            return {}
+        constants = {name for node in nodes if node.op_type == "Constant" for name in node.output}
+        if isinstance(body, onnx.GraphProto):
+            constants |= {tensor.name for tensor in body.initializer}
+        repeats, seen = {}, Counter[object]()
+        for index, node in reversed(list(enumerate(nodes))):
+            if (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
+                attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+                call = key, attributes, tuple(name for name in node.input if name in constants)
+                seen[call] += 1
+                repeats[index] = seen[call]
+        return repeats
+
+    def _inlined_size(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
+        limits.check_nesting(depth)
+        limits.check_nodes(total := len(nodes))
+        for node in nodes:
+            if node.op_type == "Loop" and depth:
+                total += _certain_trips(node, nodes)
+            total += sum(self._inlined_size(graph.node, depth + 1) for graph in subgraphs(node))
+            if self.functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
+                if key not in self._sizes:
+                    self._sizes[key] = self._inlined_size(self.functions[key].node, depth + 1)
+                total += self._sizes[key]
+        return total
+
+
+def _certain_trips(loop: onnx.NodeProto, beside: Sequence[onnx.NodeProto]) -> int:
+    """Its constant trip count if it starts and its body never ends it early, and else 0."""
+
+    def constant(name: str) -> list[int]:
+        sources = (node for node in beside if node.op_type == "Constant" and name in node.output)
+        values = (x.t for node in sources for x in node.attribute if x.HasField("t") and not x.t.dims)
+        return [int(onnx.numpy_helper.to_array(x)) for x in values if x.data_type in (x.INT64, x.BOOL)]
+
+    if len(loop.input) < 2 or len(bodies := subgraphs(loop)) != 1 or len(bodies[0].input) < 2 or not bodies[0].output:
+        return 0
+    given, returned = bodies[0].input[1].name, bodies[0].output[0].name
+    copies = {
+        given,
+        *(x for node in bodies[0].node if node.op_type == "Identity" and given in node.input for x in node.output),
+    }
+    if returned not in copies or (loop.input[1] and constant(loop.input[1]) != [1]):
+        return 0
+    return max([0, *constant(loop.input[0])])
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and the outer tensors that its subgraphs use."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        own |= {tensor.values.name for tensor in graph.sparse_initializer}
+        nodes, needed = live_in_order(graph.node, [info.name for info in graph.output])
+        own |= {name for inner in nodes for name in inner.output}
+        yield from (name for name in needed if name not in own)
+
+
+def live_in_order(
+    nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+) -> tuple[list[onnx.NodeProto], dict[str, None]]:
+    """The nodes that the outputs need, and the tensors that are read.
+
+    The search is depth first from the outputs, so neither names nor the file's order decide anything.
+    """
+    producer = {name: i for i, node in enumerate(nodes) for name in node.output}
+    ordered, needed = [], dict[str, None]()
+    finished: dict[int, bool] = {}
+    stack: list[tuple[int, Iterator[str]]] = [(-1, filter(None, outputs))]
+    while stack:
+        index, names = stack[-1]
+        for name in names:
+            needed[name] = None
+            if (source := producer.get(name)) is None or finished.get(source):
+                continue
+            if source in finished:
+                raise ModelError("The model is damaged: its nodes form a cycle.")
+            finished[source] = False
+            stack.append((source, reads(nodes[source])))
+            break
+        else:
+            stack.pop()
+            finished[index] = True
+            ordered.append(index)
+    return [nodes[index] for index in ordered[:-1]], needed

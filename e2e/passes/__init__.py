@@ -1,0 +1,1 @@
+"""Functions from a graph to a graph. They run after loading and before fusion."""

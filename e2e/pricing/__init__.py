@@ -1,0 +1,1 @@
+"""Give each kernel a time: first alone, then inside a model."""

@@ -1,0 +1,236 @@
+"""What a kernel costs inside a compiled engine: its time alone, plus a constant times each of a few further times.
+
+The constants are fitted on whole models. No term grows with a device's rates or falls with the work, and the one that
+can be negative takes a share of the time alone. So the order of two of the predictor's times is kept.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import Node, reorders
+from cdmpp.e2e.ir.task import Task, per_task
+from cdmpp.e2e.kernels.precision import Precision
+from cdmpp.e2e.pricing.price import Price
+from cdmpp.predictor.roofline import uses_tensor_cores
+from cdmpp.predictor.trained import shipped_predictor
+from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, MatMul, Rows, Workload
+from cdmpp.zoo.catalogue import Device
+
+_OLD_JETSONS = ("sm_53", "sm_62", "sm_72")
+_SMALL_JETSONS = ("sm_53", "sm_62")  # the Nano and the TX2
+_UNSPLIT_TOKENS = 512
+_FIRST_TILES_BYTES = 32 * 2**10  # of weights, that a kernel waits for. It fetches the rest while it computes.
+_MANY_GROUPS = 32  # The timed networks have this many or more, and with fewer there is less to lose.
+_BEST_DRAM_EFFICIENCY = 0.9
+_MOST_REARRANGEMENTS = 3  # The timed networks have no more in one kernel, and an engine merges long runs.
+_REARRANGING = ops.names("DepthToSpace Pad Resize SpaceToDepth Tile")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    task: Task
+    price: Price
+    device: Device
+    unfused_us: float  # of attention: how much longer it takes as a product, a softmax and a product
+
+    @property
+    def kind(self) -> str:
+        return self.price.workload.shape.kind
+
+    @property
+    def alone_us(self) -> float:
+        """Libraries' fused attention is for 16 bits or fewer."""
+        wide = WIDTH[self.price.workload.dtype] == 4
+        return self.price.latency_us + (self.unfused_us if wide else 0)
+
+    @property
+    def tunable_us(self) -> float:
+        """What is left beside the time of its bytes, which no choice of kernel shortens."""
+        return max(0, self.alone_us - self.price.roof.memory / _BEST_DRAM_EFFICIENCY)
+
+    @property
+    def launches(self) -> int:
+        return sum(count for _, count in self.price.programs) or 1  # A fallback has no program.
+
+    @property
+    def before_ampere(self) -> bool:
+        return self.device.vendor == "nvidia" and not self.device.is_modern
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.kind in MATRIX_KINDS and uses_tensor_cores(self.device, self.price.workload.dtype)
+
+
+class Term(NamedTuple):
+    meaning: str
+    applies: Callable[[Kernel], bool]
+    time_us: Callable[[Kernel], float]
+    limits: tuple[float, float] = (0, math.inf)  # that its cause sets to the constant
+    size: float = 1.0  # of a constant that would be no surprise
+
+    def of(self, kernel: Kernel) -> float:
+        return self.time_us(kernel) if self.applies(kernel) else 0.0
+
+
+def _copying_concatenations(task: Task) -> list[Node]:
+    """One with a part that the kernel computes, as in a rotary embedding, needs no copy."""
+    computed = {node.output for node in task.having(ops.POINTWISE)}
+    return [node for node in task.nodes if node.op == "Concat" and computed.isdisjoint(node.inputs)]
+
+
+@per_task
+def joined_parts(task: Task) -> int:
+    return sum(len(node.inputs) for node in _copying_concatenations(task))
+
+
+@per_task
+def _rearrangements(task: Task) -> int:
+    """Its transposes, pads and resizes, and its concatenations of slices, which is how a shift is exported."""
+    slices = {node.output for node in task.nodes if node.op == "Slice"}
+    shifts = sum(not slices.isdisjoint(node.inputs) for node in _copying_concatenations(task))
+    others = sum(node.op in _REARRANGING or reorders(node, task.tensors) for node in task.nodes)
+    return min(shifts + others, _MOST_REARRANGEMENTS)
+
+
+def _alone(kernel: Kernel) -> float:
+    return kernel.price.latency_us
+
+
+def _cold_start_us(kernel: Kernel) -> float:
+    work = kernel.price.workload
+    nest, width = work.shape.nest, WIDTH[work.dtype]
+    weight_bytes = nest.batch * nest.n * nest.k * width
+    return kernel.price.roof.launch * width * weight_bytes / (weight_bytes + _FIRST_TILES_BYTES)
+
+
+def _by_group_us(kernel: Kernel) -> float:
+    return kernel.price.latency_us * min(1, kernel.price.workload.shape.nest.batch / _MANY_GROUPS)
+
+
+def _activation_pass_us(kernel: Kernel) -> float:
+    written = sum(kernel.task.tensors[name].size for name in kernel.task.outputs) * WIDTH[kernel.price.workload.dtype]
+    return 2 * written / (kernel.device.bandwidth_gbs * 1e3) + kernel.price.roof.launch + kernel.device.launch_gap_us
+
+
+def _one_head_us(kernel: Kernel) -> float:
+    shape, device = kernel.price.workload.shape, kernel.device
+    assert isinstance(shape, Attention)
+    scores = min(shape.q_len, _UNSPLIT_TOKENS) * min(shape.kv_len, _UNSPLIT_TOKENS)
+    flops = 2 * scores * (shape.head_dim + shape.value_dim)
+    return flops * device.sm_count / device.matrix_tflops(kernel.price.workload.dtype) / 1e6
+
+
+TERMS = {
+    "tuning": Term(
+        "A kernel's time beyond that of its bytes: an engine tries many kernels, and keeps the quickest",
+        lambda kernel: True,
+        lambda kernel: kernel.tunable_us,
+        limits=(-0.5, math.inf),
+        size=0.1,
+    ),
+    "convolution": Term(
+        "Up to a launch for each byte of an element: in a model, a convolution first fetches cold weights",
+        lambda kernel: kernel.task.kind == "conv",
+        _cold_start_us,
+        size=0.5,
+    ),
+    "activation": Term(
+        "A pass over a convolution's output, for an activation beyond ReLU: only some of an engine's kernels fuse one",
+        lambda kernel: kernel.task.kind == "conv" and kernel.price.workload.epilogue_ops > 1,
+        _activation_pass_us,
+        limits=(0, 1),
+    ),
+    "rearranging": Term(
+        "One more such kernel for each transpose, shift, pad or resize in it: an engine runs those as copies",
+        lambda kernel: kernel.kind in ("pointwise", "rows"),
+        lambda kernel: _rearrangements(kernel.task) * (kernel.price.latency_us + kernel.device.launch_gap_us),
+        limits=(0, 1),
+    ),
+    "head": Term(
+        "One head of attention, of up to 512 tokens, on one SM: fused kernels do not split a head",
+        lambda kernel: kernel.kind == "attention",
+        _one_head_us,
+        limits=(0, 1),
+    ),
+    "old-tensor": Term(
+        "The time at the peak rate, on Volta's and Turing's tensor cores, which no asynchronous copy feeds",
+        lambda kernel: kernel.before_ampere and kernel.on_tensor_cores,
+        lambda kernel: kernel.price.roof.compute,
+    ),
+    "old-attention": Term(
+        "What 16-bit attention takes longer as three kernels, before Ampere, where few sizes have a fused one",
+        lambda kernel: kernel.before_ampere and WIDTH[kernel.price.workload.dtype] < 4,
+        lambda kernel: kernel.unfused_us,
+        limits=(0, 1),
+    ),
+    "old-depthwise": Term(
+        "A depthwise convolution's time, before Ampere, for which engines have no tuned kernels",
+        lambda kernel: kernel.before_ampere and kernel.kind == "depthwise-conv",
+        _alone,
+        size=2,
+    ),
+    "old-grouped": Term(
+        "A grouped convolution's time, less with under 32 groups, before Ampere, where engines run it group by group",
+        lambda kernel: kernel.before_ampere and kernel.kind == "grouped-conv",
+        _by_group_us,
+        size=2,
+    ),
+    "old-concatenation": Term(
+        "A pass over a concatenation, before Ampere, where engines first copy its parts together",
+        lambda kernel: kernel.before_ampere and joined_parts(kernel.task) > 0,
+        _alone,
+        limits=(0, 1),
+    ),
+    "jetson-launch": Term(
+        "A microsecond for each launch and each further part of a concatenation, by the slow host of an old Jetson",
+        lambda kernel: kernel.device.target in _OLD_JETSONS,
+        lambda kernel: kernel.launches + max(0, joined_parts(kernel.task) - 1),
+        size=5,
+    ),
+    "jetson-depthwise": Term(
+        "A depthwise convolution's time, on a Nano or a TX2, whose one or two SMs cannot keep up with the memory",
+        lambda kernel: kernel.device.target in _SMALL_JETSONS and kernel.kind == "depthwise-conv",
+        _alone,
+        size=5,
+    ),
+}
+
+
+def constants_of(estimator: Estimator) -> Mapping[str, float]:
+    """They describe engines, so the shipped ones also serve a predictor whose card has none, or other ones."""
+    own: Mapping[str, float] = estimator.engine.get("constants", {})
+    return own if own.keys() == TERMS.keys() else shipped_predictor().card["engine"]["constants"]
+
+
+def in_engine(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> dict[Task, Price]:
+    changed, constants = dict(prices), constants_of(estimator)
+    for kernel in kernels_of(prices, precision, estimator):
+        added = sum(constants[name] * term.of(kernel) for name, term in TERMS.items())
+        changed[kernel.task] = replace(kernel.price, latency_us=max(kernel.alone_us + added, kernel.price.roof.floor))
+    return changed
+
+
+def kernels_of(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> list[Kernel]:
+    device = precision.priced_device
+    parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
+    unfused = dict.fromkeys(prices, -device.launch_gap_us)
+    for (task, _), (scored,) in zip(parts, estimator.score(parts, device), strict=True):
+        unfused[task] += scored.latency_us + device.launch_gap_us
+    return [Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us)) for task, cost in prices.items()]
+
+
+def _unfused(workload: Workload) -> tuple[Workload, ...]:
+    """The three kernels of attention."""
+    shape, dtype = workload.shape, workload.dtype
+    if not isinstance(shape, Attention):
+        return ()
+    batch, queries, _, keys = shape.nest
+    return (
+        Workload(MatMul(batch, queries, keys, shape.head_dim), dtype),
+        Workload(Rows(batch * queries, keys, passes=2), "fp32" if dtype == "tf32" else dtype),
+        Workload(MatMul(batch, queries, shape.value_dim, keys), dtype),
+    )

@@ -1,0 +1,72 @@
+"""Give each task a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from cdmpp.e2e.estimator import Estimator, Scored
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import bits_of
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.kernels.arithmetic import further_arithmetic
+from cdmpp.e2e.kernels.precision import Precision
+from cdmpp.e2e.kernels.routines import Launches, launches
+from cdmpp.predictor.roofline import Roofline, rooflines
+from cdmpp.predictor.workload import Workload, canonical
+
+
+@dataclass(frozen=True)
+class Price:
+    workload: Workload  # the main one, in canonical form
+    programs: tuple[tuple[Scored, int], ...]  # each with how often it runs; a fallback has none
+    latency_us: float  # with the gaps between the launches
+    roof: Roofline  # of the main workload
+    bound: str
+    own: str | None  # the dtype that the model gives the task
+    flops: int  # this and the bytes are of all its launches
+    bytes: int
+
+    @property
+    def source(self) -> Literal["predictor", "fallback"]:
+        return "predictor" if self.programs else "fallback"
+
+
+def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> dict[Task, Price]:
+    """Views are left out. Equal workloads share one prediction."""
+    device = precision.priced_device
+    series: dict[Task, Launches] = {}
+    dtypes, lowered = {}, set()
+    for task in tasks:
+        if task.kind == "view":
+            continue
+        own = dtypes[task] = describe.own_dtype(task)
+        dtype = precision.dtype_of(task.kind, own) if own else "fp32"
+        series[task] = launches(task, dtype) if task.kind == "routine" else ((describe.workload(task, dtype), 1),)
+        if task.kind != "opaque":
+            lowered.add(task)
+
+    if device.is_cpu and estimator.runtime == "tvm":  # There a routine is one program too.
+        series = {task: ((parts[0][0], 1),) if task in lowered else parts for task, parts in series.items()}
+    wanted = [(task, work) for task, parts in series.items() if task in lowered for work, _ in parts]
+    scored = dict(zip(wanted, estimator.score(wanted, device), strict=True))
+    every = list({work for parts in series.values() for work, _ in parts})
+    roofs = dict(zip(every, rooflines(list(map(canonical, every)), device), strict=True))
+
+    prices = {}
+    for task, parts in series.items():
+        programs = tuple((program, count) for work, count in parts for program in scored.get((task, work), ()))
+        times = [(p.latency_us, count) for p, count in programs] or [(roofs[work].base, n) for work, n in parts]
+        latency = sum((time + device.launch_gap_us) * count for time, count in times) - device.launch_gap_us
+        if dtypes[task] is None:  # A product in a type such as float64 was scored in fp32, and is no quicker than that.
+            operand = task.tensors[task.having(ops.CONTRACTIONS)[0].inputs[0]]
+            programs, latency = (), latency * max(1, bits_of(operand.dtype) / 32)
+        main = parts[0][0]
+        flops, moved = sum(work.shape.flops * n for work, n in parts), sum(work.bytes * n for work, n in parts)
+        bound = roofs[main].bound(times[0][0])
+        if not device.is_cpu:  # There the predictor sees every operator.
+            arithmetic = further_arithmetic(task)
+            bound = "compute" if arithmetic.time_us(device) > latency else bound
+            latency = arithmetic.added_to(latency, device)
+        prices[task] = Price(canonical(main), programs, latency, roofs[main], bound, dtypes[task], flops, moved)
+    return prices

@@ -1,0 +1,1 @@
+"""The scheduled programs that the predictor scores, and the cache of their compact ASTs."""

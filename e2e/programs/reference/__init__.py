@@ -1,0 +1,1 @@
+"""The program that stands for a library's kernel."""

@@ -1,0 +1,1 @@
+"""From the kernels' times to a timeline, and its peak memory."""

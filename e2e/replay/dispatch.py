@@ -1,0 +1,45 @@
+"""A device's execution units: which one runs a kernel, and how much of the device the kernel leaves to others."""
+
+from collections.abc import Mapping
+
+import networkx as nx
+
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.pricing.price import Price
+from cdmpp.e2e.programs.reference.tiling import reference_tiling
+from cdmpp.e2e.replay.queues import STREAM, Job, Span, replay
+from cdmpp.predictor.workload import MATRIX_KINDS, Tiling
+from cdmpp.zoo.catalogue import Device
+
+MOST_STREAMS = 32  # A GPU has no more hardware queues.
+_SMALL_TILE = Tiling(64, 64)  # A library takes one such for a product that large tiles would spread over few SMs.
+
+
+def engine_of(cost: Price, device: Device) -> str:
+    return STREAM if not device.engines else "matrix" if cost.workload.shape.kind in MATRIX_KINDS else "vector"
+
+
+def dispatch(
+    flow: "nx.DiGraph[Task]", prices: Mapping[Task, Price], device: Device, streams: int, gap: float
+) -> dict[Task, Span]:
+    """The quickest replay on up to `streams` streams. An engine would leave a stream unused that did harm."""
+    if streams == 1 and not device.engines:
+        return replay(flow, {task: Job(cost.latency_us) for task, cost in prices.items()}, gap)
+    jobs = {task: _job(cost, device) for task, cost in prices.items()}
+    replays = []
+    for count in range(1, min(streams, MOST_STREAMS) + 1):
+        units = {engine: count * number for engine, number in (device.engines or {STREAM: 1}).items()}
+        replays.append(spans := replay(flow, jobs, gap, units))
+        if all(span.unit + 1 < units[jobs[task].engine] for task, span in spans.items()):
+            break
+    return min(replays, key=lambda spans: round(max(span.end for span in spans.values()), 6))
+
+
+def _job(cost: Price, device: Device) -> Job:
+    """A kernel holds the SMs that it has blocks for, however well it uses them, for all its time but the launch."""
+    if device.is_cpu:  # Each kernel takes every thread.
+        return Job(cost.latency_us)
+    shape, roof, time = cost.workload.shape, cost.roof, cost.latency_us
+    tiling = _SMALL_TILE if shape.kind in MATRIX_KINDS else reference_tiling(shape)
+    held = min(1.0, tiling.blocks(shape.nest) / device.sm_count) * (1 - roof.launch / time)
+    return Job(time, engine_of(cost, device), min(1.0, max(held, roof.compute / time)), min(1.0, roof.memory / time))

@@ -1,0 +1,92 @@
+"""Peak device memory: the weights, and the most activations that are alive at once."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
+from math import inf
+
+import networkx as nx
+
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.loading.packed_tensors import IDLE
+from cdmpp.e2e.replay.queues import Span
+
+
+def peak_memory(graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[Task] = ()) -> int:
+    """The lesser of two orders: level by level, or one branch at a time, the longest first.
+
+    Tasks in `eight_bit` hold their weights and outputs at a byte an element.
+    """
+    levels = list(tasks)
+    backwards: nx.DiGraph[Task] = nx.DiGraph()
+    backwards.add_nodes_from(reversed(levels))
+    backwards.add_edges_from((reader, source) for source in reversed(levels) for reader in tasks.successors(source))
+    orders = levels, nx.dfs_postorder_nodes(backwards)
+    return _peak(graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(x)} for x in orders], eight_bit)
+
+
+def overlapped_memory(
+    graph: Graph, tasks: "nx.DiGraph[Task]", spans: Mapping[Task, Span], eight_bit: Collection[Task] = ()
+) -> int:
+    """With kernels running side by side, at these times."""
+    return _peak(graph, list(tasks), [spans], eight_bit)
+
+
+def _peak(
+    graph: Graph, tasks: Sequence[Task], plans: Sequence[Mapping[Task, Span]], eight_bit: Collection[Task]
+) -> int:
+    tensors = graph.tensors
+    narrow = {name for task in eight_bit for name in task.outputs}
+    narrow |= {node.inputs[1] for task in eight_bit for node in task.having(ops.CONTRACTIONS)}
+
+    def size(name: str) -> int:
+        return min(tensors[name].size, tensors[name].bytes) if name in narrow else tensors[name].bytes
+
+    def activations(spans: Mapping[Task, Span], copied: Collection[Task]) -> int:
+        change = Counter[float]()
+        for name, (first, last) in _lifetimes(graph, tasks, spans, copied).items():
+            change[first] += (count := size(name))
+            change[last] -= count
+        return max(accumulate(change[time] for time in sorted(change)))
+
+    # Kernels may read one weight in several forms, as with a tied embedding table. The widest serves them all.
+    weights = Counter[str]()
+    for name in {name for task in tasks for name in task.inputs if tensors[name].constant}:
+        stored = tensors[name].storage or name
+        weights[stored] = max(weights[stored], size(name))
+    weights[IDLE] = sum(tensor.bytes for tensor in tensors.values() if tensor.storage == IDLE)
+    # An output that is a small part of a tensor, as a windowed cache is of a long prompt, need not keep it all alive.
+    crops = _cropped_outputs(graph, tasks)
+    choices = [set(), crops] if crops else [crops]
+    return weights.total() + min(activations(spans, copied) for spans in plans for copied in choices)
+
+
+def _cropped_outputs(graph: Graph, tasks: Sequence[Task]) -> set[Task]:
+    outputs, tensors = set(graph.outputs), graph.tensors
+    views = (task for task in tasks if task.kind == "view" and not outputs.isdisjoint(task.outputs))
+    return {task for task in views if tensors[task.outputs[0]].size < tensors[task.inputs[0]].size}
+
+
+def _lifetimes(
+    graph: Graph, tasks: Sequence[Task], spans: Mapping[Task, Span], copied: Collection[Task]
+) -> dict[str, tuple[float, float]]:
+    """The views in `copied` get a buffer of their own, which is filled when their source is written."""
+    # The caller's buffers, for the inputs and outputs, are there throughout.
+    last = dict.fromkeys((*graph.inputs, *graph.outputs), inf)
+    first, outputs = dict.fromkeys(graph.inputs, 0.0), set(graph.outputs)
+    for task in reversed(tasks):
+        if task in copied:
+            first |= dict.fromkeys(task.outputs, 0.0)
+            last |= {name: last.get(name, 0) for name in task.inputs}
+            continue
+        # A view or an update in place owns no memory, but keeps its sources alive for as long as it is read.
+        borrows = task.kind == "view" or task.nodes[-1].attrs.get("in_place")
+        needed_until = max(last[name] for name in task.outputs) if borrows else spans[task].end
+        for name in task.inputs:
+            last[name] = max(last.get(name, 0), needed_until)
+        if not borrows:
+            first |= {name: 0 if name in outputs else spans[task].start for name in task.outputs}
+            last |= {name: max(last[name], spans[task].end) for name in task.outputs}
+    return {name: (start, last[name]) for name, start in first.items()}

@@ -1,0 +1,1 @@
+"""Schedules as Ansor's steps."""

@@ -1,0 +1,175 @@
+"""What `--runtime tvm` picks among without a tuning database: schedules in the forms that Ansor gives a GPU.
+
+The predictor has seen no other forms. This needs no TVM.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from math import prod
+from random import Random
+from typing import Any
+
+from cdmpp.e2e.schedules.ansor.tile_sizes import MAX_BLOCKS, Tiles, TileSampler
+from cdmpp.e2e.schedules.computation import Stage, computation, computation_key
+from cdmpp.predictor.workload import Conv, MatMul, Pointwise, Pool, Rows, Window, Workload, ceil_div
+
+Step = list[Any]
+
+_DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "float16", "int8": "int8", "fp8": "int8"}
+_MAX_INPUTS = 4
+_VECTORIZE, _VTHREAD, _BLOCK, _THREAD = 2, 4, 5, 6
+_WARP = 32
+_THREAD_COUNTS = (32, 64, 128, 256, 512, 1024)
+_UNROLL_STEPS = (0, 16, 64, 512, 1024)
+_UNROLL_WEIGHTS = (1, 1, 2, 4, 4)
+_PATIENCE = 48  # draws in a row that bring nothing new, after which a small space counts as exhausted
+
+
+def workload_key(workload: Workload) -> str:
+    """The key of the computation that stands for a task. For rows, that is one pass."""
+    shape, dtype = workload.shape, _DTYPES[workload.dtype]
+    relu = ["relu"] * (workload.epilogue_ops > 0)
+    match shape:
+        case Conv():
+            image, pads = _image(shape, shape.dilation)
+            window, after = (shape.kernel, shape.stride, pads, shape.dilation), ["add"] * shape.residuals + relu
+            if shape.kind == "depthwise-conv":
+                return computation_key("depthwise", dtype, image, shape.filters // shape.channels, *window, after)
+            return computation_key("conv", dtype, image, shape.filters, *window, shape.groups, after)
+        case MatMul():
+            batch = [shape.batch] if shape.batch > 1 else []
+            return computation_key("matmul", dtype, batch, shape.m, shape.n, shape.k, ["add"] * shape.residuals + relu)
+        case Pool():
+            image, pads = _image(shape, (1, 1))
+            return computation_key("pool", dtype, False, image, shape.kernel, shape.stride, pads)
+        case Rows():
+            return computation_key("reduce", dtype, [shape.rows, shape.cols], [1], False)
+        case Pointwise():
+            inputs = min(round(shape.reads / shape.elements), _MAX_INPUTS)
+            return computation_key("pointwise", dtype, [shape.elements], ["add"] * (inputs - 1) + relu or ["relu"])
+    raise ValueError(f"No computation stands for a kernel of the kind {shape.kind}.")
+
+
+def kind_of(key: str) -> str:
+    """The kind of task that a computation stands for. As in `canonical`, a 1x1 convolution is a product."""
+    builder, _, *arguments = json.loads(key)
+    if builder == "conv":
+        _, _, kernel, _, _, _, groups, _ = arguments
+        return "grouped-conv" if groups > 1 else "conv" if prod(kernel) > 1 else "matmul"
+    return "depthwise-conv" if builder.startswith("depthwise") else "rows" if builder == "reduce" else str(builder)
+
+
+def _image(shape: Window, dilation: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+    """The input, and pads that give the window's output. Where several do, models mostly have the even ones."""
+    image, pads = [shape.batch, shape.channels], []
+    for size, out, kernel, stride, gap in zip(shape.size, shape.out, shape.kernel, shape.stride, dilation, strict=True):
+        reach = (out - 1) * stride + (kernel - 1) * gap + 1
+        missing = max(0, reach - size)
+        image.append(min(size, reach + stride - 1))
+        pads.append((ceil_div(missing, 2) if stride > 1 else missing // 2, ceil_div(missing, 2)))
+    return image, pads
+
+
+def candidates(key: str, count: int, seed: int = 0) -> list[str]:
+    """Distinct JSON lists of steps: `count` of them, or fewer where the space is small, but never none."""
+    return list(itertools.islice(_distinct(key, Random(f"{seed} {key}")), count))
+
+
+def _distinct(key: str, random: Random) -> Iterator[str]:
+    dtype, stages = computation(key)
+    product = next((i for i, stage in enumerate(stages) if stage.operation == "product"), None)
+    sampler = None if product is None else TileSampler(stages[product], dtype)
+    seen: set[str] = set()
+    misses = 0
+    while misses < _PATIENCE:
+        misses += 1
+        if product is None or sampler is None:
+            steps = _untiled(stages, random)
+        elif tiles := sampler.draw(random) or (misses == _PATIENCE and not seen and sampler.smallest()):
+            steps = _tiled(stages, product, tiles, _unroll(random))
+        else:
+            continue
+        if (text := json.dumps(steps, separators=(",", ":"), check_circular=False)) not in seen:
+            seen.add(text)
+            misses = 0
+            yield text
+
+
+def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: str) -> list[Step]:
+    """Five levels for each output axis and three for each reduction, nested as SSSRRSRS.
+
+    The product accumulates in registers inside its consumer, which is the epilogue or else a copy. Both operands go
+    through shared memory.
+    """
+    stage, out = stages[product], len(stages) - 1
+    rank, depth = len(stage.shape), len(stage.reduction)
+    steps: list[Step] = [["CI", i] for i in range(out - 1, product, -1) if stages[i].reads]
+    if out == product:
+        steps.append(["CHW", product, "local"])
+        out += 1
+    splits = range(len(steps), len(steps) + rank)
+    steps += [["SP", product, 5 * i, stage.shape[i], tiles.spatial[i], 1] for i in range(rank)]
+    steps += [["SP", product, 5 * rank + 3 * i, stage.reduction[i], tiles.reduction[i], 1] for i in range(depth)]
+    s = [range(level, 5 * rank, 5) for level in range(5)]
+    r = [range(5 * rank + level, 5 * rank + 3 * depth, 3) for level in range(3)]
+    steps.append(["RE", product, [*s[0], *s[1], *s[2], *r[0], *r[1], *s[3], *r[2], *s[4]]])
+    steps += [["FSP", out, 4 * i, split, 3] for i, split in enumerate(splits)]
+    steps.append(["RE", out, [4 * i + level for level in range(4) for i in range(rank)]])
+    steps.append(["CA", product, out, 3 * rank - 1])
+
+    # The operands are the two stages before the product. Each cache moves the later stages up by one.
+    left, right, outer_reduction = product - 2, product - 1, 3 * rank + depth - 1
+    steps += [["CHR", right, "shared", [product]], ["CA", right + 1, product + 1, outer_reduction]]
+    steps += [["CHR", left, "shared", [product + 1]], ["CA", left + 1, product + 2, outer_reduction]]
+    if stages[left].operation == "pad":
+        steps.append(["CI", left])
+    for level, kind in enumerate((_BLOCK, _VTHREAD, _THREAD)):
+        steps += [["FU", out + 2, list(range(level, level + rank))], ["AN", out + 2, level, kind]]
+    for source, cache, (elements, vector) in ((right, right + 2, tiles.fetches[1]), (left, left + 1, tiles.fetches[0])):
+        steps += [
+            ["FU", cache, list(range(len(stages[source].shape)))],
+            ["SP", cache, 0, elements, [vector], 1],
+            ["AN", cache, 1, _VECTORIZE],
+            ["FFSP", cache, 0, list(reversed(splits)), 1, 1],
+            ["AN", cache, 1, _THREAD],
+        ]
+    return [*steps, ["PR", product + 2, 0, unroll]]
+
+
+def _untiled(stages: Sequence[Stage], random: Random) -> list[Step]:
+    """Each reduction and the output are a kernel of their own, and the other stages are inlined."""
+    computed = [i for i in reversed(range(len(stages))) if stages[i].reads]
+    kernels = [i for i in computed if stages[i].reduction or i == computed[0]]
+    steps: list[Step] = [["CI", i] for i in computed if i not in kernels]
+    for i in kernels:
+        points, length = prod(stages[i].shape), prod(stages[i].reduction)
+        fuse = _fused(i, 0, len(stages[i].shape))
+        if not stages[i].shape or (length > _WARP and points <= MAX_BLOCKS and random.random() < 0.7):
+            steps += _across_threads(i, stages[i], _thread_count(length, random))
+            steps += [*fuse, ["AN", i, 0, _BLOCK]] if stages[i].shape else []
+        else:
+            threads = _thread_count(points, random, least=ceil_div(points, MAX_BLOCKS))
+            steps += [*fuse, ["SP", i, 0, points, [threads], 1], ["AN", i, 0, _BLOCK], ["AN", i, 1, _THREAD]]
+    return steps + [["PR", i, 0, _unroll(random)] for i in kernels if stages[i].reduction]
+
+
+def _across_threads(index: int, stage: Stage, threads: int) -> list[Step]:
+    """A block for each output, whose threads share the reduction."""
+    rank = len(stage.shape)
+    split = ["SP", index, rank, prod(stage.reduction), [threads], 1]
+    return [*_fused(index, rank, len(stage.reduction)), split, ["AN", index, rank + 1, _THREAD]]
+
+
+def _fused(stage: int, first: int, count: int) -> list[Step]:
+    return [["FU", stage, list(range(first, first + count))]] if count > 1 else []
+
+
+def _thread_count(extent: int, random: Random, least: int = 1) -> int:
+    """Whole warps, as in Ansor, even where they do not divide the extent: the last block then has idle threads."""
+    counts = [count for count in _THREAD_COUNTS if least <= count <= extent]
+    return random.choice(counts) if counts else min(extent, _THREAD_COUNTS[-1])
+
+
+def _unroll(random: Random) -> str:
+    return f"auto_unroll_max_step${random.choices(_UNROLL_STEPS, _UNROLL_WEIGHTS)[0]}"

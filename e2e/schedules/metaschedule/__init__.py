@@ -1,0 +1,1 @@
+"""Schedules as MetaSchedule's traces."""

@@ -1,0 +1,1 @@
+"""From a scheduled program to CDMPP's compact AST."""

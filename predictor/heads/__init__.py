@@ -1,0 +1,1 @@
+"""The physical base and the features that each head of the network reads."""

@@ -1,0 +1,1 @@
+"""Train and adapt the network. Only this folder needs torch."""

@@ -1,0 +1,1 @@
+"""Read measurements from files into the store."""

@@ -1,0 +1,1 @@
+"""The runtimes that programs can really run in."""

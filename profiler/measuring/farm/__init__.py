@@ -1,0 +1,1 @@
+"""Time programs on other machines."""

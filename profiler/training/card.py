@@ -1,0 +1,183 @@
+"""A predictor's card: what it was trained on, by which command, and how well it does."""
+
+import hashlib
+import json
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cdmpp.e2e.pricing.engine import TERMS
+from cdmpp.e2e.pricing.interval import reach_of
+from cdmpp.predictor.ast.compact import PROGRAM_VERSION
+from cdmpp.predictor.inputs import Rows
+from cdmpp.predictor.settings import Settings
+from cdmpp.predictor.trained import CARD_FILE, FORMAT_VERSION, spec_digest
+from cdmpp.profiler.sources import source_named
+from cdmpp.profiler.training.dataset import Dataset
+from cdmpp.profiler.training.selection import grouped, workload_of
+
+
+def make_card(
+    network: bytes,
+    weights: int,
+    store: Path,
+    out: Path,
+    settings: Settings,
+    only: str | None,
+    runtimes: Mapping[str, Mapping[str, Any]],
+    dropped: Counter[str],
+) -> dict[str, Any]:
+    """`only` is the runtime that the command named, if any."""
+    flags = [f"--{name} {getattr(settings, name)}" for name in ("seed", "rows", "epochs", "members", "label")]
+    flags += [f"--runtime {only}"] if only else []
+    return {
+        "format_version": FORMAT_VERSION,
+        "program_version": PROGRAM_VERSION,
+        "network_sha256": hashlib.sha256(network).hexdigest(),
+        "command": f"cdmpp train --store {_shown(store)} --out {_shown(out)} {' '.join(flags)}",
+        "settings": asdict(settings),
+        "weights": weights,
+        "runtimes": runtimes,
+        "dropped": dict(dropped.most_common()),
+    }
+
+
+def with_kept_head(card: Mapping[str, Any], kept: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    return {
+        **card,
+        "command": f"{card['command']} --keep-tvm {_shown(folder)}",
+        "kept_from": kept.get("kept_from", kept.get("command", "cdmpp calibrate")),
+        "runtimes": {**card["runtimes"], "tvm": kept["runtimes"]["tvm"]},
+    }
+
+
+def _shown(path: Path) -> str:
+    """Cards are shared, so they keep no absolute path."""
+    return shlex.quote(path.name if path.is_absolute() else path.as_posix())
+
+
+def card_files(card: Mapping[str, Any]) -> dict[str, bytes]:
+    return {CARD_FILE: f"{json.dumps(card, indent=1)}\n".encode(), "CARD.md": card_text(card).encode()}
+
+
+def runtime_entry(
+    train: Dataset, unit: str, errors: Mapping[str, Mapping[str, float]], interval: Mapping[str, tuple[float, float]]
+) -> dict[str, Any]:
+    return {
+        "split": unit,
+        "errors": errors,
+        "interval": interval,
+        "sources": {
+            name: asdict(source_named(name)) | {"rows": count}
+            for name, count in sorted(Counter(row.source for row in train.rows).items())
+        },
+        "devices": {
+            name: {"spec": spec_digest(rows[0].device), "rows": _coverage(train, train.devices == name)}
+            for name, rows in sorted(grouped(train.rows, lambda row: row.device.name).items())
+        },
+    } | ({"reach": reach_of(map(workload_of, train.rows))} if train.runtime == "vendor" else {})
+
+
+def _coverage(data: Dataset, rows: Rows) -> dict[str, dict[str, int]]:
+    kinds, dtypes = data.kinds[rows], data.dtypes[rows]
+    return {str(kind): dict(sorted(Counter(dtypes[kinds == kind].tolist()).items())) for kind in sorted(set(kinds))}
+
+
+def card_text(card: Mapping[str, Any]) -> str:
+    runtimes = card["runtimes"].items()
+
+    def rows(field: str, cells: Callable[[Any], list[str]]) -> list[list[str]]:
+        return [[runtime, name, *cells(value)] for runtime, entry in runtimes for name, value in entry[field].items()]
+
+    sources = rows("sources", lambda s: [s["project"], s["version"], s["licence"], f"{s['rows']:,}"])
+    errors = rows("errors", lambda e: [f"{e['records']:,}", f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"])
+    devices = rows("devices", lambda d: ["; ".join(f"{kind} ({', '.join(of)})" for kind, of in d["rows"].items())])
+    ranges = rows("interval", lambda factors: list(map(str, factors)))
+    dropped = [[reason, f"{count:,}"] for reason, count in card["dropped"].items()]
+    set_aside = "Rows that were set aside:\n\n" + _table(["Reason", "Rows"], dropped)
+    splits = " and ".join(f"by {entry['split']} for `{runtime}`" for runtime, entry in runtimes)
+    return f"""\
+# Predictor card
+
+This predictor prices kernels for {" and ".join(f"`{runtime}`" for runtime, _ in runtimes)}. It averages \
+{card["settings"]["members"]} networks with {card["weights"]:,} weights in all,
+which learned from measured kernels only. After `cdmpp import` of the sources
+below, this command made it, and wrote this card:
+
+    {" ".join(card["command"].splitlines())}
+{_kept_text(card)}{_engine_text(card["engine"]) if "engine" in card else ""}
+## Sources
+
+The measurements are the work of these projects. Rows are those in the training split.
+
+{_table(["Runtime", "Source", "Project", "Version", "Licence", "Rows"], sources)}
+
+{set_aside if dropped else "No row was set aside."}
+
+## Error on single kernels
+
+The split is {splits}.
+A split by workload keeps each validation or test shape out of training on every device and in every dtype. Each
+prediction includes the overhead learned for the row's timing harness. Where a chip is left out, a separate network was
+trained, for a third of the epochs, without any part that has its compiler target, and rows dominated by launch overhead
+are not scored.
+
+{_table(["Runtime", "Kernels", "Records", "MAPE", "Median error"], errors)}
+
+Where no whole models calibrate it, `interval_ms` is the estimate times these factors: the 10th and 90th percentiles of
+measured over predicted time on validation kernels, with their chip left out if the store has more than one.
+
+{_table(["Runtime", "Vendor", "Low", "High"], ranges)}
+
+## What was measured on each device
+
+Every other pair of kind and dtype, and every other device, follows from the physical base and from these. A 1x1
+convolution counts as a matmul.
+
+{_table(["Runtime", "Device", "Kinds of kernel"], devices)}
+"""
+
+
+def _kept_text(card: Mapping[str, Any]) -> str:
+    if "kept_from" not in card:
+        return ""
+    command = " ".join(card["kept_from"].splitlines())
+    return f"\nIt kept the transformer and the `tvm` head that this one had made:\n\n    {command}\n"
+
+
+def _engine_text(engine: Mapping[str, Any]) -> str:
+    constants = [
+        [name, f"{engine['constants'][name]:.2f}", term.meaning, ", ".join(engine["support"][name])]
+        for name, term in TERMS.items()
+    ]
+    errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in engine["errors"].items()]
+    ranges = [[evidence, *map(str, factors)] for evidence, factors in engine["interval"].items()]
+    return f"""
+## Fitted on whole models
+
+`python benchmarks/fit_engine.py` fitted these constants of the `vendor` runtime on published latencies from
+{", ".join(f"{name} ({count})" for name, count in engine["sources"].items())}.
+The devices were {", ".join(engine["devices"])}.
+In a model, a kernel takes its time alone plus each constant times its term.
+
+{_table(["Term", "Constant", "The time that it multiplies", "Sources that bear on it"], constants)}
+
+Each row's error is that of a fit without one of its groups:
+
+{_table(["Left out", "MAPE", "Median error"], errors)}
+
+`interval_ms` is the estimate times these factors, from the errors of such fits:
+
+{_table(["Evidence", "Low", "High"], ranges)}
+"""
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    def line(cells: list[str]) -> str:
+        return "| " + " | ".join(re.sub(r"[\\`*_\[\]|<>&~]", r"\\\g<0>", " ".join(c.split())) for c in cells) + " |"
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])

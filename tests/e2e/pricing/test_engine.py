@@ -1,0 +1,150 @@
+"""Which kernels each term of an engine applies to, and what the shipped constants do outside their rows."""
+
+import json
+import shutil
+
+import pytest
+
+import cdmpp
+from cdmpp.e2e.cut import Cutter
+from cdmpp.e2e.estimator import choose_estimator
+from cdmpp.e2e.kernels.precision import choose_precision
+from cdmpp.e2e.pricing import engine
+from cdmpp.e2e.pricing.engine import TERMS, in_engine, kernels_of
+from cdmpp.e2e.pricing.price import price
+from cdmpp.predictor.trained import SHIPPED, shipped_predictor
+from cdmpp.zoo.catalogue import catalogue
+from cdmpp.zoo.lookup import find_device
+from helpers import graph_of, model
+from networks import mlp
+
+
+def conv(groups=1, activation="Relu"):
+    body = f"c = Conv<group = {groups}>(x, w)  y = {activation}(c)"
+    return model(f"g (float[1,64,32,32] x) => (float[] y) {{ {body} }}", w=(64, 64 // groups, 3, 3))
+
+
+JOINED = model("g (float[8,64] a, float[8,64] b) => (float[] y) { c = Concat<axis = 1>(a, b)  y = Sigmoid(c) }")
+ROTARY = model("g (float[8,64] a, float[8,64] b) => (float[] y) { n = Neg(a)  c = Concat<axis = 1>(n, b)  y = Sigmoid(c) }")  # fmt: skip
+WINDOWS = model("g (float[8,7,8,7,96] x) => (float[] y) { t = Transpose<perm = [0,2,1,3,4]>(x)  y = Softmax(t) }")
+ATTENTION = model("g (float[8,12,512,64] q) => (float[] y) { y = Attention(q, q, q) }", opset=23)
+
+
+def prices_of(proto, name, dtype):
+    precision = choose_precision(dtype, device := find_device(name), "vendor")
+    flow = Cutter(graph_of(proto)).cut(precision.storage, "vendor", 0).flow
+    return price(flow, precision, estimator := choose_estimator(device)), precision, estimator
+
+
+@pytest.mark.parametrize(
+    ("proto", "device", "dtype", "expected"),
+    [
+        (conv(), "a100", "fp16", "convolution"),
+        (conv(), "a100", "tf32", "convolution"),
+        (conv(), "a100", "int8", "convolution"),
+        (conv(activation="HardSwish"), "a100", "fp16", "convolution activation"),
+        (conv(64), "a100", "fp16", "convolution"),
+        (conv(64), "t4", "fp16", "convolution old-depthwise"),
+        (conv(64), "jetson-nano", "fp16", "convolution old-depthwise jetson-depthwise jetson-launch"),
+        (conv(4), "t4", "fp32", "convolution old-grouped"),
+        (conv(4), "mi50", "fp32", "convolution"),
+        (conv(), "v100", "fp16", "convolution old-tensor"),
+        (conv(), "jetson-agx-orin", "fp16", "convolution"),
+        (ATTENTION, "a100", "fp16", "head"),
+        (ATTENTION, "t4", "fp16", "head old-tensor old-attention"),
+        (WINDOWS, "a100", "fp16", "rearranging"),
+        (JOINED, "a100", "fp16", ""),
+        (JOINED, "t4", "fp16", "old-concatenation"),
+        (ROTARY, "t4", "fp16", ""),
+    ],
+)
+def test_each_term_names_its_kernels(proto, device, dtype, expected):
+    (kernel,) = kernels_of(*prices_of(proto, device, dtype))
+    assert {name for name, term in TERMS.items() if term.of(kernel)} == {"tuning", *expected.split()}
+
+
+@pytest.fixture
+def time_of(monkeypatch):
+    def run(case, **constants):
+        monkeypatch.setattr(engine, "constants_of", lambda _: dict.fromkeys(TERMS, 0) | constants)
+        (cost,) = in_engine(*case).values()
+        return cost.latency_us
+
+    return run
+
+
+def test_terms_add_and_the_floor_holds(time_of):
+    case = prices_of(JOINED, "jetson-nano", "fp16")
+    (alone,) = case[0].values()
+    assert time_of(case) == alone.latency_us
+    constants = {"old-concatenation": 0.5, "jetson-launch": 5, "head": 9}
+    assert time_of(case, **constants) == pytest.approx(1.5 * alone.latency_us + 2 * 5)
+    assert time_of(case, tuning=-9) == alone.roof.floor
+
+
+def test_tuning_cannot_beat_the_memory(time_of):
+    case = prices_of(model("g (float[64,1048576] x) => (float[] y) { y = Relu(x) }"), "a100", "fp16")
+    (alone,) = case[0].values()
+    assert time_of(case, tuning=-1) == pytest.approx(alone.roof.memory / 0.9)
+
+
+def test_attention_in_32_bits_moves_its_scores_through_memory(time_of):
+    wide, half = (prices_of(ATTENTION, "a100", dtype) for dtype in ("tf32", "fp16"))
+    scores_bytes = 8 * 12 * 512 * 512 * 4
+    assert time_of(wide) > 4 * scores_bytes / (find_device("a100").bandwidth_gbs * 1e3)
+    assert time_of(half) == next(iter(half[0].values())).latency_us
+
+
+def test_every_shipped_constant_has_two_sources_and_keeps_its_limits():
+    fitted = shipped_predictor().card["engine"]
+    assert list(fitted["constants"]) == list(TERMS)
+    for name, term in TERMS.items():
+        assert len(fitted["support"][name]) >= 2, name
+        assert term.limits[0] <= fitted["constants"][name] <= term.limits[1], name
+
+
+@pytest.mark.parametrize("constants", [None, {"all": 0, "joined": 1.5, "tf32": 0.7}], ids=["none", "other ones"])
+def test_a_predictor_without_these_constants_gets_the_shipped_ones(tmp_path, constants):
+    card = json.loads((shutil.copytree(SHIPPED, tmp_path / "mine") / "card.json").read_text())
+    card["engine"] = card["engine"] | {"constants": constants} if constants else {}
+    (tmp_path / "mine/card.json").write_text(json.dumps(card))
+    assert cdmpp.estimate(conv(64), "t4", predictor=tmp_path / "mine").latency_ms == cdmpp.estimate(conv(64), "t4").latency_ms  # fmt: skip
+
+
+@pytest.mark.parametrize(("batch", "published_ms"), [(1, 1.03), (8, 1.76), (32, 4.40), (256, 29.69)])
+def test_resnet50_in_tf32_on_an_a100(batch, published_ms):
+    """The times are from NVIDIA's DeepLearningExamples."""
+    result = cdmpp.estimate("zoo:resnet50", "a100", batch=batch)
+    assert (result.dtype, result.latency_ms) == ("tf32", pytest.approx(published_ms, rel=0.2))
+
+
+@pytest.mark.parametrize("name", ["zoo:resnet50", "zoo:bert_base"])
+def test_an_a10_beats_an_a10g_in_tf32(name):
+    assert cdmpp.estimate(name, "a10", batch=32).latency_ms < cdmpp.estimate(name, "a10g", batch=32).latency_ms
+
+
+def test_a_product_that_waits_for_memory_is_no_slower_in_tf32():
+    tf32, fp32 = (cdmpp.estimate(mlp((8192, 8192), rows=()), "a100", dtype=x) for x in ("tf32", "fp32"))
+    assert tf32.latency_ms < 1.5 * tf32.kernels[0].bytes / (find_device("a100").bandwidth_gbs * 1e6)
+    assert tf32.latency_ms < 1.1 * fp32.latency_ms
+
+
+def test_a_concatenation_costs_one_copy_at_most():
+    joined = model(
+        "g (float[64,65536] a, float[64,65536] b) => (float[] y) { c = Concat<axis = 1>(a, b)  y = Relu(c) }"
+    )
+    plain = model("g (float[64,131072] c) => (float[] y) { y = Relu(c) }")
+    for device in catalogue():
+        ratio = cdmpp.estimate(joined, device).latency_ms / cdmpp.estimate(plain, device).latency_ms
+        assert ratio <= (1.01 if device.is_modern else 2.1), device.name
+
+
+def test_a_convolution_with_few_weights_starts_about_as_quickly_as_a_product():
+    image = model("g (float[1,16,7,7] x) => (float[] y) { y = Conv(x, w) }", w=(16, 16, 1, 1))
+    rows = model("g (float[49,16] x) => (float[] y) { y = MatMul(x, w) }", w=(16, 16))
+    assert cdmpp.estimate(image, "h100").latency_ms < 1.2 * cdmpp.estimate(rows, "h100").latency_ms
+
+
+def test_two_groups_cost_little_more_than_alone(time_of):
+    case = prices_of(conv(2), "t4", "fp16")
+    assert time_of(case, **{"old-grouped": 3}) < 1.2 * time_of(case)

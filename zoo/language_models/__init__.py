@@ -1,0 +1,1 @@
+"""Build a language model from its Hugging Face config."""

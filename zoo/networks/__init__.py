@@ -1,0 +1,1 @@
+"""Networks that are written in code: those of `zoo:NAME`, and random ones."""
