@@ -18,6 +18,7 @@ from published import FOLDER, cases_of, read_rows, sizes_of
 
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.pricing.correction import GAP
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.profiler.calibrating.from_timings import PRIOR, fit_to_times, timed_model
 from cdmpp.profiler.calibrating.timings import Timing
@@ -49,7 +50,7 @@ def groups(wanted: Callable[[str], bool]) -> Groups:
 def _with_constants(constants: dict[str, float]) -> Estimator:
     predictor = copy.copy(shipped_predictor())
     predictor.card = predictor.card | {"engine": predictor.card["engine"] | {"constants": constants}}
-    return Estimator("vendor", predictor)
+    return Estimator(find_runtime("vendor"), predictor)
 
 
 def errors(name: str, models: list[Timed], prior: Prior, draws: int) -> np.ndarray:
@@ -62,7 +63,7 @@ def errors(name: str, models: list[Timed], prior: Prior, draws: int) -> np.ndarr
     for _ in range(draws):
         shuffled = [models[i] for i in random.permutation(len(models))]
         given, others = shuffled[:GIVEN], shuffled[GIVEN:]
-        fit = fit_to_times(given, device, Estimator("vendor", shipped_predictor()), prior)
+        fit = fit_to_times(given, device, Estimator(find_runtime("vendor"), shipped_predictor()), prior)
         reported = np.mean(np.abs(fit.left_out_us / [row.measured_us for row in given] - 1))
         scores.append([mape(others, {GAP: device.launch_gap_us}), mape(others, fit.constants), reported])
     return np.array(scores)

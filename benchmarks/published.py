@@ -14,11 +14,11 @@ from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.files import read_model
 from cdmpp.e2e.ir.graph import Graph
-from cdmpp.e2e.kernels.precision import choose_precision
 from cdmpp.e2e.loading.load import load
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.pricing.engine import kernels_of
 from cdmpp.e2e.pricing.price import price
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.engine_fit import Kernels, Timed
 from cdmpp.zoo.lookup import find_device
@@ -77,25 +77,26 @@ def cases_of(rows: Iterable[dict[str, str]], predictor: Predictor) -> list[Case]
         for done, members in enumerate(by_graph.values(), 1):
             graph = load(read_model(Path(members[0]["file"])).model, sizes_of(members[0])).graph
             cutter = Cutter(graph)
-            cases += [_case(row, graph, cutter, Estimator("vendor", predictor)) for row in members]
+            cases += [_case(row, graph, cutter, Estimator(find_runtime("vendor"), predictor)) for row in members]
             progress("Estimating", done, len(by_graph))
     return cases
 
 
 def _case(row: dict[str, str], graph: Graph, cutter: Cutter, estimator: Estimator) -> Case:
     device = find_device(row["device"])
-    precision = choose_precision(row["dtype"], device, "vendor")
-    flow = cutter.cut(precision.storage, "vendor", 0).flow
-    prices, unknown = price(flow, precision, estimator), replace(precision, device=replace(device, target=""))
+    precision = estimator.runtime.precision(row["dtype"], device)
+    pricer = estimator.pricer(device)
+    flow = cutter.cut(precision.storage, estimator.runtime, 0).flow
+    prices, unknown = price(flow, precision, pricer), replace(precision, device=replace(device, target=""))
     copies = (sum(graph.tensors[name].bytes for name in names) for names in (graph.inputs, graph.outputs))
     timed = Timed(
         source=row["source"],
         family=family(row["file"]),
         device=device,
         measured_us=float(row["latency_ms"]) * 1e3,
-        kernels=Kernels.of(kernels_of(prices, precision, estimator)),
+        kernels=Kernels.of(kernels_of(prices, precision, pricer)),
         # A spec sheet still names its target, which the engine's terms read.
-        unknown=Kernels.of(kernels_of(price(flow, unknown, estimator), precision, estimator)),
+        unknown=Kernels.of(kernels_of(price(flow, unknown, pricer), precision, pricer)),
         gaps_us=device.launch_gap_us * (len(prices) - 1),
         transfer_us=sum(map(device.transfer_us, copies)),
         includes_transfer=row["includes_transfer"] == "yes",

@@ -20,10 +20,10 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.programs.program import definition_of
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.host import Setup, detect_host
 from cdmpp.profiler.measuring.models import read_models
@@ -44,7 +44,7 @@ def subjects(network: str) -> list[Subject]:
     """The shapes with the most arithmetic in the network."""
     (model,) = read_models([f"zoo:{network}"], Sizes(), None, SETUP)
     work, first = Counter[Any](), dict[Any, Any]()
-    for task in fuse(model.graph, "tvm"):
+    for task in find_runtime("tvm").fuse(model.graph):
         if task.kind in ("conv", "matmul"):
             work[nest := describe.shape_of(task).nest] += describe.macs(task)
             first.setdefault(nest, task)

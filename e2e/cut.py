@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from cdmpp.e2e.fusion.channel_blocks import with_reorders
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
-from cdmpp.e2e.passes.convert import converted, has_float64
+from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.copy_outputs import copy_outputs
 from cdmpp.e2e.replay.memory import peak_memory
+from cdmpp.e2e.runtimes.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class Cutter:
         self._graph = graph
         self._cuts: dict[tuple[str | None, str, int], Cut] = {}
 
-    def cut(self, storage: str | None, runtime: str, block: int) -> Cut:
-        if (key := (storage, runtime, block)) not in self._cuts:
-            graph = self._graph if storage is None else converted(self._graph, storage)
-            if runtime == "vendor" and has_float64(graph):  # An engine has no such type.
-                graph = converted(graph, "fp32", ["float64"])
-            tasks = fuse(graph, runtime, block)
+    def cut(self, storage: str | None, runtime: Runtime, block: int) -> Cut:
+        if (key := (storage, runtime.name, block)) not in self._cuts:
+            graph = converted(self._graph, storage)
+            for graph_pass in runtime.passes:
+                graph = graph_pass(graph)
+            tasks = runtime.fuse(graph, block)
             if all(task.kind == "view" for task in tasks):
                 graph = copy_outputs(graph)
-                tasks = fuse(graph, runtime, block)
+                tasks = runtime.fuse(graph, block)
             self._cuts[key] = Cut(graph, tasks, with_reorders(tasks, graph.outputs, block) if block else tasks)
         return self._cuts[key]

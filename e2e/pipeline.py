@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
@@ -11,57 +11,24 @@ from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.pricing.correction import CALL, GAP, Load, corrected_us, load_of, saved_copies, weight_mib
 from cdmpp.e2e.pricing.engine import in_engine
-from cdmpp.e2e.pricing.interval import Interval, is_far
+from cdmpp.e2e.pricing.interval import is_far
 from cdmpp.e2e.pricing.price import Price, price
 from cdmpp.e2e.replay.dispatch import dispatch, engine_of
 from cdmpp.e2e.replay.memory import overlapped_memory
 from cdmpp.e2e.replay.queues import critical_path
-from cdmpp.predictor.workload import WIDTH, sibling
-
-
-@dataclass(frozen=True)
-class Step:
-    task: Task
-    price: Price
-    start_us: float
-    duration_us: float  # longer than the price where it shares the device
-    unit: str
-    critical: bool
-    position: int  # in the graph's own order, which neither names nor times change
-    phase: str | None = None  # of a decoder's work: prefill or decode
-    runs: int = 1
-
-
-@dataclass(frozen=True)
-class Timeline:
-    steps: tuple[Step, ...]  # the kernels, in the order that they start
-    tasks: tuple[Task, ...]  # the views too
-    latency_us: float
-    critical_path_us: float
-    interval: Interval
-    macs: int
-    peak_memory_bytes: int
-    dtype: str  # of most of the work
-    fallback_share: float
-    unmeasured_share: float  # of the latency, in kinds of kernel and dtypes that were never timed on this device
-    widened: str | None  # the model's own 8-bit type, if the device runs those kernels in a wider one
-    lower_fp16_peak: bool  # fp16 products accumulate in fp32, and the device is slower at that
-
-    @property
-    def interval_us(self) -> tuple[float, float]:
-        low, high = self.interval.factors
-        return self.latency_us * low, self.latency_us * high
+from cdmpp.e2e.replay.timeline import TimedKernel, Timeline
+from cdmpp.zoo.dtypes import is_quantised, measured_as
 
 
 def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams: int = 1) -> Timeline:
     device, constants = precision.device, estimator.correction
     cut = cutter.cut(precision.storage, estimator.runtime, estimator.block(device))
     flow, macs = cut.flow, cut.macs
-    if estimator.runtime == "vendor":
-        precision = precision.for_tasks(flow)
-        prices = in_engine(price(flow, precision, estimator), precision, estimator)
-    else:
-        prices = price(flow, precision, estimator)
+    if device.sums_slower_in_fp32:
+        precision = replace(precision, fp32_sums=estimator.runtime.sums_in_fp32(flow, has_cache=precision.has_cache))
+    prices = price(flow, precision, pricer := estimator.pricer(device))
+    if estimator.runtime.is_engine:
+        prices = in_engine(prices, precision, pricer, estimator.engine_constants)
     if constants:
         loads = loads_of(flow, prices)
         prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}
@@ -79,11 +46,11 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
         work[cost.workload.dtype] += macs[task] + 1
         fallback += cost.latency_us * (cost.source == "fallback")
         kinds = measured if device.is_cpu else [cost.workload.shape.kind]  # A calibration takes in every kind.
-        timed = {sibling(dtype) for kind in kinds for dtype in measured.get(kind, ())}
-        unmeasured += cost.latency_us * (task.kind == "routine" or sibling(cost.workload.dtype) not in timed)
+        timed = {measured_as(dtype) for kind in kinds for dtype in measured.get(kind, ())}
+        unmeasured += cost.latency_us * (task.kind == "routine" or measured_as(cost.workload.dtype) not in timed)
         far += cost.latency_us * (not cost.programs or task.kind == "routine" or is_far_here(cost.workload))
-    converted = precision.products and WIDTH[precision.products] == 1
-    eight_bit = {task for task, cost in prices.items() if converted and WIDTH[cost.workload.dtype] == 1}
+    converted = precision.products and is_quantised(precision.products)
+    eight_bit = {task for task, cost in prices.items() if converted and is_quantised(cost.workload.dtype)}
     busiest = work.most_common(1)[0][0]
     memory = cut.peak_memory(eight_bit)
     if len(set(units.values())) > 1:
@@ -91,8 +58,8 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
     # Where kernels overlap, their times add up to more than the latency.
     whole = max(latency, sum(cost.latency_us for cost in prices.values()))
     return Timeline(
-        steps=tuple(
-            Step(task, prices[task], start, end - start, units[task], task in critical, position[task])
+        kernels=tuple(
+            TimedKernel(task, prices[task], start, end - start, units[task], task in critical, position[task])
             for task, (start, end, _) in spans.items()
         ),
         tasks=tuple(flow),
@@ -101,10 +68,13 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
         interval=estimator.interval(device)._replace(far_share=far / whole),
         macs=sum(macs.values()),
         peak_memory_bytes=memory,
-        dtype=busiest if WIDTH[busiest] == 1 else precision.products or busiest,
+        dtype=busiest if is_quantised(busiest) else precision.products or busiest,
         fallback_share=fallback / whole,
         unmeasured_share=unmeasured / whole,
-        widened=next((c.own for c in prices.values() if c.own and WIDTH[c.own] == 1 < WIDTH[c.workload.dtype]), None),
+        widened=next(
+            (c.own for c in prices.values() if c.own and is_quantised(c.own) and not is_quantised(c.workload.dtype)),
+            None,
+        ),
         lower_fp16_peak=precision.fp32_sums,
     )
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv, Workload
+from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, Workload
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import width_of
 
 Column = NDArray[np.float64]
 
@@ -90,7 +91,7 @@ def _sizes(workload: Workload) -> tuple[float, ...]:
     vector_ops = workload.epilogue_ops * nest.batch * nest.m * nest.n
     vector_ops += SOFTMAX_OPS * shape.scores if isinstance(shape, Attention) else 0
     kinds = shape.kind in MATRIX_KINDS, shape.kind == "attention", isinstance(shape, Conv) and prod(shape.kernel) > 1
-    return *nest, shape.flops, vector_ops, workload.bytes, WIDTH[workload.dtype], workload.packing, *kinds
+    return *nest, shape.flops, vector_ops, workload.bytes, width_of(workload.dtype), workload.packing, *kinds
 
 
 def uses_tensor_cores(device: Device, dtype: str) -> bool:
@@ -109,7 +110,7 @@ def _units(device: Device, dtype: str, matrix: bool) -> tuple[float, bool]:
     if matrix:
         return device.matrix_tflops(dtype) * 1e6, uses_tensor_cores(device, dtype)
     # Vector units take two 16-bit or four 8-bit values to an instruction at best, and never outrun the dtype's peak.
-    return min(peaks["fp32"] * (1 if WIDTH[dtype] == 4 else 2), device.matrix_tflops(dtype)) * 1e6, False
+    return min(peaks["fp32"] * (1 if width_of(dtype) == 4 else 2), device.matrix_tflops(dtype)) * 1e6, False
 
 
 def roofline(workload: Workload, device: Device) -> Roofline:

@@ -18,7 +18,6 @@ from cdmpp.predictor.inputs import INPUT_NAMES, Inputs, Prediction
 from cdmpp.zoo.catalogue import Device, shipped_device
 
 FORMAT_VERSION = 1
-RUNTIMES = ("vendor", "tvm", "onnxruntime")
 NETWORK_FILE = "network.onnx"
 CARD_FILE = "card.json"
 SHIPPED = Path(zoo.__file__).parent / "predictor"

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
-WIDTH = {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "int8": 1, "fp8": 1}
+from cdmpp.zoo.dtypes import width_of
+
 KINDS = ("conv", "grouped-conv", "depthwise-conv", "matmul", "attention", "rows", "pool", "pointwise")
 MATRIX_KINDS = ("conv", "grouped-conv", "matmul", "attention")
 
@@ -214,7 +215,7 @@ class Workload:
 
     @property
     def bytes(self) -> int:
-        return (self.shape.traffic + self.extra_traffic) * WIDTH[self.dtype]
+        return (self.shape.traffic + self.extra_traffic) * width_of(self.dtype)
 
 
 @functools.lru_cache(4096)
@@ -230,11 +231,6 @@ def canonical(workload: Workload) -> Workload:
     elif isinstance(shape, Conv | MatMul):
         shape = replace(shape, residuals=0)
     return replace(workload, shape=shape, extra_traffic=workload.extra_traffic + workload.shape.traffic - shape.traffic)
-
-
-def sibling(dtype: str) -> str:
-    """bf16 and fp16 run on the same units, so a measurement of either stands for both."""
-    return "fp16" if dtype == "bf16" else dtype
 
 
 def shape_key(shape: Shape) -> str:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, Conv, MatMul, Pool, Rows
+from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, MatMul, Pool, Rows
 from cdmpp.profiler.store import PROFILED, Measurement
+from cdmpp.zoo.dtypes import width_of
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def operand_sets(row: Measurement) -> int:
 
 def unfit(row: Measurement) -> str | None:
     """Why a row does not show what a compiled engine would do, if it does not."""
-    shape, device, half = row.shape, row.device, WIDTH[row.dtype] == 2
+    shape, device, half = row.shape, row.device, width_of(row.dtype) == 2
     if row.dtype not in device.dtypes:
         return "the device emulates the dtype"
     if row.source == "cdmpp" and (reason := _slow_in_pytorch(row)):
@@ -72,7 +73,7 @@ def unfit(row: Measurement) -> str | None:
 
 def _slow_in_pytorch(row: Measurement) -> str | None:
     """The project's own rows time whatever PyTorch calls. zoo/measurements/README.md gives each rule's figures."""
-    shape, width = row.shape, WIDTH[row.dtype]
+    shape, width = row.shape, width_of(row.dtype)
     match shape:
         case Conv() if row.dtype == "fp32" and shape.kind != "depthwise-conv":
             return "fp32 convolution held to NHWC, a layout that suits only tensor cores"

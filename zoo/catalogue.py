@@ -11,9 +11,9 @@ from typing import Any
 from cdmpp.errors import DeviceError
 from cdmpp.files.documents import Document, DocumentError, Place, decimal, folded
 from cdmpp.files.text import decode
+from cdmpp.zoo.dtypes import DTYPES
 
 FORMAT_VERSION = 1
-DTYPES = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 OTHER_VENDOR = "other"  # an accelerator that is no GPU of a vendor that the predictor knows
 VENDORS = ("nvidia", "amd", OTHER_VENDOR)
 ENGINES = ("matrix", "vector")

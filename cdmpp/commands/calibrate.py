@@ -11,13 +11,15 @@ from cdmpp.commands import kinds, running
 from cdmpp.commands.common import format_option, progress_bars, size_options, warn, without_torch
 from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra
+from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import Error
 from cdmpp.output.quantities import format_duration, format_number
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import DEFAULT_METHOD, METHODS
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.calibrated import Calibration, devices_folder
-from cdmpp.zoo.catalogue import DTYPES, Device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ _STOPS = {"time": "the time was spent", "steady": "more measuring no longer move
 @click.argument("more", nargs=-1, metavar="")
 @click.option(
     "--runtime",
-    type=click.Choice(["onnxruntime", "tvm", "vendor"], case_sensitive=False),
+    type=click.Choice(runtime_names(), case_sensitive=False),
     help="What runs the models.  [default: onnxruntime; with --from, the base's]",
 )
 @click.option("--minutes", type=click.FloatRange(0.1, 1440), default=10, metavar="M", help="The budget.  [default: 10]")
@@ -142,7 +144,7 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
         calibration, rows = calibrate_from(entries, base, estimator, warn)
     own = estimator.calibration and estimator.calibration.predictor
     files = saving.files_in(base.folder / own) if base.folder and own else {}
-    saved = saving.save(folder, device, estimator.runtime, calibration, files)
+    saved = saving.save(folder, device, estimator.runtime.name, calibration, files)
     for (path, timing, _), before_us, _ in rows:
         if not 1 / _FAR_OFF < (ratio := timing.latency_us / before_us) < _FAR_OFF:
             times = f"{format_number(ratio)} times the estimate for {base.name}"
@@ -150,7 +152,7 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
     before = error_summary([row.before_us for row in rows], [row.entry.timing.latency_us for row in rows])["mape"]
     if len(rows) > 1 and calibration.error["mape"] > before + _WORSE:
         warn(f"These times predict each other worse than {base.name} does. Add more of them, or keep to {base.name}.")
-    return device, estimator.runtime, saved, rows
+    return device, estimator.runtime.name, saved, rows
 
 
 def _report(

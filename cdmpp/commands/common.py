@@ -16,12 +16,13 @@ from cdmpp.commands import kinds
 from cdmpp.commands.completion import complete_device
 from cdmpp.commands.outputs import Output
 from cdmpp.e2e.passes.quantise_weights import WEIGHT_DTYPES
+from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import some_of
 from cdmpp.files.text import plain
 from cdmpp.output.quantities import format_duration
 from cdmpp.output.render import FORMATS, console_for
 from cdmpp.result import Notice
-from cdmpp.zoo.catalogue import DTYPES
+from cdmpp.zoo.dtypes import DTYPES
 
 T = TypeVar("T")
 Command = Callable[..., Any]
@@ -160,7 +161,9 @@ setting_options = together(
         metavar="N",
         help="Run up to this many independent kernels side by side.  [default: 1]",
     ),
-    click.option("--runtime", type=str.lower, metavar="R", help="vendor, tvm or onnxruntime.  [default: the device's]"),
+    click.option(
+        "--runtime", type=str.lower, metavar="R", help=f"{', '.join(runtime_names())}.  [default: the device's]"
+    ),
     click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price."),
     predictor_option,
 )

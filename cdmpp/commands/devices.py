@@ -65,7 +65,7 @@ def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
         "evidence": estimator.evidence(device),
         "training_rows": estimator.measured(device),
         "sources": dict(device.sources),
-        "runtime": estimator.runtime,
+        "runtime": estimator.runtime.name,
         "folder": device.folder and str(device.folder),
         "calibrations": {
             name: {"setup": x.setup, "base": x.about.get("base"), "error": x.error, "at": x.about.get("calibrated_at")}

@@ -21,6 +21,7 @@ from cdmpp.commands.common import (
 from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
 from cdmpp.commands.outputs import Output
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.errors import some_of
 from cdmpp.estimating.case import every_case
 from cdmpp.files.writing import write_text
@@ -39,7 +40,6 @@ _WIDENED = {
     "spec-sheet": "a device known only from its spec sheet",
     "far-tasks": "tasks far from the training data",
 }
-_RUNTIMES = {"vendor": "a compiled engine", "tvm": "TVM's own schedules", "onnxruntime": "ONNX Runtime's kernels"}
 _CSV_FIELDS = ("model", "device", "runtime", "dtype", "batch", "latency_ms")
 _CSV_TOTALS = ("throughput_per_s", "macs", "peak_memory_bytes", "fits", "evidence", "estimator_id", "fallback_share")
 _CSV_TOKENS = ("weight_dtype", "prompt_tokens", "output_tokens", "ttft_ms", "tpot_ms", "kv_cache_bytes")
@@ -117,7 +117,7 @@ def estimate_report(result: Estimate, top: int) -> Report:
         ("Work", f"{format_count(result.macs)} multiply-accumulates in {len(result.kernels)} kernels"),
         ("Bound by", shares),
         ("Critical path", f"{format_number(result.critical_path_ms)} ms through {critical} kernels{units}"),
-        ("Runtime", f"{result.runtime} ({_RUNTIMES[result.runtime]}; device time, no host copies)"),
+        ("Runtime", f"{result.runtime} ({find_runtime(result.runtime).title}; device time, no host copies)"),
         ("Dtype", dtype),
         ("Inputs", some_of(inputs, _INPUTS_SHOWN)),
         ("Evidence", evidence + "; never checked on a whole model of this kind" * unchecked),

@@ -11,7 +11,8 @@ from click.core import ParameterSource
 from cdmpp.commands.common import Command, T, size_options, together, warn
 from cdmpp.errors import Error, ModelError, some_of
 from cdmpp.interrupts import python_interrupts
-from cdmpp.zoo.catalogue import DTYPES, Device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import DTYPES
 
 if TYPE_CHECKING:
     from cdmpp.profiler.measuring.farm.client import Farm

@@ -16,7 +16,7 @@ from cdmpp.output.quantities import format_duration, format_number
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import METHODS
 from cdmpp.result import FORMAT_VERSION
-from cdmpp.zoo.catalogue import DTYPES
+from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
@@ -60,8 +60,8 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
     """
     running.require_posix()
     require_extra("train", "Tuning")
-    from cdmpp.e2e.fusion.rules import fuse
     from cdmpp.e2e.loading.sizes import Sizes
+    from cdmpp.e2e.runtimes import find_runtime
     from cdmpp.profiler.measuring.models import read_models, subjects_of
     from cdmpp.profiler.measuring.profiler import Options
     from cdmpp.profiler.tuning.session import Tuner
@@ -89,7 +89,7 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
         raise DataError(f"Nothing could be measured. {problems[0]}")
     if flags["strict"] and skipped:
         raise ModelError(f"{problems[0]} --strict leaves no task out.")
-    uses = Counter(task.key for task in fuse(read.graph, "tvm"))
+    uses = Counter(task.key for task in find_runtime("tvm").fuse(read.graph))
     show(_report(read.label, folder, tuned, uses, skipped, time.monotonic() - start), format_name)
     for message in (*(text for _, text in read.warnings), *problems):
         warn(message)

@@ -69,7 +69,7 @@ def basis_of(run: Run) -> Basis:
 def _fallbacks(run: Run, structure: Structure) -> dict[str, float]:
     """An unknown operator's work may lie in any of its operands or attributes, so all of them tell it from another."""
     times = defaultdict[str, float](float)
-    for step in run.outcome.timeline.steps:
+    for step in run.outcome.timeline.kernels:
         if step.price.source == "fallback":
             task = step.task
             tensors = [(task.tensors[name].shape, task.tensors[name].dtype) for name in (*task.inputs, *task.outputs)]

@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from cdmpp.e2e.estimator import Scored
-from cdmpp.e2e.pipeline import Step
+from cdmpp.e2e.pricing.pricer import Scored
 from cdmpp.e2e.programs.explain import leaf_figures, loop_nest
 from cdmpp.e2e.programs.program import ast_of
+from cdmpp.e2e.replay.timeline import TimedKernel
 from cdmpp.errors import Error, some_of, suggestion
 from cdmpp.result import AstLeaf, ExplainedProgram
 
 
-def explained(wanted: str, steps: Mapping[str, Step]) -> Iterator[ExplainedProgram]:
+def explained(wanted: str, steps: Mapping[str, TimedKernel]) -> Iterator[ExplainedProgram]:
     """`wanted` names a kernel, or a node, which stands for every kernel that it is in."""
-    names = [wanted] if wanted in steps else [name for name, step in steps.items() if wanted in step.task.node_names]
+    names = [wanted] if wanted in steps else [name for name, timed in steps.items() if wanted in timed.task.node_names]
     if not names:
-        known = [*steps, *dict.fromkeys(node for step in steps.values() for node in step.task.node_names)]
+        known = [*steps, *dict.fromkeys(node for timed in steps.values() for node in timed.task.node_names)]
         hint = suggestion(str(wanted), known) or f" The kernels are {some_of(list(steps), 3)}."
         raise Error(f"--explain: no kernel is called '{wanted}', or holds a node of that name.{hint}")
     if not any(steps[name].price.programs for name in names):

@@ -11,8 +11,8 @@ from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.e2e.pipeline import Step
-from cdmpp.e2e.request import Outcome, Passes, Request, precision_for
+from cdmpp.e2e.replay.timeline import TimedKernel
+from cdmpp.e2e.request import Graphs, Outcome, Request, precision_for
 from cdmpp.e2e.transfer import transfer_us
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
 from cdmpp.estimating import notices
@@ -67,7 +67,7 @@ class Subject:
         own_label, self.network = open_model(model, example_inputs)
         self.label = label or own_label
         self.strays: dict[Flag, str] = {}  # the flags that name nothing in this model, each with its message
-        self._passes = Passes()
+        self._graphs = Graphs()
 
     def run(self, target: Target, case: Case, *, strict: bool = False, shared: bool = False) -> "Run":
         """If the case is `shared` with other models, flags that name nothing in this one are noted and left out."""
@@ -77,7 +77,7 @@ class Subject:
         def attempt(own: Case) -> Run:
             sizes = Sizes(own.batch, own.dims, own.shapes, network.default_dims)
             weight_dtype = own.weight_dtype or network.weight_dtype
-            request = Request(network, sizes, weight_dtype, precision, estimator, own.streams, self._passes)
+            request = Request(network, sizes, weight_dtype, precision, estimator, own.streams, self._graphs)
             return Run(self.label, own, request, request.run((own.prompt_tokens, own.output_tokens)))
 
         run = skipping_strays(attempt, case, self.strays) if shared else attempt(case)
@@ -109,7 +109,7 @@ class Run:
             model=self.label,
             device=device.name,
             device_title=device.title,
-            runtime=estimator.runtime,
+            runtime=estimator.runtime.name,
             dtype=run.dtype,
             weight_dtype=request.weight_dtype,
             batch=loaded.batch,
@@ -136,58 +136,58 @@ class Run:
             fallback_share=run.fallback_share,
             assumptions=tuple(notices.assumptions(request, outcome)),
             warnings=tuple(notices.warnings(request, outcome)),
-            kernels=tuple(_kernel(name, step) for name, step in self._steps().items()) if kernels else (),
-            explanation=() if explain is None else tuple(explained(explain, self._steps())),
+            kernels=tuple(_kernel(name, timed) for name, timed in self._named_kernels().items()) if kernels else (),
+            explanation=() if explain is None else tuple(explained(explain, self._named_kernels())),
         )
 
     def study(self, explain: str | None = None) -> Study:
-        steps = sorted(self._steps().items(), key=lambda item: (item[1].phase == "decode", item[1].position))
-        costs = tuple(_cost(name, step) for name, step in steps)
+        steps = sorted(self._named_kernels().items(), key=lambda item: (item[1].phase == "decode", item[1].position))
+        costs = tuple(_cost(name, timed) for name, timed in steps)
         return Study(self.estimate(explain=explain), self.request.precision.device, costs)
 
-    def _steps(self) -> dict[str, Step]:
-        return {f"{step.task.kind}_{index}": step for index, step in enumerate(self.outcome.timeline.steps)}
+    def _named_kernels(self) -> dict[str, TimedKernel]:
+        return {f"{timed.task.kind}_{index}": timed for index, timed in enumerate(self.outcome.timeline.kernels)}
 
 
 def _ms(microseconds: float) -> float:
     return round(microseconds / 1e3, 6)
 
 
-def _kernel(name: str, step: Step) -> Kernel:
-    cost = step.price
+def _kernel(name: str, timed: TimedKernel) -> Kernel:
+    cost = timed.price
     return Kernel(
         name=name,
-        kind=step.task.kind,
+        kind=timed.task.kind,
         dtype=cost.workload.dtype,
-        nodes=step.task.node_names,
-        ops=step.task.ops,
-        start_us=round(step.start_us, 4),
-        latency_us=round(step.duration_us, 4),
+        nodes=timed.task.node_names,
+        ops=timed.task.ops,
+        start_us=round(timed.start_us, 4),
+        latency_us=round(timed.duration_us, 4),
         bound=cost.bound,
         source=cost.source,
-        phase=step.phase,
-        runs=step.runs,
+        phase=timed.phase,
+        runs=timed.runs,
         schedule=cost.programs[0][0].origin if cost.programs else None,
-        shape=_shape_text(step),
+        shape=_shape_text(timed),
         flops=cost.flops,
         bytes=cost.bytes,
-        unit=step.unit,
-        critical=step.critical,
+        unit=timed.unit,
+        critical=timed.critical,
     )
 
 
-def _cost(name: str, step: Step) -> Cost:
-    task, price = step.task, step.price
+def _cost(name: str, timed: TimedKernel) -> Cost:
+    task, price = timed.task, timed.price
     main = task.having(ops.CONTRACTIONS | ops.POOLS) or task.nodes
     layer = some_of(list(dict.fromkeys(node.name for node in main)), _NODES_IN_A_LAYER)
     latency = round(price.latency_us, 4)
     return Cost(
-        layer, " ".join(task.ops), _shape_text(step), price.workload.dtype, latency, step.runs, name, task.node_names
+        layer, " ".join(task.ops), _shape_text(timed), price.workload.dtype, latency, timed.runs, name, task.node_names
     )
 
 
-def _shape_text(step: Step) -> str:
-    task = step.task
+def _shape_text(timed: TimedKernel) -> str:
+    task = timed.task
     match shape := shape_of(task):
         case Conv() | Pool():
             (node,) = task.having(ops.CONVOLUTIONS | ops.POOLS)

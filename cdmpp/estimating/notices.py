@@ -3,19 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cdmpp.e2e.estimator import CANDIDATES, Estimator, Scored
-from cdmpp.e2e.passes.convert import has_float64
-from cdmpp.e2e.pipeline import Timeline
-from cdmpp.e2e.programs.program import CPU_CANDIDATES
+from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.e2e.request import Outcome, Request
+from cdmpp.e2e.runtimes.runtime import Estimated
 from cdmpp.output.quantities import format_bytes
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH
 from cdmpp.result import Notice
 from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
+from cdmpp.zoo.dtypes import is_quantised
 from cdmpp.zoo.usable_memory import offered_bytes, stated_bytes, usable_memory_bytes
 
 _WORTH_SAYING = 0.25  # of the latency
-_MATRIX_UNITS = 4  # a peak of more than this many times that of fp32 takes tensor cores
 _CLOSE_FIT = 0.1  # of the usable memory, either way
 
 
@@ -26,19 +24,14 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
         yield "fp32 convolutions and matrix products run as tf32. --dtype fp32 turns that off."
     if run.widened:
         yield f"The model's {run.widened} kernels run in a wider type, as this device has no faster {run.widened}."
-    if routines := dict.fromkeys(op for step in run.steps if step.task.kind == "routine" for op in step.task.ops):
+    if routines := dict.fromkeys(op for timed in run.kernels if timed.task.kind == "routine" for op in timed.task.ops):
         yield (
             f"{', '.join(routines)}: priced as the series of kernels that a library would launch."
             " No such series was measured as a whole."
         )
-    if estimator.runtime == "vendor" and precision.storage is None and has_float64(outcome.loaded.graph):
-        yield "An engine has no float64, so that part of the model runs in fp32."
-    if run.lower_fp16_peak and any(step.price.workload.dtype == "fp16" for step in run.steps):
-        yield "A language model's fp16 products accumulate in fp32, which this device runs at a lower peak."
+    yield from estimator.runtime.assumptions(_estimated(request, outcome))
     if request.streams > 1:
         yield _stream_use(request, run)
-    if estimator.runtime == "tvm":
-        yield from _schedule_sources(request, run)
     if (calibration := estimator.calibration) and (setup := calibration.setup) and (host := calibration.host):
         threads = f" with {setup.get('threads')} thread{'s' * (setup.get('threads') != 1)}" * precision.device.is_cpu
         yield f"It was calibrated under {host.get('library')} on the provider {setup.get('provider')}{threads}."
@@ -72,15 +65,16 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
         yield Notice(
             "does-not-fit", f"The model needs {need} and does not fit {device.name}: {have} of its {whole} is usable."
         )
-    works = (step.price.workload for step in run.steps if step.task.kind == "matmul" and not run.widened)
+    works = (timed.price.workload for timed in run.kernels if timed.task.kind == "matmul" and not run.widened)
     unchecked = ["language model decoding"] * bool(outcome.generation or request.network.decodes)
-    unchecked += ["weight-only quantisation"] * any(w.packing < 1 and WIDTH[w.dtype] > 1 for w in works)
+    unchecked += ["weight-only quantisation"] * any(w.packing < 1 and not is_quantised(w.dtype) for w in works)
     estimator = request.estimator
     if device.is_cpu and not estimator.calibration and not estimator.measured(device):
         yield Notice(
             "uncalibrated",
-            f"This CPU is uncalibrated under {estimator.runtime}. The estimate rests on another CPU's measurements, and"
-            f" its range is assumed. Run `cdmpp calibrate NAME --runtime {estimator.runtime}` on it.",
+            f"This CPU is uncalibrated under {estimator.runtime.name}. The estimate rests on another CPU's"
+            " measurements, and its range is assumed."
+            f" Run `cdmpp calibrate NAME --runtime {estimator.runtime.name}` on it.",
         )
     if estimator.has_stale_correction or _lost_times(estimator):
         yield Notice(
@@ -88,16 +82,10 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             f"{device.name} was calibrated for another version's estimates, and its times of model files cannot be"
             " fitted anew. Run `cdmpp calibrate --from` again: its device.json lists the times.",
         )
-    if estimator.runtime == "onnxruntime":
-        unchecked += ["quantised kernels"] * bool(run.widened or WIDTH[run.dtype] == 1)
-    if estimator.runtime == "tvm":
-        yield from _schedule_warnings(request, run)
-        unchecked = (
-            unchecked
-            if device.is_cpu or (estimator.calibration and not estimator.calibration.setup)
-            else ["the tvm runtime"]
-        )
-    unchecked += ["kernels that run side by side"] * (len({step.unit for step in run.steps}) > 1)
+    estimated = _estimated(request, outcome)
+    yield from (Notice(*warning) for warning in estimator.runtime.warnings(estimated))
+    unchecked = estimator.runtime.unvalidated(estimated, unchecked)
+    unchecked += ["kernels that run side by side"] * (len({timed.unit for timed in run.kernels}) > 1)
     unchecked += ["this vendor's devices"] * (device.vendor == OTHER_VENDOR and not estimator.calibration)
     if unchecked:
         yield Notice(
@@ -105,6 +93,13 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             f"No whole-model measurement of {' or of '.join(unchecked)} stands behind this estimate,"
             " so its error is unknown, and may lie beyond its range.",
         )
+
+
+def _estimated(request: Request, outcome: Outcome) -> Estimated:
+    estimator = request.estimator
+    return Estimated(
+        outcome.loaded.graph, outcome.timeline, request.precision, estimator.database, estimator.calibration
+    )
 
 
 def _lost_times(estimator: Estimator) -> bool:
@@ -133,47 +128,13 @@ def _memory_assumptions(run: Timeline, device: Device) -> Iterator[str]:
 def _stream_use(request: Request, run: Timeline) -> str:
     if request.precision.device.is_cpu:
         return "On a CPU each kernel takes every thread, so --streams changes nothing."
-    if len({step.unit for step in run.steps}) == 1:
+    if len({timed.unit for timed in run.kernels}) == 1:
         return "No kernels gain from running side by side, so one stream is used."
     return "Independent kernels of one pass run side by side, and share the device's compute and bandwidth."
 
 
-def _schedule_sources(request: Request, run: Timeline) -> Iterator[str]:
-    database, device = request.estimator.database, request.precision.device
-    tuned = sum(scored.origin == "database" for scored in _main_programs(run))
-    if database:
-        yield f"{tuned} of {len(run.steps)} kernels take their schedule from {database.folder}."
-        if tuned and database.targets and not device.is_cpu and device.target not in database.targets:
-            yield f"Those were tuned for {', '.join(database.targets)}. Tuning on {device.name} may find quicker ones."
-    if tuned < len(_main_programs(run)):
-        most = max(CPU_CANDIDATES.values()) if device.is_cpu else CANDIDATES
-        yield f"A kernel with no tuning record takes the predictor's pick of up to {most} seeded schedules."
-
-
-def _schedule_warnings(request: Request, run: Timeline) -> Iterator[Notice]:
-    device, programs = request.precision.device, _main_programs(run)
-    if refusals := [scored.refusal for scored in programs if scored.refusal]:
-        count, reason = f"{len(refusals)} of the kernels", refusals[0].rstrip(".")
-        yield Notice("record-not-used", f"The database's best record could not be scored for {count}: {reason}.")
-    elif request.estimator.database and not any(scored.origin == "database" for scored in programs):
-        yield Notice("record-not-used", "No record of the database has the shape and dtype of a kernel of this model.")
-    products = [step.price.workload for step in run.steps if step.price.workload.shape.kind in MATRIX_KINDS]
-    if any(device.matrix_tflops(w.dtype) > _MATRIX_UNITS * device.peak_tflops["fp32"] for w in products):
-        yield Notice(
-            "no-tensor-cores",
-            "These schedules leave the device's tensor cores unused, as all measured ones do."
-            " A search with tensor intrinsics can be several times quicker.",
-        )
-    if any(w.packing < 1 for w in products):
-        yield Notice("weights-unpacked", "These schedules read quantised weights as if they were stored unpacked.")
-
-
-def _main_programs(run: Timeline) -> list[Scored]:
-    return [step.price.programs[0][0] for step in run.steps if step.price.programs]
-
-
 def fallbacks(run: Timeline) -> str:
-    tasks = [step.task for step in run.steps if step.price.source == "fallback"]
+    tasks = [timed.task for timed in run.kernels if timed.price.source == "fallback"]
     counts = Counter(
         task.ops[0] if task.kind == "opaque" else f"{task.kind} in {task.tensors[task.inputs[0]].dtype}"
         for task in tasks

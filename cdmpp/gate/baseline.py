@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.comparing.basis import Basis
+from cdmpp.e2e.runtimes import DEFAULT_RUNTIME
 from cdmpp.errors import DataError
 from cdmpp.estimating.case import Case
 from cdmpp.estimating.costs import Cost
@@ -40,7 +41,7 @@ class Entry:
     @property
     def name(self) -> str:
         return ", ".join([f"{self.model} on {self.device}", *self.case.words()]) + f" ({self.runtime})" * (
-            self.runtime != "vendor"
+            self.runtime != DEFAULT_RUNTIME
         )
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.e2e.passes.quantise_weights import WEIGHT_DTYPES
+from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import DataError, DeviceError
 from cdmpp.estimating.case import listed
 from cdmpp.files.documents import Document, DocumentError, Place, folded, key_of
 from cdmpp.files.text import decode, file_name
 from cdmpp.gate.limits import budget_of, tolerance_of
-from cdmpp.predictor.trained import RUNTIMES
-from cdmpp.zoo.catalogue import DTYPES, Device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 FORMAT_VERSION = 1
@@ -95,11 +96,11 @@ class _Reader:
             "models": _several(self._model),
             "devices": _several(self._device),
             "batch": _several(_whole),
-            "dtype": _several(_one_of(DTYPES)),
+            "dtype": _several(_one_of(tuple(DTYPES))),
             "dims": _table(_several(_size)),
             "shapes": _table(_shape),
             "weight_dtype": _one_of(tuple(WEIGHT_DTYPES)),
-            "runtime": _one_of(RUNTIMES),
+            "runtime": _one_of(tuple(runtime_names())),
             **dict.fromkeys(("prompt_tokens", "output_tokens", "streams"), _whole),
             "predictor": self._located,
             "strict": _flag,

@@ -26,7 +26,7 @@ class Gate:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return place_of(self.model), self.target.device, self.target.estimator.runtime, self.case
+        return place_of(self.model), self.target.device, self.target.estimator.runtime.name, self.case
 
 
 def place_of(model: str) -> str:

@@ -121,7 +121,7 @@ def _blank(label: str, case: Case, device: Device, target: Target | Error) -> Ro
         model=label,
         device=device.name,
         device_title=device.title,
-        runtime=estimator.runtime if estimator else None,
+        runtime=estimator.runtime.name if estimator else None,
         dtype=case.dtype,
         batch=case.batch,
         dims=dict(case.dims),

@@ -20,9 +20,9 @@ _ALIGNMENT = 4  # of the channels that a reorder pads to whole blocks
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def choose_layouts(part: Partition, block: int) -> None:
-    """Give each group its layout, and let convolutions take the sums after them. A `block` of 0 means no blocks."""
-    tensors, blocked = part.graph.tensors, set[str]()
+def choose_layouts(part: Partition) -> None:
+    """Give each group its layout, and let convolutions take the sums after them."""
+    tensors, block, blocked = part.graph.tensors, part.block, set[str]()
     for group in sorted(part.groups(), key=lambda group: part.rank(group.nodes[-1])):
         images = [name for name in part.inputs(group) if not tensors[name].constant]
         if block and _runs_blocked(part, group, block, bool(images) and blocked.issuperset(images)):

@@ -26,8 +26,9 @@ class Group:
 
 
 class Partition:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, block: int = 0) -> None:
         self.graph = graph
+        self.block = block  # how many channels the runtime keeps together, or 0
         self.owner: dict[Node, Group] = {}
         self._outputs = set(graph.outputs)
         depth: dict[Node, int] = {}

@@ -1,25 +1,19 @@
-"""Cut a graph into the kernels that a runtime would launch. Rules run in order, each on the nodes still free."""
+"""The fusion rules of compilers. A runtime lists those that it has, and each runs on the nodes that are still free."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-import networkx as nx
-
-from cdmpp.e2e.fusion import onnxruntime
-from cdmpp.e2e.fusion.attention import fuse_attention
-from cdmpp.e2e.fusion.channel_blocks import choose_layouts
 from cdmpp.e2e.fusion.partition import Accept, Group, Partition, within_rows
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph, Node
-from cdmpp.e2e.ir.task import Task
 
 _LIGHT = ops.POINTWISE | ops.MOVES
 # More parallel products than this, as in a mixture of experts, would all have to be in memory at once.
 _MAX_MERGED = 4
 
 
-def _convolutions_and_products(part: Partition) -> None:
-    """Each takes the pointwise work after it. Of two that meet in a sum, the one that ends last takes it."""
+def fuse_epilogues(part: Partition) -> None:
+    """A convolution or product takes the pointwise work after it. Of two that meet in a sum, the later takes it."""
     for anchor in part.free(ops.CONTRACTIONS, deepest_first=True):
         convolution = anchor.op in ops.CONVOLUTIONS
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
@@ -63,7 +57,7 @@ def _strided_operand(node: Node) -> bool:
     return node.op == "Transpose" and len(node.attrs["perm"]) - 1 in node.attrs["perm"][-2:]
 
 
-def _parallel_products(part: Partition) -> None:
+def merge_parallel_products(part: Partition) -> None:
     """Products of one activation with different weights, such as Q, K and V, become one wider product."""
     tensors = part.graph.tensors
     siblings: dict[object, list[Group]] = defaultdict(list)
@@ -89,7 +83,7 @@ def _before_reshapes(graph: Graph, name: str) -> str:
     return name
 
 
-def _row_reductions(part: Partition) -> None:
+def fuse_row_reductions(part: Partition) -> None:
     """Reductions over the same rows and the pointwise work around them: any spelling of a normalisation."""
     for anchor in part.free(ops.ROWWISE):
         source = part.graph.tensors[anchor.inputs[0]]
@@ -98,13 +92,13 @@ def _row_reductions(part: Partition) -> None:
         part.claim("rows", part.absorb(nodes, lambda node: node.op in _LIGHT))
 
 
-def _pools(part: Partition) -> None:
+def fuse_pools(part: Partition) -> None:
     for anchor in part.free(ops.POOLS):
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution=True))
         part.claim("pool", list({*nodes, *part.absorb([anchor], _padding_or_layout(part))}))
 
 
-def _concatenations_in_place(part: Partition) -> None:
+def concatenate_in_place(part: Partition) -> None:
     """Kernels write straight into their part of a concatenation, if it is the only one that wants their output."""
     graph = part.graph
     uses = Counter(name for node in graph.nodes if node.op == "Concat" for name in node.inputs)
@@ -121,45 +115,18 @@ def _concatenations_in_place(part: Partition) -> None:
             part.claim("view", [node])
 
 
-def _cache_appends(part: Partition) -> None:
+def append_to_caches(part: Partition) -> None:
     for node in part.free(["Concat"]):
         if node.attrs.get("in_place"):
             part.claim("view", [node])
 
 
-def _pointwise(part: Partition) -> None:
+def fuse_pointwise(part: Partition) -> None:
     for root in part.free(_LIGHT, deepest_first=True):
         nodes = part.absorb([root], lambda node: node.op in _LIGHT)
         part.claim("view" if all(map(part.is_view, nodes)) else "pointwise", nodes)
 
 
-def _alone(part: Partition) -> None:
+def leave_routines_alone(part: Partition) -> None:
     for node in part.free([*ops.ROUTINES, ops.OPAQUE]):
         part.claim("opaque" if node.op == ops.OPAQUE else "routine", [node])
-
-
-RULES: dict[str, tuple[Callable[[Partition], None], ...]] = {
-    "vendor": (
-        fuse_attention,
-        _convolutions_and_products,
-        _parallel_products,
-        _row_reductions,
-        _pools,
-        _cache_appends,
-        _concatenations_in_place,
-        _pointwise,
-        _alone,
-    ),
-    "tvm": (_convolutions_and_products, _row_reductions, _pools, _cache_appends, _pointwise, _alone),
-    "onnxruntime": (*onnxruntime.RULES, _alone),
-}
-
-
-def fuse(graph: Graph, runtime: str = "vendor", block: int = 0) -> "nx.DiGraph[Task]":
-    """`block` is how many channels ONNX Runtime keeps together, if it does. `with_reorders` adds what that costs."""
-    part = Partition(graph)
-    for rule in RULES[runtime]:
-        rule(part)
-    if runtime == "onnxruntime":
-        choose_layouts(part, block)
-    return part.task_graph()

@@ -8,19 +8,8 @@ from cdmpp.e2e.ir.graph import FLOAT_DTYPES, Node, Tensor, is_narrow
 from cdmpp.e2e.ir.task import Task, per_task
 from cdmpp.e2e.kernels.arithmetic import USUAL_INSTRUCTIONS
 from cdmpp.e2e.kernels.attention import attention_shape, attention_traffic
-from cdmpp.predictor.workload import (
-    WIDTH,
-    Attention,
-    Conv,
-    MatMul,
-    Pair,
-    Pointwise,
-    Pool,
-    Rows,
-    Shape,
-    Workload,
-    ceil_div,
-)
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape, Workload, ceil_div
+from cdmpp.zoo.dtypes import width_of
 
 
 def macs(task: Task) -> int:
@@ -44,11 +33,13 @@ def node_macs(tensors: Mapping[str, Tensor], node: Node) -> int:
 def workload(task: Task, dtype: str) -> Workload:
     shape, extra, packing = shape_of(task), 0, 1.0
     if isinstance(shape, Attention):
-        extra = attention_traffic(task, _traffic_only(task).traffic, WIDTH[own_dtype(task) or "fp32"]) - shape.traffic
+        extra = (
+            attention_traffic(task, _traffic_only(task).traffic, width_of(own_dtype(task) or "fp32")) - shape.traffic
+        )
     elif isinstance(shape, Rows):
         extra = _traffic_only(task).traffic - shape.traffic
     elif not isinstance(shape, Pointwise):
-        extra, packing = _quantised_traffic(task, shape, WIDTH[dtype])
+        extra, packing = _quantised_traffic(task, shape, width_of(dtype))
     return Workload(shape, dtype, _epilogue_ops(task), extra, packing)
 
 
@@ -110,7 +101,7 @@ def shape_of(task: Task) -> Shape:
 @per_task
 def _traffic_only(task: Task) -> Pointwise:
     """A pass over the task's inputs and outputs. Tensors of other widths count as that many bytes of its own dtype."""
-    width = WIDTH[own_dtype(task) or "fp32"]
+    width = width_of(own_dtype(task) or "fp32")
     written = sum(task.tensors[name].bytes for name in task.outputs)
     return Pointwise(max(1, ceil_div(written, width)), ceil_div(bytes_read(task), width))
 

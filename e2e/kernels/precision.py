@@ -1,14 +1,14 @@
 """Which dtype each kernel runs in, given the model, `--dtype` and the device."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from cdmpp.e2e.ir.task import Kind, Task
+from cdmpp.e2e.ir.graph import FLOAT_DTYPES
+from cdmpp.e2e.ir.task import Kind
 from cdmpp.errors import DeviceError, Error
 from cdmpp.predictor.roofline import uses_tensor_cores
-from cdmpp.predictor.workload import WIDTH
-from cdmpp.zoo.catalogue import DTYPES, Device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import DTYPES, is_quantised
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,9 @@ class Precision:
             return device
         return replace(device, peak_tflops={**device.peak_tflops, "fp16": peak})
 
-    def for_tasks(self, tasks: Iterable[Task]) -> "Precision":
-        """Engines for language models accumulate in fp32. Such a model has attention that is causal, or has a cache."""
-        if not self.device.sums_slower_in_fp32:
-            return self
-        attention = [task for task in tasks if task.kind == "attention"]
-        causal = any(node.op == "Band" and node.attrs["high"] is not None for x in attention for node in x.nodes)
-        return replace(self, fp32_sums=causal or (self.has_cache and bool(attention)))
-
     def dtype_of(self, kind: Kind, own: str) -> str:
-        if WIDTH[own] == 1:  # a quantised model's own kernels stay so, unless another 8-bit type is asked for
-            return self.products if self.products and WIDTH[self.products] == 1 else _fastest(own, self.device)
+        if is_quantised(own):  # a quantised model's own kernels stay so, unless another 8-bit type is asked for
+            return self.products if self.products and is_quantised(self.products) else _fastest(own, self.device)
         if own not in self.device.dtypes:
             raise DeviceError(
                 f"The model is in {own}, which {self.device.name} lacks."
@@ -49,7 +41,7 @@ class Precision:
             return own
         if self.products is None:
             return "tf32" if own == "fp32" and self.tf32 else own
-        return own if kind in ("attention", "routine") and WIDTH[self.products] == 1 else self.products
+        return own if kind in ("attention", "routine") and is_quantised(self.products) else self.products
 
 
 def _half(device: Device) -> str:
@@ -68,20 +60,18 @@ def check_dtype(dtype: str | None) -> None:
         raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
 
 
-def choose_precision(dtype: str | None, device: Device, runtime: str, preferred: str | None = None) -> Precision:
-    """`preferred` is the dtype of a model that an engine would convert if it had to."""
+def choose_precision(dtype: str | None, device: Device, preferred: str | None = None, *, tf32: bool) -> Precision:
+    """`preferred` is the dtype of a model that an engine would convert if it had to. `tf32` is whether it may."""
     if dtype is None and preferred not in (None, *device.dtypes):
         half = _half(device)
         return Precision(device, half, half, (f"This device has no {preferred}, so the model runs in {half}.",))
     if dtype is None:
-        return Precision(device, None, None, tf32=runtime != "tvm" and "tf32" in device.dtypes)
+        return Precision(device, None, None, tf32=tf32 and "tf32" in device.dtypes)
     check_dtype(dtype)
     if dtype not in device.dtypes:
         raise DeviceError(f"{device.name} ({device.title}) has no {dtype}. It has {', '.join(device.dtypes)}.")
-    if dtype == "tf32" and runtime == "tvm":
-        raise Error("tf32 needs tensor cores, and no schedule of the tvm runtime uses them. Use --dtype fp32.")
-    if WIDTH[dtype] > 1:
-        return Precision(device, "fp32" if dtype == "tf32" else dtype, dtype)
+    if not is_quantised(dtype):
+        return Precision(device, FLOAT_DTYPES[DTYPES[dtype].storage], dtype)
     rest = _half(device)
     if _fastest(dtype, device) == rest:
         note = f"This device's tensor cores have no {dtype}, so the engine, which picks the fastest, runs {rest}."

@@ -8,7 +8,8 @@ from math import ceil, log, log2, prod
 
 from cdmpp.e2e.ir.graph import Node, Tensor
 from cdmpp.e2e.ir.task import Task
-from cdmpp.predictor.workload import WIDTH, MatMul, Pointwise, Rows, Shape, Workload, ceil_div
+from cdmpp.predictor.workload import MatMul, Pointwise, Rows, Shape, Workload, ceil_div
+from cdmpp.zoo.dtypes import width_of
 
 Launches = tuple[tuple[Workload, int], ...]  # each kernel, and how often it runs; the main one first
 _Series = list[tuple[Shape, int, int]]  # a shape, its launches, and the vector operations for each of its elements
@@ -29,7 +30,7 @@ def launches(task: Task, dtype: str) -> Launches:
     vector = "fp32" if dtype == "tf32" else dtype
 
     def elements(tensor: Tensor) -> int:
-        return max(1, ceil_div(tensor.bytes, WIDTH[dtype]))
+        return max(1, ceil_div(tensor.bytes, width_of(dtype)))
 
     series = _SERIES[node.op](node, [task.tensors[name] for name in node.inputs], task.tensors[node.output], elements)
     return tuple((Workload(shape, dtype if shape.kind == "matmul" else vector, ops), n) for shape, n, ops in series)

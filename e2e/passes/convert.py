@@ -26,5 +26,9 @@ def converted(graph: Graph, storage: str | None, dtypes: Collection[str] = _CONV
     return Graph(nodes, tensors, graph.inputs, graph.outputs)
 
 
+def without_float64(graph: Graph) -> Graph:
+    return converted(graph, "fp32", ["float64"]) if has_float64(graph) else graph
+
+
 def has_float64(graph: Graph) -> bool:
     return any(graph.tensors[name].dtype == "float64" for node in graph.nodes for name in (*node.inputs, *node.outputs))

@@ -9,16 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node, reorders
 from cdmpp.e2e.ir.task import Task, per_task
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.pricing.price import Price
+from cdmpp.e2e.pricing.pricer import Pricer
 from cdmpp.predictor.roofline import uses_tensor_cores
-from cdmpp.predictor.trained import shipped_predictor
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Attention, MatMul, Rows, Workload
+from cdmpp.predictor.workload import MATRIX_KINDS, Attention, MatMul, Rows, Workload
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import width_of
 
 _OLD_JETSONS = ("sm_53", "sm_62", "sm_72")
 _SMALL_JETSONS = ("sm_53", "sm_62")  # the Nano and the TX2
@@ -44,7 +44,7 @@ class Kernel:
     @property
     def alone_us(self) -> float:
         """Libraries' fused attention is for 16 bits or fewer."""
-        wide = WIDTH[self.price.workload.dtype] == 4
+        wide = width_of(self.price.workload.dtype) == 4
         return self.price.latency_us + (self.unfused_us if wide else 0)
 
     @property
@@ -102,7 +102,7 @@ def _alone(kernel: Kernel) -> float:
 
 def _cold_start_us(kernel: Kernel) -> float:
     work = kernel.price.workload
-    nest, width = work.shape.nest, WIDTH[work.dtype]
+    nest, width = work.shape.nest, width_of(work.dtype)
     weight_bytes = nest.batch * nest.n * nest.k * width
     return kernel.price.roof.launch * width * weight_bytes / (weight_bytes + _FIRST_TILES_BYTES)
 
@@ -112,7 +112,9 @@ def _by_group_us(kernel: Kernel) -> float:
 
 
 def _activation_pass_us(kernel: Kernel) -> float:
-    written = sum(kernel.task.tensors[name].size for name in kernel.task.outputs) * WIDTH[kernel.price.workload.dtype]
+    written = sum(kernel.task.tensors[name].size for name in kernel.task.outputs) * width_of(
+        kernel.price.workload.dtype
+    )
     return 2 * written / (kernel.device.bandwidth_gbs * 1e3) + kernel.price.roof.launch + kernel.device.launch_gap_us
 
 
@@ -163,7 +165,7 @@ TERMS = {
     ),
     "old-attention": Term(
         "What 16-bit attention takes longer as three kernels, before Ampere, where few sizes have a fused one",
-        lambda kernel: kernel.before_ampere and WIDTH[kernel.price.workload.dtype] < 4,
+        lambda kernel: kernel.before_ampere and width_of(kernel.price.workload.dtype) < 4,
         lambda kernel: kernel.unfused_us,
         limits=(0, 1),
     ),
@@ -200,25 +202,21 @@ TERMS = {
 }
 
 
-def constants_of(estimator: Estimator) -> Mapping[str, float]:
-    """They describe engines, so the shipped ones also serve a predictor whose card has none, or other ones."""
-    own: Mapping[str, float] = estimator.engine.get("constants", {})
-    return own if own.keys() == TERMS.keys() else shipped_predictor().card["engine"]["constants"]
-
-
-def in_engine(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> dict[Task, Price]:
-    changed, constants = dict(prices), constants_of(estimator)
-    for kernel in kernels_of(prices, precision, estimator):
+def in_engine(
+    prices: Mapping[Task, Price], precision: Precision, pricer: Pricer, constants: Mapping[str, float]
+) -> dict[Task, Price]:
+    changed = dict(prices)
+    for kernel in kernels_of(prices, precision, pricer):
         added = sum(constants[name] * term.of(kernel) for name, term in TERMS.items())
         changed[kernel.task] = replace(kernel.price, latency_us=max(kernel.alone_us + added, kernel.price.roof.floor))
     return changed
 
 
-def kernels_of(prices: Mapping[Task, Price], precision: Precision, estimator: Estimator) -> list[Kernel]:
+def kernels_of(prices: Mapping[Task, Price], precision: Precision, pricer: Pricer) -> list[Kernel]:
     device = precision.priced_device
     parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
     unfused = dict.fromkeys(prices, -device.launch_gap_us)
-    for (task, _), (scored,) in zip(parts, estimator.score(parts, device), strict=True):
+    for (task, _), (scored,) in zip(parts, pricer.score(parts, device), strict=True):
         unfused[task] += scored.latency_us + device.launch_gap_us
     return [Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us)) for task, cost in prices.items()]
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from cdmpp.predictor.workload import WIDTH, Window, Workload, sibling
+from cdmpp.predictor.workload import Window, Workload
+from cdmpp.zoo.dtypes import is_quantised, measured_as
 
 Factors = tuple[float, float]  # on the latency: the low end and the high one
 
@@ -40,7 +41,7 @@ def reach_of(workloads: Iterable[Workload]) -> dict[str, dict[str, Any]]:
         found.setdefault(work.shape.kind, []).append(work)
     reach = {}
     for kind, own in sorted(found.items()):
-        dtypes = [sibling(work.dtype) for work in own]
+        dtypes = [measured_as(work.dtype) for work in own]
         reach[kind] = {
             "dtypes": sorted(dtype for dtype in set(dtypes) if dtypes.count(dtype) >= _FEWEST_ROWS),
             "largest": list(map(max, zip(*map(_sizes, own), strict=True))),
@@ -52,9 +53,9 @@ def is_far(workload: Workload, trained: Mapping[str, Any]) -> bool:
     """No device has timings of its kind in its dtype, it is larger than all of those, or its weights are packed."""
     if not trained:
         return False
-    if not (known := trained.get(workload.shape.kind)) or sibling(workload.dtype) not in known["dtypes"]:
+    if not (known := trained.get(workload.shape.kind)) or measured_as(workload.dtype) not in known["dtypes"]:
         return True
-    packed = workload.packing < 1 < WIDTH[workload.dtype]
+    packed = workload.packing < 1 and not is_quantised(workload.dtype)
     return packed or any(size > most for size, most in zip(_sizes(workload), known["largest"], strict=True))
 
 

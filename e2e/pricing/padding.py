@@ -6,8 +6,9 @@ from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
-from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pool, Rows, Shape, Workload
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pool, Rows, Shape, Workload
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import width_of
 
 _ALIGNMENTS = (4, 8, 16, 32, 64)  # in bytes: the widths of a load, and a turn of a product's main loop
 # Of the padded kernel's time. The kernels on either side can read and write the padded layout, so where a copy
@@ -34,7 +35,7 @@ def engine_options(workload: Workload) -> tuple[Padded, ...]:
 
 def _paddings(workload: Workload) -> tuple[Padded, ...]:
     """The workload as it is, and then padded to each alignment that it lacks."""
-    shape, width = workload.shape, WIDTH[workload.dtype]
+    shape, width = workload.shape, width_of(workload.dtype)
     options = {shape: 0}
     for multiple in (size // width for size in _ALIGNMENTS):
         for rounding in (_aligned, _aligned_if_long):

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from cdmpp.e2e.estimator import Estimator, Scored
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import bits_of
 from cdmpp.e2e.ir.task import Task
@@ -12,6 +11,7 @@ from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.kernels.arithmetic import further_arithmetic
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.kernels.routines import Launches, launches
+from cdmpp.e2e.pricing.pricer import Pricer, Scored
 from cdmpp.predictor.roofline import Roofline, rooflines
 from cdmpp.predictor.workload import Workload, canonical
 
@@ -32,7 +32,7 @@ class Price:
         return "predictor" if self.programs else "fallback"
 
 
-def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> dict[Task, Price]:
+def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[Task, Price]:
     """Views are left out. Equal workloads share one prediction."""
     device = precision.priced_device
     series: dict[Task, Launches] = {}
@@ -46,10 +46,10 @@ def price(tasks: Iterable[Task], precision: Precision, estimator: Estimator) -> 
         if task.kind != "opaque":
             lowered.add(task)
 
-    if device.is_cpu and estimator.runtime == "tvm":  # There a routine is one program too.
+    if not pricer.splits_routines:
         series = {task: ((parts[0][0], 1),) if task in lowered else parts for task, parts in series.items()}
     wanted = [(task, work) for task, parts in series.items() if task in lowered for work, _ in parts]
-    scored = dict(zip(wanted, estimator.score(wanted, device), strict=True))
+    scored = dict(zip(wanted, pricer.score(wanted, device), strict=True))
     every = list({work for parts in series.values() for work, _ in parts})
     roofs = dict(zip(every, rooflines(list(map(canonical, every)), device), strict=True))
 

@@ -3,9 +3,10 @@
 from math import gcd, log, prod
 from typing import NamedTuple
 
-from cdmpp.predictor.workload import MATRIX_KINDS, WIDTH, Conv, MatMul, Window, Workload, ceil_div
+from cdmpp.predictor.workload import MATRIX_KINDS, Conv, MatMul, Window, Workload, ceil_div
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.cpus import lanes_of
+from cdmpp.zoo.dtypes import width_of
 
 # Each has a kernel of its own, or shares one with operators that cost about the same.
 FUNCTIONS = (
@@ -63,7 +64,7 @@ def call_features(call: Call, costs: CallCosts, device: Device) -> list[float]:
     columns = ceil_div(nest.n, lanes)
     return [
         *(float(call.function == function) for function in FUNCTIONS),
-        *map(float, (call.blocked, call.variant, call.broadcast, WIDTH[call.work.dtype] < 4)),
+        *map(float, (call.blocked, call.variant, call.broadcast, width_of(call.work.dtype) < 4)),
         *(cost / base for cost in costs),
         *(log(0.01 + cost / base) for cost in costs),
         log(base / costs.launch),

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cdmpp.predictor.roofline import STEP_BYTES, Column, Work, roofline_columns, throttling
-from cdmpp.predictor.workload import KINDS, MATRIX_KINDS, WIDTH, Attention, Conv, Rows, Window, Workload
+from cdmpp.predictor.workload import KINDS, MATRIX_KINDS, Attention, Conv, Rows, Window, Workload
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import width_of
 
 STARTS = 2  # the first resources, whose times add to that of the others
 OVERLAP = 2.5  # the norm over the others: 1 would add their times, and infinity take the longest
@@ -83,7 +84,7 @@ def target_code(device: Device) -> list[float]:
 
 @functools.lru_cache(4096)
 def _form(workload: Workload) -> tuple[float, ...]:
-    shape, nest, width = workload.shape, workload.shape.nest, WIDTH[workload.dtype]
+    shape, nest, width = workload.shape, workload.shape.nest, width_of(workload.dtype)
     window, (read, written) = shape if isinstance(shape, Window) else None, _contiguous(workload)
     return (
         *(float(length * width % size > 0) for length in (read, written) for size in _LOAD_BYTES),

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.preprocessing import minmax_scale
 
 from cdmpp.e2e.kernels import describe
-from cdmpp.e2e.pricing.cpu_calls import call_of
+from cdmpp.e2e.pricing.cpu_library import call_of
 from cdmpp.predictor.inputs import call_inputs
 from cdmpp.predictor.learning.task_sampling import nearest_to_clusters
 from cdmpp.profiler.measuring.subjects import Subject

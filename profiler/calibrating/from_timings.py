@@ -132,7 +132,7 @@ def _within_reach(
     rows: list[_Priced], base: Device, estimator: Estimator, warn: Callable[[str], None]
 ) -> tuple[list[_Priced], bool]:
     """The rows to fit, and whether their fp32 is in doubt. A wrong label would speed up every dtype's estimates."""
-    has_tf32 = "tf32" in base.dtypes and estimator.runtime != "tvm"
+    has_tf32 = "tf32" in base.dtypes and estimator.runtime.uses_tf32
     as_tf32 = [
         _priced(_in_dtype(row.entry, "tf32"), base, estimator) if has_tf32 and _is_said_to_be_fp32(row.entry) else row
         for row in rows

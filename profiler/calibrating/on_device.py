@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.kernels.precision import choose_precision
 from cdmpp.e2e.pricing.correction import COLD
 from cdmpp.e2e.programs.ast_cache import cache_folder
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.learning.adapt import Recipe
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import Predictor
@@ -154,8 +154,8 @@ class Calibrator:
         if len(chains) < 2:
             return calibration
         constants = measured_overheads(chains, kernels_hold_call=not self.setup.on_nvidia)
-        estimator = Estimator(self.setup.runtime, Predictor(self.folder, files), None, calibration)
-        precision = choose_precision(self.dtype, device, self.setup.runtime)
+        estimator = Estimator(find_runtime(self.setup.runtime), Predictor(self.folder, files), None, calibration)
+        precision = estimator.runtime.precision(self.dtype, device)
         models = [timed(x.graph, precision, estimator, time) for x in rounds.probes if (time := time_of(x.subject))]
         if not models:
             return replace(calibration, correction=constants)

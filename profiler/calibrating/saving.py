@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import DeviceError
 from cdmpp.files.writing import replacing, write_text
-from cdmpp.predictor.trained import RUNTIMES
 from cdmpp.zoo.calibrated import DEVICE_FILE, NAME, Calibration, calibrated_text, devices_folder, read_calibrated
 from cdmpp.zoo.catalogue import Device, by_name
 from cdmpp.zoo.cpus import THIS_CPU
 from cdmpp.zoo.lookup import slug_of
 
-_OWN_FOLDER = re.compile(rf"({'|'.join(RUNTIMES)})-[0-9a-f]{{10}}")
+_OWN_FOLDER = re.compile(rf"({'|'.join(runtime_names())})-[0-9a-f]{{10}}")
 
 
 def place_of(name: str, out: Path | None) -> tuple[str, Path]:

@@ -13,7 +13,7 @@ from cdmpp.errors import DataError, Error, suggestion
 from cdmpp.files.csv_reader import Table, parse_table
 from cdmpp.files.text import decode, file_name
 from cdmpp.profiler.calibrating.trtexec import Run, Types, read_runs
-from cdmpp.zoo.catalogue import DTYPES
+from cdmpp.zoo.dtypes import DTYPES
 
 _TIME_COLUMNS = {"latency_ms": 1e3, "latency_us": 1.0}
 _MODEL_COLUMNS = ("file", "model")  # Where a table has both, the second is only a label.

@@ -43,8 +43,8 @@ class Fit(NamedTuple):
 def timed(graph: Graph, precision: Precision, estimator: Estimator, measured_us: float) -> Timed:
     """The estimator's own correction is not applied."""
     run = timeline(Cutter(graph), precision, estimator.uncorrected())
-    loads = loads_of(run.tasks, {step.task: step.price for step in run.steps})
-    arithmetic = sum(min(step.price.roof.compute, step.price.latency_us) for step in run.steps)
+    loads = loads_of(run.tasks, {step.task: step.price for step in run.kernels})
+    arithmetic = sum(min(step.price.roof.compute, step.price.latency_us) for step in run.kernels)
     return Timed(list(loads.values()), measured_us, arithmetic)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from cdmpp.errors import DataError, DeviceError, SkipError
 from cdmpp.files.csv_reader import Table
-from cdmpp.predictor.workload import WIDTH, Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape
 from cdmpp.profiler.importing.tally import Tally
 from cdmpp.profiler.store import Measurement, Store, digest
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 _ROW_PASSES = {"softmax": 2, "layernorm": 2, "rmsnorm": 1}
@@ -137,7 +138,7 @@ def _measurements(
             if cells is None:
                 raise SkipError("the number of cells differs from the header's")
             row = _Row(table, cells)
-            shape, device, dtype = parse(row), device_named(row.get("device", "")), row.word("dtype", WIDTH)
+            shape, device, dtype = parse(row), device_named(row.get("device", "")), row.word("dtype", DTYPES)
             latency = row.latency
         except SkipError as reason:
             result.skip(str(reason), line)

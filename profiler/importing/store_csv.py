@@ -17,11 +17,12 @@ from typing import Any, BinaryIO
 from cdmpp.errors import DataError, DeviceError, SkipError
 from cdmpp.files.csv_reader import Table
 from cdmpp.files.csv_writer import write_csv
-from cdmpp.predictor.workload import WIDTH, parse_shape, shape_key
+from cdmpp.predictor.workload import parse_shape, shape_key
 from cdmpp.profiler.importing.tally import Tally
 from cdmpp.profiler.packing import pack_text, unpack_text
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Store, Trial, digest, read_spec, write_spec
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import DTYPES
 
 FORMAT_VERSION = 1
 Record = Measurement | ScheduleRecord | Trial
@@ -120,7 +121,7 @@ class _Reader:
             **dict.fromkeys(["confirmed", "tf32"], lambda cell: _TRUTHS[cell.lower()]),
             "contention": lambda cell: table.number(cell) if cell else None,
             "device": lambda cell: self._devices[_text(cell)],
-            "dtype": lambda cell: _one_of(cell, WIDTH),
+            "dtype": lambda cell: _one_of(cell, DTYPES),
             "format": lambda cell: _one_of(cell, ("ansor", "metaschedule")),
             "host": _json,
             "latency_us": lambda cell: _positive(table.number(cell)) if cell else None,

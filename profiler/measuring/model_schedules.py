@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cdmpp.e2e.estimator import choose_estimator
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.programs.program import definition_of
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.errors import ModelError, some_of
 from cdmpp.profiler.measuring.host import Host, Setup
@@ -28,7 +28,7 @@ def model_schedules(
     """The database's fastest, else the store's, else the one that an estimate on `picker`, a CPU, scores."""
     from cdmpp.e2e.schedules.metaschedule.sampling import trace_text
 
-    tasks, traces = {task.key: task for task in fuse(model.graph, "tvm") if task.kind != "view"}, {}
+    tasks, traces = {task.key: task for task in find_runtime("tvm").fuse(model.graph) if task.kind != "view"}, {}
     if unknown := [op for task in tasks.values() if task.kind == "opaque" for op in task.ops]:
         raise ModelError(
             f"{model.label} does not run under tvm: cdmpp cannot lower {some_of(sorted(set(unknown)), 3)}."
@@ -42,8 +42,8 @@ def model_schedules(
             traces[key] = min(timed)[1]
     untuned = [task for key, task in tasks.items() if key not in traces]
     if picker:
-        estimator = choose_estimator(picker, "tvm")
+        pricer = choose_estimator(picker, "tvm").pricer(picker)
         for task in untuned:
-            for pick in estimator.scheduled_on_cpu(task, describe.workload(task, "fp32"), picker):
+            for pick in pricer.score([(task, describe.workload(task, "fp32"))], picker)[0]:
                 traces[task.key] = trace_text(pick.program.tir()) if pick.program else ""
     return Schedules(traces, len(untuned), len(tasks))

@@ -7,12 +7,12 @@ import onnx
 
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.fusion.channel_blocks import with_reorders
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.loading.load import Loaded, load_several
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.operators.onnx_inference import Value
 from cdmpp.e2e.passes.convert import converted
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.errors import Error
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.subjects import Subject, subject_of
@@ -65,7 +65,7 @@ def subjects_of(models: Iterable[Model], runtime: str, block: int = 0) -> list[S
     """The distinct tasks that launch a kernel."""
     subjects: dict[str, Subject] = {}
     for model in models:
-        for task in with_reorders(fuse(model.graph, runtime, block), model.graph.outputs, block):
+        for task in with_reorders(find_runtime(runtime).fuse(model.graph, block), model.graph.outputs, block):
             if task.kind != "view" and task.key not in subjects:
                 subjects[task.key] = subject_of(task, model.known)
     return list(subjects.values())

@@ -4,8 +4,8 @@ import copy
 from collections import Counter
 
 from cdmpp.e2e.fusion.channel_blocks import with_reorders
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.profiler.measuring.backends.channel_blocks import NCHWC
 from cdmpp.profiler.measuring.backends.onnxruntime import optimised_graph
 from cdmpp.profiler.measuring.models import Model
@@ -25,7 +25,7 @@ _CLASSES = {
 
 def expected_kernels(model: Model, block: int) -> Counter[str]:
     counts = Counter[str]()
-    for task in with_reorders(fuse(model.graph, "onnxruntime", block), model.graph.outputs, block):
+    for task in with_reorders(find_runtime("onnxruntime").fuse(model.graph, block), model.graph.outputs, block):
         if task.layout == "blocked" and task.having(ops.names("BatchNormalization Conv")):
             counts["blocked conv"] += 1
         elif task.kind != "view":

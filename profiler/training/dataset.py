@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.e2e.estimator import reference_queries
+from cdmpp.e2e.pricing.gpu_library import reference_queries
 from cdmpp.predictor.inputs import Rows, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.learning.samples import Samples, make_twins
 from cdmpp.predictor.roofline import LAUNCH_CYCLES

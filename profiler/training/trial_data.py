@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from cdmpp.e2e.estimator import reference_queries
 from cdmpp.e2e.ir.graph import FLOAT_DTYPES
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.loading.load import load
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.e2e.pricing.cpu_calls import call_of
+from cdmpp.e2e.pricing.cpu_library import call_of
+from cdmpp.e2e.pricing.gpu_library import reference_queries
 from cdmpp.e2e.programs.program import Scheduled
 from cdmpp.errors import Error
 from cdmpp.predictor.inputs import Inputs, call_inputs, library_inputs, schedule_inputs

@@ -11,7 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import cdmpp
-from cdmpp.e2e.fusion.rules import fuse
+from cdmpp.e2e.runtimes import find_runtime
 from helpers import assert_tasks_match_onnxruntime, graph_of, run_onnxruntime
 
 SEEDS = range(60)
@@ -128,7 +128,7 @@ def test_fusion_keeps_every_live_node_in_one_task_of_an_acyclic_graph(seed):
     graph, live = graph_of(proto), {info.name for info in proto.graph.output}
     for node in reversed(proto.graph.node):
         live |= {node.name, *node.input} if node.output[0] in live else set()
-    tasks = fuse(graph)
+    tasks = find_runtime("vendor").fuse(graph)
     assert nx.is_directed_acyclic_graph(tasks)
     assert Counter(node for task in tasks for node in task.nodes) == Counter(graph.nodes)
     owners = Counter(name for task in tasks for name in task.node_names)

@@ -10,8 +10,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import cdmpp
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.programs.program import definition_of, seeded_programs
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.e2e.schedules.metaschedule import sampling
 from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 from cdmpp.metaschedule import CostModel, Runner
@@ -23,7 +23,7 @@ TARGET = json.dumps({"kind": "llvm", "num-cores": 1})
 
 @pytest.fixture
 def task(tmp_path):
-    return next(iter(fuse(graph_of(onnx.load(products(tmp_path / "m.onnx", 1))), "tvm")))
+    return next(iter(find_runtime("tvm").fuse(graph_of(onnx.load(products(tmp_path / "m.onnx", 1))))))
 
 
 def test_it_writes_a_standard_database_that_goes_on_and_that_the_other_commands_use(tmp_path, cli_json, refusal, capfd):

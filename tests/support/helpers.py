@@ -9,13 +9,13 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.loading.load import load, model_inputs, trace
 from cdmpp.e2e.loading.sizes import Sizes, bind
 from cdmpp.e2e.loading.wiring import Wiring
 from cdmpp.e2e.lowering.to_onnx import UnwritableError, to_onnx
+from cdmpp.e2e.runtimes import find_runtime
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -45,7 +45,7 @@ def graph_of(proto, **sizes):
 
 
 def kernels_of(proto, **sizes):
-    return [task for task in fuse(graph_of(proto, **sizes)) if task.kind != "view"]
+    return [task for task in find_runtime("vendor").fuse(graph_of(proto, **sizes)) if task.kind != "view"]
 
 
 def with_random_weights(proto):
@@ -120,7 +120,7 @@ def run_model(proto, feeds, tolerance=1e-4):
         else:
             inputs = tuple(dict.fromkeys(node.inputs))
             run_tasks([Task("pointwise", (node,), inputs, node.outputs, traced.graph.tensors)], values)
-    run_tasks(fuse(graph), values)
+    run_tasks(find_runtime("vendor").fuse(graph), values)
     for name, rewritten in zip(graph.outputs, run_rewritten(graph, values) or (), strict=False):
         np.testing.assert_allclose(
             rewritten, values[name], tolerance, tolerance, strict=True, err_msg=f"rewritten {name}"

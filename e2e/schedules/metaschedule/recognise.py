@@ -11,7 +11,8 @@ from tvm import ir, tirx
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import FLOAT_DTYPES
 from cdmpp.e2e.schedules.metaschedule.stages import Access, Axis, Buffer, Program, Stage, read_program
-from cdmpp.predictor.workload import WIDTH, Conv, MatMul, Pair, Pointwise, Pool, Rows, Workload, canonical, ceil_div
+from cdmpp.predictor.workload import Conv, MatMul, Pair, Pointwise, Pool, Rows, Workload, canonical, ceil_div
+from cdmpp.zoo.dtypes import width_of
 
 
 class _Slide(NamedTuple):
@@ -34,8 +35,8 @@ def workload_of(module: tvm.IRModule) -> Workload | None:
         return _contraction(program, products, [stage for stage in reductions if stage not in products])
     floats = (FLOAT_DTYPES.get(buffer.dtype) for buffer in (*program.outputs, *program.inputs))
     dtype = next(filter(None, floats), "fp32")
-    written = ceil_div(sum(buffer.size * buffer.width for buffer in program.outputs), WIDTH[dtype])
-    traffic = Pointwise(written, ceil_div(_bytes_read(program), WIDTH[dtype]))
+    written = ceil_div(sum(buffer.size * buffer.width for buffer in program.outputs), width_of(dtype))
+    traffic = Pointwise(written, ceil_div(_bytes_read(program), width_of(dtype)))
     if not reductions:
         return Workload(traffic, dtype)
     if pool := _pool(program, reductions[0]):

@@ -6,9 +6,9 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.e2e.schedules.metaschedule.traces import replay_trace
 from cdmpp.profiler.measuring.backends.backend import Program
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
@@ -52,7 +52,7 @@ def compile_model(graph: Graph, backend: TvmBackend, schedules: Mapping[str, str
 
     values = {name: relax.Var(f"input{i}", typed(name)) for i, name in enumerate(graph.leaves)}
     with builder.function("main", list(values.values())):
-        for task in fuse(graph, "tvm"):
+        for task in find_runtime("tvm").fuse(graph):
             values.update(zip(task.outputs, call(task), strict=True))
         builder.emit_func_output(relax.Tuple([values[name] for name in graph.outputs]))
     with tvm.target.Target(backend.target) as target, tvm.transform.PassContext(config=backend.pass_config):

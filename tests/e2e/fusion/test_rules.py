@@ -4,8 +4,8 @@ import networkx as nx
 import pytest
 
 from cdmpp.e2e.formats.files import read_model
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.workload import Attention, MatMul, Pointwise, Rows
 from cdmpp.zoo.networks import transformers
 from cdmpp.zoo.networks.network import NETWORKS
@@ -44,7 +44,7 @@ def test_exported_models(name, expected):
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
 def test_every_node_is_in_one_task_of_an_acyclic_graph(network):
     graph = graph_of(network().model, defaults=network().default_dims)
-    tasks = fuse(graph)
+    tasks = find_runtime("vendor").fuse(graph)
     assert nx.is_directed_acyclic_graph(tasks)
     assert Counter(node for task in tasks for node in task.nodes) == Counter(graph.nodes)
 

@@ -8,8 +8,6 @@ import pytest
 import cdmpp
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import choose_estimator
-from cdmpp.e2e.kernels.precision import choose_precision
-from cdmpp.e2e.pricing import engine
 from cdmpp.e2e.pricing.engine import TERMS, in_engine, kernels_of
 from cdmpp.e2e.pricing.price import price
 from cdmpp.predictor.trained import SHIPPED, shipped_predictor
@@ -31,9 +29,10 @@ ATTENTION = model("g (float[8,12,512,64] q) => (float[] y) { y = Attention(q, q,
 
 
 def prices_of(proto, name, dtype):
-    precision = choose_precision(dtype, device := find_device(name), "vendor")
-    flow = Cutter(graph_of(proto)).cut(precision.storage, "vendor", 0).flow
-    return price(flow, precision, estimator := choose_estimator(device)), precision, estimator
+    estimator = choose_estimator(device := find_device(name))
+    precision, pricer = estimator.runtime.precision(dtype, device), estimator.pricer(device)
+    flow = Cutter(graph_of(proto)).cut(precision.storage, estimator.runtime, 0).flow
+    return price(flow, precision, pricer), precision, pricer
 
 
 @pytest.mark.parametrize(
@@ -64,10 +63,9 @@ def test_each_term_names_its_kernels(proto, device, dtype, expected):
 
 
 @pytest.fixture
-def time_of(monkeypatch):
+def time_of():
     def run(case, **constants):
-        monkeypatch.setattr(engine, "constants_of", lambda _: dict.fromkeys(TERMS, 0) | constants)
-        (cost,) = in_engine(*case).values()
+        (cost,) = in_engine(*case, dict.fromkeys(TERMS, 0) | constants).values()
         return cost.latency_us
 
     return run

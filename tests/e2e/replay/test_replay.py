@@ -4,9 +4,9 @@ from itertools import combinations
 import networkx as nx
 import pytest
 
-from cdmpp.e2e.fusion.rules import fuse
 from cdmpp.e2e.replay.memory import peak_memory
 from cdmpp.e2e.replay.queues import Job, critical_path, replay
+from cdmpp.e2e.runtimes import find_runtime
 from helpers import graph_of, model
 
 DIAMOND = nx.DiGraph([("a", "b"), ("a", "c"), ("b", "d"), ("c", "d")])
@@ -86,7 +86,7 @@ def test_any_replay_keeps_to_its_dependencies_and_resources(seed):
 
 def peak(body):
     graph = graph_of(model(f"g (float[40,40] x) => (float[] y) {{ {body} }}", w=(40, 40)))
-    return peak_memory(graph, fuse(graph)) / 6400
+    return peak_memory(graph, find_runtime("vendor").fuse(graph)) / 6400
 
 
 def test_memory_is_reused_once_a_tensor_is_dead():

@@ -6,7 +6,7 @@ import io
 import pytest
 
 import cdmpp
-from cdmpp.e2e.estimator import CANDIDATES
+from cdmpp.e2e.pricing.tvm_schedules import CANDIDATES
 from cdmpp.e2e.programs.ast_cache import compact_asts
 from cdmpp.e2e.programs.program import Scheduled
 from cdmpp.e2e.schedules.ansor.sketches import candidates, workload_key

@@ -1,13 +1,19 @@
 """Say which of ONNX Runtime's CPU kernels a task is, and what decides that kernel's speed."""
 
+from collections.abc import Sequence
 from math import prod
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
+from cdmpp.predictor.heads import CPU_LIBRARY
 from cdmpp.predictor.heads.cpu_library import Call
-from cdmpp.predictor.workload import WIDTH, Conv, Workload
+from cdmpp.predictor.inputs import call_inputs
+from cdmpp.predictor.workload import Conv, Workload
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import width_of
 
 _FUNCTIONS = {
     "arithmetic": "Add Max Mean Min Mul PRelu Sub Sum",
@@ -40,9 +46,19 @@ _FUNCTION_OF = {op: function for function, names in _FUNCTIONS.items() for op in
 _STAND_INS = {"matmul": "matmul", "rows": "softmax", "pointwise": "arithmetic"}
 
 
+class CpuLibraryPricer(Pricer):
+    head = CPU_LIBRARY
+
+    def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
+        if not parts:
+            return []
+        inputs = call_inputs([call_of(*part) for part in parts], [device] * len(parts))
+        return [[Scored(None, "library", time)] for time in self.predictor.predict(inputs).latency_us.tolist()]
+
+
 def call_of(task: Task, work: Workload) -> Call:
     """`work` is the task's, or one part of a routine's."""
-    width = WIDTH[work.dtype]
+    width = width_of(work.dtype)
     if task.kind == "routine":
         written = prod(work.shape.nest[:3]) * width
         return Call(_STAND_INS[work.shape.kind], False, work, work.bytes - written, 0, written, work.shape.nest.n)

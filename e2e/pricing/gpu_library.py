@@ -1,0 +1,62 @@
+"""Price the kernels of a GPU's libraries. Their schedules are unknown, so a reference program stands for each."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from cdmpp.e2e.pricing.padding import engine_options
+from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
+from cdmpp.e2e.programs.ast_cache import compact_asts
+from cdmpp.e2e.programs.program import Program, Reference
+from cdmpp.e2e.programs.reference.tiling import reference_tiling
+from cdmpp.predictor.ast.compact import CompactAst
+from cdmpp.predictor.heads import GPU_LIBRARY
+from cdmpp.predictor.inputs import Query, library_inputs
+from cdmpp.predictor.workload import Shape, Workload, canonical
+from cdmpp.zoo.catalogue import Device
+
+
+class GpuLibraryPricer(Pricer):
+    """Each kernel runs in the form that the model gives it."""
+
+    head = GPU_LIBRARY
+
+    def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
+        workloads = list(dict.fromkeys(work for _, work in parts))
+        queries = reference_queries([(canonical(work), device) for work in workloads])
+        scored = {
+            work: [Scored(_reference(query.workload.shape), "reference", time)]
+            for work, query, time in zip(workloads, queries, self._times_us(queries), strict=True)
+        }
+        return [scored[work] for _, work in parts]
+
+    def _times_us(self, queries: Sequence[Query]) -> list[float]:
+        return list(self.predictor.predict(library_inputs(queries)).latency_us.tolist()) if queries else []
+
+
+class PaddingPricer(GpuLibraryPricer):
+    """Each kernel runs in its quickest form, such as with its channels padded."""
+
+    def _times_us(self, queries: Sequence[Query]) -> list[float]:
+        options = [engine_options(query.workload) for query in queries]
+        # The reference program matters so little that all forms share the first's.
+        asked = [query._replace(workload=x.workload) for query, own in zip(queries, options, strict=True) for x in own]
+        times = iter(super()._times_us(asked))
+        return [
+            min(option.with_copy_us(next(times), query.device) for option in own)
+            for query, own in zip(queries, options, strict=True)
+        ]
+
+
+def reference_queries(
+    cases: Sequence[tuple[Workload, Device]],
+    featurise: Callable[[list[Program]], Mapping[Program, CompactAst]] = compact_asts,
+) -> list[Query]:
+    """What the predictor is asked about a library's kernel on a device: in an estimate and in training alike."""
+    programs = {workload.shape: _reference(workload.shape) for workload, _ in cases}
+    asts = featurise(list(programs.values()))
+    return [Query(workload, asts[programs[workload.shape]], device) for workload, device in cases]
+
+
+@functools.lru_cache(4096)
+def _reference(shape: Shape) -> Reference:
+    return Reference(shape, reference_tiling(shape))

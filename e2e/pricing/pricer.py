@@ -1,0 +1,36 @@
+"""What gives a kernel its time alone. A runtime names one pricer for GPUs and one for CPUs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.programs.program import Program
+from cdmpp.e2e.schedules.metaschedule.database import Database
+from cdmpp.predictor.trained import Predictor
+from cdmpp.predictor.workload import Workload
+from cdmpp.zoo.catalogue import Device
+
+Origin = Literal["reference", "candidate", "database", "library"]
+Part = tuple[Task, Workload]  # a task's workload, or one of those of a routine
+
+
+class Scored(NamedTuple):
+    program: Program | None  # None for a library's kernel on a CPU, which is known by its shapes alone
+    origin: Origin
+    latency_us: float
+    refusal: str = ""  # why the database's record for the kernel could not be scored
+
+
+@dataclass(frozen=True)
+class Pricer(ABC):
+    predictor: Predictor
+    database: Database | None = None
+
+    head: ClassVar[str]  # of the predictor's network
+    splits_routines: ClassVar[bool] = True  # into a library's kernels. Otherwise a routine is one program.
+
+    @abstractmethod
+    def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
+        """For each part, the programs that run in turn. There are none if the predictor cannot price it."""

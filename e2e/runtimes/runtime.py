@@ -1,0 +1,75 @@
+"""What a runtime decides. Its file subclasses `Runtime`, and overrides what differs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar, NamedTuple
+
+import networkx as nx
+
+from cdmpp.e2e.fusion.partition import Partition
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels.precision import Precision, choose_precision
+from cdmpp.e2e.passes import Pass
+from cdmpp.e2e.pricing.pricer import Pricer
+from cdmpp.e2e.replay.timeline import Timeline
+from cdmpp.e2e.schedules.metaschedule.database import Database
+from cdmpp.zoo.calibrated import Calibration
+from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
+
+
+class Estimated(NamedTuple):
+    """An estimate that is made, for its runtime to comment on."""
+
+    graph: Graph  # as it was loaded
+    timeline: Timeline
+    precision: Precision
+    database: Database | None
+    calibration: Calibration | None
+
+
+class Runtime:
+    name: ClassVar[str]  # that of its file, with hyphens
+    title: ClassVar[str]  # for people
+    passes: ClassVar[tuple[Pass, ...]] = ()  # they run on the graph before fusion
+    rules: ClassVar[tuple[Callable[[Partition], None], ...]]  # of fusion, in order
+    gpu_pricer: ClassVar[type[Pricer]]
+    cpu_pricer: ClassVar[type[Pricer] | None] = None
+    uses_tf32: ClassVar[bool] = True  # for fp32 products, unless --dtype says otherwise
+    takes_database: ClassVar[bool] = False
+    is_engine: ClassVar[bool] = False  # the constants that were fitted on compiled engines apply
+    can_be_measured: ClassVar[bool] = False  # the profiler has a back end for it
+
+    def pricer(self, device: Device) -> type[Pricer]:
+        return self.cpu_pricer if device.is_cpu and self.cpu_pricer else self.gpu_pricer
+
+    def has_basis(self, device: Device) -> bool:
+        """Whether it can be estimated on a device that is not calibrated under it."""
+        return self.cpu_pricer is not None if device.is_cpu else device.vendor != OTHER_VENDOR
+
+    def precision(self, dtype: str | None, device: Device, preferred: str | None = None) -> Precision:
+        return choose_precision(dtype, device, preferred, tf32=self.uses_tf32)
+
+    def sums_in_fp32(self, tasks: Iterable[Task], *, has_cache: bool) -> bool:
+        """Whether the fp16 products of this model accumulate in fp32, which GeForce cards run at half the rate."""
+        return False
+
+    def channel_block(self, device: Device) -> int:
+        """How many channels it keeps together in memory, or 0."""
+        return 0
+
+    def fuse(self, graph: Graph, block: int = 0) -> "nx.DiGraph[Task]":
+        partition = Partition(graph, block)
+        for rule in self.rules:
+            rule(partition)
+        return partition.task_graph()
+
+    def assumptions(self, estimated: Estimated) -> Iterator[str]:
+        yield from ()
+
+    def warnings(self, estimated: Estimated) -> Iterator[tuple[str, str]]:
+        """Each is a code and a message."""
+        yield from ()
+
+    def unvalidated(self, estimated: Estimated, general: list[str]) -> list[str]:
+        """What no whole-model measurement stands behind. `general` has what holds under every runtime."""
+        return general

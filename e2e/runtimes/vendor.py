@@ -1,0 +1,49 @@
+"""A compiled engine of the device's vendor, such as a current TensorRT."""
+
+from collections.abc import Iterable, Iterator
+
+from cdmpp.e2e.fusion import rules
+from cdmpp.e2e.fusion.attention import fuse_attention
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.passes.convert import has_float64, without_float64
+from cdmpp.e2e.pricing.gpu_library import PaddingPricer
+from cdmpp.e2e.runtimes.runtime import Estimated, Runtime
+from cdmpp.zoo.catalogue import Device
+
+
+class Vendor(Runtime):
+    name = "vendor"
+    title = "a compiled engine"
+    passes = (without_float64,)
+    rules = (
+        fuse_attention,
+        rules.fuse_epilogues,
+        rules.merge_parallel_products,
+        rules.fuse_row_reductions,
+        rules.fuse_pools,
+        rules.append_to_caches,
+        rules.concatenate_in_place,
+        rules.fuse_pointwise,
+        rules.leave_routines_alone,
+    )
+    gpu_pricer = PaddingPricer
+    is_engine = True
+
+    def has_basis(self, device: Device) -> bool:
+        return not device.is_cpu
+
+    def sums_in_fp32(self, tasks: Iterable[Task], *, has_cache: bool) -> bool:
+        """Engines for language models do. Such a model has attention that is causal, or has a cache."""
+        attention = [task for task in tasks if task.kind == "attention"]
+        causal = any(node.op == "Band" and node.attrs["high"] is not None for x in attention for node in x.nodes)
+        return causal or (has_cache and bool(attention))
+
+    def assumptions(self, estimated: Estimated) -> Iterator[str]:
+        if estimated.precision.storage is None and has_float64(estimated.graph):
+            yield "An engine has no float64, so that part of the model runs in fp32."
+        timeline = estimated.timeline
+        if timeline.lower_fp16_peak and any(kernel.price.workload.dtype == "fp16" for kernel in timeline.kernels):
+            yield "A language model's fp16 products accumulate in fp32, which this device runs at a lower peak."
+
+
+RUNTIME = Vendor()

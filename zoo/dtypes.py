@@ -1,0 +1,33 @@
+"""The types that kernels compute in. A new one is an entry of `DTYPES`, and a peak in each device spec that has it."""
+
+from typing import NamedTuple
+
+
+class DType(NamedTuple):
+    bits: int
+    storage: str  # NumPy's name for the type of its tensors
+    measured_as: str  # the dtype whose measurements stand for it, because the two run on the same units
+    quantised: bool = False  # only convolutions and matrix products run in it, and the rest in 16 bits
+
+
+DTYPES = {
+    "fp32": DType(32, "float32", measured_as="fp32"),
+    "tf32": DType(32, "float32", measured_as="tf32"),
+    "fp16": DType(16, "float16", measured_as="fp16"),
+    "bf16": DType(16, "bfloat16", measured_as="fp16"),
+    "int8": DType(8, "int8", measured_as="int8", quantised=True),
+    "fp8": DType(8, "float8_e4m3fn", measured_as="fp8", quantised=True),
+}
+
+
+def width_of(dtype: str) -> int:
+    """The bytes of an element."""
+    return DTYPES[dtype].bits // 8
+
+
+def is_quantised(dtype: str) -> bool:
+    return DTYPES[dtype].quantised
+
+
+def measured_as(dtype: str) -> str:
+    return DTYPES[dtype].measured_as if dtype in DTYPES else dtype
