@@ -30,7 +30,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def some_of(items: Sequence[str], shown: int) -> str:
     """The first few of a list that may be long, and how many are left out."""
-    return ", ".join(items[:shown]) + f" and {len(items) - shown} more" * (len(items) > shown)
+    first = ", ".join(items[:shown])
+    return f"{first} and {len(items) - shown} more" if len(items) > shown else first
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 class SkipError(Exception):
