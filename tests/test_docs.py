@@ -1,4 +1,4 @@
-"""The docs' links lead somewhere, and commands.md keeps up with the command line."""
+"""The docs' links and paths lead somewhere, and commands.md keeps up with the command line."""
 
 import re
 
@@ -8,8 +8,10 @@ import pytest
 from cdmpp.cli import main
 from helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("zoo/*/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("zoo/*/*.md"))]
 COMMANDS = (ROOT / "docs/commands.md").read_text("utf-8")
+SOURCE_FOLDERS = "cdmpp", "e2e", "predictor", "profiler", "zoo"
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def prose(page):
@@ -32,12 +34,32 @@ def flags_after(start):
     return set(re.findall(r"`(--[a-z-]+)`", line)), line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+@each_page
 def test_relative_links_and_anchors(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@each_page
+def test_paths_in_code_spans_and_blocks_exist(page):
+    code = re.findall(r"```.*?```|`[^`]+`", re.sub(r"\[`[^`]+`\]\(", "(", page.read_text("utf-8")), re.DOTALL)
+    folders = tuple(f"{name}/" for name in (*SOURCE_FOLDERS, "benchmarks", "tests", "docs", ".ci"))
+    words = re.findall(r"[\w./*-]+", " ".join(code))
+    paths = [word for word in words if word.startswith(folders) and "NAME" not in word]
+    assert [path for path in paths if not (any(ROOT.glob(path)) or any(page.parent.glob(path)))] == []
+
+
+@each_page
+def test_no_page_points_outside_the_repository(page):
+    assert "../shared" not in page.read_text("utf-8")
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [path for folder in (*SOURCE_FOLDERS, "benchmarks") for path in (ROOT / folder).rglob("*")]
+    text = "".join(path.read_text("utf-8") for path in files if path.suffix in (".py", ".json"))
+    assert {page for page in re.findall(r"docs/[\w-]+\.md", text) if not (ROOT / page).exists()} == set()
 
 
 def test_the_readme_links_every_page():
@@ -56,7 +78,6 @@ def test_commands_md_lists_each_flag(name, command):
 
 
 def test_commands_md_lists_each_environment_variable():
-    folders = "cdmpp", "e2e", "predictor", "profiler", "zoo"
-    source = "".join(path.read_text("utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    source = "".join(path.read_text("utf-8") for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py"))
     names = set(re.findall(r'os\.environ(?:\.\w+\(|\[)"(\w+)"', source))
     assert "CDMPP_HOME" in names and [name for name in names if f"`{name}`" not in COMMANDS] == []
