@@ -2,7 +2,7 @@
 
     python benchmarks/left_out_chips.py STORE [--members N] [--epochs N]
 
-The store comes from: cdmpp import ../shared/data/kernels zoo/measurements/cdmpp --store STORE
+The store comes from: cdmpp import kernels/ zoo/measurements/cdmpp --store STORE
 The exit code is 1 if a target is missed.
 """
 

@@ -2,7 +2,7 @@
 
     python benchmarks/parallel_measuring.py [--back-to-back]
 
-Run nothing else meanwhile. docs/profiling.md has the method and the figures.
+Run nothing else meanwhile. docs/speed.md has the figures.
 """
 
 import argparse

@@ -20,7 +20,7 @@ VALIDATED_FROM = 0.65  # ablations are scored on the workloads with draws from h
 def arguments(description: str | None, **counts: int) -> argparse.Namespace:
     """`data` holds the store's records. Each keyword is a further flag, with its default."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("store", type=Path, help="from: cdmpp import ../shared/data/schedules --store STORE")
+    parser.add_argument("store", type=Path, help="from: cdmpp import schedules/ --store STORE")
     for name, default in {"rows": Settings.rows, **counts}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""How much a model may ask of the loader. docs/models.md states these."""
+"""How much a model may ask of the loader. docs/estimating.md states these."""
 
 import contextlib
 from collections.abc import Iterator

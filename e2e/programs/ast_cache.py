@@ -1,4 +1,4 @@
-"""Compact ASTs of programs, kept on disk so that each is made once. docs/speed.md says how the cache behaves."""
+"""Compact ASTs of programs, kept on disk so that each is made once. docs/formats.md says how the cache behaves."""
 
 import contextlib
 import functools

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 # It retires cached ASTs and trained predictors.
 PROGRAM_VERSION = 4
 
-# docs/predictor.md says what each means. A leaf describes its store, then its largest reads.
+# docs/training.md says what each means. A leaf describes its store, then its largest reads.
 STORE_COLUMNS = (
     *("starts_kernel", "blocks", "threads", "vthreads", "vector", "trips", "innermost", "depth", "unroll_limit"),
     *("unrolled", "operations", "selects", "padding", "reduction", "reduction_threads", "independent"),

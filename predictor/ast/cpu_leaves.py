@@ -11,7 +11,10 @@ from cdmpp.predictor.ast.footprint import Step, cover
 from cdmpp.predictor.ast.gpu_leaves import Storage, positions_of, storage_of
 from cdmpp.predictor.ast.loops import Access, Buffer, Leaf, Loop
 
-# docs/predictor.md says what each means. They are as many as a GPU's, so that one network reads either.
+# The columns are as many as a GPU's, so that one network reads either. `inner` and `second` are the innermost loops.
+# The tile is the running `totals` inside the innermost reduction, and `chain` the steps that add to one tile in a row.
+# A read is streamed if it is contiguous in the innermost loop, gathered if strided, ragged if its index has a division.
+# `l1_bytes` to `l3_bytes` are fetched into each cache. `conflict` is the power of two in the chain's stride.
 _STORE_COLUMNS = (
     *("starts_nest", "parallel", "trips", "vector", "vector_pieces", "inner", "inner_reduces", "second"),
     *("second_reduces", "calls", "unroll_limit", "unrolled", "operations", "selects", "reads", "reduction", "padding"),

@@ -1,4 +1,4 @@
-"""Import tables of measured library kernels. docs/importing.md gives their columns."""
+"""Import tables of measured library kernels. docs/training.md gives their columns."""
 
 import functools
 import math

@@ -1,1 +1,1 @@
-"""Build programs and time them on real hardware. docs/profiling.md describes the method."""
+"""Build programs and time them on real hardware. docs/measuring.md describes the method."""

@@ -34,7 +34,7 @@ def open_session(setup: Setup, model: bytes, options: Any, provider_options: Map
             if names[setup.provider] in session.get_providers():
                 return session
             cause = _first_error(log) or "it gives no reason"
-    raise DeviceError(f"ONNX Runtime cannot load its provider {setup.provider}: {cause}. See docs/profiling.md.")
+    raise DeviceError(f"ONNX Runtime cannot load its provider {setup.provider}: {cause}. See docs/measuring.md.")
 
 
 def switch_tf32(*, on: bool) -> None:

@@ -46,7 +46,7 @@ def test_footprints_and_coalescing_stay_right_under_a_fused_loop(transposed, sec
 
 
 def test_the_docs_explain_every_column():
-    page = (ROOT / "docs/predictor.md").read_text()
+    page = (ROOT / "docs/training.md").read_text()
     assert [name for name in (*STORE_COLUMNS, *ACCESS_COLUMNS) if f"`{name}`" not in page] == []
 
 
