@@ -7,7 +7,9 @@ import platform
 from dataclasses import replace
 from pathlib import Path
 
-from cdmpp.zoo.catalogue import CPU_VENDOR, Device, parse_device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.device import CPU_VENDOR
+from cdmpp.zoo.spec import parse_device
 
 THIS_CPU = "cpu"  # the name of the device that stands for this machine's
 

@@ -52,7 +52,6 @@ def _usual_share(device: Device) -> float:
         return 1
     if device.shares_host_memory:
         return _OFFERED_IF_UNIFIED
-    is_geforce = device.fp16_fp32acc_tflops != device.peak_tflops.get("fp16")
-    if device.vendor != "nvidia" or device.target in _FREE_ECC_TARGETS or is_geforce:
+    if device.vendor != "nvidia" or device.target in _FREE_ECC_TARGETS or device.sums_slower_in_fp32:
         return _OFFERED
     return _OFFERED_WITH_INLINE_ECC

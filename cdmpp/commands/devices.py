@@ -12,12 +12,10 @@ from cdmpp.output.quantities import format_bytes
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.calibrated import calibrated_folders, read_calibrated
-from cdmpp.zoo.catalogue import CPU_VENDOR, PEAKS, Device, catalogue
+from cdmpp.zoo.catalogue import Device, catalogue
+from cdmpp.zoo.device import CPU_VENDOR, fields_of, peak_names
 from cdmpp.zoo.lookup import find_device
 from cdmpp.zoo.usable_memory import usable_memory_bytes
-
-_LABELS = ("name", "title", "architecture", "target", "notes")
-_DETAILS = ("driver_memory_mib", "host_link_gbs", "unified_memory", "usable_memory_bytes", "transfer_gbs")
 
 
 @click.command(short_help="List the devices, or describe one.")
@@ -54,11 +52,10 @@ def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
     estimator = choose_estimator(device, runtime)
     calibrations = read_calibrated(device.folder).runtimes if device.folder else {}
     return {
-        **{label: getattr(device, label) for label in _LABELS},
+        **device.values("label"),
         "aliases": list(device.aliases),
         **device.spec(),
-        "driver_memory_mib": device.driver_memory_mib,
-        "host_link_gbs": device.host_link_gbs,
+        **device.values("optional"),
         "unified_memory": device.shares_host_memory,
         "usable_memory_bytes": usable_memory_bytes(device),
         "transfer_gbs": None if device.is_cpu else round(device.transfer_gbs, 2),
@@ -75,9 +72,10 @@ def _entry(device: Device, runtime: str | None) -> dict[str, Any]:
 
 
 def _record(entry: dict[str, Any]) -> dict[str, object]:
-    flat = {key: value for key, value in entry.items() if not isinstance(value, dict) and key not in _DETAILS}
-    peaks = {f"{dtype}_tflops": entry["peak_tflops"].get(dtype) for dtype in PEAKS}
-    return flat | {"aliases": " ".join(entry["aliases"])} | peaks | {key: entry[key] for key in _DETAILS}
+    last = (*fields_of("optional"), "usable_memory_bytes", "transfer_gbs")
+    flat = {key: value for key, value in entry.items() if not isinstance(value, dict) and key not in last}
+    peaks = {f"{dtype}_tflops": entry["peak_tflops"].get(dtype) for dtype in peak_names()}
+    return flat | {"aliases": " ".join(entry["aliases"])} | peaks | {key: entry[key] for key in last}
 
 
 def _listing(entries: list[dict[str, Any]]) -> dict[str, Any]:
@@ -120,6 +118,9 @@ def _details(entry: dict[str, Any]) -> dict[str, Any]:
         ("Launch gap", f"{entry['launch_gap_us']:g} us"),
         ("Engines", ", ".join(f"{count} {kind}" for kind, count in entry.get("engines", {}).items())),
     ]
+    for name, field in fields_of("optional").items():
+        if field.metadata["caption"] and entry[name] is not None:
+            figures.append((field.metadata["caption"], f"{entry[name]} {field.metadata['unit']}".strip()))
     if entry["vendor"] == CPU_VENDOR:  # The other figures are nominal.
         figures = [("Cores", str(entry["sm_count"])), ("Memory", f"{entry['memory_gb']:g} GiB"), ("Usable", usable)]
     facts = [

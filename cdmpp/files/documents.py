@@ -14,7 +14,7 @@ from cdmpp.errors import Error, suggestion
 Place = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-_QUOTED_LENGTH = 24  # characters of the text at a syntax error
+_QUOTED_LENGTH = 24  # characters of the faulty text that a message shows
 _TOO_LARGE = "it nests too deeply, or has a number that is too long."
 
 
@@ -137,6 +137,19 @@ def folded(table: object, place: Place, known: Collection[str] | None = None) ->
         if found.setdefault(key, value) is not value and found[key] != value:
             raise DocumentError(f"{key} is given twice, with different values.", (*place, key))
     return found
+
+
+def typed(place: Place, value: object, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        wanted = {str: "text in quotes", list: "a list", dict: "a table", bool: "true or false"}[kind]
+        raise DocumentError(f"{place[-1]} must be {wanted}, not {value!r:.{_QUOTED_LENGTH}}.", place)
+    return value
+
+
+def check_version(found: float, known: int) -> None:
+    if found != known:
+        message = f"format_version is {found:g}, and this cdmpp reads {known}. Upgrade cdmpp."
+        raise DocumentError(message, ("format_version",))
 
 
 def decimal(text: str) -> float:

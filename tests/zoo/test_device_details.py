@@ -1,16 +1,18 @@
 """The figures of a device that are no part of its identity."""
 
+import json
 import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from edited import edited_copy
 
 from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.errors import DeviceError
 from cdmpp.predictor.trained import is_part, spec_digest
-from cdmpp.profiler.store import open_store
+from cdmpp.profiler.store import open_store, write_spec
 from cdmpp.zoo.calibrated import calibrated_text, read_calibrated
 from cdmpp.zoo.catalogue import catalogue
 from cdmpp.zoo.lookup import find_device
@@ -118,3 +120,27 @@ def test_only_the_detail_that_moves_a_latency_is_in_the_estimator_id(read):
 
     assert estimator_id("acc = 165.15", "acc = 100") != estimator_id()
     assert estimator_id("link_gbs = 32", "link_gbs = 8") == estimator_id("24207", "24000") == estimator_id()
+
+
+def test_an_optional_figure_is_one_field_and_changes_no_identity(project, cli_json):
+    field = 'link_gbs: float | None = _optional("Link", "GB/s")'
+    run = edited_copy(
+        project,
+        ("zoo/device.py", "    unified_memory: ", f"    {field}\n    unified_memory: "),
+        ("zoo/devices/t4.toml", "tdp_w = ", "link_gbs = 600\ntdp_w = "),
+    )
+    (before,), (after,) = cli_json("devices", "t4")["devices"], json.loads(run("devices t4 --format json"))["devices"]
+    assert after == before | {"link_gbs": 600} and after["evidence"] == "whole-model"
+    assert re.search(r"Link +600.0 GB/s", run("devices t4"))
+    estimate = "estimate zoo:resnet18 --device t4"
+    assert json.loads(run(f"{estimate} --format json")) == cli_json(*estimate.split())
+    Path("mine.toml").write_text(f"link_gbs = -1\n{spec_of('t4')}")
+    assert "line 1: link_gbs must be above zero" in run("devices mine.toml", code=2)
+
+
+def test_what_stores_and_cards_keep_of_a_part_is_fixed():
+    assert write_spec(find_device("t4")) == (
+        '{"vendor": "nvidia", "sm_count": 40, "boost_mhz": 1590.0, "memory_gb": 16.0, "bandwidth_gbs": 320.0, '
+        '"l2_mb": 4.0, "tdp_w": 70.0, "base_mhz": 585.0, "shared_kb_per_sm": 64.0, "launch_gap_us": 1.5, '
+        '"peak_tflops": {"fp32": 8.1, "fp16": 65.0, "int8": 130.0}, "target": "sm_75"}'
+    )
