@@ -1,7 +1,7 @@
 """The answers to an estimate and to a ranking. Their fields are those of the JSON."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -34,6 +34,10 @@ class Kernel:
     bytes: int
     unit: str
     critical: bool
+
+    @property
+    def total_us(self) -> float:
+        return self.latency_us * self.runs
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,14 @@ class Ranking:
 def transfer_matters(result: Estimate | Row) -> bool:
     """Whether the copies between host and device are long enough to show to people."""
     return bool(result.latency_ms and (result.transfer_ms or 0) >= _TRANSFER_WORTH_SHOWING * result.latency_ms)
+
+
+def first_of_each_code(notices: Iterable[tuple[str, Notice]]) -> list[tuple[str, str]]:
+    """Pairs of a model and a message. A model's first notice of a code stands for those on other devices."""
+    firsts: dict[tuple[str, str], tuple[str, str]] = {}
+    for model, notice in notices:
+        firsts.setdefault((model, notice.code), (model, notice.message))
+    return list(firsts.values())
 
 
 def json_of(answer: Any) -> dict[str, Any]:

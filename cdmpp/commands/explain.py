@@ -20,7 +20,7 @@ _WRITTEN_OUT = 10_000  # larger figures get a suffix, so that many leaves fit si
 def explanation_report(result: Estimate) -> Report:
     names = list(dict.fromkeys(program.kernel for program in result.explanation))
     kernels = [kernel for kernel in result.kernels if kernel.name in names]
-    latency_us = sum(kernel.latency_us * kernel.runs for kernel in kernels)
+    latency_us = sum(kernel.total_us for kernel in kernels)
     return Report(
         data=result.to_dict(),
         records=[
@@ -41,7 +41,7 @@ def explanation_report(result: Estimate) -> Report:
 
 
 def _sections(program: ExplainedProgram) -> Iterator[Section]:
-    time = f"{format_number(program.latency_us)} us alone" + f" x {program.runs}" * (program.runs > 1)
+    time = f"{format_number(program.latency_us)} us alone" + (f" x {program.runs}" if program.runs > 1 else "")
     yield Section(f"Loop nest of {program.kernel} ({time}): {_SCHEDULES[program.schedule]}", lines=program.loop_nest)
     for first in range(0, len(program.compact_ast), _LEAVES_ABREAST):
         leaves = [{"position": x.position, **x.features} for x in program.compact_ast[first : first + _LEAVES_ABREAST]]

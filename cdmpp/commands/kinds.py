@@ -19,7 +19,7 @@ _HEAD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Kind:
+class FileKind:
     name: str  # as it reads after "is not"
     is_own: Recogniser = lambda path: False
     members: Mapping[str, Recogniser] = field(default_factory=dict)  # of a folder: the files that are written in it
@@ -52,17 +52,19 @@ def _is_trained_network(path: Path) -> bool:
     return any(digest in _head(card) for card in cards)
 
 
-REPORT = Kind("a report of cdmpp's", _starts(rb"(?i)<!doctype html>.*Every time here is an estimate by cdmpp"))
-TRACE = Kind("a trace of cdmpp's", _starts(rb'\{\s*"traceEvents":\s*\[[^}]*"process_name".*? \(estimated\)"'))
+REPORT = FileKind("a report of cdmpp's", _starts(rb"(?i)<!doctype html>.*Every time here is an estimate by cdmpp"))
+TRACE = FileKind("a trace of cdmpp's", _starts(rb'\{\s*"traceEvents":\s*\[[^}]*"process_name".*? \(estimated\)"'))
 # A check writes one heading. A page with more is someone's own, with a check pasted in.
-MARKDOWN = Kind("the Markdown of a check", _starts(rb"### Latency check(?!.*\n#)"))
-JUNIT = Kind("the JUnit XML of a check", _starts(rb'<\?xml[^>]*>\s*<testsuites name="cdmpp check"'))
-BENCHMARK = Kind("the benchmark JSON of a check", _starts(rb'\[\s*\{\s*"name":.*?"extra":\s*"Estimated, not measured'))
+MARKDOWN = FileKind("the Markdown of a check", _starts(rb"### Latency check(?!.*\n#)"))
+JUNIT = FileKind("the JUnit XML of a check", _starts(rb'<\?xml[^>]*>\s*<testsuites name="cdmpp check"'))
+BENCHMARK = FileKind(
+    "the benchmark JSON of a check", _starts(rb'\[\s*\{\s*"name":.*?"extra":\s*"Estimated, not measured')
+)
 # Its reader comes before any write, and names the line at fault.
-BASELINE = Kind("a baseline", lambda path: True)
-EXPORT = Kind("an exported store", _is_export)
+BASELINE = FileKind("a baseline", lambda path: True)
+EXPORT = FileKind("an exported store", _is_export)
 # By Matplotlib's mark and the size of the figure: 7 inches square, which is 1,050 pixels or 504 points.
-PLOT = Kind(
+PLOT = FileKind(
     "a plot of cdmpp's",
     _starts(
         rb"\x89PNG.{8}IHDR(\x00\x00\x04\x1a){2}.*Matplotlib",
@@ -71,8 +73,8 @@ PLOT = Kind(
     ),
 )
 # SQLite's header has the application's id at byte 68. At byte 40 it counts changes of the schema: none in a blank file.
-STORE = Kind("a cdmpp store", _starts(rb"SQLite format 3\x00(.{52}cdmp|.{24}\x00{4})"))
-PREDICTOR = Kind(
+STORE = FileKind("a cdmpp store", _starts(rb"SQLite format 3\x00(.{52}cdmp|.{24}\x00{4})"))
+PREDICTOR = FileKind(
     "part of a trained predictor",
     members={
         "card.json": _starts(rb'\{.*"network_sha256".*"command":\s*"cdmpp train'),
@@ -80,9 +82,9 @@ PREDICTOR = Kind(
         "network.onnx": _is_trained_network,
     },
 )
-DEVICE = Kind("a calibrated device", members={DEVICE_FILE: _starts(rb'\s*\{(?=.*"spec":\s*\{)(?=.*"runtimes")')})
+DEVICE = FileKind("a calibrated device", members={DEVICE_FILE: _starts(rb'\s*\{(?=.*"spec":\s*\{)(?=.*"runtimes")')})
 # Each line is a list, and a run that was killed may have left the first one unfinished.
-DATABASE = Kind(
+DATABASE = FileKind(
     "part of a MetaSchedule database",
     members={
         "database_workload.json": _starts(rb"\s*(\[\s*)?\Z", rb'\s*\[\s*"'),

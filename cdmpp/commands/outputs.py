@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from cdmpp.commands.kinds import Kind
+from cdmpp.commands.kinds import FileKind
 from cdmpp.errors import DataError
 from cdmpp.files.writing import is_stream
 
@@ -22,7 +22,7 @@ _NAMED_INPUTS = ("model", "models", "old", "new", "against", "device", "devices"
 class Output(click.Path):
     """`updates` names a parameter that may be the same path, because what it holds is carried over."""
 
-    def __init__(self, kind: Kind, *, updates: str | None = None) -> None:
+    def __init__(self, kind: FileKind, *, updates: str | None = None) -> None:
         super().__init__(file_okay=not kind.members, dir_okay=bool(kind.members), readable=False, path_type=Path)
         self.kind, self.updates = kind, updates
 
@@ -80,7 +80,7 @@ def _identity(path: str | Path) -> object:
     return status.st_dev, status.st_ino
 
 
-def _check_kind(flag: str, path: Path, kind: Kind) -> None:
+def _check_kind(flag: str, path: Path, kind: FileKind) -> None:
     files = {path / name: is_own for name, is_own in kind.members.items()} or {path: kind.is_own}
     for file, is_own in files.items():
         real = Path(os.path.realpath(file))  # The writer makes missing folders, so `new/../model.onnx` is the model.

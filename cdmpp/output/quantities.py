@@ -10,6 +10,10 @@ def format_number(value: float, digits: int = 3) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def format_runs(latency_us: float, runs: int) -> str:
+    return f"{format_number(latency_us)} x {runs}" if runs > 1 else format_number(latency_us)
+
+
 def format_change(fraction: float) -> str:
     return f"{fraction:+.{1 if abs(fraction) >= 0.001 else 3}%}" if fraction else "0%"
 

@@ -15,15 +15,15 @@ _MOST_PARTS = 30
 _DEEPEST = 8
 
 
-class Part(NamedTuple):
+class Share(NamedTuple):
     name: str
     us: float
     kernels: int
     kind: str  # of its costliest kernel
-    parts: Sequence["Part"] = ()
+    parts: Sequence["Share"] = ()
 
 
-def by_operator(costs: Sequence[Cost]) -> list[Part]:
+def by_operator(costs: Sequence[Cost]) -> list[Share]:
     """A fused kernel counts whole for the operator that does its main work."""
     groups = defaultdict(list)
     for cost in costs:
@@ -33,7 +33,7 @@ def by_operator(costs: Sequence[Cost]) -> list[Part]:
     return _largest([_part(name, members) for name, members in groups.items()], groups)
 
 
-def by_layer(costs: Sequence[Cost]) -> list[Part]:
+def by_layer(costs: Sequence[Cost]) -> list[Share]:
     """The tree that the nodes' names spell out, as in /encoder/layer.0/query or layer1.0.conv1."""
     paths = []
     for cost in costs:
@@ -42,7 +42,7 @@ def by_layer(costs: Sequence[Cost]) -> list[Part]:
     return _tree(paths, _DEEPEST)
 
 
-def _tree(paths: Sequence[tuple[list[str], Cost]], depth: int) -> list[Part]:
+def _tree(paths: Sequence[tuple[list[str], Cost]], depth: int) -> list[Share]:
     groups = defaultdict(list)
     for path, cost in paths:
         groups[path[0] if depth else "".join(path)].append((path, cost))
@@ -56,11 +56,11 @@ def _tree(paths: Sequence[tuple[list[str], Cost]], depth: int) -> list[Part]:
     return _largest(parts, costs)
 
 
-def _part(name: str, costs: Sequence[Cost]) -> Part:
-    return Part(name, sum(cost.total_us for cost in costs), len(costs), max(costs, key=lambda x: x.total_us).kind)
+def _part(name: str, costs: Sequence[Cost]) -> Share:
+    return Share(name, sum(cost.total_us for cost in costs), len(costs), max(costs, key=lambda x: x.total_us).kind)
 
 
-def _largest(parts: list[Part], costs: dict[str, list[Cost]]) -> list[Part]:
+def _largest(parts: list[Share], costs: dict[str, list[Cost]]) -> list[Share]:
     parts.sort(key=lambda part: -part.us)
     if len(parts) <= _MOST_PARTS + 1:
         return parts

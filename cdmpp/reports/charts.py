@@ -12,13 +12,13 @@ from cdmpp.result import Kernel
 Ticks = list[tuple[float, str]]
 
 
-class Timeline(NamedTuple):
+class TimelineChart(NamedTuple):
     caption: str
     lanes: dict[str, list[tuple[float, float, Kernel]]]  # each with its left edge and its width
     ticks: Ticks
 
 
-class Roofline(NamedTuple):
+class RooflineChart(NamedTuple):
     points: list[tuple[float, float, Kernel]]
     roofs: list[tuple[str, float, float, float]]  # a label, the slope's height at the left, and the ridge
     x_ticks: Ticks
@@ -41,13 +41,13 @@ class LogAxis:
         return [(self(10.0**power), format_number(10.0**power, 1)) for power in range(self.low, self.high + 1)]
 
 
-def timelines(kernels: Sequence[Kernel], least_us: float = 0) -> list[Timeline]:
+def timelines(kernels: Sequence[Kernel], least_us: float = 0) -> list[TimelineChart]:
     """A decoder has one for each phase. `least_us` puts two models on one scale."""
     found = []
     for phase in dict.fromkeys(kernel.phase for kernel in kernels):
         own = [kernel for kernel in kernels if kernel.phase == phase]
         start = min(kernel.start_us for kernel in own)
-        length = max(least_us * (phase is None), *(kernel.start_us + kernel.latency_us - start for kernel in own))
+        length = max(0 if phase else least_us, *(kernel.start_us + kernel.latency_us - start for kernel in own))
         lanes: dict[str, list[tuple[float, float, Kernel]]] = {
             unit: [] for unit in sorted({x.unit for x in own}, key=natural)
         }
@@ -61,11 +61,13 @@ def timelines(kernels: Sequence[Kernel], least_us: float = 0) -> list[Timeline]:
         ticks = [
             (100 * i * step / length, f"{i * step / scale:g} {unit}") for i in range(int(0.95 * length / step) + 1)
         ]
-        found.append(Timeline(f"{phase}, run {own[0].runs} times" if own[0].runs > 1 else phase or "", lanes, ticks))
+        found.append(
+            TimelineChart(f"{phase}, run {own[0].runs} times" if own[0].runs > 1 else phase or "", lanes, ticks)
+        )
     return found
 
 
-def roofline(study: Study) -> Roofline:
+def roofline(study: Study) -> RooflineChart:
     """TFLOPS against operations for each byte. A kernel that only moves data has no place in it."""
     device, kernels = study.device, [x for x in study.estimate.kernels if x.flops and x.bytes]
     dtypes = {x.dtype for x in kernels if x.kind in MATRIX_KINDS and x.dtype in device.dtypes}
@@ -75,7 +77,7 @@ def roofline(study: Study) -> Roofline:
     across = LogAxis([*(x for x, _, _ in places), *(peak / slope for peak in peaks)])
     up = LogAxis([*(y for _, y, _ in places), *peaks, slope * 10.0**across.low])
     edge = 100 - up(slope * 10.0**across.low)
-    return Roofline(
+    return RooflineChart(
         [(across(x), 100 - up(y), kernel) for x, y, kernel in places],
         [(f"{dtype} {peak:g} TFLOPS", edge, across(peak / slope), 100 - up(peak)) for peak, dtype in peaks.items()],
         across.ticks,

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from cdmpp import __version__
 from cdmpp.estimating.model import Study
 from cdmpp.files.text import plain
-from cdmpp.output.quantities import format_number
+from cdmpp.output.quantities import format_number, format_runs
 from cdmpp.output.render import Column, Report, Section
 from cdmpp.ranking.tables import figures, places
 from cdmpp.reports import breakdown, charts
@@ -75,13 +75,13 @@ def _bars(caption: str, members: Sequence[tuple[str, Row]], ranking: Ranking) ->
 
 
 def _kernel_table(result: Estimate) -> Section:
-    whole = sum(kernel.latency_us * kernel.runs for kernel in result.kernels)
+    whole = sum(kernel.total_us for kernel in result.kernels)
     rows = [
         [
-            x.name + " (fallback)" * (x.source == "fallback"),
+            f"{x.name} (fallback)" if x.source == "fallback" else x.name,
             f"{x.start_us:,.1f}",
-            format_number(x.latency_us) + f" x {x.runs}" * (x.runs > 1),
-            f"{x.latency_us * x.runs / whole:.2%}",
+            format_runs(x.latency_us, x.runs),
+            f"{x.total_us / whole:.2%}",
             format_number(x.flops / x.latency_us / 1e6) if x.flops else "",
             format_number(x.bytes / x.latency_us / 1e3),
             x.bound,

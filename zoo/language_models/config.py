@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cdmpp.errors import ModelError
 from cdmpp.zoo.language_models import families
 from cdmpp.zoo.language_models.families import Family, Switch
-from cdmpp.zoo.language_models.section import Section
+from cdmpp.zoo.language_models.section import ConfigSection
 
 _MOST_LAYERS = 1_000  # Llama 3.1 405B has 126.
 _MOST_NESTING = 3
@@ -50,7 +50,7 @@ class DecoderShape:
     parallel: bool
 
 
-def language_model(config: Section) -> tuple[Section, list[str]]:
+def language_model(config: ConfigSection) -> tuple[ConfigSection, list[str]]:
     """The config of the language model, with what holds for it of the outer ones, and the keys that lead to it."""
     path: list[str] = []
     while len(path) < _MOST_NESTING and (key := _nested_key(config)):
@@ -66,7 +66,7 @@ def language_model(config: Section) -> tuple[Section, list[str]]:
     return config, path
 
 
-def _nested_key(config: Section) -> str | None:
+def _nested_key(config: ConfigSection) -> str | None:
     """A config that has layers of its own is the language model, but some repeat there what text_config says."""
     nested = {key: value for key, value in config.items() if isinstance(value, dict)}
     if "text_config" not in nested and "num_hidden_layers" in config:
@@ -75,22 +75,22 @@ def _nested_key(config: Section) -> str | None:
     return next((key for key in _NESTED_KEYS if key in nested), decoders[0] if len(decoders) == 1 else None)
 
 
-def _type_of(config: Section) -> str:
+def _type_of(config: ConfigSection) -> str:
     return (config.word("model_type") or "llama").removesuffix("_text")
 
 
-def _refuse_other_kinds(config: Section, kinds: dict[str, str]) -> None:
+def _refuse_other_kinds(config: ConfigSection, kinds: dict[str, str]) -> None:
     for kind, keys in kinds.items():
         if any(value and re.fullmatch(keys, key) for key, value in config.items()):
             raise _not_built(config, kind)
 
 
-def _not_built(config: Section, kind: str) -> ModelError:
+def _not_built(config: ConfigSection, kind: str) -> ModelError:
     what = f"{config['model_type']}, {kind}" if config.get("model_type") else kind
     return ModelError(f"{config.label} describes {what}, which cdmpp does not build. Export the model to ONNX.")
 
 
-def family_of(config: Section) -> Family:
+def family_of(config: ConfigSection) -> Family:
     """Another architecture is refused. One that is not known, but looks like Llama's, is `families.UNKNOWN`."""
     name = _type_of(config)
     _refuse_other_kinds(config, families.OTHER_KEYS)
@@ -108,13 +108,13 @@ def family_of(config: Section) -> Family:
     return families.UNKNOWN
 
 
-def default_sizes(config: Section, family: Family) -> dict[str, int]:
+def default_sizes(config: ConfigSection, family: Family) -> dict[str, int]:
     """Those that the config leaves to its family. A file that names no family may be no config, and gets none."""
     sizes = zip(families.SIZE_KEYS, family.sizes, strict=False)
     return {key: size for key, size in sizes if size and key not in config and config.get("model_type")}
 
 
-def read_shape(stated: Section, family: Family) -> DecoderShape:
+def read_shape(stated: ConfigSection, family: Family) -> DecoderShape:
     config = stated.over({**family.defaults, **default_sizes(stated, family)})
 
     def is_on(switch: Switch) -> bool:
@@ -152,7 +152,7 @@ def read_shape(stated: Section, family: Family) -> DecoderShape:
     )
 
 
-def _windows(config: Section, family: Family, depth: int) -> list[int | None]:
+def _windows(config: ConfigSection, family: Family, depth: int) -> list[int | None]:
     """Of each layer's attention."""
     kinds = config.get("layer_types")
     if kinds is not None:
@@ -163,7 +163,7 @@ def _windows(config: Section, family: Family, depth: int) -> list[int | None]:
     if not config.get("use_sliding_window", True):
         return [None] * depth
     if isinstance(period := config.get("sliding_window"), list) and period:  # as Mistral writes alternating layers
-        windows = [Section({"sliding_window": size}, config.label).limit("sliding_window") for size in period]
+        windows = [ConfigSection({"sliding_window": size}, config.label).limit("sliding_window") for size in period]
         return [windows[i % len(windows)] for i in range(depth)]
     if not (window := config.limit("sliding_window")):
         return [None] * depth
@@ -171,7 +171,7 @@ def _windows(config: Section, family: Family, depth: int) -> list[int | None]:
     return [window if sliding else None for sliding in slides]
 
 
-def _sliding(config: Section, family: Family, depth: int) -> list[bool]:
+def _sliding(config: ConfigSection, family: Family, depth: int) -> list[bool]:
     pattern = config.get("sliding_window_pattern")
     if family.sliding == "without rotary":
         return [not rotary for rotary in _listed_rotary(config, depth)]
@@ -187,7 +187,7 @@ def _sliding(config: Section, family: Family, depth: int) -> list[bool]:
     return [i % period != full for i in range(depth)]
 
 
-def _rotary(config: Section, family: Family, windows: list[int | None]) -> list[bool]:
+def _rotary(config: ConfigSection, family: Family, windows: list[int | None]) -> list[bool]:
     if family.rotary == "by no_rope_layers":
         return _listed_rotary(config, len(windows))
     if family.rotary == "sliding" and any(windows):
@@ -195,7 +195,7 @@ def _rotary(config: Section, family: Family, windows: list[int | None]) -> list[
     return [True] * len(windows)
 
 
-def _listed_rotary(config: Section, depth: int) -> list[bool]:
+def _listed_rotary(config: ConfigSection, depth: int) -> list[bool]:
     """Despite its name, no_rope_layers has a 1 for each layer that has a rotary embedding."""
     if (listed := config.get("no_rope_layers")) is None:
         interval = config.number("no_rope_layer_interval", _NO_ROPE_INTERVAL)

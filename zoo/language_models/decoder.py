@@ -14,7 +14,7 @@ from cdmpp.zoo.language_models.config import DecoderShape, Layer, default_sizes,
 from cdmpp.zoo.language_models.encoders import Encoders, read_encoders
 from cdmpp.zoo.language_models.module_names import EMBEDDING, OUTPUT_LAYER, module_at
 from cdmpp.zoo.language_models.quantisation import Quantisation, Scheme, read_quantisation
-from cdmpp.zoo.language_models.section import Section
+from cdmpp.zoo.language_models.section import ConfigSection
 from cdmpp.zoo.networks.builder import Builder
 from cdmpp.zoo.networks.network import Network, Packed
 
@@ -31,7 +31,7 @@ def from_config(
     document: Mapping[str, Any], label: str, side_files: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Network:
     """`side_files` has the content of the files beside the config that describe its quantisation, by their names."""
-    whole = Section(document, label)
+    whole = ConfigSection(document, label)
     config, path = language_model(whole)
     family = family_of(config)
     shape = read_shape(config, family)
@@ -45,7 +45,7 @@ def from_config(
 
     notes = ["The graph is built from the config as an engine would run it, with logits for the last token only."]
     # A quantisation that only the language model's config states does not reach the encoders.
-    configs = list(accumulate(path, Section.section, initial=whole))
+    configs = list(accumulate(path, ConfigSection.section, initial=whole))
     encoders = read_encoders(configs, shape.width, read_quantisation(whole, side_files or {}))
     notes += _encoder_notes(encoders, path)
     if defaults := default_sizes(config, family):

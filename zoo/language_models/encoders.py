@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cdmpp.errors import ModelError
 from cdmpp.zoo.language_models.module_names import Module, encoder_module, projector_module
 from cdmpp.zoo.language_models.quantisation import Quantisation
-from cdmpp.zoo.language_models.section import Section
+from cdmpp.zoo.language_models.section import ConfigSection
 from cdmpp.zoo.networks.network import Packed
 
 Matrix = tuple[int, int]  # its inputs and outputs
@@ -79,7 +79,7 @@ class Encoders(NamedTuple):
     unsized: list[str]  # the keys of the parts whose size the config does not tell
 
 
-def read_encoders(configs: Sequence[Section], text_width: int, quantisation: Quantisation) -> Encoders:
+def read_encoders(configs: Sequence[ConfigSection], text_width: int, quantisation: Quantisation) -> Encoders:
     """`configs` are the whole model's and those within it, down to the language model's."""
     found = Encoders(Counter(), [])
     for outer in configs:
@@ -98,24 +98,26 @@ def read_encoders(configs: Sequence[Section], text_width: int, quantisation: Qua
     return found
 
 
-def _size(config: Section, keys: Sequence[str], default: int | None, most: int = 2**20) -> int:
+def _size(config: ConfigSection, keys: Sequence[str], default: int | None, most: int = 2**20) -> int:
     return config.number(next((key for key in keys if config.get(key)), keys[0]), default, most=most)
 
 
-def _side(config: Section, key: str, default: int) -> int:
+def _side(config: ConfigSection, key: str, default: int) -> int:
     """Of a square, which may be given as its height and width."""
     value = config.get(key)
-    return _size(Section({key: value[0] if isinstance(value, list) and value else value}, config.label), [key], default)
+    return _size(
+        ConfigSection({key: value[0] if isinstance(value, list) and value else value}, config.label), [key], default
+    )
 
 
-def _ratio(config: Section, key: str, default: float) -> float:
+def _ratio(config: ConfigSection, key: str, default: float) -> float:
     value = config.get(key) or default
     if not isinstance(value, int | float) or not 0.01 <= value <= 100:
         raise config.invalid(key, "a ratio")
     return value
 
 
-def _matrices(outer: Section, key: str, text_width: int) -> Iterator[tuple[Module | None, Matrix]]:
+def _matrices(outer: ConfigSection, key: str, text_width: int) -> Iterator[tuple[Module | None, Matrix]]:
     """Each with its module, unless it is a convolution or a table, which quantisers leave alone."""
     config, model = outer.section(key), outer.word("model_type").removesuffix("_thinker")
     audio = bool(re.match("audio|speech|sound|whisper|encoder", key))
@@ -155,7 +157,7 @@ def _audio_projector(model: str, width: int, hidden: int, text: int) -> list[Mat
     return [(hidden, text), (text, text)]
 
 
-def _image_projector(model: str, outer: Section, config: Section, width: int, text: int) -> list[Matrix]:
+def _image_projector(model: str, outer: ConfigSection, config: ConfigSection, width: int, text: int) -> list[Matrix]:
     """Most join a square of neighbouring patches into one token. Any that is not listed is taken to be LLaVA's MLP."""
     if model in ("gemma3", "paligemma"):
         return [(width, text)]
@@ -179,7 +181,7 @@ def _image_projector(model: str, outer: Section, config: Section, width: int, te
     return [(width * max(side, 1) ** 2, text), (text, text)]
 
 
-def _perceiver(outer: Section, width: int, text: int) -> list[Matrix]:
+def _perceiver(outer: ConfigSection, width: int, text: int) -> list[Matrix]:
     """Idefics2's projector: a gated MLP, and then layers that attend to its output."""
     config, hidden = outer.section("perceiver_config"), outer.section("text_config").number("intermediate_size", 14336)
     heads = config.number("resampler_n_heads", 16) + config.number("num_key_value_heads", 4)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cdmpp.errors import ModelError
 from cdmpp.zoo.language_models.module_names import EMBEDDING, OUTPUT_LAYER, Module, ModuleList, Syntax, compiled
-from cdmpp.zoo.language_models.section import Section
+from cdmpp.zoo.language_models.section import ConfigSection
 from cdmpp.zoo.networks.network import Packed
 
 # Files beside a config.json in which some quantisers describe the checkpoint. They are Model Optimizer's,
@@ -51,7 +51,7 @@ class Quantisation(NamedTuple):
     cache_dtype: str | None = None
 
 
-def read_quantisation(config: Section, side_files: Mapping[str, Mapping[str, Any]]) -> Quantisation:
+def read_quantisation(config: ConfigSection, side_files: Mapping[str, Mapping[str, Any]]) -> Quantisation:
     """`side_files` has the content of those of SIDE_FILES that exist."""
     stated = _stated(config, side_files)
     if not stated:
@@ -71,14 +71,14 @@ def read_quantisation(config: Section, side_files: Mapping[str, Mapping[str, Any
     return Quantisation(scheme_of, _cache_dtype(stated))
 
 
-def _stated(config: Section, side_files: Mapping[str, Mapping[str, Any]]) -> Section:
+def _stated(config: ConfigSection, side_files: Mapping[str, Mapping[str, Any]]) -> ConfigSection:
     """The config's own word comes first. A side file adds to it only if both are of one method."""
     if "bits" in config.section("quantization"):
         return config.section("quantization").over({"quant_method": "mlx"})
     keys = ("quantization_config", "compression_config", "quantization")
     stated = _flat(next(filter(None, map(config.section, keys)), config.section(keys[0])))
     for name, content in side_files.items():
-        beside = _flat(Section(content, f"the {name} beside {config.label}"))
+        beside = _flat(ConfigSection(content, f"the {name} beside {config.label}"))
         if not stated:
             stated = beside
         elif _method(stated) == _method(beside):
@@ -86,18 +86,18 @@ def _stated(config: Section, side_files: Mapping[str, Mapping[str, Any]]) -> Sec
     return stated
 
 
-def _flat(stated: Section) -> Section:
+def _flat(stated: ConfigSection) -> ConfigSection:
     """Model Optimizer's own form has its settings one level down, and so has early compressed-tensors'."""
     return stated.section("quantization").over(stated.section("quantization_config")).over(stated)
 
 
-def _method(stated: Section) -> str:
+def _method(stated: ConfigSection) -> str:
     if method := stated.word("quant_method"):
         return _ALIASES.get(method, method)
     return next((method for key, method in _METHOD_BY_KEY.items() if key in stated), "")
 
 
-def _unpriced(stated: Section, what: str) -> ModelError:
+def _unpriced(stated: ConfigSection, what: str) -> ModelError:
     return ModelError(
         f"{stated.label} describes a checkpoint that is quantised with {what}, which cdmpp cannot price."
         " It prices weights in int4, int8 and fp8. For those, give the unquantised config with --weight-dtype."
@@ -109,19 +109,19 @@ def _in_layers(scheme: Scheme | None) -> Schemes:
     return lambda module: None if module.path in (EMBEDDING, OUTPUT_LAYER) else scheme
 
 
-def _integers(stated: Section, key: str, default: int | None = None) -> str:
+def _integers(stated: ConfigSection, key: str, default: int | None = None) -> str:
     if (bits := stated.get(key, default)) not in (4, 8):
         raise _unpriced(stated, f"{_method(stated) or 'weights'} at {bits!s:.20} bits")
     return f"int{int(bits)}"
 
 
-def _awq(stated: Section) -> Schemes:
+def _awq(stated: ConfigSection) -> Schemes:
     stated = stated.over({"bits": stated.get("w_bit", 4), "group_size": stated.get("q_group_size", _GROUP)})
     zero_points = bool(stated.get("zero_point", True))
     return _in_layers(Scheme(_integers(stated, "bits"), stated.limit("group_size"), zero_points=zero_points))
 
 
-def _gptq_scheme(stated: Section) -> Scheme | None:
+def _gptq_scheme(stated: ConfigSection) -> Scheme | None:
     """The checkpoint holds zero points even if they are all the same. AutoRound writes 16 bits for a layer it skips."""
     if stated.get("bits") in (16, 32):
         return None
@@ -130,7 +130,7 @@ def _gptq_scheme(stated: Section) -> Scheme | None:
     return Scheme(_integers(stated, "bits"), stated.limit("group_size", _GROUP), zero_points=True)
 
 
-def _gptq(stated: Section) -> Schemes:
+def _gptq(stated: ConfigSection) -> Schemes:
     usual = _gptq_scheme(stated)
     listed = stated.names("modules_in_block_to_quantize")
     included = ModuleList(listed, "regex", stated.label)
@@ -172,7 +172,7 @@ def _first_match(rules: Rules) -> Schemes:
     return lambda module: next((scheme for modules, scheme in rules if module in modules), None)
 
 
-def _bitsandbytes(stated: Section) -> Schemes:
+def _bitsandbytes(stated: ConfigSection) -> Schemes:
     """Its two 4-bit types, nf4 and fp4, are both indices into a table, and so cost what int4 does."""
     if stated.get("load_in_4bit") or stated.get("_load_in_4bit"):
         scale_bits = _BNB_NESTED_SCALE_BITS if stated.get("bnb_4bit_use_double_quant") else 32
@@ -181,14 +181,14 @@ def _bitsandbytes(stated: Section) -> Schemes:
     return _in_layers(Scheme("int8", scale_bits=32) if eight_bits else None)
 
 
-def _mlx_scheme(stated: Section) -> Scheme:
+def _mlx_scheme(stated: ConfigSection) -> Scheme:
     """Each group has a 16-bit scale and a 16-bit offset."""
     if (mode := stated.word("mode")) not in ("", "affine"):
         raise _unpriced(stated, f"MLX's {mode:.40}")
     return Scheme(_integers(stated, "bits"), stated.number("group_size", _MLX_GROUP), scale_bits=32)
 
 
-def _mlx(stated: Section) -> Schemes:
+def _mlx(stated: ConfigSection) -> Schemes:
     """It quantises the embedding table and the output layer too. A module may have its own settings, or false."""
     own = {key: _mlx_scheme(stated.section(key).over(stated)) for key in stated if isinstance(stated[key], dict)}
     rules = _by_scheme({key: None for key in stated if stated[key] is False} | own, stated.label)
@@ -196,23 +196,23 @@ def _mlx(stated: Section) -> Schemes:
     return lambda module: next((scheme for modules, scheme in rules if module in modules), usual)
 
 
-def _exllama(stated: Section) -> Schemes:
+def _exllama(stated: ConfigSection) -> Schemes:
     """Its widths are averages that include the scales. An output layer of any width is priced as 8 bits."""
     layers = _in_layers(Scheme(_integers(stated, "bits"), scale_bits=0))
     return lambda module: Scheme("int8", scale_bits=0) if module.path == OUTPUT_LAYER else layers(module)
 
 
-def _block(stated: Section, key: str) -> tuple[int, int]:
+def _block(stated: ConfigSection, key: str) -> tuple[int, int]:
     """The outputs and the inputs that share a scale."""
     block = stated.get(key)
     sizes = block.split("x") if isinstance(block, str) else block
     if not isinstance(sizes, list) or len(sizes) != 2:
         raise stated.invalid(key, "two sizes")
-    rows, group = (Section({key: size}, stated.label).number(key, 0) for size in sizes)
+    rows, group = (ConfigSection({key: size}, stated.label).number(key, 0) for size in sizes)
     return rows, group
 
 
-def _fp8(stated: Section) -> Schemes:
+def _fp8(stated: ConfigSection) -> Schemes:
     if "fp4" in (stored := stated.word("store_dtype") or stated.word("fmt")):
         raise _unpriced(stated, f"weights in {stored:.40}")
     rows, group = _block(stated, "weight_block_size") if stated.get("weight_block_size") else (None, None)
@@ -220,7 +220,7 @@ def _fp8(stated: Section) -> Schemes:
     return _in_layers(Scheme("fp8", group, rows, scale_bits=32, activations=activations))
 
 
-def _narrow_type(arguments: Section, what: str) -> str:
+def _narrow_type(arguments: ConfigSection, what: str) -> str:
     """Of compressed-tensors' description of weights, of activations or of a cache."""
     bits, kind = arguments.get("num_bits", 8), arguments.word("type") or "int"
     dtype = f"{'fp' if kind == 'float' else kind}{bits}"
@@ -229,7 +229,7 @@ def _narrow_type(arguments: Section, what: str) -> str:
     return dtype
 
 
-def _group_scheme(group: Section) -> Scheme | None:
+def _group_scheme(group: ConfigSection) -> Scheme | None:
     if not (weights := group.section("weights")):
         return None
     dtype, inputs = _narrow_type(weights, "weights"), group.section("input_activations")
@@ -244,7 +244,7 @@ def _group_scheme(group: Section) -> Scheme | None:
     return replace(scheme, scale_bits=scale_bits, zero_points=not weights.get("symmetric", True))
 
 
-def _compressed_tensors(stated: Section) -> Schemes:
+def _compressed_tensors(stated: ConfigSection) -> Schemes:
     """A module's own name goes before a pattern, and that before its class."""
     if (sparsity := stated.section("sparsity_config").word("format")) not in ("", "dense"):
         raise _unpriced(stated, f"the sparse format {sparsity:.40}")
@@ -284,7 +284,7 @@ _ALGORITHMS = {
 }
 
 
-def _algorithm(stated: Section) -> Scheme | None:
+def _algorithm(stated: ConfigSection) -> Scheme | None:
     if (name := stated.word("quant_algo").upper()) in ("", "NONE", "NO_QUANT"):
         return None
     scheme = _ALGORITHMS.get("W8A8_SQ_PER_CHANNEL" if name.startswith("W8A8_SQ") else name)
@@ -295,7 +295,7 @@ def _algorithm(stated: Section) -> Scheme | None:
     return scheme
 
 
-def _model_optimizer(stated: Section) -> Schemes:
+def _model_optimizer(stated: ConfigSection) -> Schemes:
     if stated.word("quant_algo") == "mixed_precision":
         if not (layers := stated.section("quantized_layers")):
             raise stated.invalid("quantized_layers", "the algorithm of each layer, as quant_algo is MIXED_PRECISION")
@@ -307,7 +307,7 @@ def _model_optimizer(stated: Section) -> Schemes:
     return _in_layers(_algorithm(stated))
 
 
-def _cache_dtype(stated: Section) -> str | None:
+def _cache_dtype(stated: ConfigSection) -> str | None:
     if not (key := next((key for key in _CACHE_KEYS if stated.get(key)), None)):
         return None
     if isinstance(stated[key], dict):
@@ -323,7 +323,7 @@ def _cache_dtype(stated: Section) -> str | None:
     return name
 
 
-_READERS: dict[str, Callable[[Section], Schemes]] = {
+_READERS: dict[str, Callable[[ConfigSection], Schemes]] = {
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,

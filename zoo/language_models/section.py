@@ -9,7 +9,7 @@ from cdmpp.errors import ModelError
 _WORDS = {"true": True, "false": False, "null": None}
 
 
-class Section(dict[str, Any]):
+class ConfigSection(dict[str, Any]):
     """`label` names the file in errors. Numbers and booleans may be in quotes, as in a config that was typed."""
 
     def __init__(self, values: Mapping[str, Any], label: str) -> None:
@@ -43,14 +43,14 @@ class Section(dict[str, Any]):
             raise self.invalid(key, "a list of names")
         return names
 
-    def section(self, key: str) -> "Section":
+    def section(self, key: str) -> "ConfigSection":
         """An empty one, if the key is absent or null."""
         if not isinstance(value := self.get(key) or {}, dict):
             raise self.invalid(key, "an object")
-        return Section(value, self.label)
+        return ConfigSection(value, self.label)
 
-    def over(self, defaults: Mapping[str, Any]) -> "Section":
-        return Section({**defaults, **self}, self.label)
+    def over(self, defaults: Mapping[str, Any]) -> "ConfigSection":
+        return ConfigSection({**defaults, **self}, self.label)
 
 
 def _unquoted(value: object) -> object:

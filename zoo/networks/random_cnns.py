@@ -78,7 +78,7 @@ class _Cnn:
     def act(self, x: _Map) -> _Map:
         if self.activation == "Silu":
             return self.op("Mul", x, self.op("Sigmoid", x).name)
-        bounds = [self.constant(0.0), self.constant(6.0)] * (self.activation == "Clip")
+        bounds = [self.constant(0.0), self.constant(6.0)] if self.activation == "Clip" else []
         return self.op(self.activation, x, *bounds)
 
     def norm(self, x: _Map) -> _Map:

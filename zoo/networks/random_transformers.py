@@ -59,7 +59,7 @@ class _Transformer:
         image = self.b.input("image", ["batch", 3, side * patch, side * patch])
         x = self.op("Conv", image, self.weight(self.width, 3, patch, patch), strides=[patch] * 2)
         x = self.op("Transpose", self.op("Reshape", x, [0, self.width, -1]), perm=[0, 2, 1])
-        self.tokens = side**2 + (not self.window)
+        self.tokens = side**2 if self.window else side**2 + 1  # with a class token
         return x if self.window else self.op("Concat", self.op("Slice", x, [0], [1], [1]), x, axis=1)
 
     def norm(self, x: str) -> str:

@@ -9,7 +9,7 @@ from cdmpp.errors import ModelError
 from cdmpp.zoo.language_models import families
 from cdmpp.zoo.language_models.config import family_of, language_model, read_shape
 from cdmpp.zoo.language_models.decoder import from_config
-from cdmpp.zoo.language_models.section import Section
+from cdmpp.zoo.language_models.section import ConfigSection
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -40,7 +40,7 @@ def their_config(document):
 
 
 def our_shape(document):
-    config, _ = language_model(Section(document, "config"))
+    config, _ = language_model(ConfigSection(document, "config"))
     return read_shape(config, family_of(config))
 
 
