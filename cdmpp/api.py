@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cdmpp.estimating.case import Case
-from cdmpp.estimating.model import Subject, target_of
+from cdmpp.estimating.case import case_of
+from cdmpp.estimating.model import OpenModel, target_of
 from cdmpp.result import Estimate, Ranking
 from cdmpp.zoo.catalogue import Device
 
@@ -35,10 +35,9 @@ def estimate(
     `torch.nn.Module` with `example_inputs`. It is left unchanged. `device` is a name, or the path of a spec or of
     a calibrated device. The other arguments are the flags of `cdmpp estimate`.
     """
+    case = case_of(locals())
     target = target_of(device, runtime, predictor, database)
-    sizes = {} if dims is None else dims, {} if shapes is None else shapes
-    case = Case(batch, *sizes, dtype, weight_dtype, prompt_tokens, output_tokens, streams)
-    return Subject(model, example_inputs).run(target, case, strict=strict).estimate(explain=explain)
+    return OpenModel(model, example_inputs).run(target, case, strict=strict).estimate(explain=explain)
 
 
 def rank(
@@ -68,20 +67,7 @@ def rank(
     or several, and by default the current parts. `prices` is a CSV file, or a mapping from devices to the price of an
     hour. The other arguments are the flags of `cdmpp rank`. A case that cannot run gives a row with a `reason`.
     """
+    arguments = dict(locals())
     from cdmpp.ranking.survey import survey
 
-    tokens = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
-    sweep = {"batch": batch, "dims": dims, "shapes": shapes, "dtype": dtype, "weight_dtype": weight_dtype, **tokens}
-    return survey(
-        models,
-        devices,
-        sweep | {"streams": streams},
-        runtime=runtime,
-        strict=strict,
-        predictor=predictor,
-        example_inputs=example_inputs,
-        max_batch_under_ms=max_batch_under_ms,
-        prices=prices,
-        sort=sort,
-        jobs=jobs,
-    ).ranking
+    return survey(**arguments).ranking

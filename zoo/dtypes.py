@@ -20,6 +20,17 @@ DTYPES = {
 }
 
 
+class WeightDType(NamedTuple):
+    bits: float  # of an element, with its share of the scales
+    storage: str
+
+
+def weight_dtypes() -> dict[str, WeightDType]:
+    """What weights can be quantised to. No kernel computes in int4, which has an fp16 scale for each 128 elements."""
+    own = {name: WeightDType(float(x.bits), x.storage) for name, x in DTYPES.items() if x.quantised}
+    return dict(sorted({"int4": WeightDType(4 + 16 / 128, "int4"), **own}.items()))
+
+
 def width_of(dtype: str) -> int:
     """The bytes of an element."""
     return DTYPES[dtype].bits // 8

@@ -26,6 +26,7 @@ from cdmpp.files.text import plain
 from cdmpp.files.writing import write_text
 from cdmpp.gate.limits import budget_of, tolerance_of
 from cdmpp.output.render import markdown, show
+from cdmpp.result import first_of_each_code
 
 if TYPE_CHECKING:
     from cdmpp.gate.baseline import Baseline
@@ -104,7 +105,7 @@ def check(
     from cdmpp.gate.baseline import Baseline
     from cdmpp.gate.config import find_config
     from cdmpp.gate.judge import accepting, judge
-    from cdmpp.gate.outputs import benchmark_json, check_report, junit, status_of, warning_notes
+    from cdmpp.gate.outputs import benchmark_json, check_report, junit, status_of
     from cdmpp.gate.plan import plan
 
     if against is not None and (baseline or update):
@@ -147,14 +148,16 @@ def check(
     )
     status, report = status_of(verdicts), check_report(verdicts, notes)
     # Markdown is read without stderr.
-    advised = replace(report, notes=[*notes, *warning_notes(verdicts), *([advice] if status == "stale" else [])])
+    notices = [(verdict.gate.model, notice) for verdict in verdicts for notice in verdict.warnings]
+    warnings = [f"Warning: {model}: {message}" for model, message in first_of_each_code(notices)]
+    advised = replace(report, notes=[*notes, *warnings, *([advice] if status == "stale" else [])])
     for path, text in zip(
         files.values(), (markdown(advised), junit(verdicts, advice), benchmark_json(verdicts)), strict=True
     ):
         if path:
             write_text(path, text)
     show(advised if format_name == "markdown" else report, format_name)
-    warn_once((verdict.gate.model, notice) for verdict in verdicts for notice in verdict.warnings)
+    warn_once(notices)
     if status == "stale":
         click.echo(f"Error: {plain(advice)}", err=True)
     ctx.exit(_EXIT_CODES.get(status, 0))

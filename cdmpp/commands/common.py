@@ -15,13 +15,13 @@ import click
 from cdmpp.commands import kinds
 from cdmpp.commands.completion import complete_device
 from cdmpp.commands.outputs import Output
-from cdmpp.e2e.passes.quantise_weights import WEIGHT_DTYPES
 from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import some_of
+from cdmpp.estimating.case import SETTINGS, Choices, flag_of
 from cdmpp.files.text import plain
 from cdmpp.output.quantities import format_duration
 from cdmpp.output.render import FORMATS, console_for
-from cdmpp.result import Notice
+from cdmpp.result import Notice, first_of_each_code
 from cdmpp.zoo.dtypes import DTYPES
 
 T = TypeVar("T")
@@ -55,6 +55,39 @@ device_option = click.option(
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+class _Choice(click.Choice[str]):
+    """Its choices are looked up when they are needed, so that an entry that is added after import counts."""
+
+    def __init__(self, names: Choices) -> None:
+        self._names, self.case_sensitive = names, False
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(self._names())
+
+
+class _Listing(click.Option):
+    """An option whose help has {} for its choices, which are looked up as late as those of `_Choice`."""
+
+    def __init__(self, *args: Any, names: Choices, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._names = names
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        record = super().get_help_record(ctx)
+        return record and (record[0], record[1].format(", ".join(self._names())))
+
+
+def _option_of(name: str) -> Callable[[Command], Command]:
+    setting = SETTINGS[name]
+    option = functools.partial(click.option, flag_of(name), help=setting.help)
+    if setting.kind is bool:
+        return option(is_flag=True)
+    if setting.kind is int:
+        return option(type=int, metavar="N")
+    return option(type=_Choice(setting.choices) if setting.choices else str.lower)
 
 
 def _size(text: str) -> int | str:
@@ -121,9 +154,7 @@ size_options = together(
     click.option("--dim", "dims", multiple=True, callback=_parse_dims, metavar="NAME=N", help="Fix an open dimension."),
     _shape_option,
 )
-dtype_option = click.option(
-    "--dtype", type=click.Choice(DTYPES, case_sensitive=False), help="As if the model were converted to it."
-)
+dtype_option = _option_of("dtype")
 sweep_options = together(
     click.option(
         "--batch",
@@ -139,30 +170,18 @@ sweep_options = together(
     click.option(
         "--dtype",
         multiple=True,
-        callback=_list_of(click.Choice(DTYPES, case_sensitive=False)),
+        cls=_Listing,
+        names=DTYPES.keys,
+        callback=_list_of(_Choice(DTYPES.keys)),
         shell_complete=lambda ctx, param, typed: [dtype for dtype in DTYPES if dtype.startswith(typed)],
         metavar="T,T...",
-        help=f"As if the model were converted: {', '.join(DTYPES)}.",
+        help="As if the model were converted: {}.",
     ),
 )
 setting_options = together(
+    *(_option_of(name) for name in SETTINGS if name != "dtype"),  # Some commands take a list of those.
     click.option(
-        "--weight-dtype",
-        type=click.Choice(sorted(WEIGHT_DTYPES), case_sensitive=False),
-        help="As if the weights were quantised.",
-    ),
-    click.option(
-        "--prompt-tokens", type=int, metavar="N", help="Time a decoder on a prompt this long.  [default: 512]"
-    ),
-    click.option("--output-tokens", type=int, metavar="N", help="Time a decoder making this many.  [default: 128]"),
-    click.option(
-        "--streams",
-        type=click.IntRange(1),
-        metavar="N",
-        help="Run up to this many independent kernels side by side.  [default: 1]",
-    ),
-    click.option(
-        "--runtime", type=str.lower, metavar="R", help=f"{', '.join(runtime_names())}.  [default: the device's]"
+        "--runtime", cls=_Listing, names=runtime_names, type=str.lower, metavar="R", help="{}.  [default: the device's]"
     ),
     click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price."),
     predictor_option,
@@ -198,11 +217,11 @@ def warn(message: str) -> None:
 
 
 def warn_once(notices: Iterable[tuple[str, Notice]]) -> None:
-    """Each comes with its model. One warning for each model and code stands for those on other devices."""
+    """Each notice comes with its model. Models with the same warning share a line."""
     models: dict[str, list[str]] = {}
-    for (model, _), message in dict(reversed([((model, x.code), x.message) for model, x in notices])).items():
-        models.setdefault(message, []).insert(0, model)
-    for message in list(reversed(models))[:_MOST_WARNINGS]:
+    for model, message in first_of_each_code(notices):
+        models.setdefault(message, []).append(model)
+    for message in list(models)[:_MOST_WARNINGS]:
         warn(f"{some_of(models[message], 2)}: {message}")
     if len(models) > _MOST_WARNINGS:
         warn(f"{len(models) - _MOST_WARNINGS:,} more warnings are in --format json.")
@@ -243,6 +262,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
                 tenths[stage] = tenth
                 since, first = starts[stage]
                 left = (time.monotonic() - since) * (total - done) / (done - first) if done > first else 0
-                click.echo(f"{stage}: {done}/{total}" + f", about {format_duration(left)} left" * (left >= 1), err=True)
+                forecast = f", about {format_duration(left)} left" if left >= 1 else ""
+                click.echo(f"{stage}: {done}/{total}{forecast}", err=True)
 
         yield update

@@ -19,7 +19,7 @@ from cdmpp.commands.common import (
     without_torch,
 )
 from cdmpp.commands.completion import complete_model
-from cdmpp.estimating.case import every_case
+from cdmpp.estimating.case import case_of
 from cdmpp.files.writing import write_text
 from cdmpp.output.quantities import format_bytes, format_change, format_count, format_number
 from cdmpp.output.render import Report, show
@@ -63,20 +63,19 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
     Kernels are matched by what they compute, so renamed nodes are no change.
     """
     from cdmpp.comparing.changes import changes
-    from cdmpp.comparing.comparison import Side, Timed, at_same_sizes, doubts
+    from cdmpp.comparing.comparison import Latency, Side, at_same_sizes, doubts
     from cdmpp.e2e.loading.shared_flags import refuse_strays
-    from cdmpp.estimating.model import Subject, target_of
+    from cdmpp.estimating.model import OpenModel, target_of
 
-    strict = options.pop("strict")
     with without_torch():
-        target = target_of(*map(options.pop, ("device", "runtime", "predictor")))
-        (case,), subjects = every_case(**options), [Subject(old), Subject(new)]
-        sides = [Side(subject, target, case, strict=strict) for subject in subjects]
+        target = target_of(*map(options.get, ("device", "runtime", "predictor")))
+        both = [OpenModel(old), OpenModel(new)]
+        sides = [Side(opened, target, case_of(options), strict=options["strict"]) for opened in both]
         at_same_sizes(*sides)
         before, after = (side.study() for side in sides)
-    refuse_strays(subject.strays for subject in subjects)
+    refuse_strays(opened.strays for opened in both)
     found = changes(before.costs, after.costs)
-    times = [Timed(side.basis, study.estimate.latency_ms) for side, study in zip(sides, (before, after), strict=True)]
+    times = [Latency(side.basis, study.estimate.latency_ms) for side, study in zip(sides, (before, after), strict=True)]
     is_slower = after.estimate.latency_ms > before.estimate.latency_ms
     unsure = [] if is_slower else doubts(times[0], times[1], tolerance=0)
     summary = functools.partial(_report, before.estimate, after.estimate, found, unsure)
@@ -116,7 +115,11 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], doubts: Seq
         *(("Doubt", doubt) for doubt in doubts),
         *([("Transfer", transfer)] if transfer_matters(old) or transfer_matters(new) else []),
         ("Kernels", ", ".join(f"{count} {name}" for name, count in tally.items() if count)),
-        *[("Between kernels", f"{signed(between_us)} us, in launch gaps and overlap")] * bool(found and between_us),
+        *(
+            [("Between kernels", f"{signed(between_us)} us, in launch gaps and overlap")]
+            if found and between_us
+            else []
+        ),
         ("Work", f"{both(format_count, 'macs')} multiply-accumulates"),
         ("Memory", memory if new.fits else f"{memory}: does not fit"),
         ("Batch", both(str, "batch")),
@@ -136,7 +139,7 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], doubts: Seq
             }
         ),
         records=[
-            whole | _record(change) | sizes | {"doubts": " ".join(doubts)} for change in [*found, *[None] * (not found)]
+            whole | _record(change) | sizes | {"doubts": " ".join(doubts)} for change in ([*found] if found else [None])
         ],
         title=f"{old.model} to {new.model} on {new.device_title} ({new.device})",
         facts=facts,

@@ -23,9 +23,9 @@ from cdmpp.commands.explain import explanation_report
 from cdmpp.commands.outputs import Output
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.errors import some_of
-from cdmpp.estimating.case import every_case
+from cdmpp.estimating.case import case_of
 from cdmpp.files.writing import write_text
-from cdmpp.output.quantities import format_bytes, format_count, format_number
+from cdmpp.output.quantities import format_bytes, format_count, format_number, format_runs
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.result import Estimate, Kernel, transfer_matters
 
@@ -34,6 +34,7 @@ _EVIDENCE = {
     "whole-model": "whole-model (networks were timed on this part)",
     "kernels": "kernels (some were measured on this part)",
     "spec-sheet": "spec-sheet (nothing was measured on this part)",
+    "uncalibrated": "uncalibrated (only its cores and vector width are known)",
 }
 _WIDENED = {
     "kernels": "a device on which no whole model was timed",
@@ -68,13 +69,11 @@ def estimate(model: str, top: int, report: Path | None, trace: Path | None, form
     MODEL is a file (ONNX, Relay text, Relax JSON, or a Llama-style config.json), or zoo:NAME with one of resnet18,
     resnet50, mobilenet_v2, bert_base, vit_b_16 and gpt2.
     """
-    from cdmpp.estimating.model import Subject, target_of
+    from cdmpp.estimating.model import OpenModel, target_of
 
-    strict, explain = options.pop("strict"), options.pop("explain")
     with without_torch():
-        target = target_of(*map(options.pop, ("device", "runtime", "predictor", "database")))
-        (case,) = every_case(**options)
-        study = Subject(model).run(target, case, strict=strict).study(explain)
+        target = target_of(*map(options.get, ("device", "runtime", "predictor", "database")))
+        study = OpenModel(model).run(target, case_of(options), strict=options["strict"]).study(options["explain"])
     result = study.estimate
     if report:
         from cdmpp.reports.pages import estimate_page
@@ -94,22 +93,21 @@ def estimate_report(result: Estimate, top: int) -> Report:
     widened = " and ".join(_WIDENED[reason] for reason in result.interval_widened_by)
     inputs = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items()]
     dtype = f"{result.dtype}, with weights in {result.weight_dtype}" if result.weight_dtype else result.dtype
-    unchecked = any(notice.code == "not-validated" for notice in result.warnings)
-    uncalibrated = any(notice.code == "uncalibrated" for notice in result.warnings)
-    evidence = (
-        "uncalibrated (only its cores and vector width are known)" if uncalibrated else _EVIDENCE[result.evidence]
-    )
+    codes = {notice.code for notice in result.warnings}
+    evidence = _EVIDENCE["uncalibrated" if "uncalibrated" in codes else result.evidence]
+    if "not-validated" in codes:
+        evidence += "; never checked on a whole model of this kind"
     memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.usable_memory_bytes)} usable"
     bounds = Counter[str]()
     for kernel in result.kernels:
-        bounds[kernel.bound] += _total_us(kernel)  # type: ignore[assignment]
+        bounds[kernel.bound] += kernel.total_us  # type: ignore[assignment]
     shares = ", ".join(f"{time / bounds.total():.0%} {bound}" for bound, time in bounds.most_common())
     critical, used = sum(kernel.critical for kernel in result.kernels), len({x.unit for x in result.kernels})
-    overlaps, units = used > 1, f", on {used} units" * (used > 1)
+    overlaps, units = used > 1, f", on {used} units" if used > 1 else ""
     whole_us = max(result.latency_ms * 1e3, bounds.total())  # Times that overlap add up to more than the latency.
     facts = [
         ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
-        *[("Range", f"widened for {widened}")] * bool(widened),
+        *([("Range", f"widened for {widened}")] if widened else []),
         *_transfer_facts(result),
         *_token_facts(result),
         ("Throughput", f"{format_number(result.throughput_per_s)} per second at batch {result.batch}"),
@@ -120,12 +118,12 @@ def estimate_report(result: Estimate, top: int) -> Report:
         ("Runtime", f"{result.runtime} ({find_runtime(result.runtime).title}; device time, no host copies)"),
         ("Dtype", dtype),
         ("Inputs", some_of(inputs, _INPUTS_SHOWN)),
-        ("Evidence", evidence + "; never checked on a whole model of this kind" * unchecked),
+        ("Evidence", evidence),
     ]
     if result.fallback_share:
         facts.append(("Fallback", f"{result.fallback_share:.1%} of the latency has only a roofline price"))
-    costliest = sorted(result.kernels, key=_total_us, reverse=True)[:top]
-    caption = "Costliest kernels" + " (* on the critical path)" * overlaps
+    costliest = sorted(result.kernels, key=lambda kernel: kernel.total_us, reverse=True)[:top]
+    caption = "Costliest kernels (* on the critical path)" if overlaps else "Costliest kernels"
     return Report(
         data=result.to_dict(),
         records=[_record(result, kernel) for kernel in result.kernels],
@@ -154,15 +152,12 @@ def _token_facts(result: Estimate) -> list[tuple[str, str]]:
     ]
 
 
-def _total_us(kernel: Kernel) -> float:
-    return kernel.latency_us * kernel.runs
-
-
 def _row(kernel: Kernel, whole_us: float, *, marked: bool) -> list[str]:
+    name = f"{kernel.name} *" if marked and kernel.critical else kernel.name
     return [
-        kernel.name + " *" * (marked and kernel.critical) + " (fallback)" * (kernel.source == "fallback"),
-        format_number(kernel.latency_us) + f" x {kernel.runs}" * (kernel.runs > 1),
-        f"{_total_us(kernel) / whole_us:.1%}",
+        f"{name} (fallback)" if kernel.source == "fallback" else name,
+        format_runs(kernel.latency_us, kernel.runs),
+        f"{kernel.total_us / whole_us:.1%}",
         kernel.bound,
         some_of(kernel.nodes, _NODES_SHOWN),
     ]

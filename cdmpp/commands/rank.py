@@ -18,7 +18,6 @@ from cdmpp.commands.common import (
     without_torch,
 )
 from cdmpp.commands.completion import complete_model
-from cdmpp.estimating.case import SETTINGS
 from cdmpp.files.writing import write_text
 from cdmpp.gate.limits import budget_of
 from cdmpp.output.render import show
@@ -51,7 +50,6 @@ def rank(models: tuple[str, ...], devices: list[str], report: Path | None, forma
     """
     from cdmpp.ranking.survey import survey
 
-    sweep = {name: options.pop(name) for name in SETTINGS}
     with without_torch(), progress_bars() as update:
 
         def progress(done: int, total: int) -> None:
@@ -59,7 +57,7 @@ def rank(models: tuple[str, ...], devices: list[str], report: Path | None, forma
                 update("Ranking", done, total)
 
         studies = _STUDIES if report else 0
-        ranking, kept = survey(list(models), devices or None, sweep, studies=studies, progress=progress, **options)
+        ranking, kept = survey(list(models), devices or None, studies=studies, progress=progress, **options)
     page = rank_report(ranking)
     if report:
         from cdmpp.reports.pages import rank_page

@@ -49,7 +49,7 @@ def describe(section: Section) -> Iterator[str]:
 
 
 def signed(value: float) -> str:
-    return "+" * (value > 0) + format_number(value)
+    return f"+{format_number(value)}" if value > 0 else format_number(value)
 
 
 def _details(change: Change) -> list[str]:

@@ -12,7 +12,7 @@ from cdmpp.comparing.changes import ROUNDING
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.errors import ModelError, some_of
 from cdmpp.estimating.case import Case
-from cdmpp.estimating.model import Study, Subject, Target
+from cdmpp.estimating.model import OpenModel, Study, Target
 from cdmpp.output.quantities import format_change
 from cdmpp.result import Notice
 
@@ -22,11 +22,11 @@ _NAMES_SHOWN = 3
 class Side:
     """One model of a comparison, estimated at a case."""
 
-    def __init__(self, subject: Subject, target: Target, case: Case, *, strict: bool) -> None:
-        self._subject, self._target, self._strict = subject, target, strict
-        self._run = subject.run_among_others(target, case, strict=strict)
+    def __init__(self, opened: OpenModel, target: Target, case: Case, *, strict: bool) -> None:
+        self._opened, self._target, self._strict = opened, target, strict
+        self._run = opened.run_among_others(target, case, strict=strict)
         self.case, self.basis = self._run.case, basis_of(self._run)  # The case stays the one that was asked for.
-        self.from_config = subject.network.decodes
+        self.from_config = opened.network.decodes
         self._resized: list[Notice] = []
 
     def fill_open_sizes(self, other: Basis) -> None:
@@ -61,7 +61,7 @@ class Side:
         before = self._run.case
         with contextlib.suppress(ModelError):
             case = replace(before, batch=batch, dims={**before.dims, **dims})
-            self._run = self._subject.run(self._target, case, strict=self._strict)
+            self._run = self._opened.run(self._target, case, strict=self._strict)
             self.basis = basis_of(self._run)
             sizes = " and ".join(word for word in case.words() if word not in self.case.words())
             self._resized = [Notice("same-sizes", f"It is estimated at {sizes}, as the model it is compared with.")]
@@ -72,12 +72,12 @@ def at_same_sizes(old: Side, new: Side) -> None:
     new.take_sizes(old.basis)
 
 
-class Timed(NamedTuple):
+class Latency(NamedTuple):
     basis: Basis
     latency_ms: float
 
 
-def doubts(old: Timed, new: Timed, tolerance: float) -> list[str]:
+def doubts(old: Latency, new: Latency, tolerance: float) -> list[str]:
     """Why the two times cannot show that the new model is within the tolerance of the old one."""
     before, after = old.basis, new.basis
     found = list(_other_sizes(before, after))

@@ -1,40 +1,63 @@
-"""A case: the sizes and settings that a model is estimated at, whatever the device."""
+"""A case: the sizes and settings that a model is estimated at, whatever the device.
+
+A setting is one field of `Case`. Its flag, its key in a config and a baseline, its checks and its words in a report
+follow from that. It also needs its keyword in the signatures of `cdmpp.estimate` and `cdmpp.rank`.
+"""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, get_args
 
 from cdmpp.e2e.loading.shared_flags import SizeFlags
 from cdmpp.errors import Error
+from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
+
+Choices = Callable[[], Collection[str]]
+
+
+class Setting(NamedTuple):
+    kind: Any  # bool for a switch, int for a count from 1, or str for a word in lower case
+    help: str
+    words: str  # for people, with {} for the value
+    choices: Choices | None
+
+
+def _setting(help_text: str, words: str, choices: Choices | None = None, default: Any = None) -> Any:
+    """A baseline leaves out a setting that is at its default, which must therefore estimate as before it existed."""
+    return field(default=default, metadata={"help": help_text, "words": words, "choices": choices})
 
 
 @dataclass(frozen=True)
 class Case(SizeFlags):
-    dtype: str | None = None
-    weight_dtype: str | None = None
-    prompt_tokens: int | None = None
-    output_tokens: int | None = None
-    streams: int = 1
+    dtype: str | None = _setting("As if the model were converted to it.", "{}", DTYPES.keys)
+    weight_dtype: str | None = _setting("As if the weights were quantised.", "{} weights", weight_dtypes)
+    prompt_tokens: int | None = _setting("Time a decoder on a prompt this long.  [default: 512]", "{} prompt tokens")
+    output_tokens: int | None = _setting("Time a decoder making this many.  [default: 128]", "{} output tokens")
+    streams: int = _setting(
+        "Run up to this many independent kernels side by side.  [default: 1]", "{} streams", default=1
+    )
 
     def settings(self) -> dict[str, Any]:
-        """Those that are set, as JSON has them."""
+        """The sizes and settings that are not at their defaults, as JSON has them."""
         shapes = {name: list(shape) for name, shape in sorted(self.shapes.items())}
         values = vars(self) | {"dims": dict(sorted(self.dims.items())), "shapes": shapes}
-        return {name: value for name, value in values.items() if value and (name, value) != ("streams", 1)}
+        return {name: value for name, value in values.items() if value != DEFAULTS[name]}
 
     def words(self) -> list[str]:
         """The same for people, such as "batch 8", "seq=128" and "fp16"."""
-        words = [f"batch {self.batch}"] * bool(self.batch)
+        words = [f"batch {self.batch}"] if self.batch else []
         words += [f"{name}={size}" for name, size in sorted(self.dims.items())]
         words += [f"{name}:{'x'.join(map(str, shape))}" for name, shape in sorted(self.shapes.items())]
-        words += [f"{self.dtype}"] * bool(self.dtype) + [f"{self.weight_dtype} weights"] * bool(self.weight_dtype)
-        words += [f"{self.prompt_tokens} prompt tokens"] * bool(self.prompt_tokens)
-        words += [f"{self.output_tokens} output tokens"] * bool(self.output_tokens)
-        return words + [f"{self.streams} streams"] * (self.streams > 1)
+        return words + [SETTINGS[name].words.format(x) for name, x in self.settings().items() if name in SETTINGS]
 
 
-SETTINGS = tuple(vars(Case()))
+DEFAULTS = vars(Case())  # of the sizes and the settings
+SETTINGS = {x.name: Setting((get_args(x.type) or [x.type])[0], **x.metadata) for x in fields(Case) if x.metadata}
+
+
+def flag_of(name: str) -> str:
+    return "--" + {"dims": "dim", "shapes": "shape"}.get(name, name).replace("_", "-")
 
 
 def listed(value: Any) -> list[Any]:
@@ -45,15 +68,20 @@ def listed(value: Any) -> list[Any]:
     return [item for i, item in enumerate(values) if item not in values[:i]]
 
 
-def every_case(batch: Any = None, dims: Any = None, dtype: Any = None, **settings: Any) -> list[Case]:
-    """Each combination of the values of `batch`, `dtype` and each of `dims`, which may be lists."""
-    if not isinstance(dims := {} if dims is None else dims, Mapping):
+def case_of(arguments: Mapping[str, Any]) -> Case:
+    """From the arguments of a command or a function, which may have others too. None stands for the default."""
+    return Case(**{name: arguments[name] for name in DEFAULTS if arguments.get(name) is not None})
+
+
+def every_case(arguments: Mapping[str, Any]) -> list[Case]:
+    """As `case_of`, for each combination of the values of `batch`, `dtype` and each of `dims`, which may be lists."""
+    if not isinstance(dims := {} if arguments.get("dims") is None else arguments["dims"], Mapping):
         raise Error("dims must be a mapping, such as {'seq': [128, 384]}.")
-    given = {name: value for name, value in settings.items() if value is not None}
-    lists = {"batch": listed(batch), "dtype": listed(dtype), **{f"dim {name}": listed(dims[name]) for name in dims}}
+    lists = {name: listed(arguments.get(name)) for name in ("batch", "dtype")}
+    lists |= {f"dim {name}": listed(dims[name]) for name in dims}
     for name in (name for name, values in lists.items() if not values):
         raise Error(f"The list for {name} is empty.")
     return [
-        Case(batch=size, dtype=kind, dims=dict(zip(dims, sizes, strict=True)), **given)
-        for size, kind, *sizes in itertools.product(*lists.values())
+        case_of({**arguments, "batch": batch, "dtype": dtype, "dims": dict(zip(dims, sizes, strict=True))})
+        for batch, dtype, *sizes in itertools.product(*lists.values())
     ]

@@ -10,13 +10,13 @@ from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
-from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.loading.sizes import Sizes, check_size, check_sizes
 from cdmpp.e2e.replay.timeline import TimedKernel
 from cdmpp.e2e.request import Graphs, Outcome, Request, precision_for
 from cdmpp.e2e.transfer import transfer_us
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
 from cdmpp.estimating import notices
-from cdmpp.estimating.case import Case
+from cdmpp.estimating.case import SETTINGS, Case, flag_of
 from cdmpp.estimating.costs import Cost
 from cdmpp.estimating.explanation import explained
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pool, Rows
@@ -53,6 +53,18 @@ def target_of(
     return Target(spec, estimator)
 
 
+def check_case(case: Case) -> None:
+    """Refuse what is wrong for any model."""
+    check_sizes(Sizes(case.batch, case.dims, case.shapes))
+    for name, setting in SETTINGS.items():
+        if (value := getattr(case, name)) is None:
+            continue
+        if setting.kind is int:
+            check_size(flag_of(name), value, 1)
+        elif setting.choices and value not in list(setting.choices()):
+            raise ModelError(f"Unknown {name.replace('_', ' ')} '{value}'. Choose from {', '.join(setting.choices())}.")
+
+
 @dataclass(frozen=True)
 class Study:
     """An estimate, with what diffs and reports need beside it."""
@@ -62,7 +74,7 @@ class Study:
     costs: tuple[Cost, ...]  # in the graph's order
 
 
-class Subject:
+class OpenModel:
     def __init__(self, model: Any, example_inputs: Any = None, label: str | None = None) -> None:
         own_label, self.network = open_model(model, example_inputs)
         self.label = label or own_label
@@ -71,6 +83,7 @@ class Subject:
 
     def run(self, target: Target, case: Case, *, strict: bool = False, shared: bool = False) -> "Run":
         """If the case is `shared` with other models, flags that name nothing in this one are noted and left out."""
+        check_case(case)
         network, (device, estimator) = self.network, target
         precision = precision_for(network, case.dtype, device, estimator.runtime)
 
@@ -195,7 +208,8 @@ def _shape_text(timed: TimedKernel) -> str:
             groups = f" in {shape.groups} groups" if isinstance(shape, Conv) and shape.groups > 1 else ""
             text = f"{format_shape(tuple(node.attrs['kernel']))}{groups}, {source} to {out}"
         case MatMul():
-            text = f"{shape.batch} of " * (shape.batch > 1) + f"{shape.m}x{shape.k} by {shape.k}x{shape.n}"
+            batch = f"{shape.batch} of " if shape.batch > 1 else ""
+            text = f"{batch}{shape.m}x{shape.k} by {shape.k}x{shape.n}"
         case Attention():
             text = f"{shape.batch * shape.heads} heads of {shape.head_dim}, {shape.q_len} by {shape.kv_len}"
         case Rows():

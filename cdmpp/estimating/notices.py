@@ -7,9 +7,11 @@ from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.e2e.request import Outcome, Request
 from cdmpp.e2e.runtimes.runtime import Estimated
+from cdmpp.errors import counted
 from cdmpp.output.quantities import format_bytes
 from cdmpp.result import Notice
-from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.device import OTHER_VENDOR
 from cdmpp.zoo.dtypes import is_quantised
 from cdmpp.zoo.usable_memory import offered_bytes, stated_bytes, usable_memory_bytes
 
@@ -33,11 +35,11 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
     if request.streams > 1:
         yield _stream_use(request, run)
     if (calibration := estimator.calibration) and (setup := calibration.setup) and (host := calibration.host):
-        threads = f" with {setup.get('threads')} thread{'s' * (setup.get('threads') != 1)}" * precision.device.is_cpu
+        threads = f" with {counted(setup.get('threads') or 1, 'thread')}" if precision.device.is_cpu else ""
         yield f"It was calibrated under {host.get('library')} on the provider {setup.get('provider')}{threads}."
     elif calibration:
         count = int(calibration.about.get("refitted_on", calibration.error.get("records", 0)))
-        yield f"It is {calibration.about.get('base')}, corrected by {count} whole-model time{'s' * (count != 1)}."
+        yield f"It is {calibration.about.get('base')}, corrected by {counted(count, 'whole-model time')}."
     yield from _memory_assumptions(run, precision.device)
     if "far-tasks" in run.interval.reasons:
         yield (
@@ -66,8 +68,9 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             "does-not-fit", f"The model needs {need} and does not fit {device.name}: {have} of its {whole} is usable."
         )
     works = (timed.price.workload for timed in run.kernels if timed.task.kind == "matmul" and not run.widened)
-    unchecked = ["language model decoding"] * bool(outcome.generation or request.network.decodes)
-    unchecked += ["weight-only quantisation"] * any(w.packing < 1 and not is_quantised(w.dtype) for w in works)
+    unchecked = ["language model decoding"] if outcome.generation or request.network.decodes else []
+    if any(work.packing < 1 and not is_quantised(work.dtype) for work in works):
+        unchecked.append("weight-only quantisation")
     estimator = request.estimator
     if device.is_cpu and not estimator.calibration and not estimator.measured(device):
         yield Notice(
@@ -85,8 +88,10 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
     estimated = _estimated(request, outcome)
     yield from (Notice(*warning) for warning in estimator.runtime.warnings(estimated))
     unchecked = estimator.runtime.unvalidated(estimated, unchecked)
-    unchecked += ["kernels that run side by side"] * (len({timed.unit for timed in run.kernels}) > 1)
-    unchecked += ["this vendor's devices"] * (device.vendor == OTHER_VENDOR and not estimator.calibration)
+    if len({timed.unit for timed in run.kernels}) > 1:
+        unchecked.append("kernels that run side by side")
+    if device.vendor == OTHER_VENDOR and not estimator.calibration:
+        unchecked.append("this vendor's devices")
     if unchecked:
         yield Notice(
             "not-validated",

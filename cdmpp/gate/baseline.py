@@ -11,10 +11,10 @@ from typing import Any
 from cdmpp.comparing.basis import Basis
 from cdmpp.e2e.runtimes import DEFAULT_RUNTIME
 from cdmpp.errors import DataError
-from cdmpp.estimating.case import Case
+from cdmpp.estimating.case import DEFAULTS, SETTINGS, Case
 from cdmpp.estimating.costs import Cost
 from cdmpp.estimating.model import Study
-from cdmpp.files.documents import Document, DocumentError, Place, decimal, folded
+from cdmpp.files.documents import Document, DocumentError, Place, check_version, decimal, folded, typed
 from cdmpp.files.text import decode, file_name
 from cdmpp.files.writing import write_text
 from cdmpp.gate.plan import place_of
@@ -40,9 +40,8 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return ", ".join([f"{self.model} on {self.device}", *self.case.words()]) + f" ({self.runtime})" * (
-            self.runtime != DEFAULT_RUNTIME
-        )
+        name = ", ".join([f"{self.model} on {self.device}", *self.case.words()])
+        return name if self.runtime == DEFAULT_RUNTIME else f"{name} ({self.runtime})"
 
 
 def entry_of(model: str, case: Case, study: Study, basis: Basis) -> Entry:
@@ -69,7 +68,7 @@ class Baseline:
         try:
             self.entries = _entries(document.json())
         except DocumentError as error:
-            advice = " It is left as it is. If it is of no use, delete it first." * may_be_new
+            advice = " It is left as it is. If it is of no use, delete it first." if may_be_new else ""
             raise DataError(document.explain(error) + advice) from None
 
     def written(self, model: str) -> str:
@@ -118,9 +117,7 @@ class Baseline:
 
 def _text(entry: Entry) -> str:
     """A line for each kernel, so that a review shows the layers that changed."""
-    fields = {name: getattr(entry, name) for name in ("model", "device", "runtime")} | {
-        "settings": entry.case.settings()
-    }
+    fields = {"model": entry.model, "device": entry.device, "runtime": entry.runtime, "settings": entry.case.settings()}
     fields |= {name: getattr(entry, name) for name in ("estimator_id", "latency_ms", "fits")}
     if entry.basis:
         fields |= {name: value for name, value in vars(entry.basis).items() if value and name != "open_axes"}
@@ -138,17 +135,16 @@ class _Fields:
         self.values, self.place = folded(table, place), place
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
-        if not isinstance(value := self.values.get(key, default), kind):
-            wanted = {str: "text", list: "a list", dict: "a table", bool: "true or false"}[kind]
-            problem = f"{key} must be {wanted}." if key in self.values else f"it lacks {key}."
-            raise DocumentError(problem, (*self.place, key))
-        return value
+        if key not in self.values and default is None:
+            raise DocumentError(f"it lacks {key}.", self.place)
+        return typed((*self.place, key), self.values.get(key, default), kind)
+
+    def word(self, key: str) -> str:
+        return str(self.get(key, str)).strip().lower()
 
     def number(self, key: str, default: float | None = None) -> float:
-        if (value := self.values.get(key, default)) is None:
-            raise DocumentError(f"it lacks {key}.", self.place)
         try:
-            number = decimal(str(value))
+            number = decimal(str(self.get(key, object, default)))
         except ValueError as error:
             raise DocumentError(f"{key}: {error}.", (*self.place, key)) from None
         if not 0 < number < math.inf:
@@ -170,9 +166,7 @@ def _entries(data: object) -> list[Entry]:
         raise DocumentError("it is no baseline of cdmpp: it has no format_version.")
     if "passed" in top.values:
         raise DocumentError("it is the result of a check, and no baseline.")
-    if (version := top.number("format_version")) != FORMAT_VERSION:
-        advice = f"this cdmpp reads {FORMAT_VERSION}. Upgrade cdmpp."
-        raise DocumentError(f"format_version is {version:g}, and {advice}", ("format_version",))
+    check_version(top.number("format_version"), FORMAT_VERSION)
     entries: list[Entry] = []
     for fields in top.each("cases"):
         entry = _entry(fields)
@@ -185,21 +179,23 @@ def _entries(data: object) -> list[Entry]:
 
 def _entry(fields: _Fields) -> Entry:
     place = (*fields.place, "settings")
-    settings = _Fields(folded(fields.get("settings", dict, {}), place, vars(Case())), place)
+    settings = _Fields(folded(fields.get("settings", dict, {}), place, DEFAULTS), place)
     case: dict[str, Any] = {}
     for key in (key for key, value in settings.values.items() if value is not None):
         if key in ("dims", "shapes"):
             case[key] = settings.get(key, dict)
+        elif key == "batch" or SETTINGS[key].kind is int:
+            case[key] = int(settings.number(key))
         else:
-            case[key] = settings.get(key, str).strip().lower() if "dtype" in key else int(settings.number(key))
+            case[key] = settings.word(key) if SETTINGS[key].kind is str else settings.get(key, bool)
     if not all(isinstance(shape, list) for shape in case.get("shapes", {}).values()):
         raise DocumentError("each shape must be a list.", place)
     return Entry(
         fields.get("model", str),
         slug_of(fields.get("device", str)),
-        fields.get("runtime", str).strip().lower(),
+        fields.word("runtime"),
         Case(**case),
-        fields.get("estimator_id", str).strip().lower(),
+        fields.word("estimator_id"),
         fields.number("latency_ms"),
         fields.get("fits", bool, True),
         tuple(map(_cost, fields.each("kernels"))),
@@ -209,7 +205,7 @@ def _entry(fields: _Fields) -> Entry:
 
 def _basis(fields: _Fields) -> Basis:
     return Basis(
-        fields.get("structure", str).strip().lower(),
+        fields.word("structure"),
         int(fields.number("macs")) if "macs" in fields.values else 0,
         int(fields.number("batch")),
         fields.table("inputs", _is_shape),

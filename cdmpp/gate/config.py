@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cdmpp.e2e.passes.quantise_weights import WEIGHT_DTYPES
 from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import DataError, DeviceError
-from cdmpp.estimating.case import listed
+from cdmpp.estimating.case import SETTINGS, Setting, listed
 from cdmpp.files.documents import Document, DocumentError, Place, folded, key_of
 from cdmpp.files.text import decode, file_name
 from cdmpp.gate.limits import budget_of, tolerance_of
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 FORMAT_VERSION = 1
@@ -93,15 +91,14 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._readers: dict[str, Callable[[Any], Any]] = {
+            **{name: _reader_of(setting) for name, setting in SETTINGS.items()},
             "models": _several(self._model),
             "devices": _several(self._device),
             "batch": _several(_whole),
-            "dtype": _several(_one_of(tuple(DTYPES))),
+            "dtype": _several(_reader_of(SETTINGS["dtype"])),
             "dims": _table(_several(_size)),
             "shapes": _table(_shape),
-            "weight_dtype": _one_of(tuple(WEIGHT_DTYPES)),
             "runtime": _one_of(tuple(runtime_names())),
-            **dict.fromkeys(("prompt_tokens", "output_tokens", "streams"), _whole),
             "predictor": self._located,
             "strict": _flag,
             "tolerance": tolerance_of,
@@ -160,6 +157,14 @@ class _Reader:
             if not Path(self._located(value)).exists():
                 raise
             return find_device(self._located(value))
+
+
+def _reader_of(setting: Setting) -> Callable[[Any], Any]:
+    if setting.choices:
+        return _one_of(tuple(setting.choices()))
+    if setting.kind is str:
+        return lambda value: _text(value).lower()
+    return _flag if setting.kind is bool else _whole
 
 
 def _text(value: object) -> str:

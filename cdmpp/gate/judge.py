@@ -7,9 +7,8 @@ from dataclasses import replace
 from cdmpp.comparing.comparison import Side, at_same_sizes
 from cdmpp.e2e.loading.shared_flags import Flag, refuse_strays
 from cdmpp.errors import DataError, ModelError, some_of
-from cdmpp.estimating.model import Subject
+from cdmpp.estimating.model import OpenModel
 from cdmpp.gate.baseline import Baseline, Entry, entry_of
-from cdmpp.gate.limits import DEFAULT_TOLERANCE
 from cdmpp.gate.old_models import OldModels
 from cdmpp.gate.plan import Gate, place_of
 from cdmpp.gate.upgrade import difference
@@ -22,13 +21,13 @@ def judge(gates: Sequence[Gate], baseline: Baseline | None, against: str | None,
     strays: list[dict[Flag, str]] = []
     verdicts: dict[tuple[str, Entry], Verdict] = {}
     for model in dict.fromkeys(gate.model for gate in gates):
-        subject = Subject(model)
-        before = old_models.open(subject) if old_models else None
-        strays += [side.strays for side in dict.fromkeys((subject, before)) if side]
+        opened = OpenModel(model)
+        before = old_models.open(opened) if old_models else None
+        strays += [side.strays for side in dict.fromkeys((opened, before)) if side]
         for gate in (gate for gate in gates if gate.model == model):
-            side = Side(subject, gate.target, gate.case, strict=gate.strict)
-            for flag in (flag for flag in gate.own_flags if flag in subject.strays):
-                raise ModelError(f"{model}: {subject.strays[flag]}")
+            side = Side(opened, gate.target, gate.case, strict=gate.strict)
+            for flag in (flag for flag in gate.own_flags if flag in opened.strays):
+                raise ModelError(f"{model}: {opened.strays[flag]}")
             if baseline:
                 verdict = _beside_entry(gate, side, baseline, update=update)
             else:
@@ -58,7 +57,7 @@ def accepting(verdicts: Sequence[Verdict], *, changes_too: bool) -> list[Verdict
     return [replace(verdict, updating=True, accepted=takes_all or not verdict.difference) for verdict in verdicts]
 
 
-def _beside_model(gate: Gate, side: Side, before: Subject | None) -> Verdict:
+def _beside_model(gate: Gate, side: Side, before: OpenModel | None) -> Verdict:
     old, warnings = None, tuple[Notice, ...]()
     if before:
         old_side = Side(before, gate.target, gate.case, strict=False)
@@ -82,7 +81,5 @@ def _beside_entry(gate: Gate, side: Side, baseline: Baseline, *, update: bool) -
 
 
 def _tighter(*gates: Gate) -> Gate:
-    tolerance = min(DEFAULT_TOLERANCE if gate.tolerance is None else gate.tolerance for gate in gates)
-    return replace(
-        gates[0], tolerance=tolerance, budget_ms=min((x.budget_ms for x in gates if x.budget_ms), default=None)
-    )
+    budget_ms = min((gate.budget_ms for gate in gates if gate.budget_ms), default=None)
+    return replace(gates[0], tolerance=min(gate.allowed_growth for gate in gates), budget_ms=budget_ms)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cdmpp.errors import ModelError
-from cdmpp.estimating.model import Subject
+from cdmpp.estimating.model import OpenModel
 from cdmpp.gate.git import model_at
 from cdmpp.gate.plan import Gate, place_of
 
@@ -19,20 +19,20 @@ class OldModels:
         self._is_revision = against.lower().startswith(_GIT)
         self._is_folder = Path(against).expanduser().is_dir()
 
-    def open(self, new: Subject) -> Subject | None:
+    def open(self, new: OpenModel) -> OpenModel | None:
         """None for a model that the revision lacks, if budgets hold it instead."""
         model = new.label
         if not self._is_revision and not self._is_folder:
-            return Subject(self._against)
+            return OpenModel(self._against)
         if _is_built_in(model):
             return new
         if not self._is_revision:
-            return Subject(self._in_folder(new))
+            return OpenModel(self._in_folder(new))
         with tempfile.TemporaryDirectory(prefix="cdmpp-") as folder:
             label = f"{model} at {self._against}"
             if path := model_at(self._against[len(_GIT) :], model, Path(folder)):
                 try:
-                    return Subject(path, label=label)
+                    return OpenModel(path, label=label)
                 except ModelError as error:
                     raise ModelError(str(error).replace(str(path), label)) from None
         if all(gate.budget_ms for gate in self._gates if gate.model == model):
@@ -47,7 +47,7 @@ class OldModels:
         elif all(_is_built_in(gate.model) and not gate.budget_ms for gate in self._gates):
             raise ModelError(f"--against: {self._against} has no old version of the zoo's {self._gates[0].model}.")
 
-    def _in_folder(self, new: Subject) -> str:
+    def _in_folder(self, new: OpenModel) -> str:
         """It holds the old models at the paths that the new ones have from here, or else by names that are unique."""
         folder, own = Path(self._against).expanduser(), Path(place_of(new.label))
         paths = [] if (relative := Path(os.path.relpath(own))).parts[:1] == ("..",) else [folder / relative]

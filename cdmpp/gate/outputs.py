@@ -12,7 +12,8 @@ from cdmpp.output.quantities import format_change, format_number
 from cdmpp.output.render import Column, Report, Section
 from cdmpp.result import FORMAT_VERSION
 
-STATUSES = ("stale", "failed", "updated", "passed")  # The first that any case has is the whole check's.
+_FAILING = ("stale", "failed")
+STATUSES = (*_FAILING, "updated", "passed")  # The first that any case has is the whole check's.
 _KERNELS_SHOWN = 5
 _COLUMNS = (
     Column("Result"),
@@ -44,7 +45,7 @@ def check_report(verdicts: Sequence[Verdict], notes: Sequence[str]) -> Report:
     cases = [verdict.to_dict(_KERNELS_SHOWN) for verdict in verdicts]
     worst_first = sorted(verdicts, key=lambda verdict: STATUSES.index(verdict.status))
     return Report(
-        data={"format_version": FORMAT_VERSION, "status": status, "passed": status in STATUSES[2:], "cases": cases},
+        data={"format_version": FORMAT_VERSION, "status": status, "passed": status not in _FAILING, "cases": cases},
         records=[
             {name: case[name] for name in _CSV_FIELDS}
             | {"reasons": " ".join(verdict.reasons), "layers": " | ".join(_causes(verdict))}
@@ -60,20 +61,11 @@ def check_report(verdicts: Sequence[Verdict], notes: Sequence[str]) -> Report:
     )
 
 
-def warning_notes(verdicts: Sequence[Verdict]) -> list[str]:
-    """For Markdown, which is read without stderr. Of those with one code, a model's first stands for the rest."""
-    notes: dict[tuple[str, str], str] = {}
-    for verdict in verdicts:
-        for notice in verdict.warnings:
-            notes.setdefault((verdict.gate.model, notice.code), f"Warning: {verdict.gate.model}: {notice.message}")
-    return list(notes.values())
-
-
 def _row(verdict: Verdict) -> list[str]:
     limits = [f"+{100 * verdict.tolerance:g}%"] if verdict.tolerance is not None else []
     limits += [f"{verdict.gate.budget_ms:g} ms"] if verdict.gate.budget_ms else []
     return [
-        verdict.status.upper() if verdict.status in STATUSES[:2] else verdict.status,
+        verdict.status.upper() if verdict.status in _FAILING else verdict.status,
         verdict.name,
         format_number(verdict.old.latency_ms) if verdict.old else "",
         format_number(verdict.new.latency_ms),
@@ -89,12 +81,8 @@ def _causes(verdict: Verdict) -> list[str]:
 def _explained(verdict: Verdict) -> Section:
     caption = f"{verdict.name}: {' '.join(verdict.reasons)}"
     if slower := [change for change in verdict.changes if change.delta_us > 0]:
-        shown = (
-            f"The {_KERNELS_SHOWN} largest of {len(slower)} increases:"
-            if len(slower) > _KERNELS_SHOWN
-            else "Because of:"
-        )
-        return change_section(f"{caption} {shown}", slower[:_KERNELS_SHOWN])
+        lead = f"The {_KERNELS_SHOWN} largest of {len(slower)} increases" if slower[_KERNELS_SHOWN:] else "Because of"
+        return change_section(f"{caption} {lead}:", slower[:_KERNELS_SHOWN])
     return cost_section(f"{caption} Its costliest kernels:", verdict.costliest(_KERNELS_SHOWN))
 
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 
 from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.errors import Error
-from cdmpp.estimating.case import SETTINGS, Case, every_case
+from cdmpp.estimating.case import DEFAULTS, Case, every_case, flag_of
 from cdmpp.estimating.model import Target, device_of, target_of
 from cdmpp.gate.config import Config, Values
-
-_LIMITS = ("tolerance", "budget_ms")
+from cdmpp.gate.limits import DEFAULT_TOLERANCE
 
 
 @dataclass(frozen=True)
 class Gate:
+    """One model at one case on one device, with the limits that it has to meet."""
+
     model: str
     target: Target
     case: Case
@@ -23,6 +24,10 @@ class Gate:
     tolerance: float | None
     budget_ms: float | None
     own_flags: tuple[Flag, ...]  # that a case of the config gives this model alone, and so have to match it
+
+    @property
+    def allowed_growth(self) -> float:
+        return DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -39,13 +44,12 @@ def place_of(model: str) -> str:
 
 def plan(models: Sequence[str], flags: Values, config: Config) -> list[Gate]:
     """`flags` are those that were given. They beat a case's own values, which beat those at the config's top."""
-    defining = [name for name in (*SETTINGS, "runtime") if name in flags]
+    defining = [name for name in (*DEFAULTS, "runtime") if name in flags]
     if not models and not config.cases:
         where = f"{config.path} has no [[cases]]" if config.path else "no cdmpp.toml or [tool.cdmpp] lists any"
         raise Error(f"There is nothing to check: no MODEL is given, and {where}.")
     if not models and defining:
-        flag = {"dims": "dim", "shapes": "shape"}.get(defining[0], defining[0].replace("_", "-"))
-        raise Error(f"--{flag} needs a MODEL. The cases of {config.path} have their own settings.")
+        raise Error(f"{flag_of(defining[0])} needs a MODEL. The cases of {config.path} have their own settings.")
     overrides = {name: value for name, value in flags.items() if name not in (*defining, "devices")}
     devices = [device_of(name) for name in flags.get("devices", ())]
     wanted = {place_of(model) for model in models}
@@ -87,10 +91,10 @@ def _gates(values: Values, own: Values) -> Iterator[Gate]:
     if values["models"] and not values.get("devices"):
         raise Error(f"No device is named for {values['models'][0]}. Add --device, or `device` to the config.")
     own_flags = tuple((kind, name) for kind in ("dims", "shapes") for name in own.get(kind, ()))
-    cases = every_case(**{name: values.get(name) for name in SETTINGS})
+    cases = every_case(values)
     for model in values["models"]:
         for case in cases:
             for device in values["devices"]:
                 target = target_of(device, values.get("runtime"), values.get("predictor"))
-                tolerance, budget = map(values.get, _LIMITS)
+                tolerance, budget = values.get("tolerance"), values.get("budget_ms")
                 yield Gate(model, target, case, values.get("strict", False), tolerance, budget, own_flags)

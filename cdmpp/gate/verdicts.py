@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cdmpp.comparing.changes import ROUNDING, Change, changes
-from cdmpp.comparing.comparison import Timed, doubts, guesswork
+from cdmpp.comparing.comparison import Latency, doubts, guesswork
 from cdmpp.estimating.costs import Cost
 from cdmpp.gate.baseline import Entry
-from cdmpp.gate.limits import DEFAULT_TOLERANCE
 from cdmpp.gate.plan import Gate
 from cdmpp.output.quantities import format_bytes, format_change, format_number
 from cdmpp.result import Estimate, Notice
@@ -58,7 +57,7 @@ class Verdict:
 
     @property
     def tolerance(self) -> float | None:
-        return self._tolerance if self.old and not self.accepted else None
+        return self.gate.allowed_growth if self.old and not self.accepted else None
 
     @functools.cached_property
     def reasons(self) -> list[str]:
@@ -93,10 +92,6 @@ class Verdict:
         return self.new.latency_ms / self.comparable.latency_ms - 1 if self.comparable else None
 
     @property
-    def _tolerance(self) -> float:
-        return DEFAULT_TOLERANCE if self.gate.tolerance is None else self.gate.tolerance
-
-    @property
     def _stopped_fitting(self) -> bool:
         return bool(self.old and self.old.fits and not self.new.fits)
 
@@ -113,7 +108,7 @@ class Verdict:
             return []
         if not old.basis:
             return list(guesswork(new.basis, None)) if self.difference else []
-        return doubts(Timed(old.basis, old.latency_ms), Timed(new.basis, new.latency_ms), self._tolerance)
+        return doubts(Latency(old.basis, old.latency_ms), Latency(new.basis, new.latency_ms), self.gate.allowed_growth)
 
     @functools.cached_property
     def changes(self) -> list[Change]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 MOST_BATCH = 2**20
 BOUND_BY_MEMORY = "Memory, not the latency target, bounds this batch."
 _ALIGNMENTS = (2, 4, 8, 16, 32, 64, 128)
+_LEAST_LOAD = 1 / 64  # A lighter load says too little about a much larger batch.
 _NEAR = 1.15  # Beyond a batch that is this far over the limit, none dips under it again.
 
 
@@ -39,6 +40,6 @@ def largest_batch(load: Callable[[int], float]) -> int:
 def _guess(low: int, high: int | None, loads: dict[int, float], *, halve: bool) -> int:
     """Between the two by a straight line, or by halves if that has just gained little."""
     if high is None:
-        return min(MOST_BATCH, max(2 * low, int(2 * low / max(loads[low], 1 / 64))))
+        return min(MOST_BATCH, max(2 * low, int(2 * low / max(loads[low], _LEAST_LOAD))))
     share = 0.5 if halve else (1 - loads[low]) / (loads[high] - loads[low])
     return min(max(low + int(share * (high - low)), low + 1), high - 1)

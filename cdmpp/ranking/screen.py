@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.errors import Error, ModelError
 from cdmpp.estimating.case import Case
-from cdmpp.estimating.model import PathLike, Run, Study, Subject, Target, target_of
+from cdmpp.estimating.model import OpenModel, PathLike, Run, Study, Target, target_of
 from cdmpp.output.quantities import format_bytes, format_number
 from cdmpp.ranking.batches import BOUND_BY_MEMORY, MOST_BATCH
 from cdmpp.ranking.search import Found, search
@@ -51,17 +51,17 @@ class Screen:
 
     def rows_of(self, label: str, model: Any, targets: Sequence[Target | Error]) -> Screened:
         try:
-            subject = model if isinstance(model, Subject) else Subject(model, label=label)
+            opened = model if isinstance(model, OpenModel) else OpenModel(model, label=label)
         except Exception as error:
             pairs = [(case, pair) for case in self.cases for pair in zip(self.devices, targets, strict=True)]
             rows = [replace(_blank(label, case, *pair), reason=_reason(error)) for case, pair in pairs]
             return Screened(rows, {}, None, _portable(error))
         rows, runs, errors, done = list[Row](), dict[int, Run](), list[Exception](), list[Case]()
         for case in self.cases:
-            if case.without(subject.strays) in done:  # It differs only in a dimension that this model lacks.
+            if case.without(opened.strays) in done:  # It differs only in a dimension that this model lacks.
                 continue
-            outcomes = [self._try(subject, target, case) for target in targets]
-            done.append(case := case.without(subject.strays))
+            outcomes = [self._try(opened, target, case) for target in targets]
+            done.append(case := case.without(opened.strays))
             for device, target, outcome in zip(self.devices, targets, outcomes, strict=True):
                 row = _blank(label, case, device, target)
                 if isinstance(outcome, Exception):
@@ -73,14 +73,14 @@ class Screen:
         best = sorted(runs, key=lambda i: (bool(rows[i].reason), -(rows[i].throughput_per_s or 0)))[: self.studies]
         own = [error for error in errors if isinstance(error, ModelError) or not isinstance(error, Error)]
         blame = _portable(own[0]) if own and len(errors) == len(rows) else None
-        return Screened(rows, {i: runs[i].study() for i in best}, subject.strays, blame)
+        return Screened(rows, {i: runs[i].study() for i in best}, opened.strays, blame)
 
-    def _try(self, subject: Subject, target: Target | Error, case: Case) -> Found | Exception:
+    def _try(self, opened: OpenModel, target: Target | Error, case: Case) -> Found | Exception:
         if isinstance(target, Error):
             return target
 
         def run(batch: int | None) -> Run:
-            return subject.run(target, replace(case, batch=batch), strict=self.strict, shared=True)
+            return opened.run(target, replace(case, batch=batch), strict=self.strict, shared=True)
 
         try:
             if self.limit_ms is None:

@@ -10,13 +10,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cdmpp.e2e.kernels.precision import check_dtype
 from cdmpp.e2e.loading.shared_flags import refuse_strays
-from cdmpp.e2e.loading.sizes import Sizes, check_size, check_sizes
-from cdmpp.e2e.passes.quantise_weights import check_weight_dtype
+from cdmpp.e2e.loading.sizes import check_size
 from cdmpp.errors import DeviceError, Error, some_of
-from cdmpp.estimating.case import Case, every_case, listed
-from cdmpp.estimating.model import PathLike, Study, Subject, Target, device_of
+from cdmpp.estimating.case import every_case, listed
+from cdmpp.estimating.model import OpenModel, PathLike, Study, Target, check_case, device_of
 from cdmpp.interrupts import python_interrupts, sparing_new_processes
 from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked, score
 from cdmpp.ranking.prices import Prices, read_prices
@@ -26,7 +24,8 @@ from cdmpp.zoo.calibrated import calibrated_folders
 from cdmpp.zoo.catalogue import CURRENT, Device, by_name, catalogue
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".relay")
-_MODELS_PER_ERRAND = 8
+_MODELS_PER_CHUNK = 8
+_CHUNKS_PER_WORKER = 4  # at least, so that the workers end together
 
 
 class Survey(NamedTuple):
@@ -37,7 +36,6 @@ class Survey(NamedTuple):
 def survey(
     models: Any,
     devices: Any,
-    sweep: Mapping[str, Any],
     *,
     runtime: str | None = None,
     strict: bool = False,
@@ -49,16 +47,17 @@ def survey(
     jobs: int = 1,
     studies: int = 0,
     progress: Callable[[int, int], object] = lambda done, total: None,
+    **sweep: Any,
 ) -> Survey:
-    """`sweep` has the arguments of `every_case`."""
-    limit, cases = max_batch_under_ms, _checked(every_case(**sweep))
+    """`sweep` has the sizes and settings, as `every_case` takes them."""
+    limit, cases = max_batch_under_ms, every_case(sweep)
+    for case in cases:
+        check_case(case)
     sort = sort or ("latency" if limit is None else "throughput")
-    if sort not in SORTS or (sort == "cost" and prices is None):
-        raise Error(
-            "--sort cost needs --prices."
-            if sort in SORTS
-            else f"Unknown sort '{sort}'. Choose from {', '.join(SORTS)}."
-        )
+    if sort not in SORTS:
+        raise Error(f"Unknown sort '{sort}'. Choose from {', '.join(SORTS)}.")
+    if sort == "cost" and prices is None:
+        raise Error("--sort cost needs --prices.")
     if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or not 0 < limit < math.inf):
         raise Error(f"--max-batch-under-ms must be a number above zero, not {limit!r}.")
     check_size("--jobs", jobs, 1)
@@ -115,16 +114,6 @@ def _open_contests(rows: Sequence[Row], limit_ms: float | None) -> Iterator[Noti
         )
 
 
-def _checked(cases: list[Case]) -> list[Case]:
-    """What is wrong for any model is an error, not a reason in every row."""
-    for case in cases:
-        check_sizes(Sizes(case.batch, case.dims, case.shapes))
-        check_size("--streams", case.streams, 1)
-        check_dtype(case.dtype)
-        check_weight_dtype(case.weight_dtype)
-    return cases
-
-
 def _devices(given: Any, prices: Prices) -> list[Device]:
     found: list[Device] = []
     for name in [*(by_name()[name] for name in CURRENT), *prices.per_hour] if given is None else listed(given):
@@ -147,12 +136,13 @@ def _models(given: Any, example_inputs: Any) -> dict[str, Any]:
         if isinstance(model, str | os.PathLike):
             named |= {str(label): model} if label is not None else {path: path for path in _files(os.fspath(model))}
             continue
-        subject = Subject(model, example_inputs, None if label is None else str(label))
-        subject.label += f" #{number}" * (subject.label in named)
-        named[subject.label] = subject
+        opened = OpenModel(model, example_inputs, None if label is None else str(label))
+        if opened.label in named:
+            opened.label += f" #{number}"
+        named[opened.label] = opened
     if not named:
         raise Error("There is no model to rank.")
-    if example_inputs is not None and not any(isinstance(model, Subject) for model in named.values()):
+    if example_inputs is not None and not any(isinstance(model, OpenModel) for model in named.values()):
         raise Error("example_inputs applies only to a torch.nn.Module. Use batch, dims or shapes.")
     return named
 
@@ -172,13 +162,13 @@ def _screened(
         return
     from loky import ProcessPoolExecutor  # Unlike the standard one, it does not run the caller's script again.
 
-    pairs, size = list(models.items()), max(1, min(_MODELS_PER_ERRAND, len(models) // (4 * workers)))
-    errands = [pairs[start : start + size] for start in range(0, len(pairs), size)]
+    pairs, size = list(models.items()), max(1, min(_MODELS_PER_CHUNK, len(models) // (_CHUNKS_PER_WORKER * workers)))
+    chunks = [pairs[start : start + size] for start in range(0, len(pairs), size)]
     pool = ProcessPoolExecutor(workers, initializer=_keep_torch_out)
     try:
         with python_interrupts():
             with sparing_new_processes():
-                parts = pool.map(_errand, [screen] * len(errands), errands)
+                parts = pool.map(_screen_chunk, [screen] * len(chunks), chunks)
             for part in parts:
                 yield from part
     finally:
@@ -189,7 +179,7 @@ def _keep_torch_out() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def _errand(screen: Screen, models: Sequence[tuple[str, Any]]) -> list[Screened]:
+def _screen_chunk(screen: Screen, models: Sequence[tuple[str, Any]]) -> list[Screened]:
     targets = screen.targets()
     return [screen.rows_of(label, model, targets) for label, model in models]
 

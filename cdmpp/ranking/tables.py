@@ -27,8 +27,9 @@ def rank_report(ranking: Ranking) -> Report:
     rows = ranking.rows
     models, devices = (list(dict.fromkeys(getattr(row, name) for row in rows)) for name in ("model", "device"))
     if len(devices) == 1 < len(rows):
-        labels = [(Column("Model", wraps=True), lambda row: row.model)] * (len(models) > 1)
-        labels += [(Column("Case", wraps=True), lambda row: row.case)] * (len({row.case for row in rows}) > 1)
+        labels: list[Field] = [(Column("Model", wraps=True), lambda row: row.model)] if len(models) > 1 else []
+        if len({row.case for row in rows}) > 1:
+            labels.append((Column("Case", wraps=True), lambda row: row.case))
         # Models may differ in the batch that they were exported for, or that an open one defaults to.
         cases = _grouped((row for row in rows if row.latency_ms), lambda row: row.case)
         mixed = any(len({row.batch for row in group}) > 1 for group in cases) and not ranking.max_batch_under_ms
@@ -98,7 +99,7 @@ def _is_priced(ranking: Ranking) -> bool:
 
 def _devices(ranking: Ranking, rows: Sequence[Row], *, named: bool) -> Section:
     place, needs = places(rows), [row.peak_memory_bytes for row in rows if row.peak_memory_bytes]
-    caption = ", ".join(filter(None, [rows[0].model * named, rows[0].case]))
+    caption = ", ".join(filter(None, [rows[0].model if named else "", rows[0].case]))
     if needs and not ranking.max_batch_under_ms:
         caption = f"{caption}: needs" if caption else "Needs"
         caption += f" {' to '.join(dict.fromkeys(map(format_bytes, (min(needs), max(needs)))))}"
