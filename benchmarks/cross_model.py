@@ -17,7 +17,7 @@ from schedule_data import GPUS, arguments
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.training.holdout import predict, train_members
 from cdmpp.profiler.training.splits import Split, by_record, by_workload
-from cdmpp.zoo.catalogue import CPU_VENDOR
+from cdmpp.zoo.device import CPU_VENDOR
 
 Scores = Mapping[str, Mapping[str, Any]]  # by device
 

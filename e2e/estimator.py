@@ -17,7 +17,8 @@ from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.errors import DeviceError, Error
 from cdmpp.predictor.trained import Predictor, is_part, shipped_for, shipped_predictor, spec_digest
 from cdmpp.zoo.calibrated import Calibration, read_calibrated
-from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.device import OTHER_VENDOR
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
 RULES_VERSION = 5

@@ -13,7 +13,9 @@ from typing import Literal, NamedTuple
 from cdmpp.errors import DataError
 from cdmpp.predictor.workload import Shape, parse_shape, shape_key
 from cdmpp.profiler.packing import pack_text, pack_times, unpack_text, unpack_times
-from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, completed, parse_device
+from cdmpp.zoo.catalogue import Device, completed
+from cdmpp.zoo.device import CPU_VENDOR, VENDORS
+from cdmpp.zoo.spec import parse_device
 
 FORMAT_VERSION = 3
 PROFILED = "profile"  # the source of the profiler's own records

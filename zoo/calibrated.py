@@ -13,7 +13,9 @@ import platformdirs
 from cdmpp.errors import DeviceError, Error
 from cdmpp.files.documents import Document, DocumentError
 from cdmpp.files.text import decode
-from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, completed, parse_device
+from cdmpp.zoo.catalogue import Device, completed
+from cdmpp.zoo.device import CPU_VENDOR, VENDORS
+from cdmpp.zoo.spec import parse_device
 
 FORMAT_VERSION = 1
 DEVICE_FILE = "device.json"

@@ -8,19 +8,15 @@ from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import FLOAT_DTYPES, Graph, Node, Tensor
 from cdmpp.e2e.loading.packed_tensors import IDLE, pack_activations
 from cdmpp.errors import ModelError
+from cdmpp.zoo.dtypes import weight_dtypes
 
 if TYPE_CHECKING:  # The command line's help reads this module, and must not wait for onnx.
     from cdmpp.zoo.networks.network import Network, Packed
 
 
-# Bits an element. int4 has an fp16 scale for each 128.
-WEIGHT_DTYPES = {"int8": 8.0, "int4": 4 + 16 / 128, "fp8": 8.0}
-_NUMPY_NAMES = {"int8": "int8", "int4": "int4", "fp8": "float8_e4m3fn"}
-
-
 def check_weight_dtype(weight_dtype: str | None) -> None:
-    if weight_dtype not in (None, *WEIGHT_DTYPES):
-        raise ModelError(f"Unknown weight dtype '{weight_dtype}'. Choose from {', '.join(WEIGHT_DTYPES)}.")
+    if weight_dtype not in (None, *weight_dtypes()):
+        raise ModelError(f"Unknown weight dtype '{weight_dtype}'. Choose from {', '.join(weight_dtypes())}.")
 
 
 def pack_weights(graph: Graph, weight_dtype: str, spared: Collection[str] = ()) -> Graph:
@@ -33,7 +29,9 @@ def pack_weights(graph: Graph, weight_dtype: str, spared: Collection[str] = ()) 
     # A mixture of experts reads a slice of its weights.
     operands += [node.inputs[0] for name in operands if (node := graph.producer.get(name)) and node.op == "Slice"]
     packed = {
-        name: replace(tensors[name], packed=_NUMPY_NAMES[weight_dtype], packed_bits=WEIGHT_DTYPES[weight_dtype])
+        name: replace(
+            tensors[name], packed=weight_dtypes()[weight_dtype].storage, packed_bits=weight_dtypes()[weight_dtype].bits
+        )
         for name in operands
         if tensors[name].constant and (tensors[name].storage or name) not in kept
     }
@@ -57,9 +55,9 @@ def pack(graph: Graph, network: "Network", weight_dtype: str | None, native: Col
         if form := stored.get(tensor.storage or name):
             # A kernel widens 4-bit weights to the type of its 8-bit activations as it reads them.
             dtype = form.activations if form.activations in native else None
-            tensors[name] = replace(tensor, packed=_NUMPY_NAMES[dtype or form.dtype], packed_bits=form.bits)
+            tensors[name] = replace(tensor, packed=weight_dtypes()[dtype or form.dtype].storage, packed_bits=form.bits)
             if dtype:
-                products[name] = _NUMPY_NAMES[dtype]
+                products[name] = weight_dtypes()[dtype].storage
     return pack_activations(_quantising_inputs(replace(graph, tensors=tensors), products))
 
 
@@ -67,7 +65,7 @@ def _as_asked(form: "Packed", network: "Network", weight_dtype: str | None) -> "
     """Another type than the checkpoint's replaces that. The layers that the checkpoint spares stay spared."""
     if not weight_dtype or weight_dtype == network.weight_dtype:
         return form
-    return form._replace(dtype=weight_dtype, bits=WEIGHT_DTYPES[weight_dtype], activations=None)
+    return form._replace(dtype=weight_dtype, bits=weight_dtypes()[weight_dtype].bits, activations=None)
 
 
 def _with_idle_weights(graph: Graph, network: "Network", weight_dtype: str | None) -> Graph:
@@ -78,7 +76,7 @@ def _with_idle_weights(graph: Graph, network: "Network", weight_dtype: str | Non
         tensor = Tensor((count,), floats, constant=True, storage=IDLE)
         if form:
             asked = _as_asked(form, network, weight_dtype)
-            tensor = replace(tensor, packed=_NUMPY_NAMES[asked.dtype], packed_bits=asked.bits)
+            tensor = replace(tensor, packed=weight_dtypes()[asked.dtype].storage, packed_bits=asked.bits)
         idle[f"{IDLE} {index}"] = tensor
     return replace(graph, tensors={**graph.tensors, **idle}) if idle else graph
 

@@ -14,7 +14,8 @@ from cdmpp.e2e.pricing.pricer import Pricer
 from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.zoo.calibrated import Calibration
-from cdmpp.zoo.catalogue import OTHER_VENDOR, Device
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.device import OTHER_VENDOR
 
 
 class Estimated(NamedTuple):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from cdmpp.errors import SkipError
 from cdmpp.profiler.importing.gpu_names import describes, words_of
-from cdmpp.zoo.catalogue import CPU_VENDOR, Device, catalogue
+from cdmpp.zoo.catalogue import Device, catalogue
 from cdmpp.zoo.cpus import nominal_cpu
+from cdmpp.zoo.device import CPU_VENDOR
 
 _VENDORS = {"cuda": "nvidia", "rocm": "amd", "llvm": CPU_VENDOR}
 # Beside a part's name, these tell which of its variants is meant.
