@@ -1,7 +1,15 @@
 """How the store packs its long values."""
 
+import hashlib
+import io
+import json
 import struct
 import zlib
+
+import onnx
+
+from cdmpp.e2e.formats.onnx_binary import read_binary
+from cdmpp.zoo.networks.network import Network, Packed
 
 # Part of the store's format: change one byte and no store can be read. A schedule is too short to compress well
 # alone, so zlib starts from these fragments of typical ones.
@@ -42,3 +50,28 @@ def pack_times(times: tuple[float, ...]) -> bytes:
 
 def unpack_times(packed: bytes) -> tuple[float, ...]:
     return struct.unpack(f"<{len(packed) // 8}d", packed)
+
+
+def pack_network(network: Network) -> bytes:
+    """A line of JSON, with the fields of `Network` that are set, and then the ONNX model without its weights."""
+    defaults = Network._field_defaults
+    fields = {name: getattr(network, name) for name in defaults if getattr(network, name) != defaults[name]}
+    fields.pop("export", None)  # Only a live PyTorch module has this function.
+    fields["idle"] = list(network.idle.items())  # Its keys are not text.
+    model = read_binary(io.BytesIO(network.model.SerializeToString())).SerializeToString(deterministic=True)
+    return zlib.compress(json.dumps(fields, sort_keys=True).encode() + b"\n" + model)
+
+
+def unpack_network(packed: bytes) -> Network:
+    line, _, model = zlib.decompress(packed).partition(b"\n")
+    fields = json.loads(line)
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    fields["warnings"] = tuple(map(tuple, fields.get("warnings", ())))
+    fields["packed"] = {name: Packed(*form) for name, form in fields.get("packed", {}).items()}
+    fields["idle"] = {Packed(*form) if form else None: elements for form, elements in fields["idle"]}
+    return Network(onnx.ModelProto.FromString(model), **fields)
+
+
+def graph_digest(packed: bytes) -> str:
+    """The digest of a packed network's content, since zlib's builds compress differently."""
+    return hashlib.blake2b(zlib.decompress(packed), digest_size=16).hexdigest()

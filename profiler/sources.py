@@ -32,6 +32,11 @@ SOURCES = {
     "vidur": Source("microsoft/vidur", "7d475133", "MIT", False),
 }
 _UNKNOWN = Source("not stated", "not stated", "not stated", False)
+_ROTATING_SETS = 6  # of operands, in the harnesses that take turns with several
+_TENSOR_CORE_SPEEDUP = 4  # A matrix peak of over this many times the fp32 peak means tensor cores.
+_ROW_ALIGNMENT = 16  # bytes, that tensor cores need
+_LONG_SEQUENCE = 512
+_FULL_BLOCK_COLUMNS = 1024
 
 
 def source_named(name: str) -> Source:
@@ -49,7 +54,9 @@ def has_overhead(row: Measurement) -> bool:
 
 def operand_sets(row: Measurement) -> int:
     """How many sets of operands the harness takes turns with. All of them compete for L2."""
-    return 6 if row.source == "cdmpp" or (row.source, row.shape.kind) == ("aiconfigurator", "matmul") else 1
+    return (
+        _ROTATING_SETS if row.source == "cdmpp" or (row.source, row.shape.kind) == ("aiconfigurator", "matmul") else 1
+    )
 
 
 def unfit(row: Measurement) -> str | None:
@@ -63,7 +70,10 @@ def unfit(row: Measurement) -> str | None:
         return "cuDNN's unvectorised fp16 pointwise and pooling kernels"
     if not isinstance(shape, Conv):
         return None
-    tensor_cores = device.vendor == "nvidia" and device.matrix_tflops(row.dtype) > 4 * device.peak_tflops["fp32"]
+    tensor_cores = (
+        device.vendor == "nvidia"
+        and device.matrix_tflops(row.dtype) > _TENSOR_CORE_SPEEDUP * device.peak_tflops["fp32"]
+    )
     if half and tensor_cores and row.layout == "NCHW":
         return "tensor-core convolution in NCHW, timed with its transposes"
     if row.source == "tinynas" and shape.batch == 1 and (shape.residuals or (half and shape.groups > 1)):
@@ -83,13 +93,13 @@ def _slow_in_pytorch(row: Measurement) -> str | None:
             return "grouped convolution of a width that cuDNN has no fast kernel for"
         case MatMul() if row.dtype == "int8" and 5 * shape.batch * shape.m * shape.n > shape.traffic:
             return "int8 product slowed by its int32 output, which an engine would requantise"
-        case MatMul() if row.dtype != "fp32" and (shape.n * width % 16 or shape.k * width % 16):
+        case MatMul() if row.dtype != "fp32" and (shape.n * width % _ROW_ALIGNMENT or shape.k * width % _ROW_ALIGNMENT):
             return "tensor-core product with unaligned rows, which an engine would pad"
-        case Attention() if row.library == "flash-graph" and shape.kv_len >= 512:
+        case Attention() if row.library == "flash-graph" and shape.kv_len >= _LONG_SEQUENCE:
             return "FlashAttention-2 on long sequences, where Hopper has faster kernels"
         case Pool() if shape.out != (1, 1):
             return "PyTorch's unvectorised pooling windows"
-        case Rows() if row.operation == "layernorm" and shape.cols < 1024:
+        case Rows() if row.operation == "layernorm" and shape.cols < _FULL_BLOCK_COLUMNS:
             return "PyTorch's layernorm on short rows, which leave most of a thread block idle"
     if row.operation in ("transpose", "gather", "sum"):
         return "PyTorch's general strided and indexed kernels"

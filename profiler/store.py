@@ -6,75 +6,21 @@ import hashlib
 import json
 import sqlite3
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from cdmpp.errors import DataError
 from cdmpp.predictor.workload import Shape, parse_shape, shape_key
-from cdmpp.profiler.packing import pack_text, pack_times, unpack_text, unpack_times
+from cdmpp.profiler.packing import pack_text, pack_times, unpack_network, unpack_text, unpack_times
+from cdmpp.profiler.store_schema import APPLICATION_ID, FORMAT_VERSION, OLDEST_FORMAT, SCHEMA
 from cdmpp.zoo.catalogue import CPU_VENDOR, VENDORS, Device, completed, parse_device
+from cdmpp.zoo.networks.network import Network
 
-FORMAT_VERSION = 3
 PROFILED = "profile"  # the source of the profiler's own records
-_TABLES_SINCE = {"measurements": 1, "schedules": 2, "trials": 3}
-_APPLICATION_ID = int.from_bytes(b"cdmp")
-
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS devices (name TEXT PRIMARY KEY, spec TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS measurements (
-    id INTEGER PRIMARY KEY,
-    source TEXT NOT NULL,
-    device TEXT NOT NULL REFERENCES devices,
-    runtime TEXT NOT NULL,
-    library TEXT NOT NULL,
-    shape TEXT NOT NULL,
-    dtype TEXT NOT NULL,
-    operation TEXT NOT NULL,
-    layout TEXT NOT NULL,
-    latency_us REAL NOT NULL CHECK (latency_us > 0)
-);
-CREATE TABLE IF NOT EXISTS workloads (id INTEGER PRIMARY KEY, definition BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS schedules (
-    id INTEGER PRIMARY KEY,
-    source TEXT NOT NULL,
-    device TEXT NOT NULL REFERENCES devices,
-    format TEXT NOT NULL,
-    workload INTEGER NOT NULL REFERENCES workloads,
-    schedule BLOB NOT NULL,
-    latency_us REAL NOT NULL CHECK (latency_us > 0),
-    repeats_us BLOB NOT NULL
-);
-CREATE TABLE IF NOT EXISTS hosts (id INTEGER PRIMARY KEY, identity TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS trials (
-    id INTEGER PRIMARY KEY,
-    series INTEGER NOT NULL,
-    device TEXT NOT NULL REFERENCES devices,
-    host INTEGER NOT NULL REFERENCES hosts,
-    workload INTEGER NOT NULL REFERENCES workloads,
-    schedule BLOB NOT NULL,
-    repeats_us BLOB NOT NULL,
-    runtime TEXT NOT NULL,
-    provider TEXT NOT NULL,
-    threads INTEGER NOT NULL,
-    tf32 INTEGER NOT NULL,
-    task TEXT NOT NULL,
-    description TEXT NOT NULL,
-    status TEXT NOT NULL,
-    error TEXT NOT NULL,
-    latency_us REAL CHECK (latency_us > 0),
-    degree INTEGER NOT NULL,
-    contention REAL,
-    confirmed INTEGER NOT NULL,
-    measured_at TEXT NOT NULL,
-    CHECK ((status = 'ok') = (latency_us IS NOT NULL))
-);
-CREATE INDEX IF NOT EXISTS trials_of_series ON trials (series);
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+_LOCK_TIMEOUT_S = 60
+_CACHE_KIB = 200_000
 
 
 class Measurement(NamedTuple):
@@ -130,8 +76,33 @@ class Trial(NamedTuple):
         return PROFILED
 
 
+class ModelTime(NamedTuple):
+    """The measured latency of a whole model."""
+
+    device: Device
+    runtime: str
+    model: str  # the file's name without folders, or zoo:NAME
+    graph: str  # a digest of the weightless model, which `Store.network` gives back
+    settings: Mapping[str, Any]  # the stated fields of an estimate's case, by name: batch, dims, dtype, ...
+    latency_us: float
+    source: str
+    family: str
+    engine: str  # free text, such as "tensorrt 8.6"
+    includes_transfer: bool  # the time includes copying inputs and outputs
+
+
+Record = Measurement | ScheduleRecord | Trial | ModelTime
+_R = TypeVar("_R", bound=Record)
+
+
 def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest(), signed=True)
+
+
+def record_id(identity: str, seen: Counter[str]) -> int:
+    """Equal rows of one table are repeated measurements, so each gets its own id. `seen` counts them."""
+    seen[identity] += 1
+    return digest(f"{identity}{seen[identity]}")
 
 
 def write_spec(device: Device) -> str:
@@ -143,51 +114,51 @@ def read_spec(spec: str, name: str) -> Device:
 
 
 def same_part(one: Device, other: Device) -> bool:
-    """By the figures that a store keeps."""
+    """Whether two devices agree in the figures that a store keeps."""
     return (one.figures(), one.target) == (other.figures(), other.target)
 
 
 class Store:
+    """Each `add` method writes all of its records or none, and returns how many were new."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
     def add(self, measurements: Iterable[Measurement]) -> int:
-        """Add all of the measurements or none, and return how many were new."""
-        devices: set[Device] = set()
+        def values(row: Measurement) -> tuple[object, ...]:
+            return *row[:2], row.device.name, *row[3:5], shape_key(row.shape), *row[6:]
 
-        def rows() -> Iterator[tuple[object, ...]]:
-            for row in measurements:
-                devices.add(row.device)
-                yield (*row[:2], row.device.name, *row[3:5], shape_key(row.shape), *row[6:])
-
-        return self._insert("measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows(), devices)
+        return self._insert("measurements", measurements, values)
 
     def add_schedules(self, records: Iterable[ScheduleRecord]) -> int:
-        """Add all of the records or none, and return how many were new."""
-        devices: set[Device] = set()
         workload_id = functools.cache(self._workload_id)
 
-        def rows() -> Iterator[tuple[object, ...]]:
-            for row in records:
-                devices.add(row.device)
-                program = row.format, workload_id(row.workload), pack_text(row.schedule)
-                yield row.id, row.source, row.device.name, *program, row.latency_us, pack_times(row.repeats_us)
+        def values(row: ScheduleRecord) -> tuple[object, ...]:
+            packed = workload_id(row.workload), pack_text(row.schedule), row.latency_us, pack_times(row.repeats_us)
+            return row.id, row.source, row.device.name, row.format, *packed
 
-        return self._insert("schedules VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows(), devices)
+        return self._insert("schedules", records, values)
 
     def add_trials(self, trials: Iterable[Trial], *, replace: bool = False) -> int:
-        """Add all of the trials or none, and return how many were written."""
-        devices: set[Device] = set()
         workload_id = functools.cache(self._workload_id)
 
-        def rows() -> Iterator[tuple[object, ...]]:
-            for row in trials:
-                devices.add(row.device)
-                self._database.execute("INSERT OR IGNORE INTO hosts VALUES (?, ?)", (digest(row.host), row.host))
-                program = workload_id(row.workload), pack_text(row.schedule), pack_times(row.repeats_us)
-                yield *row[:2], row.device.name, digest(row.host), *program, *row[7:]
+        def values(row: Trial) -> tuple[object, ...]:
+            self._database.execute("INSERT OR IGNORE INTO hosts VALUES (?, ?)", (digest(row.host), row.host))
+            packed = workload_id(row.workload), pack_text(row.schedule), pack_times(row.repeats_us)
+            return *row[:2], row.device.name, digest(row.host), *packed, *row[7:]
 
-        return self._insert(f"trials VALUES ({', '.join('?' * len(Trial._fields))})", rows(), devices, replace)
+        return self._insert("trials", trials, values, replace=replace)
+
+    def add_model_times(self, times: Iterable[ModelTime], graphs: Mapping[str, bytes]) -> int:
+        """`graphs` holds what `pack_network` made of each model, by its `graph_digest`."""
+        seen = Counter[str]()
+
+        def values(row: ModelTime) -> tuple[object, ...]:
+            self._database.execute("INSERT OR IGNORE INTO graphs VALUES (?, ?)", (row.graph, graphs[row.graph]))
+            fields = row.device.name, *row[1:4], json.dumps(row.settings, sort_keys=True), *row[5:]
+            return record_id(json.dumps(fields), seen), *fields
+
+        return self._insert("model_times", times, values)
 
     def drop_trials(self, keys: Sequence[int]) -> None:
         with self._database:
@@ -215,33 +186,45 @@ class Store:
 
     def imported_schedules(self) -> Iterator[ScheduleRecord]:
         """In order of id. The records of one workload share its string, which can take hundreds of kilobytes."""
-        if "schedules" not in self._tables:
-            return
         # While this query is open, the next two see the same state of the file, even during another's import.
         rows = self._database.execute("SELECT * FROM schedules ORDER BY id")
         devices, definition = self.devices(), functools.cache(self._definition)
         for key, source, device, form, workload, schedule, latency, repeats in rows:
-            program = sys.intern(form), definition(workload), unpack_text(schedule)
-            yield ScheduleRecord._make(
-                (key, sys.intern(source), devices[device], *program, latency, unpack_times(repeats))
-            )
+            unpacked = definition(workload), unpack_text(schedule), latency, unpack_times(repeats)
+            yield ScheduleRecord._make((key, sys.intern(source), devices[device], sys.intern(form), *unpacked))
 
     def trials(self, series: int | None = None) -> Iterator[Trial]:
         """In order of series and id."""
-        if "trials" not in self._tables:
-            return
         where, values = ("", ()) if series is None else ("WHERE series = ?", (series,))
         rows = self._database.execute(f"SELECT * FROM trials {where} ORDER BY series, id", values)
         devices, definition = self.devices(), functools.cache(self._definition)
         hosts = dict(self._database.execute("SELECT * FROM hosts"))
         for row in rows:
-            program = definition(row[4]), unpack_text(row[5]), unpack_times(row[6])
-            trial = Trial._make((*row[:2], devices[row[2]], hosts[row[3]], *program, *row[7:]))
+            unpacked = definition(row[4]), unpack_text(row[5]), unpack_times(row[6])
+            trial = Trial._make((*row[:2], devices[row[2]], hosts[row[3]], *unpacked, *row[7:]))
             yield trial._replace(tf32=bool(trial.tf32), confirmed=bool(trial.confirmed))
+
+    def model_times(self) -> Iterator[ModelTime]:
+        """In an order that depends only on the records: by source, device, model and id."""
+        if self._version == OLDEST_FORMAT:
+            return
+        rows = self._database.execute("SELECT * FROM model_times ORDER BY source, device, model, id")
+        devices = self.devices()
+        for row in rows:
+            yield ModelTime._make((devices[row[1]], *row[2:5], json.loads(row[5]), *row[6:10], bool(row[10])))
+
+    def network(self, graph: str) -> Network:
+        """The model of a `ModelTime`, as it was when it was imported."""
+        return unpack_network(self.packed_network(graph))
+
+    def packed_network(self, graph: str) -> bytes:
+        if not (row := self._database.execute("SELECT network FROM graphs WHERE digest = ?", (graph,)).fetchone()):
+            raise DataError(f"The store has no model with the digest {graph}.")
+        return bytes(row[0])
 
     def has_trial(self, key: int, *, timed: bool = False) -> bool:
         query = "SELECT 1 FROM trials WHERE id = ? AND (status = 'ok' OR NOT ?)"
-        return "trials" in self._tables and bool(self._database.execute(query, (key, timed)).fetchall())
+        return bool(self._database.execute(query, (key, timed)).fetchall())
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator["Store"]:
@@ -251,16 +234,14 @@ class Store:
             yield Store(copy)
 
     def __len__(self) -> int:
-        return sum(self._database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in self._tables)
+        tables = ["measurements", "schedules", "trials"]
+        if self._version > OLDEST_FORMAT:
+            tables.append("model_times")
+        return sum(self._database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables)
 
     @property
     def _version(self) -> int:
         return int(self._database.execute("PRAGMA user_version").fetchone()[0])
-
-    @property
-    def _tables(self) -> list[str]:
-        version = self._version
-        return [table for table, since in _TABLES_SINCE.items() if since <= version]
 
     def _definition(self, workload: int) -> str:
         return unpack_text(self._database.execute("SELECT * FROM workloads WHERE id = ?", (workload,)).fetchone()[1])
@@ -272,19 +253,22 @@ class Store:
         return key
 
     def _insert(
-        self, into: str, rows: Iterable[tuple[object, ...]], devices: set[Device], replace: bool = False
+        self, table: str, records: Iterable[_R], values: Callable[[_R], tuple[object, ...]], *, replace: bool = False
     ) -> int:
-        """`devices` fills as the rows are drawn."""
-        if self._version < FORMAT_VERSION:
-            self._database.executescript(_SCHEMA)
+        if self._version < FORMAT_VERSION:  # Only a write migrates a store, so reading one needs no write access.
+            self._database.executescript(SCHEMA)
+        added, devices, conflict = 0, set[Device](), "REPLACE" if replace else "IGNORE"
         with self._database:
             # Of two writers that had both begun by reading, one would fail at once, and not wait its turn.
             self._database.execute("BEGIN IMMEDIATE")
-            conflict = "REPLACE" if replace else "IGNORE"
-            added = self._database.executemany(f"INSERT OR {conflict} INTO {into}", rows).rowcount
+            for record in records:
+                devices.add(record.device)
+                row = values(record)
+                statement = f"INSERT OR {conflict} INTO {table} VALUES ({','.join('?' * len(row))})"
+                added += self._database.execute(statement, row).rowcount
             for device in devices:
                 self._add_device(device)
-        return max(added, 0)
+        return added
 
     def _add_device(self, device: Device) -> None:
         self._database.execute("INSERT OR IGNORE INTO devices VALUES (?, ?)", (device.name, write_spec(device)))
@@ -301,19 +285,23 @@ def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
     except OSError as error:
         raise DataError(f"Cannot create the folder of the store {path}: {error.strerror}.") from None
     try:
-        with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
+        with contextlib.closing(sqlite3.connect(path, timeout=_LOCK_TIMEOUT_S)) as database:
             application, version, tables = database.execute(
                 "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
             ).fetchone()
             if create and not tables:
-                database.executescript(_SCHEMA)
-            elif application != _APPLICATION_ID:
+                database.executescript(SCHEMA)
+            elif application != APPLICATION_ID:
                 raise DataError(f"{path} is not a cdmpp store.")
             elif version > FORMAT_VERSION:
                 raise DataError(
                     f"The store {path} has format {version}; this cdmpp reads {FORMAT_VERSION}. Upgrade it."
                 )
-            database.execute("PRAGMA cache_size = -200000")
+            elif version < OLDEST_FORMAT:
+                raise DataError(
+                    f"The store {path} has format {version}, which no release wrote. Import into a new one."
+                )
+            database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             yield Store(database)
     except sqlite3.DatabaseError as error:
         raise DataError(f"Cannot use the store {path}: {error}.") from None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cdmpp.commands.common import format_option, growing_store_option, progress_bars, warn
-from cdmpp.errors import DataError
+from cdmpp.errors import DataError, counted
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.lookup import find_device
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 _COUNTS = {"added": "Added", "already_stored": "Already stored", "skipped": "Skipped"}
 _MOST_REASONS = 20
-_TABLES = ("table", "export")
+_TABLES = ("table", "models", "export")
 
 
-@click.command("import", short_help="Add kernel latencies and tuning logs to a store.")
+@click.command("import", short_help="Add measured latencies and tuning logs to a store.")
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...", type=click.Path(path_type=Path))
 @growing_store_option
 @click.option(
@@ -29,7 +29,7 @@ _TABLES = ("table", "export")
 )
 @format_option
 def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_name: str) -> None:
-    """Add CSV tables of measured kernels, exported stores, Ansor logs and MetaSchedule databases to a store.
+    """Add CSV tables of kernel or whole-model times, exports, Ansor logs and MetaSchedule databases to a store.
 
     A path is a file, a folder, or a tar or zip archive. Importing a measurement again adds nothing.
     """
@@ -38,18 +38,18 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
 
     spec, inputs = find_device(device) if device else None, find_inputs(paths)
     with open_store(store, create=True) as opened, progress_bars() as progress:
-        outcome = import_inputs(inputs, opened, spec, functools.partial(progress, "Importing"))
+        summary = import_inputs(inputs, opened, spec, functools.partial(progress, "Importing"))
         total = len(opened)
 
-    damage = [f"{path} could not be read in full: {reason}." for path, reason in outcome.damage.items()]
-    skips = _skips(outcome.files)
-    if not any(file.tally.valid for file in outcome.files):
+    damage = [f"{path} could not be read in full: {reason}." for path, reason in summary.damage.items()]
+    skips = _skips(summary.files)
+    if not any(file.tally.valid for file in summary.files):
         why = " ".join([*damage[:1], *skips[:1]]) or "The inputs have no rows or records."
         raise DataError(f"Nothing could be imported. {why}")
     for message in [*(f"{message} What could be read is kept." for message in damage), *skips]:
         warn(message)
-    entries = _entries(outcome.files)
-    has_logs = any(file.format not in _TABLES for file in outcome.files)
+    entries = _entries(summary.files)
+    has_logs = any(file.format not in _TABLES for file in summary.files)
     labels = {"path": "Input", "device": "Device"} if has_logs else {"path": "Table"}
     columns = [Column(title, wraps=key == "path") for key, title in labels.items()]
     columns += [Column(title, True) for title in _COUNTS.values()]
@@ -60,18 +60,18 @@ def import_(paths: tuple[Path, ...], store: Path, device: str | None, format_nam
             "store": str(store),
             "records": total,
             "tables": entries,
-            "damaged": [{"path": str(path), "reason": reason} for path, reason in outcome.damage.items()],
+            "damaged": [{"path": str(path), "reason": reason} for path, reason in summary.damage.items()],
         },
         records=[{key: entry[key] for key in ("path", *_COUNTS, "device")} for entry in entries],
         title=f"Added {sum(entry['added'] for entry in entries):,} measurements. {store} holds {total:,}.",
         sections=[Section("", columns, rows)],
-        notes=_notes(outcome.files),
+        notes=_notes(summary.files),
     )
     show(report, format_name)
 
 
 def _entries(files: list["ImportedFile"]) -> list[dict[str, Any]]:
-    """One for each table, database, archive or folder of logs, and for each device in it."""
+    """An entry of the report for each table, database, archive or folder of logs, and for each device in it."""
     groups: dict[tuple[Path, str, str | None], list[ImportedFile]] = {}
     devices = {(_place(file), file.format): file.tally.device for file in files if file.tally.device}
     for file in files:
@@ -100,25 +100,28 @@ def _place(file: "ImportedFile") -> Path:
 
 
 def _skips(files: list["ImportedFile"]) -> list[str]:
-    """Logs come by the hundred and fail in the same few ways, so their reasons are summed."""
+    """Warnings about what was skipped. Logs come by the hundred and fail alike, so their reasons are summed."""
     messages: list[str] = []
     logs: dict[str, list[ImportedFile]] = {}
+    unlisted = 0
     for file in files:
-        for reason, count in file.tally.skipped.items():
-            if file.format in _TABLES:
+        for index, (reason, count) in enumerate(file.tally.skipped.items()):
+            if file.format not in _TABLES:
+                logs.setdefault(reason, []).append(file)
+            elif index < _MOST_REASONS:
                 line = file.tally.first_line[reason]
                 messages.append(f"{file.name}: skipped {count:,} of its rows, from line {line}: {reason}.")
             else:
-                logs.setdefault(reason, []).append(file)
+                unlisted += count
     counts = Counter({reason: sum(file.tally.skipped[reason] for file in group) for reason, group in logs.items()})
     # What the user can mend comes first.
     reasons = sorted(counts, key=lambda reason: ("--device" not in reason, -counts[reason]))
     for reason in reasons[:_MOST_REASONS]:
         first, *others = logs[reason]
         where = f"{first.name}, from line {first.tally.first_line[reason]}"
-        more = f", and {len(others):,} more file{'s' * (len(others) > 1)}" if others else ""
-        messages.append(f"Skipped {counts[reason]:,} record{'s' * (counts[reason] > 1)}: {reason}. In {where}{more}.")
-    if rest := sum(counts[reason] for reason in reasons[_MOST_REASONS:]):
+        more = f", and {counted(len(others), 'more file')}" if others else ""
+        messages.append(f"Skipped {counted(counts[reason], 'record')}: {reason}. In {where}{more}.")
+    if rest := unlisted + sum(counts[reason] for reason in reasons[_MOST_REASONS:]):
         messages.append(f"Skipped {rest:,} more for other reasons, which --format json lists.")
     return messages
 
@@ -126,7 +129,7 @@ def _skips(files: list["ImportedFile"]) -> list[str]:
 def _notes(files: list["ImportedFile"]) -> list[str]:
     from cdmpp.profiler.sources import SOURCES
 
-    unknown = {file.tally.source for file in files if file.format == "table"} - set(SOURCES)
+    unknown = {file.tally.source for file in files if file.format == "table" and file.tally.valid} - set(SOURCES)
     return [
         *(
             f"The folder's name, '{source}', is no known source, so its times count as device time without launch cost."

@@ -74,9 +74,12 @@ class Table:
         )
 
 
-def parse_table(data: bytes, label: str, keys: Sequence[str], *, unnamed: tuple[str, ...] = ()) -> Table | None:
+def parse_table(
+    data: bytes, label: str, keys: Sequence[str], *, with_one_of: Sequence[str] = (), unnamed: tuple[str, ...] = ()
+) -> Table | None:
     """The table whose header has the first of `keys` that any header has, or None. Titles may stand above it.
 
+    The header must also have a column of `with_one_of`, if that is given.
     With `unnamed`, rows of a name and a number make a table too. Those are its columns if it has no header.
     """
     csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
@@ -84,7 +87,8 @@ def parse_table(data: bytes, label: str, keys: Sequence[str], *, unnamed: tuple[
     lines = list(itertools.islice(io.StringIO(text), _HEADER_WITHIN))
     headers = [(_header(lines, mark, line), mark, line) for line in range(1, len(lines) + 1) for mark in _SEPARATORS]
     for key, (columns, separator, line) in itertools.product(keys, headers):
-        if key in columns and len(set(columns) - {""}) > 1:  # A title fills one cell.
+        others = set(columns) - {"", key}  # A title fills one cell, and so has none.
+        if key in columns and others.intersection(with_one_of or others):
             return Table(label, columns, separator, line, text)
     if not unnamed or not (first_row := _NAME_AND_NUMBER.search(text)):
         return None

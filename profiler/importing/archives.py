@@ -58,7 +58,7 @@ class _Stream(io.RawIOBase):
 
 @dataclass(frozen=True)
 class InputFile:
-    """It can be read once, and only until the next file is drawn."""
+    """A file on disk or in an archive. It can be read once, and only until `unpack` gives the next."""
 
     path: Path  # on disk: the file itself, or its archive
     members: tuple[PurePosixPath, ...]  # the way through archives to the file
@@ -73,12 +73,12 @@ class InputFile:
 
     @property
     def names(self) -> list[str]:
-        """Of every folder and archive around the file, outermost first, and its own."""
+        """The names of every folder and archive around the file, outermost first, and its own."""
         return [part for path in (self._absolute, *self.members) for part in path.parts]
 
     @property
     def folders(self) -> list[str]:
-        """Those that would be around the file if each archive were unpacked where it lies."""
+        """The folders that would be around the file if each archive were unpacked where it lies."""
         return [part for path in (self._absolute, *self.members) for part in path.parent.parts]
 
     @property
@@ -86,7 +86,7 @@ class InputFile:
         return Path(os.path.abspath(self.path))  # noqa: PTH100 (Path.resolve would lose the names of links)
 
     def read_whole(self) -> bytes | None:
-        """None if the file is damaged."""
+        """The content, or None if the file is damaged."""
         data = self._stream.readall()
         return None if self._stream.failed else data
 
@@ -94,7 +94,7 @@ class InputFile:
         return _lines(io.BytesIO(self._stream.head))
 
     def lines(self) -> Iterator[str]:
-        """Stripped. A `#` comment gives an empty line, so that the numbering holds."""
+        """The lines, stripped. A `#` comment gives an empty line, so that the numbering holds."""
         return _lines(self._stream)
 
 

@@ -3,21 +3,24 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
-from cdmpp.errors import DataError, DeviceError, SkipError
+from cdmpp.errors import DeviceError, SkipError
 from cdmpp.files.csv_reader import Table
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape
 from cdmpp.profiler.importing.tally import Tally
-from cdmpp.profiler.store import Measurement, Store, digest
+from cdmpp.profiler.store import Measurement, Store, record_id
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 _ROW_PASSES = {"softmax": 2, "layernorm": 2, "rmsnorm": 1}
+_LARGEST_SIZE = 2**48
 
 
-class _Row(dict[str, str]):
+class _Cells(dict[str, str]):
+    """The cells of one row, by column. A cell that cannot be read raises SkipError."""
+
     def __init__(self, table: Table, cells: dict[str, str]) -> None:
         super().__init__(cells)
         self._table = table
@@ -26,7 +29,7 @@ class _Row(dict[str, str]):
         if not self.get(column) and default is not None:
             return default
         value = self._number(column, whole=True)
-        if not least <= value < 2**48 or value != int(value):
+        if not least <= value < _LARGEST_SIZE or value != int(value):
             raise SkipError(f"{column} is not a whole number of {least} or more")
         return int(value)
 
@@ -57,7 +60,7 @@ class _Row(dict[str, str]):
         return int(self.word("epilogue", ("none", "add", "bias", "bias+relu"), "none") == "add")
 
 
-def _window(row: _Row) -> tuple[int, int, Pair, Pair, Pair, Pair]:
+def _window(row: _Cells) -> tuple[int, int, Pair, Pair, Pair, Pair]:
     size, kernel = (row.size("h"), row.size("w")), (row.size("kh"), row.size("kw"))
     stride, pad, dilation = row.pair("stride", 1), row.pair("pad", 0, least=0), row.pair("dil", 1)
     height, width = ((size[i] + 2 * pad[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1 for i in (0, 1))
@@ -66,7 +69,7 @@ def _window(row: _Row) -> tuple[int, int, Pair, Pair, Pair, Pair]:
     return row.size("n"), row.size("c_in"), size, (height, width), kernel, stride
 
 
-def _conv(row: _Row) -> Shape:
+def _conv(row: _Cells) -> Shape:
     if row.get("pass", "").lower() not in ("", "forward"):
         raise SkipError("not a forward pass")
     shape = Conv(*_window(row), row.size("c_out"), row.size("groups", 1), row.pair("dil", 1), row.residuals)
@@ -75,11 +78,11 @@ def _conv(row: _Row) -> Shape:
     return shape
 
 
-def _matmul(row: _Row) -> Shape:
+def _matmul(row: _Cells) -> Shape:
     return MatMul(row.size("batch", 1), row.size("m"), row.size("n"), row.size("k"), row.residuals)
 
 
-def _attention(row: _Row) -> Shape:
+def _attention(row: _Cells) -> Shape:
     heads, dim = row.size("heads"), row.size("head_dim")
     kv_heads = row.size("kv_heads", heads)
     if heads % kv_heads:
@@ -88,16 +91,16 @@ def _attention(row: _Row) -> Shape:
     return Attention(row.size("batch"), heads, kv_heads, row.size("q_len"), row.size("kv_len"), dim, dim, causal)
 
 
-def _rowwise(row: _Row) -> Shape:
+def _rowwise(row: _Cells) -> Shape:
     return Rows(row.size("rows"), row.size("cols"), _ROW_PASSES[row.word("op", _ROW_PASSES)])
 
 
-def _elementwise(row: _Row) -> Shape:
+def _elementwise(row: _Cells) -> Shape:
     return Pointwise(row.size("elements"), row.size("elements") * row.size("inputs"))
 
 
 # The columns that a table needs. The first family that it satisfies is its own.
-_FAMILIES: dict[str, tuple[str, Callable[[_Row], Shape]]] = {
+_FAMILIES: dict[str, tuple[str, Callable[[_Cells], Shape]]] = {
     "conv2d": ("n c_in h w c_out kh kw", _conv),
     "pool": ("op n c_in h w kh kw", lambda row: Pool(*_window(row))),
     "matmul": ("m n k", _matmul),
@@ -107,53 +110,35 @@ _FAMILIES: dict[str, tuple[str, Callable[[_Row], Shape]]] = {
 }
 
 
-def import_table(table: Table, source: str, store: Store, device: Device | None) -> Tally:
-    """`device` stands in for a missing or empty device column."""
-    result = Tally(source)
-    result.added = store.add(_measurements(table, _family(table, device), device, result))
-    return result
+def lacking_columns(table: Table) -> tuple[str, list[str]]:
+    """The family of kernels that the header comes closest to, and the columns of that family which it lacks."""
+    needed = {name: ["dtype", *columns.split()] for name, (columns, _) in _FAMILIES.items()}
+    lacking = {name: [column for column in needed[name] if column not in table.columns] for name in needed}
+    name = min(needed, key=lambda name: len(lacking[name]) / len(needed[name]))
+    return name, lacking[name]
 
 
-def _family(table: Table, device: Device | None) -> Callable[[_Row], Shape]:
-    if "device" not in table.columns and device is None:
-        raise DataError(f"{table.label} has no device column. Name the device with --device.")
-    lacking = {
-        name: [column for column in ["dtype", *needed.split()] if column not in table.columns]
-        for name, (needed, _) in _FAMILIES.items()
-    }
-    name = min(lacking, key=lambda name: len(lacking[name]) / (1 + len(_FAMILIES[name][0].split())))
-    if lacking[name]:
-        raise DataError(f"{table.label} looks like a {name} table, but lacks the columns {', '.join(lacking[name])}.")
-    return _FAMILIES[name][1]
+def import_kernel_table(table: Table, source: str, store: Store, device: Device | None) -> Tally:
+    """The table must lack no columns. `device` stands in for a missing or empty device column."""
+    tally, seen, (_, read_shape) = Tally(source), Counter[str](), _FAMILIES[lacking_columns(table)[0]]
+    device_named = functools.cache(functools.partial(row_device, default=device))
 
-
-def _measurements(
-    table: Table, parse: Callable[[_Row], Shape], default: Device | None, result: Tally
-) -> Iterator[Measurement]:
-    source = result.source
-    repeats: Counter[str] = Counter()
-    device_named = functools.cache(functools.partial(_device, default=default))
-    for line, cells in table.rows():
-        try:
-            if cells is None:
-                raise SkipError("the number of cells differs from the header's")
-            row = _Row(table, cells)
-            shape, device, dtype = parse(row), device_named(row.get("device", "")), row.word("dtype", DTYPES)
-            latency = row.latency
-        except SkipError as reason:
-            result.skip(str(reason), line)
-            continue
-        library, layout = row.get("runtime", "").lower(), row.get("layout", "").upper()
+    def measurement(cells: dict[str, str]) -> Measurement:
+        row = _Cells(table, cells)
+        shape, spec, dtype = read_shape(row), device_named(row.get("device", "")), row.word("dtype", DTYPES)
+        if row.get("weight_dtype", "").lower() not in ("", dtype):
+            raise SkipError("weight_dtype differs from dtype, and a kernel's record holds only one")
+        library, layout, latency = row.get("runtime", "").lower(), row.get("layout", "").upper(), row.latency
         operation = (row.get("op") or row.get("epilogue") or "none").lower()
-        identity = repr((source, device.name, library, shape, dtype, operation, layout, latency))
-        repeats[identity] += 1
-        key = digest(f"{identity}{repeats[identity]}")
+        key = record_id(repr((source, spec.name, library, shape, dtype, operation, layout, latency)), seen)
         runtime = "tvm" if library.startswith("tvm") else "vendor"
-        result.valid += 1
-        yield Measurement(key, source, device, runtime, library, shape, dtype, operation, layout, latency)
+        return Measurement(key, source, spec, runtime, library, shape, dtype, operation, layout, latency)
+
+    tally.added = store.add(tally.read_table(table, measurement))
+    return tally
 
 
-def _device(name: str, default: Device | None) -> Device:
+def row_device(name: str, default: Device | None) -> Device:
     if not name and default:
         return default
     try:

@@ -76,13 +76,13 @@ class LogDevice:
 
 
 def _plain(architecture: str) -> str:
-    """Without the feature suffixes of `sm_90a` and `gfx90a:xnack-`."""
+    """The architecture without the feature suffixes of `sm_90a` and `gfx90a:xnack-`."""
     return re.sub(r"^(sm_\d+)[a-z]$|:.*", r"\1", architecture.lower())
 
 
 @functools.lru_cache(1024)
 def _mentions_in(name: str) -> list[_Mention]:
-    """Those whose names stand as whole words. The longest wins, so `a100-pcie-40gb` is not also `a100`."""
+    """The devices that a name holds as whole words. The longest wins, so `a100-pcie-40gb` is not also `a100`."""
     devices = {alias: device for device in catalogue() for alias in (device.name, *device.aliases)}
     aliases = "|".join(map(re.escape, sorted(devices, key=len, reverse=True)))
     words = re.sub(r"[\W_]+", "-", name.lower())

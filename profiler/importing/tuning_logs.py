@@ -26,11 +26,13 @@ _ANSOR_ERRORS = {
     7: "run timeout",
     8: "other error",
 }
-_FAILED = 1e9  # a run that failed costs 1e10 seconds
+_FAILED_COST_S = 1e9  # a run that failed costs 1e10 seconds
 _VECTOR_BYTES = 64  # Ansor's default for any CPU; MetaSchedule records none
 
 
-class Timing(NamedTuple):
+class LoggedRun(NamedTuple):
+    """One timed schedule, as a tuning log has it."""
+
     format: Literal["ansor", "metaschedule"]
     workload: str
     schedule: str
@@ -39,19 +41,19 @@ class Timing(NamedTuple):
     when: tuple[float, ...] = ()  # tells a second timing with the same result from a copy of the first
 
 
-Timings = Iterator[tuple[int, Timing | str]]  # a line's number, and its timing or the reason to skip it
+LoggedRuns = Iterator[tuple[int, LoggedRun | str]]  # a line's number, and its run or the reason to skip it
 
 
-def ansor_timings(lines: Iterable[str]) -> Timings:
+def ansor_runs(lines: Iterable[str]) -> LoggedRuns:
     for number, line in enumerate(lines, 1):
         try:
             if line:
-                yield number, _ansor_timing(line)
+                yield number, _ansor_run(line)
         except SkipError as reason:
             yield number, str(reason)
 
 
-def metaschedule_timings(workload_lines: Iterable[str], record_lines: Iterable[str]) -> Timings:
+def metaschedule_runs(workload_lines: Iterable[str], record_lines: Iterable[str]) -> LoggedRuns:
     for number, record in read_records(workload_lines, record_lines):
         if isinstance(record, str):
             yield number, record
@@ -61,37 +63,28 @@ def metaschedule_timings(workload_lines: Iterable[str], record_lines: Iterable[s
         architecture = str(options.get("arch") or options.get("mcpu") or "")
         count = int(cores) if re.fullmatch(r"\d{1,5}", cores) else 0
         target = Target(str(options.get("kind", "")), architecture, count, _VECTOR_BYTES)
-        yield number, Timing("metaschedule", record.definition, record.trace, record.costs, target)
+        yield number, LoggedRun("metaschedule", record.definition, record.trace, record.costs, target)
 
 
 def import_log(
-    timings: Timings, store: Store, device: Device | None, folders: Sequence[str], names: Sequence[str]
+    runs: LoggedRuns, store: Store, device: Device | None, folders: Sequence[str], names: Sequence[str]
 ) -> Tally:
     """`folders` enclose the file and tell its source; `names` may tell its device. Both list the outermost first."""
     known = [folder.lower() for folder in folders if folder.lower() in SOURCES]
     tally, chosen = Tally((known or folders)[-1]), LogDevice(device, names)
-    tally.added = store.add_schedules(_records(timings, chosen, tally))
+    workload_digest = functools.cache(digest)
+
+    def record(run: LoggedRun) -> ScheduleRecord:
+        spec, repeats = chosen.of(run.target), tuple(cost * 1e6 for cost in run.costs)
+        key = digest(f"{spec.name} {workload_digest(run.workload)} {run.schedule} {run.costs} {run.when}")
+        return ScheduleRecord(key, tally.source, spec, *run[:3], sum(repeats) / len(repeats), repeats)
+
+    tally.added = store.add_schedules(tally.read(runs, record))
     tally.device = chosen.device.name if chosen.device else None
     return tally
 
 
-def _records(timings: Timings, chosen: LogDevice, tally: Tally) -> Iterator[ScheduleRecord]:
-    workload_digest = functools.cache(digest)
-    for line, timing in timings:
-        try:
-            if isinstance(timing, str):
-                raise SkipError(timing)
-            device = chosen.of(timing.target)
-        except SkipError as reason:
-            tally.skip(str(reason), line)
-            continue
-        tally.valid += 1
-        key = digest(f"{device.name} {workload_digest(timing.workload)} {timing.schedule} {timing.costs} {timing.when}")
-        repeats = tuple(cost * 1e6 for cost in timing.costs)
-        yield ScheduleRecord(key, tally.source, device, *timing[:3], sum(repeats) / len(repeats), repeats)
-
-
-def _ansor_timing(line: str) -> Timing:
+def _ansor_run(line: str) -> LoggedRun:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -105,13 +98,15 @@ def _ansor_timing(line: str) -> Timing:
             raise SkipError("not an Ansor record")
     if error:
         raise SkipError(f"failed run ({_ANSOR_ERRORS.get(error, 'unknown error code')})")
-    if not costs or not all(type(cost) in (int, float) and 0 < cost < _FAILED for cost in costs):
+    if not costs or not all(type(cost) in (int, float) and 0 < cost < _FAILED_COST_S for cost in costs):
         raise SkipError("a cost is not a time above zero")
     if not all(type(value) in (int, float) and abs(value) < 2**63 for value in when):
         raise SkipError("not an Ansor record")
     keys, schedule = computation_keys(key), steps_text(steps)
     workload = scheduled_computation(keys, steps)
-    return Timing("ansor", workload, schedule, tuple(map(float, costs)), _target(target, task), tuple(map(float, when)))
+    return LoggedRun(
+        "ansor", workload, schedule, tuple(map(float, costs)), _target(target, task), tuple(map(float, when))
+    )
 
 
 def _target(text: str, task: list[Any]) -> Target:

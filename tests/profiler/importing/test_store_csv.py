@@ -138,6 +138,6 @@ def test_refusals(store, tmp_path, cli, refusal):
     before = store.read_bytes()
     assert "would overwrite an input" in refusal("export", "--store", store, "--out", store)
     assert "a part of that path is a file" in refusal("export", "--store", store, "--out", store / "t.csv")
-    (tmp_path / "t.csv").write_text(cli("export", "--store", store).stdout.replace(",1\n", ",2\n"))
-    assert "has format 2" in refusal("import", tmp_path / "t.csv", "--store", store)
+    (tmp_path / "t.csv").write_text(cli("export", "--store", store).stdout.replace(",2\n", ",3\n"))
+    assert "has format 3" in refusal("import", tmp_path / "t.csv", "--store", store)
     assert store.read_bytes() == before

@@ -80,6 +80,11 @@ def test_bad_rows_are_counted_and_the_rest_are_kept(imported):
     assert (rows, report["skipped"], len(report["reasons"])) == (STORED, 7, 6)
 
 
+def test_a_kernel_with_quantised_weights_is_not_taken_for_a_plain_one(imported):
+    report, rows = imported("device,dtype,weight_dtype,latency_us,m,n,k\nt4,fp16,int4,1,8,8,8\nt4,fp16,fp16,2,8,8,8\n")
+    assert (rows, report["skipped"]) == ({("t4", "fp16", 2, MatMul(1, 8, 8, 8))}, 1)
+
+
 def test_a_device_of_the_user_is_stored_with_its_figures(imported, tmp_path, refusal):
     spec = (ROOT / "zoo/devices/t4.toml").read_text().replace('name = "t4"', 'name = "mine"')
     (tmp_path / "mine.toml").write_text(spec)
@@ -108,9 +113,13 @@ def test_unusable_files(tmp_path, refusal, content, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("PRAGMA user_version = 4", "has format 4"), ("PRAGMA application_id = 1", "not a cdmpp store")],
+    [
+        ("PRAGMA user_version = 5", "has format 5"),
+        ("PRAGMA user_version = 2", "no release wrote"),
+        ("PRAGMA application_id = 1", "not a cdmpp store"),
+    ],
 )
-def test_a_newer_or_foreign_store_is_refused_untouched(imported, tmp_path, refusal, change, message):
+def test_a_newer_unreleased_or_foreign_store_is_refused_untouched(imported, tmp_path, refusal, change, message):
     imported(TABLE)
     store = tmp_path / "store.db"
     database = sqlite3.connect(store)

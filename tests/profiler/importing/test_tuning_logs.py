@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import lzma
-import sqlite3
 import subprocess
 import sys
 import tarfile
@@ -310,19 +309,6 @@ def test_a_mixed_folder_gives_few_rows_and_warnings(imported, write, store, cli)
     result = cli("import", write({}), "--store", store)
     assert result.stderr.count("Warning") == 2
     assert "a100-sxm4-80gb" in result.stdout
-
-
-def test_a_store_of_format_1_is_read_untouched_and_grows_when_written(imported, store):
-    imported({"t.csv": TABLE})
-    database = sqlite3.connect(store)
-    database.executescript("DROP TABLE schedules; DROP TABLE workloads; PRAGMA user_version = 1")
-    database.close()
-    before = store.read_bytes()
-    with open_store(store) as opened:
-        assert (len(opened), len(list(opened.measurements("vendor"))), list(opened.schedules())) == (1, 1, [])
-    assert store.read_bytes() == before
-    report, records = imported({"t4.log": LOG})
-    assert (report["records"], len(records)) == (3, 2)
 
 
 def test_stored_schedules_stay_readable():

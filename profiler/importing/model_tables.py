@@ -1,0 +1,73 @@
+"""Import tables of whole-model times, with the models that they name. docs/importing.md gives their columns."""
+
+import functools
+import re
+import unicodedata
+from pathlib import Path, PureWindowsPath
+
+from cdmpp.e2e.formats.sources import open_model
+from cdmpp.e2e.runtimes import DEFAULT_RUNTIME, runtime_names
+from cdmpp.errors import Error, SkipError
+from cdmpp.files.csv_reader import Table
+from cdmpp.files.text import file_name, plain
+from cdmpp.profiler.importing.kernel_tables import row_device
+from cdmpp.profiler.importing.model_rows import locate_model, read_latency_us, read_settings, written_model
+from cdmpp.profiler.importing.tally import Tally
+from cdmpp.profiler.packing import graph_digest, pack_network
+from cdmpp.profiler.store import ModelTime, Store
+from cdmpp.zoo.catalogue import Device
+
+# No setting holds these columns, so a row with another value would be taken for a run that it was not.
+_ONLY_VALUES = {"mode": ("infer", "inference"), "gpus": ("1",)}
+_TRANSFER = dict.fromkeys(["yes", "true", "1"], True) | dict.fromkeys(["no", "false", "0", "unknown", ""], False)
+
+
+def import_model_table(table: Table, name: str, folder: Path | None, store: Store, device: Device | None) -> Tally:
+    """`name` is the source of rows that state none. `folder` holds the table, and is None inside an archive."""
+    tally, runtimes, graphs = Tally(name), runtime_names(), dict[str, bytes]()
+    device_named = functools.cache(functools.partial(row_device, default=device))
+
+    @functools.cache
+    def graph_of(written: str) -> str:
+        if folder is None and not written.lower().startswith("zoo:"):
+            raise SkipError("models are not read from an archive (unpack it, and import the folder)")
+        packed = pack_network(open_model(locate_model(file_name(written), folder or Path()))[1])
+        graphs[digest := graph_digest(packed)] = packed
+        return digest
+
+    def model_time(cells: dict[str, str]) -> ModelTime:
+        if (runtime := cells.get("runtime", "").lower() or DEFAULT_RUNTIME) not in runtimes:
+            raise SkipError(f"unknown runtime '{runtime}' (it is not one of {', '.join(runtimes)})")
+        for column, values in _ONLY_VALUES.items():
+            if cells.get(column, "").lower() not in ("", *values):
+                raise SkipError(f"{column} is not {values[0]}")
+        if (transfer := _TRANSFER.get(cells.get("includes_transfer", "").lower())) is None:
+            raise SkipError("includes_transfer is not yes, no or unknown")
+        spec = device_named(cells.get("device", ""))
+        try:
+            written, settings, latency = (
+                written_model(cells),
+                read_settings(table, cells),
+                read_latency_us(table, cells),
+            )
+            graph = graph_of(written)
+        except Error as error:
+            raise SkipError(str(error).rstrip(".")) from None
+        model = _one_line(written.lower() if written.lower().startswith("zoo:") else PureWindowsPath(written).name)
+        source, family, engine = (_one_line(cells.get(column, "")) for column in ("source", "family", "engine"))
+        source, family = source or _one_line(name), family or _leading_letters(model)
+        return ModelTime(spec, runtime, model, graph, settings, latency, source, family, engine, transfer)
+
+    # A list, so that the store is not locked while the models are read.
+    tally.added = store.add_model_times(list(tally.read_table(table, model_time)), graphs)
+    return tally
+
+
+def _leading_letters(model: str) -> str:
+    """resnet50.onnx and zoo:resnet18 give resnet. Whatever stands before the first letter is kept."""
+    return re.split(r"(?<=[^\W\d_])[\W\d_]", model.lower().removeprefix("zoo:"))[0]
+
+
+def _one_line(text: str) -> str:
+    """Text in the form that an export keeps exactly."""
+    return plain(" ".join(unicodedata.normalize("NFKC", text).split()))
