@@ -3,21 +3,24 @@
 import contextlib
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.errors import DataError, Error, suggestion
+from cdmpp.errors import DataError, Error
 from cdmpp.files.csv_reader import Table, parse_table
 from cdmpp.files.text import decode, file_name
 from cdmpp.profiler.calibrating.trtexec import Run, Types, read_runs
-from cdmpp.zoo.dtypes import DTYPES
-
-_TIME_COLUMNS = {"latency_ms": 1e3, "latency_us": 1.0}
-_MODEL_COLUMNS = ("file", "model")  # Where a table has both, the second is only a label.
-_DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+from cdmpp.profiler.importing.model_rows import (
+    MODEL_COLUMNS,
+    TIME_COLUMNS,
+    locate_model,
+    read_latency_us,
+    read_settings,
+    read_shapes,
+    written_model,
+)
 
 
 class Timing(NamedTuple):
@@ -63,8 +66,8 @@ def read_entries(paths: Sequence[Path], warn: Callable[[str], None]) -> list[Ent
 
 def read_timings(path: Path) -> list[Timing]:
     """Every row has to be right, since each of so few moves the result."""
-    table = parse_table(_bytes_of(path), str(path), list(_TIME_COLUMNS))
-    if not table or not set(_MODEL_COLUMNS) & set(table.columns):
+    table = parse_table(_bytes_of(path), str(path), list(TIME_COLUMNS))
+    if not table or not set(MODEL_COLUMNS) & set(table.columns):
         raise DataError(
             f"{path} needs a header with the columns model and latency_ms. batch and dtype may follow."
             " A log of trtexec needs its lines that start with &&&&."
@@ -103,7 +106,7 @@ def _logged(run: Run, build: Run, folder: Path) -> Timing:
     """The log comes from another machine, so the model may lie beside it under its bare name."""
     run.refuse_unlike_estimates(build)
     written = file_name(build.model)
-    places = [_located(name, folder) for name in (written, PureWindowsPath(written).name)]
+    places = [locate_model(name, folder) for name in (written, PureWindowsPath(written).name)]
     if not (model := next(filter(os.path.isfile, places), None)):
         raise DataError(f"the model {build.model} is not on this machine. Copy it beside the log")
     try:
@@ -112,7 +115,7 @@ def _logged(run: Run, build: Run, folder: Path) -> Timing:
         latency_us = math.nan
     if not 0 < latency_us < math.inf:
         raise DataError(f"the median GPU compute time is '{run.median_ms}', and has to be a number above zero")
-    shapes = _shapes(" ".join(run.shapes(build)), _logged_size)
+    shapes = read_shapes(" ".join(run.shapes(build)), _logged_size)
     dtype = None if build.types.strong else build.types.allowed[0]
     return Timing(run.line, build.model, model, Sizes(None, {}, shapes), dtype, latency_us)
 
@@ -133,54 +136,7 @@ def _rows(table: Table, path: Path) -> Iterator[Timing]:
 
 
 def _timing(table: Table, line: int, cells: dict[str, str], folder: Path) -> Timing:
-    def number(column: str, cell: str, *, whole: bool = False) -> float:
-        try:
-            value = table.number(cell, whole=whole)
-        except ValueError as error:
-            why = f": {error}" * ("separator" in str(error))
-            raise DataError(f"{column} is '{cell}', which is not a clear number{why}") from None
-        if not 0 < value < math.inf or (whole and value % 1):
-            raise DataError(f"{column} is '{cell}', and has to be a {'whole ' * whole}number above zero")
-        return value
-
-    if not (written := next(filter(None, map(cells.get, _MODEL_COLUMNS)), "")):
-        raise DataError("it names no model")
-    column = next(name for name in _TIME_COLUMNS if name in table.columns)
-    time = number(column, re.sub(rf"(?i)\s*{column[-2:]}$", "", cells.get(column, ""))) * _TIME_COLUMNS[column]
-    dims: dict[str, int | str] = {"seq": int(number("seq", cells["seq"], whole=True))} if cells.get("seq") else {}
-    for name, size in _pairs(cells.get("dims", ""), "=", "dims", "seq=128"):
-        dims[name] = int(number("dims", size, whole=True))
-    shapes = _shapes(cells.get("shapes", ""), lambda size: int(number("shapes", size, whole=True)))
-    stated = cells.get("batch") or cells.get("batch_size")
-    batch, dtype = (
-        int(number("batch", stated, whole=True)) if stated else None,
-        cells.get("dtype") or cells.get("precision"),
-    )
-    if dtype and (dtype := _DTYPE_NAMES.get(dtype.lower(), dtype.lower())) not in DTYPES:
-        raise DataError(f"the dtype '{dtype}' is not one of {', '.join(DTYPES)}.{suggestion(dtype, DTYPES)}")
-    return Timing(line, written, _located(file_name(written), folder), Sizes(batch, dims, shapes), dtype or None, time)
-
-
-def _shapes(text: str, size_of: Callable[[str], int]) -> dict[str, list[int]]:
-    """Spaces or, as in trtexec's --shapes, commas part the inputs. A name with a colon may stand in quotes."""
-    spaced = re.sub(r",(?=[^,]*:)|,\s*$", " ", text.strip().removeprefix("--shapes="))
-    return {
-        name.strip("\\'\""): [] if sizes == "scalar" else list(map(size_of, re.split("[xX\u00d7]", sizes)))
-        for name, sizes in _pairs(spaced, ":", "shapes", "image:1x3x224x224")
-    }
-
-
-def _pairs(cell: str, mark: str, column: str, example: str) -> Iterator[tuple[str, str]]:
-    for item in re.sub(rf"\s*{mark}\s*", mark, cell).split():
-        name, _, value = item.rpartition(mark)
-        if not name:
-            raise DataError(f"{column} is '{cell}', which is not of the form {example}")
-        yield name, value
-
-
-def _located(model: str, folder: Path) -> str:
-    """A path counts from the table's folder, or else from the current one."""
-    if model.lower().startswith("zoo:"):
-        return model.lower()
-    places = (place / name for name in (model, model.replace("\\", "/")) for place in (folder, folder / "graphs"))
-    return next((str(path) for path in places if len(model) < 255 and path.exists()), model)
+    written, latency_us = written_model(cells), read_latency_us(table, cells)
+    stated = read_settings(table, cells, only=("batch", "dims", "shapes", "dtype"))
+    sizes = Sizes(stated.get("batch"), stated.get("dims", {}), stated.get("shapes", {}))
+    return Timing(line, written, locate_model(file_name(written), folder), sizes, stated.get("dtype"), latency_us)

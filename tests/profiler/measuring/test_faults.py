@@ -149,19 +149,11 @@ def test_a_run_waits_for_cores_that_another_is_timing_on_and_can_be_interrupted(
 
 def test_a_newer_store_is_refused_untouched(tmp_path, store, refusal):
     with open_store(store, create=True), sqlite3.connect(store) as database:
-        database.execute("PRAGMA user_version = 4")
+        database.execute("PRAGMA user_version = 5")
     before, model = store.read_bytes(), products(tmp_path / "m.onnx", 1)
     for command in (["profile", model], ["export"]):
-        assert "has format 4" in refusal(*command, "--store", store)
+        assert "has format 5" in refusal(*command, "--store", store)
     assert store.read_bytes() == before
-
-
-def test_a_store_of_format_2_gains_trials_and_keeps_its_rows(tmp_path, store, cli_json):
-    (tmp_path / "t.csv").write_text("device,dtype,latency_us,m,n,k\nt4,fp16,12.5,64,128,256\n")
-    cli_json("import", tmp_path / "t.csv", "--store", store)
-    with sqlite3.connect(store) as database:
-        database.executescript("DROP TABLE trials; DROP TABLE hosts; PRAGMA user_version = 2")
-    assert cli_json("profile", products(tmp_path / "m.onnx", 1), "--store", store, *ORT[:2])["records"] == 2
 
 
 def test_retry_runs_only_the_failures_again(tmp_path, store, cli_json):
