@@ -27,7 +27,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str  # NumPy's name for it
     constant: bool = False  # a weight, or computed from weights and shapes alone
-    storage: str = field(default="", compare=False, repr=False)  # the weight that this one merely rearranges
+    storage: str = field(default="", compare=False)  # the weight that this one merely rearranges
     packed: str = ""  # the narrow dtype that it is kept in, if kernels dequantise it as they read it
     packed_bits: float = 0  # of one element then, with its share of the scales
 

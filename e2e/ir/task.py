@@ -42,16 +42,24 @@ class Task:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for tasks with the same operators, wiring, shapes, dtypes and attributes, whatever their names."""
+        """Equal for tasks with the same operators, wiring, shapes, dtypes and attributes, whatever their names.
+
+        Stores hold these keys, so the text that is hashed must never change.
+        """
         names = [*self.inputs, *(name for node in self.nodes for name in node.outputs)]
         number = {name: i for i, name in enumerate(names)}
-        program = (
-            [self.tensors[name] for name in names],
-            [(node.op, [number[name] for name in node.inputs], sorted(node.attrs.items())) for node in self.nodes],
-            [number[name] for name in self.outputs],
-            *[self.layout] * bool(self.layout),
-        )
-        return hashlib.sha256(repr(program).encode()).hexdigest()[:24]
+        tensors = ", ".join(_key_text(self.tensors[name]) for name in names)
+        nodes = [(node.op, [number[name] for name in node.inputs], sorted(node.attrs.items())) for node in self.nodes]
+        outputs = [number[name] for name in self.outputs]
+        layout = f", '{self.layout}'" if self.layout else ""
+        return hashlib.sha256(f"([{tensors}], {nodes}, {outputs}{layout})".encode()).hexdigest()[:24]
+
+
+def _key_text(tensor: Tensor) -> str:
+    return (
+        f"Tensor(shape={tensor.shape}, dtype='{tensor.dtype}', constant={tensor.constant},"
+        f" packed='{tensor.packed}', packed_bits={tensor.packed_bits})"
+    )
 
 
 def per_task(function: Callable[[Task, *Arguments], Answer]) -> Callable[[Task, *Arguments], Answer]:
