@@ -53,7 +53,7 @@ def read_module(module: torch.nn.Module, example_inputs: object) -> onnx.ModelPr
                 return export(module, args, keywords)
             except Exception as error:  # The module's own code runs, and may raise anything.
                 errors.append(error.__cause__ or error)
-    cause = errors[isinstance(errors[0], ImportError)]
+    cause = errors[1] if isinstance(errors[0], ImportError) else errors[0]
     reason = next(iter(str(cause).strip().splitlines()), type(cause).__name__).rstrip(".")
     raise ModelError(f"PyTorch cannot export {type(module).__name__} with these example_inputs: {reason}.") from cause
 

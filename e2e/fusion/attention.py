@@ -27,7 +27,7 @@ def _core(part: Partition, first: Node) -> list[Node]:
     if any(tensors[name].constant for name in first.inputs[:2]):
         return []
     for keys in dict.fromkeys(tensors[first.output].shape[:-3:-1]):
-        nodes = part.grow(first, within_rows(part, part.size(first), keys, ("Reshape", "Transpose")))
+        nodes = part.grow(first, within_rows(part, part.size(first), keys))
         second = part.only_reader(nodes[-1])
         if second is None or second.op not in ops.PRODUCTS:
             continue
@@ -38,7 +38,7 @@ def _core(part: Partition, first: Node) -> list[Node]:
 
 
 def _splits_heads(part: Partition, node: Node) -> bool:
-    """Whether the kernel does this as it reads an operand."""
+    """Whether the attention kernel does this node's work as it reads an operand."""
     tensors = part.graph.tensors
     if node.op == "Quantize":  # Behind a transpose, the kernel that computes the operand cannot do it.
         source = part.graph.producer.get(node.inputs[0])

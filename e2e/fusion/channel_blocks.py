@@ -12,10 +12,10 @@ from cdmpp.e2e.fusion.onnxruntime import CONV_ACTIVATIONS
 from cdmpp.e2e.fusion.partition import Group, Partition
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node, Tensor
-from cdmpp.e2e.ir.task import Layout, Task
+from cdmpp.e2e.ir.task import BlockLayout, Task
 
 _ANY_LAYOUT = ops.names("BatchNormalization Gelu HardSigmoid HardSwish Relu Sigmoid Tanh")
-_LATE_ACTIVATIONS = ops.names("HardSigmoid HardSwish Relu Sigmoid Tanh")  # a blocked convolution takes these late
+_LATE_ACTIVATIONS = ops.names("HardSigmoid HardSwish Relu Sigmoid Tanh")  # which join a convolution once it is blocked
 _ALIGNMENT = 4  # of the channels that a reorder pads to whole blocks
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -78,7 +78,7 @@ def _runs_blocked(part: Partition, group: Group, block: int, fed_blocks: bool) -
 
 
 def _join_convolution(part: Partition, group: Group) -> None:
-    """A sum, and then an activation. In blocks, a batch norm is a convolution too."""
+    """Fuse a sum, or then an activation, into the convolution before it. In blocks, a batch norm counts as one."""
     (node, *others), tensors = group.nodes, part.graph.tensors
     activations = _LATE_ACTIVATIONS if group.layout == "blocked" else CONV_ACTIVATIONS
     same = len(node.inputs) == 2 and len({tensors[name].shape for name in node.inputs}) == 1
@@ -98,7 +98,7 @@ def _join_convolution(part: Partition, group: Group) -> None:
 
 
 def blocked_inputs(task: Task, block: int) -> list[str]:
-    """A convolution reads an image of fewer channels than a block as it is."""
+    """The inputs that a task reads in blocks. A convolution reads fewer channels than a block in plain layout."""
     if task.layout not in ("blocked", "from-blocks"):
         return []
     images = [name for name in task.inputs if not task.tensors[name].constant]
@@ -106,7 +106,7 @@ def blocked_inputs(task: Task, block: int) -> list[str]:
         node.op == "Conv" and node.attrs["groups"] == 1 and task.tensors[node.inputs[0]].shape[1] < block
         for node in task.nodes
     )
-    return images[thin:]
+    return images[1:] if thin else images
 
 
 def writes_blocks(task: Task) -> bool:
@@ -114,7 +114,7 @@ def writes_blocks(task: Task) -> bool:
 
 
 def with_reorders(tasks: "nx.DiGraph[Task]", outputs: tuple[str, ...], block: int) -> "nx.DiGraph[Task]":
-    """A tensor is reordered once, however many want it so. Its readers still know it by its own name."""
+    """Add a reorder task where layouts differ, one for each tensor. Its readers keep the original name."""
     flow: nx.DiGraph[Task] = nx.DiGraph()
     writer = {name: task for task in tasks for name in task.outputs}
     reorders: dict[str, Task] = {}
@@ -141,7 +141,7 @@ def with_reorders(tasks: "nx.DiGraph[Task]", outputs: tuple[str, ...], block: in
     return flow
 
 
-def _reorder(label: str, name: str, tensor: Tensor, layout: Layout) -> Task:
+def _reorder(label: str, name: str, tensor: Tensor, layout: BlockLayout) -> Task:
     copy, operator = f"{name} (reordered)", "ReorderInput" if layout == "to-blocks" else "ReorderOutput"
     node = Node(label, "Cast", (name,), (copy,), {}, operator)
     return Task("pointwise", (node,), (name,), (copy,), {name: tensor, copy: replace(tensor)}, layout)

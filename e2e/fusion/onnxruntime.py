@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Collection
 
-from cdmpp.e2e.fusion.partition import Partition
+from cdmpp.e2e.fusion.partition import Partition, pads_with_zeros
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node
 from cdmpp.e2e.ir.task import Kind
@@ -19,7 +19,7 @@ def _variables(part: Partition, node: Node) -> list[str]:
 
 
 def _scales(part: Partition, node: Node, operators: Collection[str] = ("Mul", "Div")) -> bool:
-    """Its other operand is one constant number."""
+    """Whether the node is one of these operators, with one constant number as an operand."""
     tensors = [part.graph.tensors[name] for name in node.inputs]
     return node.op in operators and any(tensor.constant and tensor.size == 1 for tensor in tensors)
 
@@ -27,8 +27,10 @@ def _scales(part: Partition, node: Node, operators: Collection[str] = ("Mul", "D
 def _take(part: Partition, nodes: list[Node], accept: Callable[[Node], bool]) -> bool:
     """Add the only reader of the last node, if it is accepted."""
     reader = part.only_reader(nodes[-1])
-    nodes += [reader] if (taken := reader is not None and accept(reader)) and reader else []
-    return taken
+    if reader is None or not accept(reader):
+        return False
+    nodes.append(reader)
+    return True
 
 
 def _source(part: Partition, name: str, *operators: str) -> Node | None:
@@ -43,13 +45,9 @@ def _with_operands(part: Partition, nodes: list[Node], accept: Callable[[Node], 
     return list({*nodes, *before})
 
 
-def _zero_padding(node: Node) -> bool:
-    return node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"]
-
-
 def _convolutions(part: Partition) -> None:
     def folds(node: Node) -> bool:
-        """Into the weights."""
+        """Whether the node can be folded into the convolution's weights."""
         tensors = [part.graph.tensors[name] for name in node.inputs]
         by_channel = all(x.size == 1 or x.shape[-1] == 1 for x in tensors if x.constant)
         foldable = node.op == "BatchNormalization" or (node.op in ("Add", "Mul") and by_channel)
@@ -61,7 +59,7 @@ def _convolutions(part: Partition) -> None:
             while _take(part, nodes, folds):
                 pass
             _take(part, nodes, lambda node: node.op in CONV_ACTIVATIONS)
-        part.claim("conv", _with_operands(part, nodes, _zero_padding))
+        part.claim("conv", _with_operands(part, nodes, pads_with_zeros))
 
 
 def _products(part: Partition) -> None:
@@ -121,14 +119,14 @@ def _spelt_norms(part: Partition) -> None:
         if len(nodes) < 4 or not _take(part, nodes, lambda x, of=nodes[0]: x.op == "Div" and x.inputs[0] in of.inputs):  # type: ignore[misc]
             continue
         centred = part.absorb(nodes, lambda node: node.op in ("Sub", "ReduceMean"))
-        for operator in ("Mul", "Add")[: 1 + (len(centred) > len(nodes))]:
+        for operator in ("Mul", "Add") if len(centred) > len(nodes) else ("Mul",):  # Only a layer norm has a shift.
             _take(part, nodes, lambda node, op=operator: node.op == op and len(_variables(part, node)) == 1)  # type: ignore[misc]
         part.claim("rows", list({*nodes, *centred}))
 
 
 def _each_alone(part: Partition) -> None:
     for node in part.free(ops.POOLS):
-        part.claim("pool", part.absorb([node], _zero_padding))
+        part.claim("pool", part.absorb([node], pads_with_zeros))
     for node in part.free(ops.ROWWISE | ops.POINTWISE | ops.MOVES):
         free = node.op == "Reshape" or node.attrs.get("in_place") or (node.op == "Dequantize" and part.is_view(node))
         kind: Kind = "view" if free else "rows" if node.op in ops.ROWWISE else "pointwise"

@@ -1,4 +1,4 @@
-"""The two moves that fusion rules are made of, and the task graph that results.
+"""The two moves that fusion rules are made of, `grow` and `absorb`, and the task graph that results.
 
 Both keep a group to a single output. No path can then leave a group and come back, so the task graph stays acyclic.
 """
@@ -11,7 +11,7 @@ import networkx as nx
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph, Node, reorders
-from cdmpp.e2e.ir.task import Kind, Layout, Task
+from cdmpp.e2e.ir.task import BlockLayout, Kind, Task
 
 Accept = Callable[[Node], bool]
 # Far more than any real epilogue. Without a limit, many starts could each walk one long chain in vain.
@@ -22,7 +22,7 @@ _MOST_GROWN = 128
 class Group:
     kind: Kind
     nodes: list[Node]
-    layout: Layout = ""
+    layout: BlockLayout = ""
 
 
 class Partition:
@@ -63,7 +63,7 @@ class Partition:
         nodes = reversed(self._nodes) if deepest_first else self._nodes
         return (node for node in nodes if node.op in wanted and node not in self.owner)
 
-    def claim(self, kind: Kind, nodes: list[Node], layout: Layout = "") -> None:
+    def claim(self, kind: Kind, nodes: list[Node], layout: BlockLayout = "") -> None:
         group = Group(kind, sorted(nodes, key=self.rank), layout)
         self.owner |= dict.fromkeys(nodes, group)
 
@@ -133,11 +133,18 @@ class Partition:
         return Task(group.kind, tuple(group.nodes), self.inputs(group), outputs, self.graph.tensors, group.layout)
 
 
-def within_rows(part: Partition, size: int, cols: int, moves: tuple[str, ...]) -> Accept:
+def pads_with_zeros(node: Node) -> bool:
+    return node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"]
+
+
+def within_rows(part: Partition, size: int, cols: int) -> Accept:
+    """Accepts the nodes that one kernel can run on a tensor of `size` elements, in rows of `cols`."""
+
     def accept(node: Node) -> bool:
         if node.op in ops.ROWWISE:
             source = part.graph.tensors[node.inputs[0]]
             return source.size == size and source.extent(node.attrs["axes"]) == cols
-        return (node.op in ops.POINTWISE or node.op in moves) and size in (part.size(node), part.size(node) * cols)
+        light = node.op in ops.POINTWISE or node.op in ("Reshape", "Transpose")
+        return light and size in (part.size(node), part.size(node) * cols)
 
     return accept

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from cdmpp.e2e.fusion.partition import Accept, Group, Partition, within_rows
+from cdmpp.e2e.fusion.partition import Accept, Group, Partition, pads_with_zeros, within_rows
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph, Node
 
@@ -23,7 +23,7 @@ def fuse_epilogues(part: Partition) -> None:
 
 
 def _activations(part: Partition, names: Iterable[str]) -> list[str]:
-    """Without single numbers, such as a scale that is found at run time."""
+    """The tensors that are no constants, without single numbers such as a scale that is found at run time."""
     return [name for name in names if not (tensor := part.graph.tensors[name]).constant and tensor.size > 1]
 
 
@@ -36,7 +36,7 @@ def _epilogue(part: Partition, size: int, convolution: bool) -> Accept:
 
 
 def _changes_layout(node: Node) -> bool:
-    """Between channels first and last, which is the runtime's own choice around a convolution."""
+    """A transpose between channels first and last, which is the runtime's own choice around a convolution."""
     perm = node.attrs.get("perm", ())
     return perm in ((0, *range(2, len(perm)), 1), (0, len(perm) - 1, *range(1, len(perm) - 1)))
 
@@ -46,8 +46,7 @@ def _padding_or_layout(part: Partition) -> Accept:
         if node.op == "Dequantize":  # which may stand between such a node and its reader
             source = part.graph.producer.get(node.inputs[0])
             return source is not None and source.op != node.op and accept(source)
-        zeros = node.op == "Pad" and node.attrs["mode"] == "constant" and not node.attrs["value"]
-        return zeros or _changes_layout(node)
+        return pads_with_zeros(node) or _changes_layout(node)
 
     return accept
 
@@ -88,7 +87,7 @@ def fuse_row_reductions(part: Partition) -> None:
     for anchor in part.free(ops.ROWWISE):
         source = part.graph.tensors[anchor.inputs[0]]
         cols = source.extent(anchor.attrs["axes"])
-        nodes = part.grow(anchor, within_rows(part, source.size, cols, ("Reshape", "Transpose")))
+        nodes = part.grow(anchor, within_rows(part, source.size, cols))
         part.claim("rows", part.absorb(nodes, lambda node: node.op in _LIGHT))
 
 

@@ -18,7 +18,7 @@ def bits_of(dtype: str) -> int:
 
 
 def is_narrow(dtype: str) -> bool:
-    """Whether it is a type that values are quantised to."""
+    """Whether this is a dtype that values are quantised to."""
     return bits_of(dtype) <= 8 and dtype not in ("bool", "object")
 
 
@@ -29,7 +29,7 @@ class Tensor:
     constant: bool = False  # a weight, or computed from weights and shapes alone
     storage: str = field(default="", compare=False)  # the weight that this one merely rearranges
     packed: str = ""  # the narrow dtype that it is kept in, if kernels dequantise it as they read it
-    packed_bits: float = 0  # of one element then, with its share of the scales
+    packed_bits: float = 0  # of one packed element, with its share of the scales
 
     @property
     def size(self) -> int:
@@ -99,7 +99,7 @@ class Graph:
 
 
 def reorders(node: Node, tensors: Mapping[str, Tensor]) -> bool:
-    """Whether it is a transpose that changes the order of the elements. One that moves only axes of 1 does not."""
+    """Whether the node is a transpose that changes the order of the elements. Moving only axes of 1 does not."""
     if node.op != "Transpose":
         return False
     moved = [axis for axis in node.attrs["perm"] if tensors[node.inputs[0]].shape[axis] > 1]

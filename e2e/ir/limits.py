@@ -38,7 +38,7 @@ class NodeCount:
 
     @contextlib.contextmanager
     def first_of(self, runs: int) -> Iterator[None]:
-        """One trip of a loop, or one call of a function. It shows what `runs` of them take, this one included."""
+        """Wrap one of `runs` equal loop trips or function calls, and check the nodes that all of them would take."""
         self._open.append((self._visited, runs))
         try:
             yield

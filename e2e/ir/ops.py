@@ -1,4 +1,4 @@
-"""The operators of a graph, by the part that they play in fusion. `lower.py` lowers each of them to TIR."""
+"""The operators of a graph, by the part that they play in fusion. `lowering/` writes each of them as TIR."""
 
 
 def names(text: str) -> frozenset[str]:
@@ -20,12 +20,12 @@ NORMALISATIONS = names("InstanceNormalization LayerNormalization LogSoftmax RMSN
 POOLS = names("AveragePool MaxPool MaxPoolIndices")
 CONVOLUTIONS = names("Conv ConvTranspose")
 PRODUCTS = names("Gemm MatMul")
-# A library runs each of these as a series of kernels, with which nothing fuses. `routines.py` lists the series.
+# A library runs each of these as a series of kernels, with which nothing fuses. `kernels/routines.py` lists them.
 ROUTINES = names("""
     CumProd CumSum DeformableAttention DFT GridSample NonMaxSuppression NonZero Recurrence RoiAlign ScatterElements
     ScatterND STFT TopK
 """)
-# Those that ONNX lacks:
+# OWN holds the operators that ONNX lacks:
 #   Band           keeps element (i, j) of each matrix if `low` <= j - i <= `high`, and fills the others
 #   DeformableAttention sums, for each query and head, weighted samples of several feature maps
 #   MaxPoolIndices finds in its first input the maxima that are its second

@@ -11,7 +11,7 @@ from cdmpp.e2e.ir.graph import Graph, Node, Tensor
 
 Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
 # Whether images are in blocks of channels, or are moved into or out of them. Empty where the runtime has no blocks.
-Layout = Literal["", "plain", "blocked", "to-blocks", "from-blocks"]
+BlockLayout = Literal["", "plain", "blocked", "to-blocks", "from-blocks"]
 Arguments = TypeVarTuple("Arguments")
 Answer = TypeVar("Answer")
 
@@ -23,7 +23,7 @@ class Task:
     inputs: tuple[str, ...]  # weights included
     outputs: tuple[str, ...]
     tensors: Mapping[str, Tensor]
-    layout: Layout = ""
+    layout: BlockLayout = ""
 
     @property
     def ops(self) -> tuple[str, ...]:

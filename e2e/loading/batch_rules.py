@@ -11,7 +11,7 @@ from cdmpp.e2e.ir.graph import Graph, Node
 _MIXING = ops.names("BatchNormalization CumProd CumSum EyeLike Range Unique")
 
 
-class Place(NamedTuple):
+class BatchPlace(NamedTuple):
     """Where a tensor holds the batch."""
 
     axis: int
@@ -19,21 +19,21 @@ class Place(NamedTuple):
 
 
 class BatchRules:
-    def __init__(self, graph: Graph, batch: int, places: Callable[[str], Collection[Place]]) -> None:
+    def __init__(self, graph: Graph, batch: int, places: Callable[[str], Collection[BatchPlace]]) -> None:
         """`places` tells where a tensor can hold the batch, as far as that is known."""
         self._tensors, self._batch, self._places = graph.tensors, batch, places
 
-    def follow(self, node: Node, index: int, place: Place) -> set[Place]:
+    def follow(self, node: Node, index: int, place: BatchPlace) -> set[BatchPlace]:
         """Where the output can hold the batch of one input: nowhere, if the node mixes its items."""
         shape, out = self._shape(node.inputs[index]), self._shape(node.output)
         if node.op == "Reshape":
             return self._through_reshape(prod(shape[: place.axis]) * place.outer, out)
         if node.op == "Tile":
-            return {Place(place.axis, place.outer * out[place.axis] // shape[place.axis])}
+            return {BatchPlace(place.axis, place.outer * out[place.axis] // shape[place.axis])}
         if node.op == "NonZero":
-            return {Place(1)} if out[1] % self._batch == 0 else set()
+            return {BatchPlace(1)} if out[1] % self._batch == 0 else set()
         if node.op == "NonMaxSuppression":
-            return {Place(0, place.outer)} if index < 2 and not place.axis and out[0] % self._batch == 0 else set()
+            return {BatchPlace(0, place.outer)} if index < 2 and not place.axis and out[0] % self._batch == 0 else set()
         if node.op == "ScatterND":
             return self._through_scatter(node, index, place)
         if node.op == ops.OPAQUE:
@@ -45,9 +45,9 @@ class BatchRules:
         if node.op == "ScatterElements" and place.axis == node.attrs["axis"]:
             return {place} if index == 0 else self._anywhere(out, [place.axis], node.inputs[0])
         axis = self._aligned(node, index, place.axis)
-        return set() if axis is None or out[axis] != shape[place.axis] else {Place(axis, place.outer)}
+        return set() if axis is None or out[axis] != shape[place.axis] else {BatchPlace(axis, place.outer)}
 
-    def baked_axis(self, node: Node, index: int, place: Place) -> int | None:
+    def baked_axis(self, node: Node, index: int, place: BatchPlace) -> int | None:
         """The axis along which an operand without a batch was nevertheless sized for one, such as a class token.
 
         `place` is that of the node's output.
@@ -114,39 +114,39 @@ class BatchRules:
             return None if axis or (index and op != "MaxPoolIndices") else 0
         return broadcast
 
-    def _through_reshape(self, ahead: int, out: tuple[int, ...]) -> set[Place]:
+    def _through_reshape(self, ahead: int, out: tuple[int, ...]) -> set[BatchPlace]:
         """A reshape keeps the order of elements, so the batch still has `ahead` positions before it."""
         return {
-            Place(axis, ahead // before)
+            BatchPlace(axis, ahead // before)
             for axis, size in enumerate(out)
             if ahead % (before := prod(out[:axis])) == 0 and size % (ahead // before * self._batch) == 0
         }
 
-    def _anywhere(self, shape: tuple[int, ...], axes: Iterable[int], like: str) -> set[Place]:
+    def _anywhere(self, shape: tuple[int, ...], axes: Iterable[int], like: str) -> set[BatchPlace]:
         """Those of these axes where the tensor `like` has the batch. If it has none, all that have room for it."""
         if places := self._places(like):
             return {place for place in places if place.axis in axes}
-        return {Place(axis) for axis in axes if shape[axis] % self._batch == 0}
+        return {BatchPlace(axis) for axis in axes if shape[axis] % self._batch == 0}
 
-    def _picked(self, node: Node) -> set[Place]:
+    def _picked(self, node: Node) -> set[BatchPlace]:
         """Indices into the batch's own axis, as in `x[arange(batch), last]`. Each item has its share of them."""
         indices = node.inputs[1]
         if not self._places(indices) and not self._tensors[indices].constant:
             return set()
         shape, first = self._shape(indices), node.attrs["axis"] if node.op == "Gather" else 0
         axes = range(1 if node.op == "RoiAlign" else len(shape))
-        return {Place(first + axis, outer) for axis, outer in self._anywhere(shape, axes, indices)}
+        return {BatchPlace(first + axis, outer) for axis, outer in self._anywhere(shape, axes, indices)}
 
-    def _through_scatter(self, node: Node, index: int, place: Place) -> set[Place]:
+    def _through_scatter(self, node: Node, index: int, place: BatchPlace) -> set[BatchPlace]:
         """The updates have the leading axes of the indices, and then the data's axes that are not indexed."""
         *leading, depth = self._shape(node.inputs[1])
         if index == 0:
             return {place}
         if place.axis < len(leading):
             return self._anywhere(self._shape(node.output), range(depth), node.inputs[0])
-        return {Place(place.axis - len(leading) + depth, place.outer)} if index == 2 else set()
+        return {BatchPlace(place.axis - len(leading) + depth, place.outer)} if index == 2 else set()
 
-    def _baked_in_scatter(self, node: Node, index: int, place: Place) -> int | None:
+    def _baked_in_scatter(self, node: Node, index: int, place: BatchPlace) -> int | None:
         *leading, depth = self._shape(node.inputs[1])
         if index == 0:
             return place.axis
@@ -159,10 +159,10 @@ class BatchRules:
         fitting.sort(key=lambda axis: (leading[axis] != size, axis != place.axis))
         return next(iter(known or fitting), None)
 
-    def _through_opaque(self, node: Node, index: int, place: Place) -> set[Place]:
+    def _through_opaque(self, node: Node, index: int, place: BatchPlace) -> set[BatchPlace]:
         """An operator with no rule is taken to keep the items apart if all its outputs keep the batch's axis."""
 
-        def kept(name: str, at: Place) -> bool:
+        def kept(name: str, at: BatchPlace) -> bool:
             leading = self._shape(name)[: at.axis + 1]
             same = [self._shape(output)[: at.axis + 1] for output in node.outputs]
             return all(shape[-1:] == leading[-1:] and len(shape) == len(leading) for shape in same)

@@ -38,7 +38,7 @@ class Decoder:
                 " past_key_values is, or none for tokens. Export it with its cache, or give its config.json."
             )
         tokens = "input_ids" if "input_ids" in plain else plain[0]
-        self._tokens = tokens, int((tokens, 1) not in self._batch)
+        self._tokens = tokens, 0 if (tokens, 1) in self._batch else 1
         self._growing = {name: axis for name in self.caches if (axis := self._time_axis(name)) is not None}
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-_LONGEST = 400
+_LONGEST = 400  # characters
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -17,6 +17,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
+    # Only small powers, so that no number grows without limit. Any other raises, and the text is then no expression.
     ast.Pow: lambda base, power: base ** [0, 1, 2, 3, 4].index(power) if base < 2**32 else None,
     ast.USub: operator.neg,
 }
@@ -33,7 +34,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def symbols(text: str) -> list[str]:
-    """The dimensions that an expression names. None, if the text is no expression."""
+    """The dimensions that an expression names. The list is empty if the text is no expression."""
     nodes = list(ast.walk(tree)) if (tree := _parse(text)) else []
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     return list(dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name) and node not in called))

@@ -21,8 +21,8 @@ _PARAMETER = re.compile(
 def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
     """Those of the candidates that are weights, so that the work on them alone can be left out.
 
-    They are only read where a weight stands, in a model that evidently has its weights as inputs. Documents to score
-    or a tracker's template stand there too, so an input that takes real work to get there needs a further sign.
+    A weight is only ever read as a layer's weight operand, in a model that evidently has its weights as inputs. Data,
+    such as documents to score, can be that operand too, so an input that is computed on first needs a further sign.
     """
     tensors = graph.tensors
     parameters = _named_as_parameters(candidates)
@@ -48,7 +48,7 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
 
 
 def _named_as_parameters(names: Sequence[str]) -> set[str]:
-    """Data have such names too, as a graph's `edge_weight` does. So one alone needs a module's path."""
+    """Data have such names too, as `edge_weight` does. So a lone match counts only with a module's path in it."""
     named = {name for name in names if _PARAMETER.search(name)}
     return named if len(named) > 1 else {name for name in named if "." in name or "/" in name}
 
@@ -131,7 +131,7 @@ def _data_operands(graph: Graph, node: Node, broadcasts: bool) -> Iterable[str]:
         return node.inputs[:1]
     if node.op in ops.PRODUCTS and len(tensors[1].shape) <= 2 and not tensors[0].constant:
         residual = len(tensors) > 2 and tensors[2].shape == graph.tensors[node.output].shape
-        return node.inputs[:1] + node.inputs[2:] * residual
+        return (node.inputs[0], *node.inputs[2:]) if residual else node.inputs[:1]
     if node.op == "Gather" and len(tensors[0].shape) == 2 and not node.attrs["axis"] and not tensors[1].constant:
         return node.inputs if _is_flattened(graph, node.inputs[0]) else node.inputs[1:]
     if node.op == "Recurrence":
@@ -143,14 +143,14 @@ def _data_operands(graph: Graph, node: Node, broadcasts: bool) -> Iterable[str]:
 
 
 def _is_flattened(graph: Graph, table: str) -> bool:
-    """An embedding table starts as a matrix. Rows that are picked from a batch of sequences do not."""
+    """Whether a Gather's matrix was flattened from a batch of sequences. An embedding table is a matrix at source."""
     while (node := graph.producer.get(table)) and node.op not in _ALWAYS_RUN:
         table = node.inputs[0]
     return len(graph.tensors[table].shape) > 2
 
 
 def _is_bias(operand: Tensor, largest: Tensor) -> bool:
-    """It is broadcast, and unlike a mask or a gate it is the same for all items of the batch."""
+    """A bias is broadcast, and unlike a mask or a gate it is the same for all items of the batch."""
     if len(operand.shape) == len(largest.shape):
         return operand.size < largest.size and operand.shape[0] == 1
     return operand.size < largest.size or len(operand.shape) < len(largest.shape)

@@ -18,8 +18,8 @@ from cdmpp.e2e.loading.rebatch import RebatchError, is_time_major, rebatch
 from cdmpp.e2e.loading.shared_flags import Flag, refuse_strays, skipping_strays
 from cdmpp.e2e.loading.sizes import (
     AS_DECLARED,
+    BatchHint,
     Binding,
-    Layout,
     OpenSizeError,
     Sizes,
     batch_axes,
@@ -35,8 +35,8 @@ from cdmpp.e2e.operators.site import Frame, MismatchError, ReshapeError
 from cdmpp.errors import ModelError, some_of
 from cdmpp.zoo.networks.network import Network
 
-_MOST_RETRIES = 6
-_BATCH_SECOND = Layout(axis=1)
+_MOST_RETRIES = 6  # of guessed sizes
+_BATCH_SECOND = BatchHint(axis=1)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _zeros_opened(inputs: dict[str, Type]) -> dict[str, Type]:
 def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
     reader = _Reader(model, sizes)
     try:
-        reading = reader.read(AS_DECLARED)
+        reading = reader.read()
     except LimitError:
         raise
     except ModelError as error:
@@ -117,17 +117,17 @@ class _Reading(NamedTuple):
 
 
 class _Reader:
-    """One model at the user's sizes, under each account of where its batch is."""
+    """One model at the user's sizes, under each guess at where its batch is."""
 
     def __init__(self, model: onnx.ModelProto, sizes: Sizes) -> None:
         self._inputs, self._wiring, self._sizes = model_inputs(model), Wiring(model), sizes
         self._declared = {name: typed.shape for name, typed in self._inputs.items()}
-        self._unused = self._inputs.keys() - self._wiring.plan(self._wiring.graph).needed
+        self._unused = self._inputs.keys() - self._wiring.live(self._wiring.graph).needed
         self._traces: dict[str, Traced | ModelError] = {}
 
-    def read(self, layout: Layout) -> _Reading:
+    def read(self, hint: BatchHint = AS_DECLARED) -> _Reading:
         declared, sizes, unused = self._declared, self._sizes, self._unused
-        binding = bind(declared, sizes, unused, layout)
+        binding = bind(declared, sizes, unused, hint)
         traced = self._trace(binding)
         check_names(declared, sizes, [*traced.guesses.used, *traced.guesses.made])
 
@@ -137,7 +137,7 @@ class _Reader:
             # Only now is it known which input is the first with a batch.
             in_order = sorted(declared, key=lambda name: name in shared)
             data = {name: declared[name] for name in in_order if name not in weights and name not in unused}
-            shapes, binding = binding.shapes, bind(data, sizes, layout=layout)
+            shapes, binding = binding.shapes, bind(data, sizes, hint=hint)
             if shapes != shapes | binding.shapes:
                 traced = self._trace(replace(binding, shapes=shapes | binding.shapes))
         if weights:
@@ -154,15 +154,11 @@ class _Reader:
         if name is None or names_its_batch(self._declared):
             return False
         declared = self._declared[name]
-        if (
-            declared
-            and isinstance(declared[0], str)
-            and reading.graph.tensors[name].shape[0] == 1
-            and _is_recurrent(reading)
-        ):
+        opened_to_one = declared and isinstance(declared[0], str) and reading.graph.tensors[name].shape[0] == 1
+        if opened_to_one and _is_recurrent(reading):
             # A size of 1 could pass for a batch, so the graph is read with more.
             with contextlib.suppress(ModelError):
-                reading = _Reader(self._wiring.model, replace(self._sizes, batch=2)).read(AS_DECLARED)
+                reading = _Reader(self._wiring.model, replace(self._sizes, batch=2)).read()
         return is_time_major(reading.graph, name)
 
     def with_batch_second(self) -> Loaded | None:
@@ -188,7 +184,7 @@ class _Reader:
         if baked in (0, batch):
             return None
         try:
-            return _finished(self.read(Layout(baked=baked)))
+            return _finished(self.read(BatchHint(baked=baked)))
         except RebatchError:
             if error is None or baked > 1:
                 return None
@@ -247,7 +243,7 @@ def _finished(reading: _Reading) -> Loaded:
 
 
 def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
-    """Each takes the sizes whose names it has. One that none of them has is an error."""
+    """Each network takes the sizes whose names it has. A name that none of them has is an error."""
     strays: list[dict[Flag, str]] = [{} for _ in networks]
     loaded = [
         skipping_strays(partial(load, network.model), replace(sizes, defaults=network.default_dims), own)
@@ -258,7 +254,7 @@ def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
 
 
 def trace(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Sizes) -> Traced:
-    """A guessed size often has to equal another, as a mask's length does. The node that fails shows which."""
+    """Trace the model. If a guessed size fails to match another at some node, try again with that other size."""
     retried: dict[str, int] = {}
     failed: set[tuple[str, int]] = set()
     errors: list[ModelError] = []
@@ -289,10 +285,10 @@ def trace(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Si
 
 def _trace_once(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Sizes, guesses: Guesses) -> Traced:
     tracer = Tracer(wiring, sizes, binding, guesses)
-    scope = tracer.scope
-    inputs = {name: scope.add(name, shape, types[name].dtype) for name, shape in binding.shapes.items()}
+    draft = tracer.draft
+    inputs = {name: draft.add(name, shape, types[name].dtype) for name, shape in binding.shapes.items()}
     results = tracer.run(wiring.graph, Frame(opsets_of(wiring.model)), inputs)
-    own = tuple(name for result in results for name in scope.tensors_of(result))
-    outputs = [*own, *scope.read_by_host]
-    graph = Graph(tuple(scope.nodes), scope.tensors, tuple(inputs), tuple(dict.fromkeys(filter(None, outputs))))
-    return Traced(graph.pruned(), scope.values, guesses, own)
+    own = tuple(name for result in results for name in draft.tensors_of(result))
+    outputs = [*own, *draft.read_by_host]
+    graph = Graph(tuple(draft.nodes), draft.tensors, tuple(inputs), tuple(dict.fromkeys(filter(None, outputs))))
+    return Traced(graph.pruned(), draft.values, guesses, own)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph, Node, Tensor
-from cdmpp.e2e.loading.batch_rules import BatchRules, Place
+from cdmpp.e2e.loading.batch_rules import BatchPlace, BatchRules
 from cdmpp.errors import ModelError
 
 _MOST_SOURCES_DROPPED = 8
@@ -14,7 +14,7 @@ _MOST_SOURCES_DROPPED = 8
 Axes = Mapping[str, int]  # inputs that are known to hold the batch, each with its axis
 
 
-class Change(NamedTuple):
+class BatchChange(NamedTuple):
     old: int
     new: int
     axis: int  # of the first input that has a batch
@@ -23,7 +23,7 @@ class Change(NamedTuple):
 class RebatchError(ModelError):
     """The graph cannot take the batch that is asked for, though another export of the model may."""
 
-    def __init__(self, message: str, change: Change) -> None:
+    def __init__(self, message: str, change: BatchChange) -> None:
         super().__init__(message)
         self.change = change
 
@@ -46,7 +46,7 @@ def rebatch(graph: Graph, old: int, new: int, known: Axes, results: Sequence[str
         raise RebatchError(
             f"The model was exported for a batch of {old} and cannot be re-batched: the node '{error.node.name}'"
             f" ({error.node.source_op}) {fault} the batch's items apart. Export it with an open batch dimension.",
-            Change(old, new, next(iter(known.values()))),
+            BatchChange(old, new, next(iter(known.values()))),
         ) from None
     tensors, nodes = dict(graph.tensors), []
     for node in graph.nodes:
@@ -61,7 +61,7 @@ def rebatch(graph: Graph, old: int, new: int, known: Axes, results: Sequence[str
 
 
 def _without_totals(graph: Graph, results: Sequence[str]) -> Graph:
-    """One number for the host, such as the longest length, is taken over a batch of any size."""
+    """Drop reductions to one number that only the host reads, such as the longest length. They suit any batch."""
     needed = set(replace(graph, outputs=tuple(results)).pruned().nodes)
 
     def is_total(node: Node) -> bool:
@@ -101,22 +101,22 @@ def _mixer(graph: Graph, name: str, axis: int) -> Node | None:
     return None
 
 
-def _locate(graph: Graph, batch: int, known: Axes) -> tuple[dict[str, Place], dict[tuple[Node, int], int]]:
+def _locate(graph: Graph, batch: int, known: Axes) -> tuple[dict[str, BatchPlace], dict[tuple[Node, int], int]]:
     """The place of the batch in each tensor that has it, and the axis of each constant operand that was sized for it.
 
     Other inputs, noise and the first states of loops can hold it on any axis of its size. Such a size may also be
     chance, so one that leads to a node that fails is tried without a batch.
     """
     made = [node.output for node in graph.nodes if node.attrs.get("varies")]
-    sources = {name: {Place(axis)} for name, axis in known.items()}
+    sources = {name: {BatchPlace(axis)} for name, axis in known.items()}
     for name in (*graph.inputs, *made):
         shape = graph.tensors[name].shape
         if name not in known and batch in shape and not graph.tensors[name].constant:
-            sources[name] = {Place(axis) for axis, size in enumerate(shape) if size == batch}
+            sources[name] = {BatchPlace(axis) for axis, size in enumerate(shape) if size == batch}
 
     def like_the_known(name: str) -> bool:
         shape = graph.tensors[name].shape
-        return len(shape) > 1 and any(Place(axis) in sources[name] for axis in known.values())
+        return len(shape) > 1 and any(BatchPlace(axis) in sources[name] for axis in known.values())
 
     doubtful = [name for name in sources if name not in known and (name in made or not like_the_known(name))]
     doubtful.sort(key=lambda name: graph.tensors[name].size)
@@ -142,7 +142,7 @@ def _ancestors(graph: Graph, node: Node) -> set[str]:
     return names
 
 
-def _places(graph: Graph, batch: int, sources: Mapping[str, set[Place]]) -> dict[str, Place]:
+def _places(graph: Graph, batch: int, sources: Mapping[str, set[BatchPlace]]) -> dict[str, BatchPlace]:
     """A reshape can hide a batch of 1 in either of two axes, and only later nodes tell which.
 
     So gather each tensor's possible places, strike out those that a reader cannot take, and then choose.
@@ -183,8 +183,8 @@ def _places(graph: Graph, batch: int, sources: Mapping[str, set[Place]]) -> dict
     return places | {name: places[head] for name, head in first.items() if head in places}
 
 
-def _baked(graph: Graph, batch: int, places: Mapping[str, Place]) -> dict[tuple[Node, int], int]:
-    def places_of(name: str) -> Collection[Place]:
+def _baked(graph: Graph, batch: int, places: Mapping[str, BatchPlace]) -> dict[tuple[Node, int], int]:
+    def places_of(name: str) -> Collection[BatchPlace]:
         return [places[name]] if name in places else []
 
     rules, axes = BatchRules(graph, batch, places_of), {}

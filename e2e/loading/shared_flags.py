@@ -54,4 +54,4 @@ def refuse_strays(strays: Iterable[Mapping[Flag, str]]) -> None:
     if models := list(strays):
         for flag, message in models[0].items():
             if all(flag in model for model in models):
-                raise ModelError(message + " No other model has it either." * (len(models) > 1))
+                raise ModelError(f"{message} No other model has it either." if len(models) > 1 else message)

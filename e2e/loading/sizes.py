@@ -16,6 +16,7 @@ _SHORT_BATCH = ("n", "b", "bs", "bsz")
 _LENGTH = re.compile(r".*(seq|len|time|token|frame|sample).*|t|l|s", re.IGNORECASE)
 _GENERATED = re.compile(r"|unk__\d+|s\d+|.*dynamic.*", re.IGNORECASE)
 _LARGEST = 2**31
+_MOST_LISTED = 8  # names in a message
 
 
 class OpenSizeError(ModelError):
@@ -37,6 +38,8 @@ class Sizes(SizeFlags):
 
 @dataclass(frozen=True)
 class Binding:
+    """The input shapes that the flags give a model, and what was assumed on the way."""
+
     shapes: dict[str, tuple[int, ...]]  # to load the model with
     dims: dict[str, int]
     batch: int
@@ -46,14 +49,14 @@ class Binding:
     batch_axes: dict[str, int] = field(default_factory=dict)  # the inputs that are known to hold it, and where
 
 
-class Layout(NamedTuple):
+class BatchHint(NamedTuple):
     """What only the graph can tell about the batch."""
 
-    axis: int = 0  # that holds it in the first input, unless a name says otherwise
+    axis: int = 0  # the axis of the first input that holds the batch, unless a name says otherwise
     baked: int | None = None  # its size inside the graph, though the inputs leave it open
 
 
-AS_DECLARED = Layout()
+AS_DECLARED = BatchHint()
 
 
 def resolve(dim: int | str, dims: Mapping[str, int]) -> int | str:
@@ -65,7 +68,7 @@ def resolve(dim: int | str, dims: Mapping[str, int]) -> int | str:
 
 
 def bind(
-    inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] = (), layout: Layout = AS_DECLARED
+    inputs: Mapping[str, Declared], sizes: Sizes, unused: Collection[str] = (), hint: BatchHint = AS_DECLARED
 ) -> Binding:
     """An input in `unused` needs no flag, and is left out if it stays open. `check_names` finds stray flags."""
     _check(inputs, sizes)
@@ -74,8 +77,8 @@ def bind(
         for name, shape in inputs.items()
         if shape is not None or name not in unused
     }
-    dims, axes, assumptions = _named_sizes(declared, sizes), batch_axes(declared, layout.axis), []
-    first = axes[0] if axes else next(((name, layout.axis) for name, shape in declared.items() if len(shape) > 1), None)
+    dims, axes, assumptions = _named_sizes(declared, sizes), batch_axes(declared, hint.axis), []
+    first = axes[0] if axes else next(((name, hint.axis) for name, shape in declared.items() if len(shape) > 1), None)
     stated = declared[first[0]][first[1]] if first else ""
     exported = stated if isinstance(stated, int) and stated else None
     if sizes.batch is not None and not axes and not exported:
@@ -83,13 +86,13 @@ def bind(
     given = _given_batch(*first, stated, dims, sizes) if first and (axes or exported) else None
     batch = given or exported or 1
     if first and not given and (axes or batch > 1):
-        which = "second" if layout.axis else "first"
+        which = "second" if hint.axis else "first"
         why = "is open, so it is 1. Set it with --batch" if axes else f"is taken to be its {which}, of {batch}"
         assumptions.append(f"The batch dimension of '{first[0]}' {why}.")
-    exported = layout.baked or exported
+    exported = hint.baked or exported
     for name, axis in axes:
         if dim := declared[name][axis]:
-            dims[str(dim)] = layout.baked or dims.get(str(dim), batch)
+            dims[str(dim)] = hint.baked or dims.get(str(dim), batch)
     for dim, size in sizes.defaults.items():
         if dim not in dims:
             dims[dim] = size
@@ -107,17 +110,16 @@ def bind(
         if rebatched_from:
             held = [i for i, dim in enumerate(shape) if dim == rebatched_from or (name, i) in axes]
             asked = [i for i in held if shapes[name][i] == batch]
-            if name in sizes.shapes and layout.axis in held and not asked:
-                other = shapes[name][layout.axis]
+            if name in sizes.shapes and hint.axis in held and not asked:
+                other = shapes[name][hint.axis]
                 raise ModelError(f"--shape {name} gives a batch of {other}, but the batch is {batch}.")
             for i in asked:
                 shapes[name][i] = rebatched_from
         original = tuple(old if isinstance(old, int) else new for old, new in zip(shape, shapes[name], strict=True))
         if original != tuple(shapes[name]):
             resized = True
-            assumptions.append(
-                f"'{name}' was exported as {format_shape(original)}. Sizes written into the graph are kept."
-            )
+            was = format_shape(original)
+            assumptions.append(f"'{name}' was exported as {was}. Sizes written into the graph are kept.")
     shapes = {k: v for k, v in shapes.items() if k not in unused or not any(isinstance(dim, str) for dim in v)}
     if any(isinstance(dim, str) for shape in shapes.values() for dim in shape):
         check_names(inputs, sizes)
@@ -133,12 +135,12 @@ def check_names(inputs: Mapping[str, Declared], sizes: Sizes, inner: Collection[
     usable = names.union(inner, *map(expressions.symbols, names))
     for dim in sizes.dims:
         if dim not in usable:
-            listed = ", ".join([*sorted(names), *list(inner)[:8]])
+            listed = ", ".join([*sorted(names), *list(inner)[:_MOST_LISTED]])
             known = f"Its open dimensions are {listed}." if listed else "It has no named open ones."
             raise StrayFlagError(f"--dim {dim} matches no dimension of the model. {known}", ("dims", dim))
     for name in sizes.shapes:
         if name not in inputs and name not in inner:
-            known = suggestion(name, inputs) or f" Its inputs are {', '.join(list(inputs)[:8])}."
+            known = suggestion(name, inputs) or f" Its inputs are {', '.join(list(inputs)[:_MOST_LISTED])}."
             raise StrayFlagError(f"--shape {name} matches no input of the model.{known}", ("shapes", name))
 
 

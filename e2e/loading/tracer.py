@@ -13,9 +13,9 @@ from cdmpp.e2e.loading.sizes import Binding, Sizes, resolve
 from cdmpp.e2e.loading.wiring import Body, Wiring, domain_of
 from cdmpp.e2e.operators import loop_bounds
 from cdmpp.e2e.operators.data_dependent import Guesses
+from cdmpp.e2e.operators.draft import Draft
 from cdmpp.e2e.operators.onnx_inference import Oracle, Type, definition, read_type
-from cdmpp.e2e.operators.scope import Scope
-from cdmpp.e2e.operators.site import MISREADINGS, Frame, Origin, Site, UnsupportedError
+from cdmpp.e2e.operators.site import MISREADINGS, Frame, Site, SourceNode, UnsupportedError
 from cdmpp.errors import ModelError
 
 _SHAPED_BY_SHAPES_ALONE = ops.POINTWISE | ops.CONTRACTIONS | ops.NORMALISATIONS | {"Concat", "Gather"}
@@ -27,7 +27,7 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 class Tracer:
     def __init__(self, wiring: Wiring, sizes: Sizes, binding: Binding, guesses: Guesses) -> None:
-        self.scope, self.oracle, self.guesses = Scope(), Oracle(), guesses
+        self.draft, self.oracle, self.guesses = Draft(), Oracle(), guesses
         self.resized = binding.resized  # The shapes in the file are then stale.
         self.visits = limits.NodeCount()
         self._wiring, self._dims, self._given = wiring, binding.dims, sizes.shapes
@@ -36,13 +36,13 @@ class Tracer:
     def run(self, body: Body, outer: Frame, inputs: Mapping[str, str]) -> list[str]:
         """Trace a graph or a function on these tensors, and return its outputs."""
         limits.check_nesting(outer.depth)
-        nodes, needed, stated, outputs, repeats = self._wiring.plan(body)
+        nodes, needed, stated, outputs, repeats = self._wiring.live(body)
         frame = replace(outer, names=outer.names.new_child(), needed=needed, stated=stated, depth=outer.depth + 1)
         if isinstance(body, onnx.GraphProto):
             stored = [(t.name, t) for t in body.initializer], [(t.values.name, t) for t in body.sparse_initializer]
-            frame.names.update({k: self.scope.add_stored(k, t) for part in stored for k, t in part if k in needed})
+            frame.names.update({k: self.draft.add_stored(k, t) for part in stored for k, t in part if k in needed})
         frame.names.update(inputs)
-        self.count(1)
+        self.visits.add(1)
         for index, proto in enumerate(nodes):
             site = self._site(proto, frame)
             function = self._wiring.functions.get((site.domain, site.op_type, proto.overload))
@@ -55,16 +55,13 @@ class Tracer:
                 if name and result:
                     frame.names[name] = result
                 elif name in needed and name not in frame.names:
-                    raise ModelError(f"The node '{site.origin.name}' ({site.origin.op}) gives no output '{name}'.")
+                    raise ModelError(f"The node {site.origin} gives no output '{name}'.")
         return [_look_up(frame, name) for name in outputs]
 
-    def count(self, nodes: int) -> None:
-        self.visits.add(nodes)
-
     def apply(self, site: Site) -> list[str]:
-        self.count(1)
+        self.visits.add(1)
         try:
-            if rule := operators.structural(site):
+            if rule := operators.structural_rules().get((site.domain, site.op_type)):
                 results = rule(site)
             else:
                 results = self._folded(site) or self._rewritten(site)
@@ -82,8 +79,8 @@ class Tracer:
         return types
 
     def unknown_shape(self, site: Site, index: int) -> ModelError:
-        who = f"The output shape of the node '{site.origin.name}' ({site.origin.op})"
-        why = "depends on the data" if site.call.schema else "is unknown: cdmpp has no rule for this operator"
+        who = f"The output shape of the node {site.origin}"
+        why = "depends on the data" if site.signature.schema else "is unknown: cdmpp has no rule for this operator"
         dims = dict.fromkeys(dim for dim in site.types[index].shape or () if isinstance(dim, str))
         flag = " ".join(f"--dim {shlex.quote(f'{dim}=N')}" for dim in dims)
         if not dims or "" in dims:
@@ -94,7 +91,7 @@ class Tracer:
         names, shapes_alone = site.present, site.op_type in _SHAPED_BY_SHAPES_ALONE
         values = [None if shapes_alone else site.value(name) for name in names]
         try:
-            return self.oracle.types(site.call, [self.scope.tensors[name] for name in names], values)
+            return self.oracle.types(site.signature, [self.draft.tensors[name] for name in names], values)
         except ValueError as error:
             raise site.mismatch(str(error)) from None
 
@@ -115,7 +112,7 @@ class Tracer:
         return Type(dtype, tuple(resolve(dim, self._dims) for dim in shape))
 
     def _writes_open_batch(self, stated: onnx.TypeProto) -> bool:
-        """Whether its first size is the 0 or -1 that the model's inputs have for their batch."""
+        """Whether a stated shape starts with the 0 or -1 that the model's inputs have for their batch."""
 
         def mark(info: onnx.TypeProto) -> int | None:
             dims = info.tensor_type.shape.dim
@@ -125,20 +122,20 @@ class Tracer:
         return mark(stated) in marks - {None}
 
     def _folded(self, site: Site) -> list[str]:
-        if site.call.schema is None or site.op_type in operators.UNCHECKED:
+        if site.signature.schema is None or site.op_type in operators.UNCHECKED:
             return []
         types = [found for found, name in zip(site.types, site.outputs, strict=True) if name]
         values = [value for name in site.present if (value := site.value(name)) is not None]
         if len(values) < len(site.present) or not operators.foldable(site):
             return []
         shrinks = site.op_type in operators.SELECTIONS
-        if not shrinks and not all(t.static is not None and self.scope.may_fold(t.static, t.dtype) for t in types):
+        if not shrinks and not all(t.static is not None and self.draft.may_fold(t.static, t.dtype) for t in types):
             return []
-        results = self.oracle.values(site.call, values) or []
+        results = self.oracle.values(site.signature, values) or []
         if not results or any(t.static not in (None, x.shape) for t, x in zip(types, results, strict=True)):
             return []
         typed = (x.astype(t.dtype or x.dtype, copy=False) for t, x in zip(types, results, strict=True))
-        names = [name and self.scope.add_value(name, next(typed)) for name in site.outputs]
+        names = [name and self.draft.add_value(name, next(typed)) for name in site.outputs]
         loop_bounds.note_margin(site, names[0])
         return names
 
@@ -151,8 +148,8 @@ class Tracer:
         return results
 
     def _by_definition(self, site: Site) -> list[str]:
-        tensors = [self.scope.tensors[name] for name in site.present]
-        if not operators.by_definition(site.op_type) or (body := definition(site.call, tensors)) is None:
+        tensors = [self.draft.tensors[name] for name in site.present]
+        if not operators.by_definition(site.op_type) or (body := definition(site.signature, tensors)) is None:
             return []
         try:
             return self._call(site, body, site.origin)
@@ -168,7 +165,7 @@ class Tracer:
         names = dict(zip(kept, site.write(ops.OPAQUE, site.present, typed, attrs), strict=True))
         return [names.get(i, "") for i in range(len(site.outputs))]
 
-    def _call(self, site: Site, function: onnx.FunctionProto, origin: Origin | None) -> list[str]:
+    def _call(self, site: Site, function: onnx.FunctionProto, origin: SourceNode | None) -> list[str]:
         caller = site.frame or Frame({"": site.opset})
         frame = Frame(
             {**caller.opsets, **opsets_of(function)},
@@ -192,7 +189,7 @@ class Tracer:
                 attributes.append(onnx.AttributeProto())
                 attributes[-1].CopyFrom(frame.attributes[attribute.ref_attr_name])
                 attributes[-1].name = attribute.name
-        domain, origin = domain_of(proto.domain), frame.origin or Origin(frame.prefix + name, op_type)
+        domain, origin = domain_of(proto.domain), frame.origin or SourceNode(frame.prefix + name, op_type)
         inputs = [_look_up(frame, name) for name in sources]
         operator = domain, op_type, frame.opsets.get(domain, 1)
         return Site(self, origin, operator, inputs, outputs, attributes, frame)

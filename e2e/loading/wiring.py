@@ -7,12 +7,13 @@ from typing import NamedTuple
 import onnx
 
 from cdmpp.e2e.ir import limits
+from cdmpp.e2e.operators.loop_bounds import keeps_going
 from cdmpp.errors import ModelError
 
 Body = onnx.GraphProto | onnx.FunctionProto
 
 
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
@@ -20,8 +21,10 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-class Plan(NamedTuple):
-    nodes: list[onnx.NodeProto]  # the live ones, in order
+class LiveBody(NamedTuple):
+    """The part of a graph or function that its outputs need."""
+
+    nodes: list[onnx.NodeProto]  # in order
     needed: Mapping[str, None]
     stated: Mapping[str, onnx.TypeProto]
     outputs: list[str]
@@ -36,20 +39,20 @@ class Wiring:
         self.graph = model.graph
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
         self._sizes: dict[tuple[str, str, str], int] = {}
-        self._plans: dict[int, tuple[Body, Plan]] = {}
+        self._live: dict[int, tuple[Body, LiveBody]] = {}
         limits.check_nodes(self._inlined_size(self.graph.node, 0))
 
-    def plan(self, body: Body) -> Plan:
-        if id(body) not in self._plans:  # The entry keeps the body alive, and with it its id.
+    def live(self, body: Body) -> LiveBody:
+        if id(body) not in self._live:  # The entry keeps the body alive, and with it its id.
             if isinstance(body, onnx.GraphProto):
                 typed, outputs = [*body.value_info, *body.output], [info.name for info in body.output]
             else:
                 typed, outputs = list(body.value_info), list(body.output)
             typed.sort(key=lambda info: info.type.tensor_type.HasField("shape"))
             stated = {info.name: info.type for info in typed}
-            nodes, needed = live_in_order(body.node, outputs)
-            self._plans[id(body)] = body, Plan(nodes, needed, stated, outputs, self._repeats(body, nodes))
-        return self._plans[id(body)][1]
+            nodes, needed = _live_in_order(body.node, outputs)
+            self._live[id(body)] = body, LiveBody(nodes, needed, stated, outputs, self._repeats(body, nodes))
+        return self._live[id(body)][1]
 
     def _repeats(self, body: Body, nodes: Sequence[onnx.NodeProto]) -> dict[int, int]:
         """Calls with other attributes or constants are not alike: those may set a trip count, or choose a branch."""
@@ -74,7 +77,7 @@ class Wiring:
         for node in nodes:
             if node.op_type == "Loop" and depth:
                 total += _certain_trips(node, nodes)
-            total += sum(self._inlined_size(graph.node, depth + 1) for graph in subgraphs(node))
+            total += sum(self._inlined_size(graph.node, depth + 1) for graph in _subgraphs(node))
             if self.functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
                 if key not in self._sizes:
                     self._sizes[key] = self._inlined_size(self.functions[key].node, depth + 1)
@@ -83,37 +86,32 @@ class Wiring:
 
 
 def _certain_trips(loop: onnx.NodeProto, beside: Sequence[onnx.NodeProto]) -> int:
-    """Its constant trip count if it starts and its body never ends it early, and else 0."""
+    """The loop's constant trip count if it starts and its body never ends it early, and else 0."""
 
     def constant(name: str) -> list[int]:
         sources = (node for node in beside if node.op_type == "Constant" and name in node.output)
         values = (x.t for node in sources for x in node.attribute if x.HasField("t") and not x.t.dims)
         return [int(onnx.numpy_helper.to_array(x)) for x in values if x.data_type in (x.INT64, x.BOOL)]
 
-    if len(loop.input) < 2 or len(bodies := subgraphs(loop)) != 1 or len(bodies[0].input) < 2 or not bodies[0].output:
+    if len(loop.input) < 2 or len(bodies := _subgraphs(loop)) != 1 or len(bodies[0].input) < 2 or not bodies[0].output:
         return 0
-    given, returned = bodies[0].input[1].name, bodies[0].output[0].name
-    copies = {
-        given,
-        *(x for node in bodies[0].node if node.op_type == "Identity" and given in node.input for x in node.output),
-    }
-    if returned not in copies or (loop.input[1] and constant(loop.input[1]) != [1]):
+    if not keeps_going(bodies[0]) or (loop.input[1] and constant(loop.input[1]) != [1]):
         return 0
     return max([0, *constant(loop.input[0])])
 
 
-def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and the outer tensors that its subgraphs use."""
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The node's inputs, and the outer tensors that its subgraphs use."""
     yield from filter(None, node.input)
-    for graph in subgraphs(node):
+    for graph in _subgraphs(node):
         own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         own |= {tensor.values.name for tensor in graph.sparse_initializer}
-        nodes, needed = live_in_order(graph.node, [info.name for info in graph.output])
+        nodes, needed = _live_in_order(graph.node, [info.name for info in graph.output])
         own |= {name for inner in nodes for name in inner.output}
         yield from (name for name in needed if name not in own)
 
 
-def live_in_order(
+def _live_in_order(
     nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
 ) -> tuple[list[onnx.NodeProto], dict[str, None]]:
     """The nodes that the outputs need, and the tensors that are read.
@@ -133,7 +131,7 @@ def live_in_order(
             if source in finished:
                 raise ModelError("The model is damaged: its nodes form a cycle.")
             finished[source] = False
-            stack.append((source, reads(nodes[source])))
+            stack.append((source, _reads(nodes[source])))
             break
         else:
             stack.pop()

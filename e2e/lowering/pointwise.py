@@ -10,6 +10,7 @@ import ml_dtypes
 from tvm import te, tirx
 
 from cdmpp.e2e.ir.graph import Node, Tensor
+from cdmpp.e2e.ir.ops import names
 
 Expr = Any
 
@@ -114,11 +115,11 @@ def _folded(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     return lambda *values: functools.reduce(combine, values)
 
 
+_IN_TE = names("""
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor IsNaN Log Sigmoid Sin Sinh Sqrt Tan Tanh
+""")
 SCALAR: dict[str, Callable[..., Expr]] = {
-    **{
-        op: getattr(te, op.lower()) for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
-    },
-    "Abs": te.abs,
+    **{op: getattr(te, op.lower()) for op in _IN_TE},
     "Add": operator.add,
     "And": tirx.And,
     "BatchNormalization": _batch_norm,
@@ -128,26 +129,18 @@ SCALAR: dict[str, Callable[..., Expr]] = {
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
     "Cast": lambda x: x,
-    "Ceil": te.ceil,
     "Clip": _clip,
-    "Cos": te.cos,
-    "Div": te.div,
     "Elu": _elu,
     "Equal": tirx.EQ,
-    "Erf": te.erf,
-    "Exp": te.exp,
-    "Floor": te.floor,
     "Gelu": _gelu,
     "Greater": tirx.GT,
     "GreaterOrEqual": tirx.GE,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
     "IsInf": _is_infinite,
-    "IsNaN": te.isnan,
     "LeakyRelu": lambda x, alpha: _prelu(x, _like(x, alpha)),
     "Less": tirx.LT,
     "LessOrEqual": tirx.LE,
-    "Log": te.log,
     "Max": _folded(tirx.max),
     "Mean": lambda *values: _folded(operator.add)(*values) / _like(values[0], len(values)),
     "Min": _folded(tirx.min),
@@ -163,15 +156,11 @@ SCALAR: dict[str, Callable[..., Expr]] = {
     "Relu": lambda x: tirx.max(x, _like(x, 0)),
     "Round": te.nearbyint,
     "Selu": lambda x, alpha, gamma: _like(x, gamma) * _elu(x, alpha),
-    "Sigmoid": te.sigmoid,
     "Sign": lambda x: (x > _like(x, 0)).astype(_dtype(x)) - (x < _like(x, 0)).astype(_dtype(x)),
-    "Sin": te.sin,
     "Softplus": _softplus,
     "Softsign": lambda x: x / (_like(x, 1) + te.abs(x)),
-    "Sqrt": te.sqrt,
     "Sub": operator.sub,
     "Sum": _folded(operator.add),
-    "Tanh": te.tanh,
     "Where": tirx.Select,
     "Xor": lambda x, y: tirx.NE(x.astype("int8"), y.astype("int8")),
 }

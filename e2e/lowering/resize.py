@@ -44,9 +44,8 @@ def _along(node: Node, x: te.Tensor, axis: int, size: int, line: list[float]) ->
         taps = [te.floor(at) + i for i in ((0, 1) if mode == "linear" else (-1, 0, 1, 2))]
         weights = [weight(te.abs(at - tap)) for tap in taps]
         if excludes:
-            weights = [
-                w * te.all(tap >= 0, tap <= last).astype("float32") for w, tap in zip(weights, taps, strict=True)
-            ]
+            inside = (te.all(tap >= 0, tap <= last).astype("float32") for tap in taps)
+            weights = [w * kept for w, kept in zip(weights, inside, strict=True)]
         total: Expr = sum(w * read(tap).astype("float32") for w, tap in zip(weights, taps, strict=True))
         return (total / sum(weights)).astype(x.dtype)
 

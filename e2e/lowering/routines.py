@@ -140,13 +140,12 @@ def _grid_sample(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
 
 
 def _roi_align(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
-    """Of a pyramid it samples the first level, which is as much work as the level that suits each region."""
+    """Of a feature pyramid, only the first level is sampled. Any other level is as much work."""
     (x, boxes, images), a = inputs[:3], node.attrs
     boxes = boxes - 0.5 / a["scale"] if a["aligned"] else boxes  # TOPI leaves that shift to its caller
     rois = topi.concatenate([topi.expand_dims(topi.cast(images, boxes.dtype), 1), boxes], 1)
-    return topi.vision.roi_align(
-        x, rois, out.shape[2:], a["scale"], a.get("pooling", "avg"), a["samples"], a["aligned"]
-    )
+    pooling = a.get("pooling", "avg")
+    return topi.vision.roi_align(x, rois, out.shape[2:], a["scale"], pooling, a["samples"], a["aligned"])
 
 
 def _deformable_attention(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
@@ -184,9 +183,8 @@ def _fourier(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     def total(*at: Expr) -> Expr:
         source = *at[:axis], n, *at[axis + 1 : -1]
         imaginary = x(*source, 1) if int(x.shape[-1]) == 2 else 0.0
-        term = _wave(
-            x(*source, 0), imaginary, n.var.astype("int64") * at[axis] * (1 if inverse else -1), length, at[-1]
-        )
+        turns = n.var.astype("int64") * at[axis] * (1 if inverse else -1)
+        term = _wave(x(*source, 0), imaginary, turns, length, at[-1])
         term = tirx.Select(2 * n % length == 0, term, term * 2) if mirrored else term
         return te.sum(term / length if inverse else term, n)
 

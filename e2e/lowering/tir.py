@@ -132,9 +132,8 @@ def _reduce(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
     if node.op in _REDUCE:
         return topi.reshape(_REDUCE[node.op](inputs[0], node.attrs["axes"]), out.shape)
     find = topi.argmax if node.op == "ArgMax" else topi.argmin
-    return topi.reshape(
-        topi.cast(find(inputs[0], node.attrs["axes"], True, bool(node.attrs["last"])), out.dtype), out.shape
-    )
+    index = find(inputs[0], node.attrs["axes"], True, bool(node.attrs["last"]))
+    return topi.reshape(topi.cast(index, out.dtype), out.shape)
 
 
 def _quantize_range(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
@@ -159,15 +158,13 @@ def _softmax(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
 
 
 def _normalise(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
-    """TOPI's own neither broadcast the scale nor let the shift be absent."""
+    """TOPI's norms neither broadcast the scale nor let the shift be absent."""
     (x, *weights), axes = inputs, node.attrs["axes"]
     if node.op == "InstanceNormalization":
         weights = [topi.expand_dims(weight, 1, len(axes)) for weight in weights]
     x = x if node.op == "RMSNormalization" else x - _mean(x, axes)
-    y = (
-        topi.cast(x / topi.sqrt(_mean(x * x, axes) + tirx.const(node.attrs["epsilon"], x.dtype)), out.dtype)
-        * weights[0]
-    )
+    spread = topi.sqrt(_mean(x * x, axes) + tirx.const(node.attrs["epsilon"], x.dtype))
+    y = topi.cast(x / spread, out.dtype) * weights[0]
     return y + weights[1] if len(weights) > 1 else y
 
 
@@ -195,9 +192,8 @@ def _pad(node: Node, inputs: list[te.Tensor], out: Tensor) -> te.Tensor:
         return nearest
 
     def point(*index: Expr) -> Expr:
-        inside = te.all(
-            *(te.all(i >= start, i < start + size) for i, start, size in zip(index, before, sizes, strict=True))
-        )
+        axes = zip(index, before, sizes, strict=True)
+        inside = te.all(*(te.all(i >= start, i < start + size) for i, start, size in axes))
         value = fill[0]() if fill else tirx.const(node.attrs["value"]).astype(out.dtype)
         return te.if_then_else(inside, nearest(*index), value)
 

@@ -77,16 +77,15 @@ def _same(*names: str, **renamed: str) -> _Rule:
 
 
 def _clip(w: _Writer, node: Node, inputs: list[Tensor], out: Tensor) -> str:
-    bounds = {
-        name: w.constant(value, out.dtype) for name in ("min", "max") if (value := node.attrs.get(name)) is not None
-    }
+    stated = {name: node.attrs.get(name) for name in ("min", "max")}
+    bounds = {name: w.constant(value, out.dtype) for name, value in stated.items() if value is not None}
     bounds |= dict(zip(node.attrs.get("operands", ()), node.inputs[1:], strict=True))
     return w.op("Clip", node.inputs[0], bounds.get("min", ""), bounds.get("max", ""))
 
 
 def _band(w: _Writer, node: Node, inputs: list[Tensor], out: Tensor) -> str:
     inside = w.op("Expand", w.constant(True, "bool"), w.constant(out.shape[-2:]))
-    for upper, bound in enumerate((node.attrs["high"], node.attrs["low"])):
+    for upper, bound in ((0, node.attrs["high"]), (1, node.attrs["low"])):
         inside = inside if bound is None else w.op("Trilu", inside, w.constant(bound), upper=upper)
     return w.op("Where", inside, node.inputs[0], w.constant(node.attrs["fill"], out.dtype))
 

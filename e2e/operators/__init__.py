@@ -1,4 +1,4 @@
-"""Rules that rewrite a model's operators in the graph's own, which `ops.py` lists. One module for each family."""
+"""Rules that rewrite a model's operators in the graph's own, which `ir/ops.py` lists. One module for each family."""
 
 import functools
 import importlib
@@ -46,10 +46,6 @@ def structural_rules() -> Mapping[tuple[str, str], Rule]:
     from cdmpp.e2e.operators import control_flow, structure
 
     return {("", op): rule for op, rule in (control_flow.RULES | structure.RULES).items()} | structure.HOST_RULES
-
-
-def structural(site: Site) -> Rule | None:
-    return structural_rules().get((site.domain, site.op_type))
 
 
 def is_random(op_type: str) -> bool:

@@ -71,7 +71,7 @@ def _transpose(s: Site) -> str:
     perm = tuple(s.attr("perm", reversed(range(s.rank()))))
     if len(perm) != s.rank():
         raise s.mismatch(f"it permutes {len(perm)} axes")
-    source = s.scope.producer.get(s.inputs[0])
+    source = s.draft.producer.get(s.inputs[0])
     if source and source.op == "Transpose" and all(source.attrs["perm"][axis] == i for i, axis in enumerate(perm)):
         return s.node("Reshape", source.inputs)
     return s.node(perm=perm)
@@ -95,7 +95,7 @@ def _slice(s: Site) -> str:
 
 
 def _part(s: Site, name: str, shape: tuple[int, ...], axis: int, start: int) -> str:
-    attrs = {"starts": tuple(start * (i == axis) for i in range(s.rank())), "steps": (1,) * s.rank()}
+    attrs = {"starts": tuple(start if i == axis else 0 for i in range(s.rank())), "steps": (1,) * s.rank()}
     return s.write("Slice", s.inputs[:1], [(name, shape, s.dtype())], attrs)[0]
 
 
@@ -135,15 +135,17 @@ def _reduce(s: Site) -> str:
         return s.node("ReduceMax" if "Max" in op else "ReduceMean", axes=tuple(range(2, rank)))
     if op.startswith("Arg"):
         return s.node(axes=(s.axis(0),), last=s.attr("select_last_index", 0))
-    axes = _lost_axes(s) if s.input(1) and s.value(1) is None else s.operand(1, "axes")
+    axes = _axes_from_output(s) if s.input(1) and s.value(1) is None else s.operand(1, "axes")
     if not rank or (not axes and s.attr("noop_with_empty_axes")):
         return s.op(op, s.reshape(s.inputs[0], *s.shape(), 1), [-1], keepdims=0)
     return s.node(op, s.inputs[:1], axes=tuple(sorted({axis % rank for axis in axes or range(rank)})))
 
 
-def _lost_axes(s: Site) -> list[int]:
-    """The axes are data, but the file states the result."""
-    for axes in combinations(range(s.rank())[::-1], s.size(1)) if s.size(1) <= s.rank() <= _MOST_SEARCHED_RANK else ():
+def _axes_from_output(s: Site) -> list[int]:
+    """Work out a reduction's axes from the output shape that the file states, where they are no constant."""
+    if not s.size(1) <= s.rank() <= _MOST_SEARCHED_RANK:
+        raise UnsupportedError
+    for axes in combinations(range(s.rank())[::-1], s.size(1)):
         kept = [1 if i in axes else n for i, n in enumerate(s.shape()) if i not in axes or s.attr("keepdims", 1)]
         if tuple(kept) == s.out:
             return list(axes)

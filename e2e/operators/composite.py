@@ -88,7 +88,7 @@ def _gather_nd(s: Site) -> str:
         earlier = flat or positions(s, prod(shape[:lead]), 0, 3)
         flat = s.op("Add", s.op("Mod", s.slice(index, 2, i, i + 1), size), s.op("Mul", earlier, size))
     rows = s.reshape(s.inputs[0], prod(shape[: lead + depth]), *shape[lead + depth :])
-    # Even a single known index stays a Gather, since it stands for one index to each item of a batch.
+    # Even a single known index stays a Gather, so that re-batching can give each item an index of its own.
     out = *s.shape(1)[:-1], *shape[lead + depth :]
     return s.primitive("Gather", [rows, s.reshape(flat, *s.shape(1)[:-1])], out, s.dtype(), axis=0)
 

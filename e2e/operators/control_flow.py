@@ -10,7 +10,7 @@ import onnx
 from cdmpp.e2e.ir import limits
 from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.operators import loop_bounds
-from cdmpp.e2e.operators.data_dependent import ASSUMED_TRIPS, Guess
+from cdmpp.e2e.operators.data_dependent import Guess
 from cdmpp.e2e.operators.onnx_inference import read_type
 from cdmpp.e2e.operators.site import Rule, Site
 from cdmpp.e2e.operators.structure import sequence, stack, take
@@ -18,6 +18,7 @@ from cdmpp.errors import ModelError
 
 # Exporters write a `while` loop with the largest integer as its trip count.
 _NO_TRIP_COUNT = 2**31 - 1
+_ASSUMED_TRIPS, _ASSUMED_INNER_TRIPS = 100, 10  # of an unbounded loop, and of one inside another
 _MACS_PER_BYTE = 32  # about what a GPU does in the time that it moves a byte
 
 
@@ -54,33 +55,32 @@ def _if(s: Site) -> list[str]:
     taken = max(tried, key=lambda branch: branch.cost)
     # What either branch reads from outside has run before the choice is made.
     outside = (name for branch in tried for name in branch.outside)
-    s.scope.read_by_host += [s.inputs[0], *taken.read_by_host, *outside]
+    s.draft.read_by_host += [s.inputs[0], *taken.read_by_host, *outside]
     guesses.made, guesses.branches = taken.guesses, taken.branches | {s.origin.name: taken.name}
     return taken.outputs
 
 
 def _try_branch(s: Site, name: str) -> _Branch:
-    """Its nodes stay in the scope, where they are dead unless it is taken."""
-    scope, guesses = s.scope, s.tracer.guesses
-    first, before = len(scope.nodes), (scope.read_by_host, guesses.made, guesses.branches)
-    scope.read_by_host, guesses.made, guesses.branches = [], dict(guesses.made), dict(guesses.branches)
+    """Trace a branch and cost it. Its nodes stay in the draft, where they are dead unless it is taken."""
+    draft, guesses = s.draft, s.tracer.guesses
+    first, before = len(draft.nodes), (draft.read_by_host, guesses.made, guesses.branches)
+    draft.read_by_host, guesses.made, guesses.branches = [], dict(guesses.made), dict(guesses.branches)
     try:
         outputs = _run(s, s.attr(name))
-        results = [x for output in outputs for x in scope.tensors_of(output)]
-        needed = dict.fromkeys([*results, *scope.read_by_host])
-        cost = _MACS_PER_BYTE * sum(scope.tensors[x].bytes for x in results)
-        for node in reversed(scope.nodes[first:]):
-            if not needed.keys().isdisjoint(node.outputs) and not scope.tensors[node.output].constant:
+        results = [x for output in outputs for x in draft.tensors_of(output)]
+        needed = dict.fromkeys([*results, *draft.read_by_host])
+        cost = _MACS_PER_BYTE * sum(draft.tensors[x].bytes for x in results)
+        for node in reversed(draft.nodes[first:]):
+            if not needed.keys().isdisjoint(node.outputs) and not draft.tensors[node.output].constant:
                 needed |= dict.fromkeys(node.inputs)
-                traffic = (
-                    0 if node.op == "Reshape" else sum(scope.tensors[x].bytes for x in (*node.inputs, node.output))
-                )
-                cost += describe.node_macs(scope.tensors, node) + _MACS_PER_BYTE * traffic
-        inside = {x for node in scope.nodes[first:] for x in node.outputs}
-        outside = [x for x in needed if x in scope.producer and x not in inside and not scope.tensors[x].constant]
-        return _Branch(cost, name, outputs, outside, scope.read_by_host, guesses.made, guesses.branches)
+                moved = () if node.op == "Reshape" else (*node.inputs, node.output)
+                traffic = sum(draft.tensors[x].bytes for x in moved)
+                cost += describe.node_macs(draft.tensors, node) + _MACS_PER_BYTE * traffic
+        inside = {x for node in draft.nodes[first:] for x in node.outputs}
+        outside = [x for x in needed if x in draft.producer and x not in inside and not draft.tensors[x].constant]
+        return _Branch(cost, name, outputs, outside, draft.read_by_host, guesses.made, guesses.branches)
     finally:
-        scope.read_by_host, guesses.made, guesses.branches = before
+        draft.read_by_host, guesses.made, guesses.branches = before
 
 
 def _check_trips(s: Site, trips: int) -> None:
@@ -105,7 +105,7 @@ def _first_state(s: Site, names: Sequence[str]) -> list[str]:
     """An engine runs the first trip like any other, even from a state of zeros. Counters and sizes stay known."""
 
     def carried(x: str) -> str:
-        tensor = s.scope.tensors.get(x)
+        tensor = s.draft.tensors.get(x)
         if tensor and tensor.constant and "float" in tensor.dtype and tensor.size > 1:
             return s.primitive("Reshape", [x], tensor.shape, tensor.dtype, varies=True)
         return x
@@ -126,30 +126,29 @@ def _loop(s: Site) -> list[str]:
 def _unrolled(s: Site) -> list[str]:
     """A loop that the data can end runs to its bound, which is its trip count or a counter in its condition."""
     body, guesses = s.attr("body"), s.tracer.guesses
-    assumed = ASSUMED_TRIPS[bool(guesses.loops)]
+    assumed = _ASSUMED_INNER_TRIPS if guesses.loops else _ASSUMED_TRIPS
     go, state = s.input(1) or s.const(True, "bool"), _first_state(s, s.inputs[2:])
     stated = int(guesses.value(s, s.inputs[0], assumed).item()) if s.input(0) else _NO_TRIP_COUNT
     trips = bound = None if stated >= _NO_TRIP_COUNT else max(stated, 0)
-    watches, endless = bool(s.input(1)), not s.input(1) or _keeps_going(body)
+    has_condition, runs_all_trips = bool(s.input(1)), not s.input(1) or loop_bounds.keeps_going(body)
     scanned: list[list[str]] = [[] for _ in body.output[1 + len(state) :]]
     margins: list[int] = []
     for index in count():
-        if watches and (flag := s.value(go)) is None:
-            s.scope.read_by_host.append(go)
-            before, margins = margins if index > 1 else [], loop_bounds.margins(s.scope, go)
-            if (left := loop_bounds.trips_left(before, margins)) is not None and index + left < (
-                bound or _NO_TRIP_COUNT
-            ):
-                bound, endless = index + left, False
-            if not endless or trips is None:
+        if has_condition and (flag := s.value(go)) is None:
+            s.draft.read_by_host.append(go)
+            before, margins = margins if index > 1 else [], loop_bounds.margins(s.draft, go)
+            left = loop_bounds.trips_left(before, margins)
+            if left is not None and index + left < (bound or _NO_TRIP_COUNT):
+                bound, runs_all_trips = index + left, False
+            if not runs_all_trips or trips is None:
                 trips = guesses.size(s.origin.name, assumed if bound is None else bound, bounded=bound is not None)
                 # A counter shows its pace only after two trips, and may yet end the loop sooner.
-                endless = index > 1 or not margins
-        elif watches and flag is not None and not flag.item():
+                runs_all_trips = index > 1 or not margins
+        elif has_condition and flag is not None and not flag.item():
             break
         if trips is not None and index >= trips:
             break
-        with _trip(s, index, (limits.MAX_TRIPS + 1 if trips is None else trips) if endless else None):
+        with _trip(s, index, (limits.MAX_TRIPS + 1 if trips is None else trips) if runs_all_trips else None):
             go, *results = _run(s, body, [s.const(index), s.const(True, "bool"), *state])
         state = results[: len(state)]
         for parts, part in zip(scanned, results[len(state) :], strict=True):
@@ -158,17 +157,11 @@ def _unrolled(s: Site) -> list[str]:
     return [*state, *(_stacked(s, parts, info, 0) for parts, info in zip(scanned, infos, strict=True))]
 
 
-def _keeps_going(body: onnx.GraphProto) -> bool:
-    """Whether the body hands its condition on unchanged, as that of a `for` loop does."""
-    copies = {node.output[0]: node.input[0] for node in body.node if node.op_type == "Identity"}
-    return bool(copies.get(body.output[0].name, body.output[0].name) == body.input[1].name)
-
-
 def _stacked(s: Site, parts: Sequence[str], info: onnx.ValueInfoProto, axis: int) -> str:
     if parts:
         return stack(s, parts, axis)
     stated = read_type(info.type)
-    return s.scope.add(info.name, (0, *(stated.static or ())), stated.dtype or "float32")
+    return s.draft.add(info.name, (0, *(stated.static or ())), stated.dtype or "float32")
 
 
 def _scan(s: Site) -> list[str]:
@@ -200,7 +193,7 @@ def _scan_steps(s: Site, inputs: list[str]) -> list[str]:
 
 
 def _sequence_map(s: Site) -> list[str]:
-    body, sequences = s.attr("body"), s.scope.sequences
+    body, sequences = s.attr("body"), s.draft.sequences
     trips, steps = sequences[s.inputs[0]].length, []
     for index in range(trips):
         with _trip(s, index, trips):

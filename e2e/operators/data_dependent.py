@@ -9,15 +9,14 @@ import numpy as np
 
 from cdmpp.e2e.ir import limits, ops
 from cdmpp.e2e.ir.graph import Node
+from cdmpp.e2e.operators.draft import Draft
 from cdmpp.e2e.operators.onnx_inference import Value, read_type
-from cdmpp.e2e.operators.scope import Scope
 from cdmpp.e2e.operators.site import Site
 from cdmpp.errors import ModelError, some_of
 
 ASSUMED_LENGTH = 1000
-ASSUMED_TRIPS = (100, 10)  # of an outermost loop, and of one inside another
-
-_MOST_LISTED = 4
+_MOST_LISTED = 4  # names in a warning
+_BY_BOUND = {True: "are taken at their upper bounds", False: "have no usable bound, so these are only guesses"}
 _MOST_SIZES = 16  # in a tensor that can be part of the arithmetic on a size
 _LONGEST_DERIVATION = 64
 _ARITHMETIC = ops.MOVES | ops.names("""
@@ -52,7 +51,7 @@ class Guesses:
         self.made: dict[str, Guess] = {}
         self.used: set[str] = set()  # the names whose size the user gave
         self.branches: dict[str, str] = {}  # the node, and the branch that was taken
-        self.loops: list[int] = []  # the trips of the enclosing ones, which share one assumed length
+        self.loops: list[int] = []  # the trip counts of the enclosing loops, which divide ASSUMED_LENGTH
         self._dims, self._retried, self._inputs = dims, retried, values
         self._derivations: dict[str, tuple[Site, int]] = {}
         self._values: dict[str, Value] = {}
@@ -69,7 +68,7 @@ class Guesses:
 
     def count(self, site: Site, axis: int, bound: int) -> int:
         """How many elements a selection keeps. The size goes by its name in the file, or else by the tensor's."""
-        site.scope.read_by_host += site.present
+        site.draft.read_by_host += site.present
         output, stated = next(filter(None, site.outputs)), site.frame.stated if site.frame else {}
         shape = read_type(stated[output]).shape or () if output in stated else ()
         name = shape[axis] if axis < len(shape) and isinstance(shape[axis], str) else ""
@@ -90,8 +89,8 @@ class Guesses:
         for i in open_ones:
             if i in operands:
                 limit = operands[i] is None and _axis_length(site)
-                site.inputs[i] = site.scope.literal(self.value(site, site.inputs[i], limit or operands[i], bool(limit)))
-            elif i and site.call.schema and site.inputs[i] in site.scope.unread and site.dtype(i) == "int64":
+                site.inputs[i] = site.draft.literal(self.value(site, site.inputs[i], limit or operands[i], bool(limit)))
+            elif i and site.signature.schema and site.inputs[i] in site.draft.unread and site.dtype(i) == "int64":
                 raise self._not_known(site, site.inputs[i])
         return any(i in operands for i in open_ones)
 
@@ -100,13 +99,13 @@ class Guesses:
         if (known := site.value(name)) is not None:
             return known
         if name not in self._values:
-            if site.scope.tensors[name].constant or site.size(name) > limits.MAX_RANK * 2:
+            if site.draft.tensors[name].constant or site.size(name) > limits.MAX_RANK * 2:
                 raise self._not_known(site, name)
             results = None
             if name in self._derivations and depth < _LONGEST_DERIVATION:
                 source, index = self._derivations[name]
                 operands = [self.value(site, x, default, bounded, depth + 1) for x in source.present]
-                results = site.tracer.oracle.values(source.call, operands)
+                results = site.tracer.oracle.values(source.signature, operands)
             self._values[name] = results[index] if results else self._at_source(site, name, default, bounded)
         return self._values[name]
 
@@ -121,30 +120,25 @@ class Guesses:
         return f"The size '{name}' depends on the data, and was taken to be {size:,}. Set it with --dim {flag}."
 
     def warnings(self) -> Iterator[tuple[str, str]]:
-        for bounded in (True, False):
+        for bounded, how in _BY_BOUND.items():
             if sizes := [(name, guess.size) for name, guess in self.made.items() if guess.bounded == bounded]:
                 listed = some_of([f"'{name}' is {size:,}" for name, size in sizes], _MOST_LISTED)
-                how = (
-                    "are taken at their upper bounds" if bounded else "have no usable bound, so these are only guesses"
-                )
                 flag = f"--dim {shlex.quote(f'{sizes[0][0]}=N')}"
                 yield "data-dependent-size", f"Sizes that depend on the data {how}: {listed}. Set one with {flag}."
         if self.branches:
             listed = some_of([f"the {branch} of '{name}'" for name, branch in self.branches.items()], _MOST_LISTED)
-            yield (
-                "data-dependent-branch",
-                f"Where the data picks a branch, the one that does more work is priced: {listed}.",
-            )
+            message = f"Where the data picks a branch, the one that does more work is priced: {listed}."
+            yield "data-dependent-branch", message
 
     def _at_source(self, site: Site, name: str, default: int | None, bounded: bool) -> Value:
         shape, dtype = site.shape(name), site.dtype(name)
         if name in self._inputs:
             return np.full(shape, self._inputs[name], dtype)
-        site.scope.read_by_host.append(name)
+        site.draft.read_by_host.append(name)
         if dtype == "bool":
             return np.ones(shape, dtype)
-        node = site.scope.producer.get(name)
-        if default is None and node and (most := _most_counted(site.scope, node)):
+        node = site.draft.producer.get(name)
+        if default is None and node and (most := _most_counted(site.draft, node)):
             default, bounded = most, True
         if default is None:
             is_factor = not node and "float" in dtype and site.size(name) == 1
@@ -155,10 +149,10 @@ class Guesses:
         return np.resize(np.array(sizes), shape).astype(dtype)
 
     def _not_known(self, site: Site, name: str) -> ModelError:
-        who = f"The output shape of the node '{site.origin.name}' ({site.origin.op})"
-        if name in site.scope.unread:
+        who = f"The output shape of the node {site.origin}"
+        if name in site.draft.unread:
             return ModelError(
-                f"{who} depends on the values of '{site.scope.unread[name]}', which are not in the model file."
+                f"{who} depends on the values of '{site.draft.unread[name]}', which are not in the model file."
                 " Save the model with small tensors inline (size_threshold=1024 in onnx.save)."
             )
         return limits.LimitError(
@@ -169,18 +163,18 @@ class Guesses:
         )
 
 
-def _most_counted(scope: Scope, node: Node) -> int | None:
+def _most_counted(draft: Draft, node: Node) -> int | None:
     """The bound of a sum that counts what a mask keeps."""
     if node.op != "ReduceSum":
         return None
     summed = source = node.inputs[0]
-    while (step := scope.producer.get(source)) and step.op in ("Cast", "Reshape"):
+    while (step := draft.producer.get(source)) and step.op in ("Cast", "Reshape"):
         source = step.inputs[0]
-    return scope.tensors[summed].extent(node.attrs["axes"]) if scope.tensors[source].dtype == "bool" else None
+    return draft.tensors[summed].extent(node.attrs["axes"]) if draft.tensors[source].dtype == "bool" else None
 
 
 def _axis_length(site: Site) -> int | None:
-    """The most that a node can keep of its input."""
+    """The length of the axis that a TopK or a Slice cuts, which bounds the size of its output."""
     if site.op_type == "TopK":
         return site.shape()[site.axis(-1)]
     if site.op_type == "Slice":

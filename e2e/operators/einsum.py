@@ -31,7 +31,7 @@ def _einsum(s: Site) -> str:
         later = [*wanted, *(label for other in rest[i + 1 :] for label in other.labels)]
         pair = _summed(s, result, [*later, *term.labels]), _summed(s, term, [*later, *result.labels])
         # A weight goes on the right, and otherwise the order is the one that needs no transpose afterwards.
-        first, second = sorted(pair, key=lambda t: (s.scope.tensors[t.name].constant, _is_last(t, pair, wanted)))
+        first, second = sorted(pair, key=lambda t: (s.draft.tensors[t.name].constant, _is_last(t, pair, wanted)))
         result = _product(s, first, second, list(dict.fromkeys(later)), sizes)
     return _arranged(s, _summed(s, result, wanted), [[label] for label in wanted], sizes)
 

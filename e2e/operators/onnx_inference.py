@@ -22,8 +22,9 @@ Value = NDArray[Any]
 OPSET = 23  # of the operators that rules write
 DTYPE_NAMES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()}
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
-_REMEMBERED_OPERAND = 64
+_REMEMBERED_OPERAND = 64  # elements
 _REMEMBERED_ATTRIBUTES = 1024  # bytes
+_ONNX_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError)
 _NO_NAME = ("?", "*", "-1", "None")  # Two dimensions that are both called so need not be equal.
 
 
@@ -63,8 +64,8 @@ def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | N
 
 
 @dataclass(frozen=True)
-class Call:
-    """A node without its names. Equal calls get equal answers, so each is worked out once."""
+class Signature:
+    """A node without its names. Nodes with equal signatures get equal answers, so each is worked out once."""
 
     domain: str
     op_type: str
@@ -81,43 +82,43 @@ class Call:
         return onnx.NodeProto(
             domain=self.domain,
             op_type=self.op_type,
-            input=[f"x{i}" * present for i, present in enumerate(self.inputs)],
-            output=[f"y{i}" * present for i, present in enumerate(self.outputs)],
+            input=[f"x{i}" if present else "" for i, present in enumerate(self.inputs)],
+            output=[f"y{i}" if present else "" for i, present in enumerate(self.outputs)],
             attribute=map(onnx.AttributeProto.FromString, self.attributes),
         )
 
 
 class Oracle:
-    """Each sequence of operands has an entry for every input that is present."""
+    """ONNX's answers, cached. Each sequence of operands has an entry for every input that is present."""
 
     def __init__(self) -> None:
         self._types: dict[object, list[Type]] = {}
         self._values: dict[object, list[Value] | None] = {}
-        self._evaluators: dict[Call, Any] = {}
+        self._evaluators: dict[Signature, Any] = {}
 
-    def types(self, call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]) -> list[Type]:
+    def types(self, sig: Signature, tensors: Sequence[Tensor], values: Sequence[Value | None]) -> list[Type]:
         """Raises ValueError, with ONNX's reason, if the operator cannot take these operands."""
         values = [v if v is not None and v.ndim <= 1 and v.size <= limits.MAX_INTEGERS else None for v in values]
-        key = call, *((t.shape, t.dtype) for t in tensors), *(v if v is None else v.tobytes() for v in values)
+        key = sig, *((t.shape, t.dtype) for t in tensors), *(v if v is None else v.tobytes() for v in values)
         if key not in self._types:
-            brief = all(v is None for v in values) and sum(map(len, call.attributes)) <= _REMEMBERED_ATTRIBUTES
-            self._types[key] = _infer_by_shapes(call, *tensors) if brief else _infer(call, tensors, values)
+            brief = all(v is None for v in values) and sum(map(len, sig.attributes)) <= _REMEMBERED_ATTRIBUTES
+            self._types[key] = _infer_by_shapes(sig, *tensors) if brief else _infer(sig, tensors, values)
         return self._types[key]
 
-    def values(self, call: Call, values: Sequence[Value]) -> list[Value] | None:
+    def values(self, sig: Signature, values: Sequence[Value]) -> list[Value] | None:
         """The outputs that are present, or None if the reference implementation fails."""
         if any(value.size > _REMEMBERED_OPERAND for value in values):
-            return self._run(call, values)
-        key = call, *((value.dtype, value.shape, value.tobytes()) for value in values)
+            return self._run(sig, values)
+        key = sig, *((value.dtype, value.shape, value.tobytes()) for value in values)
         if key not in self._values:
-            self._values[key] = self._run(call, values)
+            self._values[key] = self._run(sig, values)
         return self._values[key]
 
-    def _run(self, call: Call, values: Sequence[Value]) -> list[Value] | None:
+    def _run(self, sig: Signature, values: Sequence[Value]) -> list[Value] | None:
         try:
-            if call not in self._evaluators:
-                self._evaluators[call] = _evaluator(call)
-            evaluator = self._evaluators[call]
+            if sig not in self._evaluators:
+                self._evaluators[sig] = _evaluator(sig)
+            evaluator = self._evaluators[sig]
             with warnings.catch_warnings(action="ignore"):
                 results = evaluator.run(None, dict(zip(evaluator.input_names, values, strict=True)))
         except Exception:  # It raises many kinds. The tensor stays a constant of unknown value.
@@ -126,14 +127,15 @@ class Oracle:
         return [np.asarray(x) for x in results] if plain else None
 
 
-def _evaluator(call: Call) -> Any:
+def _evaluator(sig: Signature) -> Any:
     from onnx.reference import ReferenceEvaluator
 
     # On a bare node the evaluator would take the newest opset.
-    node = call.node()
+    node = sig.node()
     inputs, outputs = ([onnx.ValueInfoProto(name=x) for x in names if x] for names in (node.input, node.output))
-    opset = max(call.opset, OPSET) if "uantize" in call.op_type else call.opset  # It lacks their early versions.
-    return ReferenceEvaluator(helper.make_graph([node], "fold", inputs, outputs), opsets={call.domain: opset})
+    # It lacks the early versions of the quantising operators.
+    opset = max(sig.opset, OPSET) if "uantize" in sig.op_type else sig.opset
+    return ReferenceEvaluator(helper.make_graph([node], "fold", inputs, outputs), opsets={sig.domain: opset})
 
 
 def _type_proto(tensor: Tensor) -> onnx.TypeProto:
@@ -141,62 +143,60 @@ def _type_proto(tensor: Tensor) -> onnx.TypeProto:
 
 
 @functools.lru_cache(4096)
-def _infer_by_shapes(call: Call, *tensors: Tensor) -> list[Type]:
+def _infer_by_shapes(sig: Signature, *tensors: Tensor) -> list[Type]:
     """These answers outlast a model, since the variants in a search have most of their layers in common."""
-    return _infer(call, tensors, [None] * len(tensors))
+    return _infer(sig, tensors, [None] * len(tensors))
 
 
-def _infer(call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]) -> list[Type]:
-    if call.schema is None:
-        return [Type()] * len(call.outputs)
+def _infer(sig: Signature, tensors: Sequence[Tensor], values: Sequence[Value | None]) -> list[Type]:
+    if sig.schema is None:
+        return [Type()] * len(sig.outputs)
     # Some early versions infer nothing. Early pools count a last window in the padding, which runtimes drop.
-    if call.opset < OPSET and (call.op_type.endswith("Pool") or not call.schema.has_type_and_shape_inference_function):
+    if sig.opset < OPSET and (sig.op_type.endswith("Pool") or not sig.schema.has_type_and_shape_inference_function):
         with contextlib.suppress(ValueError):
-            return _infer(replace(call, opset=OPSET), tensors, values)
-    if call.opset < OPSET and {"bfloat16", "float16"} & {tensor.dtype for tensor in tensors} == {"bfloat16"}:
+            return _infer(replace(sig, opset=OPSET), tensors, values)
+    if sig.opset < OPSET and {"bfloat16", "float16"} & {tensor.dtype for tensor in tensors} == {"bfloat16"}:
         # Exporters write bf16 wherever fp16 may stand, though early opsets do not allow that.
         halves = [replace(tensor, dtype="float16") if tensor.dtype == "bfloat16" else tensor for tensor in tensors]
-        if not call.op_type.startswith("Cast"):
-            found = _infer(call, halves, [None if v is None or v.dtype.name == "bfloat16" else v for v in values])
+        if not sig.op_type.startswith("Cast"):
+            found = _infer(sig, halves, [None if v is None or v.dtype.name == "bfloat16" else v for v in values])
             return [Type("bfloat16", typed.shape) if typed.dtype == "float16" else typed for typed in found]
-    return _ask(call.schema, call, tensors, values)
+    return _ask(sig.schema, sig, tensors, values)
 
 
 def _ask(
-    schema: onnx.defs.OpSchema, call: Call, tensors: Sequence[Tensor], values: Sequence[Value | None]
+    schema: onnx.defs.OpSchema, sig: Signature, tensors: Sequence[Tensor], values: Sequence[Value | None]
 ) -> list[Type]:
-    node = call.node()
+    node = sig.node()
     names = [name for name in node.input if name]
     types = {name: _type_proto(tensor) for name, tensor in zip(names, tensors, strict=True)}
     data = {name: numpy_helper.from_array(v, name) for name, v in zip(names, values, strict=True) if v is not None}
-    opsets = [helper.make_opsetid(call.domain, call.opset)]
+    opsets = [helper.make_opsetid(sig.domain, sig.opset)]
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+    except _ONNX_ERRORS as error:
         raise ValueError(re.sub(r"\[\w+\] *", "", str(error)).strip().split("\n")[0].rstrip(".")) from None
     return [read_type(found[name], negative_is_open=False) if name in found else Type() for name in node.output]
 
 
-def definition(call: Call, tensors: Sequence[Tensor]) -> onnx.FunctionProto | None:
+def definition(sig: Signature, tensors: Sequence[Tensor]) -> onnx.FunctionProto | None:
     """The operator in terms of simpler ones, where the standard defines it so."""
-    schema: Any = call.schema
+    schema: Any = sig.schema
     if schema is None:
         return None
     if schema.has_context_dependent_function:
         present = iter(tensors)
-        types = [_type_proto(next(present)).SerializeToString() if given else b"" for given in call.inputs]
-        version = min(schema.context_dependent_function_opset_versions)
+        types = [_type_proto(next(present)).SerializeToString() if given else b"" for given in sig.inputs]
+        version, node = min(schema.context_dependent_function_opset_versions), sig.node().SerializeToString()
         try:
-            body = schema.get_context_dependent_function_with_opset_version(
-                version, call.node().SerializeToString(), types
-            )
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+            body = schema.get_context_dependent_function_with_opset_version(version, node, types)
+        except _ONNX_ERRORS:
             return None
     else:
         body = schema.has_function and schema.get_function_with_opset_version(min(schema.function_opset_versions))
     if not body:
         return None
     function = onnx.FunctionProto.FromString(body)
-    del function.output[len(call.outputs) :]
+    del function.output[len(sig.outputs) :]
     function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     return function

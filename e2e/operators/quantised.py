@@ -39,19 +39,18 @@ def _scaled(s: Site, op: str, x: str, factors: list[str], axis: int, block: int,
         s.reshape(y) if s.size(y) == 1 else s.along(y, axis, len(shape)) if s.rank(y) == 1 else y for y in factors
     ]
     for name in factors:
-        if s.rank(name) > len(shape) or any(
-            n not in (1, m) for n, m in zip(s.shape(name)[::-1], shape[::-1], strict=False)
-        ):
+        sizes = zip(s.shape(name)[::-1], shape[::-1], strict=False)
+        if s.rank(name) > len(shape) or any(n not in (1, m) for n, m in sizes):
             raise s.mismatch("the scale or the zero point does not suit the data")
     key = op, x, *factors, dtype
-    if key not in s.scope.conversions:
-        s.scope.conversions[key] = s.primitive(op, [x, *factors], shape, dtype)
-    return s.scope.conversions[key]
+    if key not in s.draft.conversions:
+        s.draft.conversions[key] = s.primitive(op, [x, *factors], shape, dtype)
+    return s.draft.conversions[key]
 
 
 def _uncast(s: Site, name: str) -> str:
     """A zero point that is found at run time stays a float, so that its cast needs no kernel."""
-    node = s.scope.producer.get(name)
+    node = s.draft.producer.get(name)
     return node.inputs[0] if node and node.op == "Cast" and node.source_op.startswith("Dynamic") else name
 
 

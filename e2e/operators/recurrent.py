@@ -14,7 +14,7 @@ def recurrent(s: Site, cell: str, projected: str, weights: str) -> list[str]:
     to have the full length.
     """
     (directions, width, hidden), batch_first, dtype = s.shape(weights), s.attr("layout", 0), s.dtype(projected)
-    if width != GATES[cell] * hidden or directions != 1 + (s.attr("direction") == "bidirectional"):
+    if width != GATES[cell] * hidden or directions != (2 if s.attr("direction") == "bidirectional" else 1):
         raise s.mismatch("the weights do not suit the hidden size or the direction")
 
     def steps_first(x: str) -> str:
@@ -40,7 +40,8 @@ def recurrent(s: Site, cell: str, projected: str, weights: str) -> list[str]:
     }
     shapes = {"all": (steps, batch, directions, hidden), "hidden": state, "cell": state}
     typed = [(f"{s.origin.name} ({part})", shape, dtype) for part, shape in shapes.items()]
-    every, *last = s.write("Recurrence", inputs + s.inputs[7:8] * bool(s.input(7)), typed, attrs)
+    peepholes = [s.inputs[7]] if s.input(7) else []
+    every, *last = s.write("Recurrence", inputs + peepholes, typed, attrs)
     return [s.transpose(every, *((1, 0, 2, 3) if batch_first else (0, 2, 1, 3))), *map(steps_first, last)]
 
 

@@ -10,7 +10,7 @@ COORDINATES = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"
 
 def _resize(s: Site) -> str:
     shape, out, legacy = s.shape(), list(s.out), s.opset < 11
-    if s.tracer.resized and s.input(3) in s.scope.stored:
+    if s.tracer.resized and s.input(3) in s.draft.stored:
         raise ModelError(
             f"--shape cannot apply: the node '{s.origin.name}' resizes to a size that was fixed at export."
             " Export the model at the new size, or with open dimensions."

@@ -13,8 +13,8 @@ from onnx import helper
 
 from cdmpp.e2e.ir.graph import Node, format_shape
 from cdmpp.e2e.ir.limits import NodeCount
-from cdmpp.e2e.operators.onnx_inference import DTYPE_CODES, OPSET, Call, Oracle, Type, Value
-from cdmpp.e2e.operators.scope import Scope
+from cdmpp.e2e.operators.draft import Draft
+from cdmpp.e2e.operators.onnx_inference import DTYPE_CODES, OPSET, Oracle, Signature, Type, Value
 from cdmpp.errors import ModelError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ Rule = Callable[["Site"], str | Sequence[str]]
 
 # What a rule raises on attributes and operands that are not as its operator defines them.
 MISREADINGS = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+_MOST_LISTED = 12  # shapes in a message
 
 
 class UnsupportedError(Exception):
@@ -46,11 +47,14 @@ class ReshapeError(MismatchError):
         self.shape, self.given = shape, given  # what it reshapes to, and how many elements it has for that
 
 
-class Origin(NamedTuple):
-    """The node as the user knows it."""
+class SourceNode(NamedTuple):
+    """The model's node, as the user knows it."""
 
     name: str
     op: str
+
+    def __str__(self) -> str:
+        return f"'{self.name}' ({self.op})"
 
 
 @dataclass(frozen=True)
@@ -58,26 +62,25 @@ class Frame:
     """One run of a graph or a function."""
 
     opsets: Mapping[str, int]
-    names: ChainMap[str, str] = field(default_factory=ChainMap)  # from the model's names of tensors to the scope's
+    names: ChainMap[str, str] = field(default_factory=ChainMap)  # from the model's names of tensors to the draft's
     needed: Mapping[str, None] = field(default_factory=dict)
     stated: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # that the function was called with
     prefix: str = ""  # of the names of its nodes
-    origin: Origin | None = None  # in the definition of a standard operator, the node that it stands for
+    origin: SourceNode | None = None  # in the definition of a standard operator, the node that it stands for
     depth: int = 0
 
 
 class Tracer(Protocol):
-    """What walks the model, as a rule sees it. `loading/tracer.py` has the one that does."""
+    """What walks the model, as a rule sees it. `loading/tracer.py` implements it."""
 
-    scope: Scope
+    draft: Draft
     oracle: Oracle
     guesses: "Guesses"
     visits: NodeCount
     resized: bool
 
     def run(self, body: onnx.GraphProto, outer: Frame, inputs: Mapping[str, str]) -> list[str]: ...
-    def count(self, nodes: int) -> None: ...
     def apply(self, site: "Site") -> list[str]: ...
     def output_types(self, site: "Site") -> list[Type]: ...
     def unknown_shape(self, site: "Site", index: int) -> ModelError: ...
@@ -87,7 +90,7 @@ class Site:
     def __init__(
         self,
         tracer: Tracer,
-        origin: Origin,
+        origin: SourceNode,
         operator: tuple[str, str, int],
         inputs: Sequence[str],
         outputs: Sequence[str],
@@ -95,7 +98,7 @@ class Site:
         frame: Frame | None = None,
     ) -> None:
         self.tracer, self.origin, self.frame = tracer, origin, frame
-        self.scope: Scope = tracer.scope
+        self.draft: Draft = tracer.draft
         self.domain, self.op_type, self.opset = operator
         self.inputs: list[str] = list(inputs)  # "" marks an absent one
         self.outputs: list[str] = list(outputs)
@@ -116,7 +119,7 @@ class Site:
         return bool(name) and (self.frame is None or name in self.frame.needed)
 
     def shape(self, tensor: str | int = 0) -> tuple[int, ...]:
-        return self.scope.tensors[self._name(tensor)].shape
+        return self.draft.tensors[self._name(tensor)].shape
 
     def rank(self, tensor: str | int = 0) -> int:
         return len(self.shape(tensor))
@@ -125,10 +128,10 @@ class Site:
         return prod(self.shape(tensor))
 
     def dtype(self, tensor: str | int = 0) -> str:
-        return self.scope.tensors[self._name(tensor)].dtype
+        return self.draft.tensors[self._name(tensor)].dtype
 
     def value(self, tensor: str | int) -> Value | None:
-        return self.scope.values.get(self._name(tensor))
+        return self.draft.values.get(self._name(tensor))
 
     def attr(self, name: str, default: Any = None) -> Any:
         if name not in self.attributes:
@@ -151,10 +154,10 @@ class Site:
         return value.reshape(-1).tolist()
 
     @functools.cached_property
-    def call(self) -> Call:
+    def signature(self) -> Signature:
         attributes = tuple(attribute.SerializeToString() for attribute in self.attributes.values())
         present = tuple(map(bool, self.inputs)), tuple(map(bool, self.outputs))
-        return Call(self.domain, self.op_type, self.opset, attributes, *present)
+        return Signature(self.domain, self.op_type, self.opset, attributes, *present)
 
     @functools.cached_property
     def types(self) -> list[Type]:
@@ -171,9 +174,9 @@ class Site:
         return shape
 
     def mismatch(self, reason: str) -> MismatchError:
-        shapes = [self.shape(name) for name in self.inputs if name in self.scope.tensors]
-        listed = ", ".join(map(format_shape, shapes[:12])) or "no tensors"
-        message = f"The node '{self.origin.name}' ({self.origin.op}) cannot take inputs of {listed}: {reason}."
+        shapes = [self.shape(name) for name in self.inputs if name in self.draft.tensors]
+        listed = ", ".join(map(format_shape, shapes[:_MOST_LISTED])) or "no tensors"
+        message = f"The node {self.origin} cannot take inputs of {listed}: {reason}."
         return MismatchError(message, [size for shape in shapes for size in shape])
 
     # Standard ONNX operators. They are checked, folded and rewritten like the model's own.
@@ -193,7 +196,7 @@ class Site:
 
     def const(self, value: Any, dtype: str = "int64") -> str:
         with np.errstate(all="ignore"):
-            return self.scope.literal(np.asarray(value).astype(dtype))
+            return self.draft.literal(np.asarray(value).astype(dtype))
 
     def filled(self, shape: Sequence[int], value: float, dtype: str) -> str:
         return self.op("Expand", self.const(value, dtype), list(shape))
@@ -245,9 +248,9 @@ class Site:
         outputs: Sequence[tuple[str, Sequence[int], str]],
         attrs: dict[str, Any],
     ) -> list[str]:
-        constant = not attrs.get("varies") and all(self.scope.tensors[name].constant for name in inputs)
-        names = [self.scope.add(*output, constant=constant) for output in outputs]
-        self.scope.add_node(Node(self.origin.name, op, tuple(inputs), tuple(names), attrs, self.origin.op))
+        constant = not attrs.get("varies") and all(self.draft.tensors[name].constant for name in inputs)
+        names = [self.draft.add(*output, constant=constant) for output in outputs]
+        self.draft.add_node(Node(self.origin.name, op, tuple(inputs), tuple(names), attrs, self.origin.op))
         return names
 
     def _name(self, tensor: str | int) -> str:

@@ -106,7 +106,8 @@ def pool(mean: bool, image: Sizes, kernel: Sizes, stride: Sizes, pads: Pads) -> 
     data = _padded(image, pads)[: 2 if any(map(any, pads)) else 1]
     out = (*image[:2], *_window_counts(image[2:], kernel, stride, pads, (1, 1)))
     read = Read(data[-1].name, _plain(0, 1) + _window((2, 3), (4, 5), stride, (1, 1)))
-    return _then([*data, Stage("pool", "sum" if mean else "max", out, tuple(kernel), (read,))], ["scale"] * mean)
+    stages = [*data, Stage("pool", "sum" if mean else "max", out, tuple(kernel), (read,))]
+    return _then(stages, ["scale"]) if mean else stages
 
 
 def reduce(shape: Sizes, axes: Sizes, keep: bool) -> list[Stage]:

@@ -31,8 +31,5 @@ def attribute_of(name: str, value: Any) -> onnx.AttributeProto | None:
     if value == []:
         return helper.make_attribute(name, value, attr_type=onnx.AttributeProto.INTS)
     numbers = isinstance(value, list) and all(isinstance(part, int | float) for part in value)
-    return (
-        helper.make_attribute(name, value)
-        if numbers or (isinstance(value, int | float | str) and value != "")
-        else None
-    )
+    scalar = isinstance(value, int | float | str) and value != ""
+    return helper.make_attribute(name, value) if numbers or scalar else None

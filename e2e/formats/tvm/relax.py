@@ -234,9 +234,11 @@ def _dims(stated: Object) -> list[Object] | None:
 
 
 def _sizes(param: Object) -> list[Object] | None:
-    """Those that a shape or an integer stands for."""
+    """The sizes that a parameter stands for, if it is a shape or an integer."""
     stated = param["ty"]
-    return [param] * ("int" in stated["dtype"]) if stated.kind == "ir.PrimType" else _dims(stated)
+    if stated.kind != "ir.PrimType":
+        return _dims(stated)
+    return [param] if "int" in stated["dtype"] else None
 
 
 def _type(stated: Object | None) -> syntax.Type:

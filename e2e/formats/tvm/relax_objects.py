@@ -5,6 +5,7 @@ TVM's own loader trusts the file, and crashes the process on a damaged one. Here
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from cdmpp.e2e.formats.tvm.syntax import read_array
@@ -21,17 +22,12 @@ _EXCEPTIONS = {(f"relax.attrs.{name}Attrs", "axis") for name in _LINKED_AXIS} | 
 _READS_PER_ROW = 200
 
 
+@dataclass(unsafe_hash=True)
 class Object(ABC):
     """A field is None, a number, a string, a list, a dict or another object."""
 
-    def __init__(self, kind: str, key: int) -> None:
-        self.kind, self.key = kind, key
-
-    def __hash__(self) -> int:
-        return self.key
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Object) and other.key == self.key
+    kind: str
+    key: int  # its row in the JSON, or its address
 
     @abstractmethod
     def __getitem__(self, field: str) -> Any: ...
@@ -41,7 +37,7 @@ class Object(ABC):
 
     @abstractmethod
     def data(self) -> bytes | None:
-        """Of a small array."""
+        """The bytes of a small array."""
 
 
 def is_link(kind: str, field: str) -> bool:
@@ -64,8 +60,8 @@ class Table:
             items = [self.read(item, index) for item in data or ()]
             return dict(zip(items[::2], items[1::2], strict=True))
         if kind == "ir.Op":
-            return _Row(self, kind, index, {"name": data})
-        return _Row(self, kind, index, data) if isinstance(data, dict) or kind == "ffi.Tensor" else _checked(data)
+            return _Saved(self, kind, index, {"name": data})
+        return _Saved(self, kind, index, data) if isinstance(data, dict) or kind == "ffi.Tensor" else _checked(data)
 
 
 def _checked(value: Any) -> Any:
@@ -74,16 +70,15 @@ def _checked(value: Any) -> Any:
     return value.encode().decode() if isinstance(value, str) else value  # JSON can spell half a character.
 
 
-class _Row(Object):
+class _Saved(Object):
     def __init__(self, table: Table, kind: str, index: int, content: Any) -> None:
         super().__init__(kind, index)
         self._table, self._content = table, content
 
     def __getitem__(self, field: str) -> Any:
         value = self._content[field]
-        return (
-            self._table.read(value, self.key) if type(value) is int and is_link(self.kind, field) else _checked(value)
-        )
+        linked = type(value) is int and is_link(self.kind, field)
+        return self._table.read(value, self.key) if linked else _checked(value)
 
     def fields(self) -> Sequence[str]:
         return list(self._content)
@@ -93,7 +88,7 @@ class _Row(Object):
 
 
 def view(value: Any) -> Any:
-    """Of something live."""
+    """A live TVM value as an `Object`, or as the plain value, list or dict that it holds."""
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, str):

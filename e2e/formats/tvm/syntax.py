@@ -1,4 +1,4 @@
-"""The expressions that Relay and Relax have in common. Both readers build these, and `relay_writer.py` inlines them."""
+"""The expressions that Relay and Relax have in common. Both readers build these, and `writer.py` inlines them."""
 
 import base64
 import struct

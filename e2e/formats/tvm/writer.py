@@ -23,7 +23,7 @@ _PROJECTION = re.compile(r"(.+)\.(\d{1,6})")
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Context:
     """Where an expression stands."""
 
     graph: onnx.GraphProto
@@ -31,7 +31,7 @@ class _Place:
     prefix: str = ""  # of the names of its nodes
     depth: int = 0
 
-    def inner(self, **changes: Any) -> "_Place":
+    def inner(self, **changes: Any) -> "_Context":
         limits.check_nesting(self.depth + 1)
         return replace(self, **{"names": self.names.new_child(), "depth": self.depth + 1, **changes})
 
@@ -64,11 +64,11 @@ class _Writer:
         self._once: dict[Expr, Value] = {}
         self._untyped: dict[str, onnx.NodeProto] = {}  # by its first output: a node that may turn out to have more
         self._sizes: dict[syntax.Function, int] = {}
-        self._steps = 0
+        self._visits = limits.NodeCount()
 
     def write(self, entry: Expr) -> None:
         limits.check_nodes(self._inlined_size(entry, ChainMap(), 0))
-        top = _Place(self._root, ChainMap())
+        top = _Context(self._root, ChainMap())
         result = self._value(entry, top, "")
         if isinstance(result, _Closure):
             inputs = [self._value(param, top, "") for param in result.function.params]
@@ -112,7 +112,7 @@ class _Writer:
                 parts = [expr.source]
         return sum(self._inlined_size(x, local, depth) for x in parts)
 
-    def _value(self, expr: Expr, at: _Place, name: str) -> Value:
+    def _value(self, expr: Expr, at: _Context, name: str) -> Value:
         """`name` is that of the variable that the expression is bound to, if any."""
         match expr:
             case syntax.Var():
@@ -145,11 +145,11 @@ class _Writer:
             self._once[expr] = self._source(expr)
         return self._once[expr]
 
-    def _bind(self, block: syntax.Block, at: _Place) -> None:
+    def _bind(self, block: syntax.Block, at: _Context) -> None:
         for name, expr in block.bindings:
             at.names[name] = self._value(expr, at, at.prefix + name)
 
-    def _variable(self, var: syntax.Var, at: _Place) -> Value:
+    def _variable(self, var: syntax.Var, at: _Context) -> Value:
         """`%input.1` is a variable if one has that name, and otherwise a field of the tuple `%input`."""
         if var.name in at.names:
             return at.names[var.name]
@@ -196,7 +196,7 @@ class _Writer:
             tensor.raw_data = data
         return str(tensor.name)
 
-    def _operator(self, call: syntax.Call, at: _Place, name: str) -> Value:
+    def _operator(self, call: syntax.Call, at: _Context, name: str) -> Value:
         op, attrs, args = str(call.callee), dict(call.attrs), []
         for arg in call.args:
             if isinstance(arg, syntax.Reference) and "Attrs]" in arg.name:
@@ -205,8 +205,8 @@ class _Writer:
                 op = op if found is not None else self._without_attributes(call, arg)
             else:
                 args.append(self._value(arg, at, ""))
-        name = name or at.prefix + op + f" at line {call.line}" * bool(call.line)
-        node = self._node(at, op, name + f" ({call.span})" * bool(call.span), self._tensors(args, call.line))
+        name = name or _unnamed(at, op, call.line)
+        node = self._node(at, op, f"{name} ({call.span})" if call.span else name, self._tensors(args, call.line))
         node.domain = self._domain
         plain = {key: self._plain(value) for key, value in attrs.items()}
         node.attribute.extend(filter(None, (attribute_of(key, value) for key, value in plain.items())))
@@ -233,12 +233,12 @@ class _Writer:
             return [x for part in parts for x in (part if isinstance(part, list) else [part])]
         return value.value if isinstance(value, syntax.Literal) else value
 
-    def _node(self, at: _Place, op: str, name: str, inputs: Sequence[str]) -> onnx.NodeProto:
-        self._step()
+    def _node(self, at: _Context, op: str, name: str, inputs: Sequence[str]) -> onnx.NodeProto:
+        self._visits.add(1)
         node: onnx.NodeProto = at.graph.node.add(op_type=op, name=name, input=inputs)
         return node
 
-    def _outputs(self, at: _Place, node: onnx.NodeProto, name: str, like: syntax.Type | Value) -> Value:
+    def _outputs(self, at: _Context, node: onnx.NodeProto, name: str, like: syntax.Type | Value) -> Value:
         """Give the node an output for each tensor in a type, or in another value."""
         if isinstance(like, list):
             return [self._outputs(at, node, f"{name}.{i}", part) for i, part in enumerate(like)]
@@ -247,30 +247,30 @@ class _Writer:
             at.graph.value_info.append(value_info(name, like))
         return name
 
-    def _apply(self, closure: Value, args: Sequence[Value], at: _Place, name: str, line: int) -> Value:
+    def _apply(self, closure: Value, args: Sequence[Value], at: _Context, name: str, line: int) -> Value:
         if not isinstance(closure, _Closure) or len(args) != len(closure.function.params):
             raise self._error(line, f"what is called is not a function of {len(args)} arguments")
-        self._step()
+        self._visits.add(1)
         inner, result = self._enter(closure, args, at), closure.function.body.result
         if isinstance(result, syntax.If) and self._calls(result.then.result, closure, inner):
             return self._loop(closure, result, args, inner, name)
         return self._value(result, inner, name)
 
-    def _enter(self, closure: _Closure, args: Sequence[Value], at: _Place) -> _Place:
+    def _enter(self, closure: _Closure, args: Sequence[Value], at: _Context) -> _Context:
         """Write all of a function but its result."""
         params = dict(zip((param.name for param in closure.function.params), args, strict=True))
         inner = at.inner(names=closure.names.new_child(params), prefix=closure.prefix)
         self._bind(closure.function.body, inner)
         return inner
 
-    def _calls(self, expr: Expr, closure: _Closure, at: _Place) -> bool:
+    def _calls(self, expr: Expr, closure: _Closure, at: _Context) -> bool:
         callee = expr.callee if isinstance(expr, syntax.Call) else None
         if isinstance(callee, syntax.Reference):
             return self._resolve(callee) is closure.function
         return isinstance(callee, syntax.Var) and at.names.get(callee.name) is closure
 
-    def _branch(self, expr: syntax.If, at: _Place, name: str) -> Value:
-        name = name or f"{at.prefix}if" + f" at line {expr.line}" * bool(expr.line)
+    def _branch(self, expr: syntax.If, at: _Context, name: str) -> Value:
+        name = name or _unnamed(at, "if", expr.line)
         node = self._node(at, "If", name, self._tensors(self._value(expr.condition, at, ""), expr.line))
         for key, block in (("then_branch", expr.then), ("else_branch", expr.otherwise)):
             graph = add_subgraph(node, key)
@@ -280,11 +280,11 @@ class _Writer:
             raise self._error(expr.line, "an `if` needs one condition, and branches of the same type")
         return self._outputs(at, node, name, result)
 
-    def _loop(self, closure: _Closure, test: syntax.If, args: Sequence[Value], at: _Place, name: str) -> Value:
+    def _loop(self, closure: _Closure, test: syntax.If, args: Sequence[Value], at: _Context, name: str) -> Value:
         """TVM's front ends write a loop as a function that calls itself last, for as long as a condition holds."""
         again, line = test.then.result, test.line
         assert isinstance(again, syntax.Call)
-        name = name or f"{at.prefix}loop" + f" at line {line}" * bool(line)
+        name = name or _unnamed(at, "loop", line)
         first = self._tensors([self._value(test.condition, at, ""), *args], line)
         node = self._node(at, "Loop", name, ["", *first])
         body, carried = add_subgraph(node, "body"), onnx.NodeProto()
@@ -307,15 +307,12 @@ class _Writer:
             if isinstance(part, str):
                 yield part
             else:
-                self._step(part is not value)  # Tuples of shared tuples grow exponentially.
+                if part is not value:  # Tuples of shared tuples grow exponentially.
+                    self._visits.add(1)
                 for field in part:
                     yield from leaves(field)
 
         return list(leaves(value))
-
-    def _step(self, count: int = 1) -> None:
-        self._steps += count
-        limits.check_nodes(self._steps)
 
     def _fresh(self, name: str) -> str:
         while name in self._uses:
@@ -325,7 +322,11 @@ class _Writer:
         return name
 
     def _error(self, line: int, reason: str) -> ModelError:
-        return ModelError(f"{self._label}{f', line {line}' * bool(line)}: {reason}.")
+        return ModelError(f"{self._label}, line {line}: {reason}." if line else f"{self._label}: {reason}.")
+
+
+def _unnamed(at: _Context, op: str, line: int) -> str:
+    return f"{at.prefix}{op} at line {line}" if line else at.prefix + op
 
 
 def _sections(attrs: Mapping[str, Any]) -> syntax.Type:

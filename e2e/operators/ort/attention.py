@@ -53,7 +53,7 @@ def _cached(s: Site, past: str, new: str, used: int) -> tuple[str, str]:
 
 
 def _used(s: Site, past: str, new: str, length: str) -> int:
-    """An input with the number of earlier tokens means that the cache has a fixed size."""
+    """How many tokens the cache holds already. An input with that number means that the cache has a fixed size."""
     if not past or not length:
         return _capacity(s, past)
     used = _known(s, length)
@@ -72,17 +72,17 @@ def _padding_mask(s: Site, mask: str, query: str, keys: int) -> str:
 
 
 def _length_mask(s: Site, mask: str, batch: int, keys: int) -> str:
-    """From where each sequence ends, and perhaps then where it starts. All layers share it."""
+    """A boolean mask, from each sequence's end and perhaps its start. All layers share it."""
     if s.size(mask) not in (batch, 2 * batch, 3 * batch + 2):
         raise s.mismatch("the mask does not suit the batch")
     key = "mask", mask, str(keys)
-    if key not in s.scope.conversions:
+    if key not in s.draft.conversions:
         place = s.cast(positions(s, keys, 3, 4), s.dtype(mask))
         seen = s.op("Less", place, s.along(s.slice(mask, 0, 0, batch), 0, 4))
         if s.size(mask) == 2 * batch:
             seen = s.op("And", seen, s.op("GreaterOrEqual", place, s.along(s.slice(mask, 0, batch, 2 * batch), 0, 4)))
-        s.scope.conversions[key] = seen
-    return s.scope.conversions[key]
+        s.draft.conversions[key] = seen
+    return s.draft.conversions[key]
 
 
 def _multi_head(s: Site, qkv: Sequence[str], past: Sequence[str], used: int, mask: str, bias: str) -> list[str]:
@@ -136,7 +136,7 @@ def _heads(s: Site, bias: str) -> list[str]:
 
 
 def _separate_heads(s: Site, bias: int, mask: int) -> list[str]:
-    """From the mask on, the operators' inputs are alike."""
+    """`bias` and `mask` are indices of inputs. From the mask on, both operators have the same inputs."""
     qkv, (padding, added, *past, length) = _heads(s, s.input(bias)), map(s.input, range(mask, mask + 5))
     return _multi_head(s, qkv, past, _used(s, past[0], qkv[1], length), padding, added)
 
@@ -164,7 +164,7 @@ def _rotary_embedding(s: Site) -> str:
 
 
 def _total_length(s: Site, new: int) -> int:
-    """Where it is data, only the shapes that the file states can tell a cache of fixed size from one that grows."""
+    """The tokens after this step. Where that is data, only the stated shapes tell a fixed cache from a growing one."""
     if (total := _known(s, s.input(6))) is not None:
         return total
     capacity = _capacity(s, s.input(3))

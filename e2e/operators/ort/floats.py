@@ -169,7 +169,7 @@ def _pairwise_distances(s: Site) -> str:
 
 
 def expert_shapes(s: Site, sizes: Sequence[int]) -> list[tuple[int, int, int]]:
-    """Experts by outputs by inputs, for layers with so many weights. The stored shapes differ between releases."""
+    """Each layer's [experts, outputs, inputs], from its number of weights. Stored shapes differ between releases."""
     experts, hidden = s.shape(1)[-1], s.shape()[-1]
     first, second, third = (size // (experts * hidden) for size in sizes)
     return [(experts, first, hidden), (experts, hidden, second), (experts, third, hidden)]
@@ -267,7 +267,7 @@ RULES: dict[str, Rule] = {
     "NhwcMaxPool": lambda s: channels_last(s, s.forward("MaxPool", channels_first(s, s.inputs[0]))[0]),
     "Pad": lambda s: s.forward("Pad", s.inputs[0], s.const(s.operand(1)), s.input(2) and s.reshape(s.inputs[2])),
     "QuickGelu": lambda s: _swish(s, s.inputs[0], s.attr("alpha", 1.702)),
-    "Range": lambda s: s.op("Range", *(s.reshape(x) for x in s.present), *[1] * (not s.input(2))),
+    "Range": lambda s: s.op("Range", *map(s.reshape, s.inputs[:2]), s.reshape(s.inputs[2]) if s.input(2) else 1),
     "SwiGLU": _swiglu_node,
     "TorchEmbedding": lambda s: s.op("Gather", *s.inputs[:2]),
 }

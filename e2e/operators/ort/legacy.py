@@ -25,7 +25,7 @@ def _mean_variance_norm(s: Site) -> str:
 
 def _until_standard(op_type: str, early: Rule) -> Rule:
     def rule(s: Site) -> str | Sequence[str]:
-        if s.call.schema is None:
+        if s.signature.schema is None:
             return early(s)
         if op_type not in basic.RULES:  # The standard's definition serves.
             raise UnsupportedError

@@ -128,12 +128,12 @@ def _gemm_float8(s: Site) -> str:
 
 
 def _operand(s: Site, index: int) -> str:
-    """From the input at this index, and the scale and zero point after it."""
+    """Dequantise the input at this index, with the scale and zero point after it."""
     return dequantise(s, *s.inputs[index : index + 3])
 
 
 def _result(s: Site, y: str, index: int, like: int = 0) -> str:
-    """With the scale at this index and the zero point after it. Without one, it has the dtype of the input `like`."""
+    """Quantise `y` by the scale at this index and the zero point after it, or else to the dtype of input `like`."""
     zero = s.input(index + 1)
     return quantise(s, y, s.inputs[index], zero, dtype=s.dtype(zero or like))
 

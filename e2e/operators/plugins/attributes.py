@@ -29,7 +29,7 @@ def weight(s: Site, name: str, dtype: str) -> str:
         return ""
     attribute, label = s.attributes[name], f"{s.origin.name} ({name})"
     if attribute.type == onnx.AttributeProto.TENSOR:
-        return s.cast(s.reshape(s.scope.add_stored(label, attribute.t), -1), dtype)
+        return s.cast(s.reshape(s.draft.add_stored(label, attribute.t), -1), dtype)
     if not attribute.floats:
         raise s.mismatch(f"its attribute {name} holds no weights")
-    return s.scope.add(label, [len(attribute.floats)], dtype, constant=True)
+    return s.draft.add(label, [len(attribute.floats)], dtype, constant=True)

@@ -13,9 +13,8 @@ def _epsilon(s: Site) -> float:
 
 def _instance_norm(s: Site) -> str:
     scale, shift = s.inputs[1:3] if s.input(1) else (weight(s, name, s.dtype()) for name in ("scales", "bias"))
-    y = s.op(
-        "InstanceNormalization", s.inputs[0], s.cast(scale, s.dtype()), s.cast(shift, s.dtype()), epsilon=_epsilon(s)
-    )
+    weights = (s.cast(x, s.dtype()) for x in (scale, shift))
+    y = s.op("InstanceNormalization", s.inputs[0], *weights, epsilon=_epsilon(s))
     return s.op("LeakyRelu", y, alpha=float(setting(s, "alpha", default=0))) if setting(s, "relu", default=0) else y
 
 

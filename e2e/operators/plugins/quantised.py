@@ -41,7 +41,7 @@ def _dequantise(dtype: str, s: Site, block: int = 0) -> str:
 
 
 def _standard_dequantise(s: Site) -> str:
-    """On floats it stands for int4, which PyTorch cannot write."""
+    """On floats, DequantizeLinear stands for int4, which PyTorch cannot write."""
     return _dequantise("int4", s) if "float" in s.dtype() and not is_narrow(s.dtype()) else linear(s)
 
 
@@ -54,7 +54,7 @@ def _quantise_blocks(s: Site) -> list[str]:
 
 
 def _refuse_fp4(s: Site) -> str:
-    raise ModelError(f"The node '{s.origin.name}' ({s.origin.op}) quantises to fp4, which cdmpp cannot price.")
+    raise ModelError(f"The node {s.origin} quantises to fp4, which cdmpp cannot price.")
 
 
 FP4 = ("TRT_FP4DynamicQuantize", "TRT_FP4QDQ")

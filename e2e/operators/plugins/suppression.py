@@ -31,7 +31,7 @@ def _suppress(s: Site, boxes: str, scores: str, most: int, rows: int) -> str:
 
 
 def _rows(s: Site, x: str, indices: str) -> str:
-    """Of x, which is [batch, rows, width], by indices of [batch, count]."""
+    """Gather rows of `x`, which is [batch, rows, width], by `indices` of [batch, count]."""
     spread = s.op("Expand", s.op("Unsqueeze", indices, [2]), [*s.shape(indices), s.shape(x)[2]])
     return s.op("GatherElements", x, spread, axis=1)
 
@@ -105,7 +105,7 @@ def _batched_with_scores(s: Site) -> list[str]:
 
 
 def _unpadded(s: Site) -> str:
-    """It gives as many as it keeps: rows like those of ONNX's operator, or indices into a single list of boxes."""
+    """Only the boxes that are kept, as rows like those of ONNX's operator or as indices into one list."""
     single = s.rank() == 2
     boxes = s.reshape(s.inputs[0], 1, *s.shape()) if single else s.inputs[0]
     scores = s.reshape(s.inputs[1], 1, 1, -1) if single else s.inputs[1]

@@ -38,7 +38,7 @@ _SAME_TYPED = {
     "sign": "Sign",
     "subtract": "Sub",
 }
-_RECENT = 8
+_RECENT = 8  # nodes that are searched for an equal reduction
 _LOGIC = ("and", "not", "or", "xor")
 _REDUCTIONS = {"max": "ReduceMax", "mean": "ReduceMean", "min": "ReduceMin", "prod": "ReduceProd", "sum": "ReduceSum"}
 
@@ -52,7 +52,7 @@ def floating(s: Site, x: str) -> str:
 
 
 def alike(s: Site, *operands: str) -> list[str]:
-    """In one dtype. They differ where a literal has no suffix, and where a quantised sum is kept as a float."""
+    """The operands in one dtype. They differ where a literal has no suffix, or a quantised sum stays a float."""
     lead = max(operands, key=lambda x: (is_float(s, x), s.value(x) is None, np.dtype(s.dtype(x)).itemsize))
     return [s.cast(x, s.dtype(lead)) for x in operands]
 
@@ -151,10 +151,9 @@ def reduce(s: Site, op: str, x: str, *, keep: bool | None = None) -> str:
     if is_put_back(s, x) and axes == list(range(1, rank - 1)):
         pooled = s.op(op, move_axis(s, x, -1, 1), [first_axis(axis, rank) for axis in axes], keepdims=int(keep))
         return move_axis(s, pooled, 1, -1)
-    for node in s.scope.nodes[-_RECENT:]:  # A variance repeats the mean that a normalisation also takes by itself.
-        if (node.op, node.inputs, node.attrs) == (op, (x,), {"axes": tuple(axes)}) and keep == (
-            s.rank(node.output) == rank
-        ):
+    for node in s.draft.nodes[-_RECENT:]:  # A variance repeats the mean that a normalisation also takes by itself.
+        same = (node.op, node.inputs, node.attrs) == (op, (x,), {"axes": tuple(axes)})
+        if same and keep == (s.rank(node.output) == rank):
             return node.output
     return s.op(op, x, axes, keepdims=int(keep))
 

@@ -98,7 +98,7 @@ def _matmul(s: Site, prepare: Prepare) -> str:
 
 def _shared_matrix(s: Site, x: str) -> str:
     """The matrix that every item of a batch is a copy of, if there is one. Front ends pass a weight so."""
-    node = s.scope.producer.get(x)
+    node = s.draft.producer.get(x)
     if node is None or s.rank(x) <= 2:
         return x if s.rank(x) == 2 else ""
     inner = node.inputs[0]
@@ -119,7 +119,7 @@ def batch_matmul(s: Site, prepare: Prepare) -> str:
 def _pooled(s: Site, x: str, **window: Sequence[int] | int | None) -> str:
     """With no window, the pool is global."""
     largest = "max" in s.op_type
-    op = "Global" * (not window) + ("MaxPool" if largest else "AveragePool")
+    op = ("" if window else "Global") + ("MaxPool" if largest else "AveragePool")
     native = is_float(s, x) or (op == "MaxPool" and s.dtype(x) in ("int8", "uint8"))
     return s.cast(s.op(op, x if native else floating(s, x), **window), s.dtype(x))
 
@@ -266,18 +266,14 @@ def imaging(build: Callable[[Site, str], str]) -> Rule:
 
 _POOLS = [f"{kind}_pool{count}d" for kind in ("avg", "max") for count in (1, 2, 3)]
 _CONVOLUTIONS = [f"nn.conv{count}d{kind}" for count in (1, 2, 3) for kind in ("", "_transpose")]
+_CONVOLUTIONS += ["nn.contrib_conv2d_NCHWc", "nn.contrib_depthwise_conv2d_NCHWc"]
+_ADAPTIVE_POOLS = [f"{kind}_{name}" for kind in ("nn.global", "nn.adaptive", "contrib.adaptive") for name in _POOLS]
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(
-        [*_CONVOLUTIONS, "nn.contrib_conv2d_NCHWc", "nn.contrib_depthwise_conv2d_NCHWc"], _plain(convolution)
-    ),
+    **dict.fromkeys(_CONVOLUTIONS, _plain(convolution)),
     **dict.fromkeys(["nn.dense", "nn.contrib_dense_pack"], _plain(dense)),
     **dict.fromkeys(["matmul", "nn.matmul"], _plain(_matmul)),
     **{f"nn.{name}": imaging(pool) for name in _POOLS},
-    **{
-        f"{kind}_{name}": imaging(_adaptive_pool)
-        for kind in ("nn.global", "nn.adaptive", "contrib.adaptive")
-        for name in _POOLS
-    },
+    **dict.fromkeys(_ADAPTIVE_POOLS, imaging(_adaptive_pool)),
     **{f"image.resize{kind}": imaging(_resize) for kind in ("", "1d", "2d", "3d")},
     **dict.fromkeys(["nn.upsampling", "nn.upsampling3d"], imaging(_upsample)),
     **dict.fromkeys(["nn.layer_norm", "nn.rms_norm"], _row_norm),

@@ -6,6 +6,7 @@ network that is channels-last throughout, all but the first and the last end up 
 
 import re
 from collections.abc import Callable, Sequence
+from math import prod
 
 from cdmpp.e2e.ir.graph import Node
 from cdmpp.e2e.operators.site import Site
@@ -15,7 +16,7 @@ _EXPLICIT = ("transpose", "permute_dims", "swapaxes")
 
 def source(s: Site, x: str, op: str) -> Node | None:
     """The node that writes `x`, if it is such an operator."""
-    node = s.scope.producer.get(x)
+    node = s.draft.producer.get(x)
     return node if node and node.op == op else None
 
 
@@ -77,12 +78,9 @@ def relayout(s: Site, x: str, old: str, new: str) -> str:
     sizes = dict(zip((part for axis in axes for part in _parts(before, axis)), s.shape(x), strict=True))
     split, shape = [part for axis in axes for part in _parts(after, axis)], []
     for axis in axes:
-        whole, factors = sizes[axis], [int(part[:-1]) for part in _parts(after, axis)[1:]]
-        for part in _parts(before, axis)[1:]:
-            whole *= sizes[part]
-        for factor in factors:
-            whole //= factor
-        shape += [whole, *factors]
+        whole = prod(sizes[part] for part in _parts(before, axis))
+        factors = [int(part[:-1]) for part in _parts(after, axis)[1:]]
+        shape += [whole // prod(factors), *factors]
     return permute(s, s.reshape(x, *shape), [split.index(part) for part in after])
 
 
@@ -91,7 +89,7 @@ def _parts(layout: Sequence[str], axis: str) -> list[str]:
 
 
 def spatial_axes(s: Site) -> str:
-    """Those of an operator with 1d, 2d or 3d in its name. Two, if it has none."""
+    """The letters W, HW or DHW, by the 1d, 2d or 3d in the operator's name. HW if it has none."""
     found = re.search(r"([123])d", s.op_type)
     return "DHW"[-int(found[1]) if found else -2 :]
 

@@ -165,7 +165,7 @@ def _pad(s: Site) -> str:
     """The widths come in pairs. The value became an operand in TVM 0.8."""
     x, dynamic = s.inputs[0], s.op_type.startswith("dyn.")
     widths = s.operand(1) if dynamic else s.attr("pad_width")
-    value = s.reshape(s.cast(s.input(1 + dynamic) or s.const(s.attr("pad_value", 0), "float32"), s.dtype()))
+    value = s.reshape(s.cast(s.input(2 if dynamic else 1) or s.const(s.attr("pad_value", 0), "float32"), s.dtype()))
     mode = s.attr("pad_mode", s.attr("mode", "constant")).lower()
     if put_back := is_put_back(s, x):
         x, widths = move_axis(s, x, -1, 1), [*widths[:2], *widths[-2:], *widths[2:-2]]

@@ -14,7 +14,9 @@ from cdmpp.e2e.schedules.ansor.tile_sizes import MAX_BLOCKS, Tiles, TileSampler
 from cdmpp.e2e.schedules.computation import Stage, computation, computation_key
 from cdmpp.predictor.workload import Conv, MatMul, Pointwise, Pool, Rows, Window, Workload, ceil_div
 
-Step = list[Any]
+# As in Ansor's logs: a code, a stage's number, and arguments. SP splits a loop, FSP and FFSP follow earlier splits,
+# RE reorders, FU fuses, AN annotates, PR is a pragma, CA computes at, CI inlines, and CHR and CHW add caches.
+AnsorStep = list[Any]
 
 _DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "float16", "int8": "int8", "fp8": "int8"}
 _MAX_INPUTS = 4
@@ -23,13 +25,14 @@ _WARP = 32
 _THREAD_COUNTS = (32, 64, 128, 256, 512, 1024)
 _UNROLL_STEPS = (0, 16, 64, 512, 1024)
 _UNROLL_WEIGHTS = (1, 1, 2, 4, 4)
+_CROSS_THREAD_CHANCE = 0.7  # that the threads of a block share a long reduction
 _PATIENCE = 48  # draws in a row that bring nothing new, after which a small space counts as exhausted
 
 
 def workload_key(workload: Workload) -> str:
     """The key of the computation that stands for a task. For rows, that is one pass."""
     shape, dtype = workload.shape, _DTYPES[workload.dtype]
-    relu = ["relu"] * (workload.epilogue_ops > 0)
+    relu = ["relu"] if workload.epilogue_ops > 0 else []
     match shape:
         case Conv():
             image, pads = _image(shape, shape.dilation)
@@ -96,7 +99,7 @@ def _distinct(key: str, random: Random) -> Iterator[str]:
             yield text
 
 
-def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: str) -> list[Step]:
+def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: str) -> list[AnsorStep]:
     """Five levels for each output axis and three for each reduction, nested as SSSRRSRS.
 
     The product accumulates in registers inside its consumer, which is the epilogue or else a copy. Both operands go
@@ -104,7 +107,7 @@ def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: str) -> 
     """
     stage, out = stages[product], len(stages) - 1
     rank, depth = len(stage.shape), len(stage.reduction)
-    steps: list[Step] = [["CI", i] for i in range(out - 1, product, -1) if stages[i].reads]
+    steps: list[AnsorStep] = [["CI", i] for i in range(out - 1, product, -1) if stages[i].reads]
     if out == product:
         steps.append(["CHW", product, "local"])
         out += 1
@@ -137,15 +140,15 @@ def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: str) -> 
     return [*steps, ["PR", product + 2, 0, unroll]]
 
 
-def _untiled(stages: Sequence[Stage], random: Random) -> list[Step]:
+def _untiled(stages: Sequence[Stage], random: Random) -> list[AnsorStep]:
     """Each reduction and the output are a kernel of their own, and the other stages are inlined."""
     computed = [i for i in reversed(range(len(stages))) if stages[i].reads]
     kernels = [i for i in computed if stages[i].reduction or i == computed[0]]
-    steps: list[Step] = [["CI", i] for i in computed if i not in kernels]
+    steps: list[AnsorStep] = [["CI", i] for i in computed if i not in kernels]
     for i in kernels:
         points, length = prod(stages[i].shape), prod(stages[i].reduction)
         fuse = _fused(i, 0, len(stages[i].shape))
-        if not stages[i].shape or (length > _WARP and points <= MAX_BLOCKS and random.random() < 0.7):
+        if not stages[i].shape or (length > _WARP and points <= MAX_BLOCKS and random.random() < _CROSS_THREAD_CHANCE):
             steps += _across_threads(i, stages[i], _thread_count(length, random))
             steps += [*fuse, ["AN", i, 0, _BLOCK]] if stages[i].shape else []
         else:
@@ -154,14 +157,14 @@ def _untiled(stages: Sequence[Stage], random: Random) -> list[Step]:
     return steps + [["PR", i, 0, _unroll(random)] for i in kernels if stages[i].reduction]
 
 
-def _across_threads(index: int, stage: Stage, threads: int) -> list[Step]:
+def _across_threads(index: int, stage: Stage, threads: int) -> list[AnsorStep]:
     """A block for each output, whose threads share the reduction."""
     rank = len(stage.shape)
     split = ["SP", index, rank, prod(stage.reduction), [threads], 1]
     return [*_fused(index, rank, len(stage.reduction)), split, ["AN", index, rank + 1, _THREAD]]
 
 
-def _fused(stage: int, first: int, count: int) -> list[Step]:
+def _fused(stage: int, first: int, count: int) -> list[AnsorStep]:
     return [["FU", stage, list(range(first, first + count))]] if count > 1 else []
 
 

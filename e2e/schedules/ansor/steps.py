@@ -1,6 +1,6 @@
 """Follow Ansor's steps straight to the loop tree that they make.
 
-`ansor_tir` replays them into TIR, and a test holds the two to the same tree. This way is over twenty times
+`tir.py` replays them into TIR, and a test holds the two to the same tree. This way is over twenty times
 quicker, which is what lets two cores learn from every record, and an estimate choose among many candidates.
 """
 
@@ -180,7 +180,8 @@ def _schedule(cuts: list[_Cut], node: _Node) -> dict[_Node, _Cut]:
             elif name == "AN":
                 loop = cuts[where].loop
                 loop.kind = KINDS[rest[0]]
-                loop.extent = max(loop.extent, cuts[where].asked * loop.kind.startswith("threadIdx"))
+                if loop.kind.startswith("threadIdx"):  # All threads are launched, even where some are idle.
+                    loop.extent = max(loop.extent, cuts[where].asked)
             elif rest[0].target is node:
                 attached[rest[0]] = cuts[where]
             continue

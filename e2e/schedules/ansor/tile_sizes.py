@@ -26,6 +26,16 @@ _MAX_OUTPUTS = 192  # of a thread; more would spill from its 255 registers
 _MAX_INNERMOST = 64  # Ansor's own limit
 _MAX_TAPS = 16  # along one axis of a window, in one fetch
 
+# The ranges that draws come from, evenly on a log scale.
+_BLOCKS = (16, 1024)  # that fill a GPU
+_THREADS, _THREADS_IF_SMALL = (64, 512), (16, 128)  # of a block
+_OUTPUTS, _OUTPUTS_IF_DEPTHWISE, _OUTPUTS_IF_SMALL = (12, 144), (2, 24), (1, 4)  # of a thread
+_SHARED_KB, _SHARED_KB_IF_FEW_BLOCKS, _FEW_BLOCKS = (3, 28), (6, 48), 512
+# The ranges of the powers in `_Shares`, drawn evenly.
+_THREADS_ON_LAST, _THREADS_ON_CROSSING = (0.35, 0.85), (0.4, 1)
+_OUTPUTS_ON_CROSSING, _OUTPUTS_ON_OTHER = (0.3, 0.7), (0.4, 1)
+_VTHREAD_CHANCE, _VTHREAD_CHANCE_ON_LAST, _WHOLE_WINDOW_CHANCE = 0.35, 0.6, 0.85
+
 _Shares = list[tuple[int, float]]  # axes in turn, each with the power that it takes of what is still missing
 
 
@@ -55,11 +65,11 @@ class TileSampler:
         shape = self._stage.shape
         points, left = prod(shape), list(shape)
         # The outputs of a block, if there are to be enough blocks for a GPU of some size.
-        room = points / _between(random, 16, 1024)
-        wanted = min(_between(random, 64, 512), max(room, _between(random, 16, 128)))
+        room = points / _between(random, *_BLOCKS)
+        wanted = min(_between(random, *_THREADS), max(room, _between(random, *_THREADS_IF_SMALL)))
         threads = _spread(left, wanted, MAX_THREADS, self._thread_shares(random))
-        wanted = _between(random, 2, 24) if self._channel is None else _between(random, 12, 144)
-        wanted = min(wanted, max(room / prod(threads), _between(random, 1, 4)))
+        wanted = _between(random, *(_OUTPUTS_IF_DEPTHWISE if self._channel is None else _OUTPUTS))
+        wanted = min(wanted, max(room / prod(threads), _between(random, *_OUTPUTS_IF_SMALL)))
         outputs = _spread(left, wanted, _MAX_OUTPUTS, self._output_shares(random))
         block = [a * b for a, b in zip(threads, outputs, strict=True)]
         ragged = any(block[axis] % divisor and divisor % block[axis] for axis, _, divisor in self._divided)
@@ -74,22 +84,24 @@ class TileSampler:
         return Tiles([[1] * 4 for _ in self._stage.shape], [[1, 1] for _ in self._stage.reduction], [(1, 1), (1, 1)])
 
     def _thread_shares(self, random: Random) -> _Shares:
-        first = [(self._last, random.uniform(0.35, 0.85)), *((a, random.uniform(0.4, 1)) for a in self._crossing)]
+        first = [(self._last, random.uniform(*_THREADS_ON_LAST))]
+        first += [(axis, random.uniform(*_THREADS_ON_CROSSING)) for axis in self._crossing]
         first += [(axis, random.random()) for axis in self._others]
         return first + [(axis, 1) for axis in (self._last, *self._crossing, *self._others)]
 
     def _output_shares(self, random: Random) -> _Shares:
         along = [self._last, *self._others]
         random.shuffle(along)
-        first = [(axis, random.uniform(0.3, 0.7)) for axis in self._crossing] + [(along[0], random.uniform(0.4, 1))]
+        first = [(axis, random.uniform(*_OUTPUTS_ON_CROSSING)) for axis in self._crossing]
+        first.append((along[0], random.uniform(*_OUTPUTS_ON_OTHER)))
         return first + [(axis, 1) for axis in (*along[1:], along[0], *self._crossing)]
 
     def _levels(self, threads: Sequence[int], outputs: Sequence[int], random: Random) -> list[list[int]]:
         """Virtual threads interleave the outputs of neighbouring threads, which matters most on the last axis."""
         levels, spare = [], MAX_VTHREADS
         for axis in reversed(range(len(threads))):
-            virtual = 1
-            if outputs[axis] > 1 and random.random() < (0.6 if axis == self._last else 0.35):
+            virtual, chance = 1, _VTHREAD_CHANCE_ON_LAST if axis == self._last else _VTHREAD_CHANCE
+            if outputs[axis] > 1 and random.random() < chance:
                 virtual = _nearest(outputs[axis], _between(random, 2, MAX_VTHREADS), spare)
                 spare //= virtual
             levels.append([virtual, threads[axis], *_two_levels(outputs[axis] // virtual, random)])
@@ -99,7 +111,9 @@ class TileSampler:
         """How much of each reduction axis one fetch holds: mostly a whole window, and as many channels as fit."""
         extents = self._stage.reduction
         chunks = [
-            _nearest(extent, _MAX_TAPS, _MAX_TAPS) if i != self._channel and random.random() < 0.85 else 1
+            _nearest(extent, _MAX_TAPS, _MAX_TAPS)
+            if i != self._channel and random.random() < _WHOLE_WINDOW_CHANCE
+            else 1
             for i, extent in enumerate(extents)
         ]
         size = self._width * sum(prod(_tile(read, block + chunks)) for read in self._stage.reads)
@@ -107,7 +121,7 @@ class TileSampler:
             return None
         if self._channel is not None:
             # Where blocks are few, they need not share a multiprocessor's memory, and each fetch stalls it.
-            budget = _between(random, 6 if blocks < 512 else 3, 48 if blocks < 512 else 28) * 1024
+            budget = _between(random, *(_SHARED_KB_IF_FEW_BLOCKS if blocks < _FEW_BLOCKS else _SHARED_KB)) * 1024
             chunks[self._channel] = _nearest(extents[self._channel], budget / size, MAX_SHARED_BYTES // size)
         return chunks
 
@@ -139,9 +153,8 @@ def _tile(read: Read, extents: Sequence[int]) -> list[int]:
 def _fetch(tile: Sequence[int], threads: int, random: Random) -> tuple[int, int]:
     """A vector stays within a row of the tile, and leaves work for every thread."""
     elements, row = prod(tile), next((extent for extent in reversed(tile) if extent > 1), 1)
-    return elements, random.choice(
-        [1, *(length for length in (2, 4) if not row % length and elements >= length * threads)]
-    )
+    lengths = [length for length in (2, 4) if not row % length and elements >= length * threads]
+    return elements, random.choice([1, *lengths])
 
 
 def _nearest(extent: int, wanted: float, limit: int) -> int:

@@ -13,20 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from tvm import s_tir, tirx
 
+from cdmpp.e2e.schedules.ansor.steps import KINDS
 from cdmpp.e2e.schedules.ansor.te_program import unscheduled
 from cdmpp.e2e.schedules.computation import computation
 from cdmpp.errors import DataError
+from cdmpp.predictor.workload import ceil_div
 
 _ANNOTATIONS = {1: "unroll", 2: "vectorize", 3: "parallel"}
-_THREADS = {
-    4: "vthread.x",
-    5: "blockIdx.x",
-    6: "threadIdx.x",
-    7: "blockIdx.y",
-    8: "threadIdx.y",
-    9: "blockIdx.z",
-    10: "threadIdx.z",
-}
+_THREADS = {KINDS.index("vthread"): "vthread.x"} | {kind: name for kind, name in enumerate(KINDS) if "Idx" in name}
 _UNROLL = "auto_unroll_max_step$"
 _FIRST = -2  # for `compute_at`: ahead of the stages that are there already, which are later ones
 
@@ -191,7 +185,7 @@ class _Replay:
     def _split(self, stage: _Stage, index: int, lengths: list[int], exact: bool = False) -> Callable[[_Nest], None]:
         if not lengths or not all(type(length) is int and length > 0 for length in lengths):
             raise DataError("a split's lengths are not positive whole numbers")
-        self._renumber(stage, lambda depth: depth + len(lengths) * (depth >= index))
+        self._renumber(stage, lambda depth: depth + len(lengths) if depth >= index else depth)
         return lambda nest: nest.split(index, lengths, exact)
 
     def _lengths(self, step: int) -> list[int]:
@@ -231,7 +225,7 @@ def _clamped(lengths: Sequence[int], extent: int) -> list[int]:
     inner_first = []
     for length in reversed(lengths):
         inner_first.append(min(length, extent))
-        extent = -(-extent // length)
+        extent = ceil_div(extent, length)
     return inner_first[::-1]
 
 

@@ -6,6 +6,7 @@ registers, and compute nothing twice.
 
 import functools
 import json
+from math import prod
 from random import Random
 from typing import Any
 
@@ -13,11 +14,14 @@ from tvm import s_tir
 
 from cdmpp.e2e.schedules.metaschedule.sampling import applied, design_space, trace_text
 from cdmpp.errors import DataError
+from cdmpp.predictor.workload import ceil_div
 
 _SPATIAL_LEVELS = 4  # A reduction has two.
 _LEVEL_WEIGHTS = (5, 3, 2)  # of the outer three, for each prime factor that the innermost tile leaves
 _LANES, _MOST_TOTALS, _MOST_ROWS = 16, 24, 16  # Running totals are counted in vectors.
 _UNROLL_STEPS = (16, 64)
+_LARGEST_TILES = 3  # how many of the tile sizes that fit are drawn among
+_WHOLE_REDUCTION = 7  # An axis up to this long, such as a window's, takes the largest tile.
 _AT_ROOT = -1
 _TRIES = 50
 
@@ -38,6 +42,7 @@ def seeded_schedule(definition: str, cores: int, seed: int) -> Any:
 
 
 def seeded_trace(definition: str, cores: int, seed: int) -> str:
+    """For benchmarks/cpu_measurements.py. Its worker processes can call only what they can import."""
     return trace_text(seeded_schedule(definition, cores, seed))
 
 
@@ -49,7 +54,8 @@ def _decisions(definition: str, sketch: Any, random: Random) -> dict[Any, Any]:
     decisions |= zip(spatial, _spatial_tiles([extents[inst] for inst in spatial], random), strict=True)
     for inst in sketch.insts:
         if inst in extents and inst not in decisions and int(inst.attrs[0]) == 2:
-            inner = random.choice(_divisors(extents[inst], int(inst.attrs[1]))[-3 if extents[inst] > 7 else -1 :])
+            choices = _LARGEST_TILES if extents[inst] > _WHOLE_REDUCTION else 1
+            inner = random.choice(_divisors(extents[inst], int(inst.attrs[1]))[-choices:])
             decisions[inst] = [extents[inst] // inner, inner]
         elif inst.kind.name == "SampleComputeLocation":
             decisions[inst] = _AT_ROOT
@@ -69,8 +75,8 @@ def _spatial_tiles(extents: list[int], random: Random) -> list[list[int]]:
     inner[last] = random.choice(whole or [width for width in widths if 2 * width >= widths[-1]])
     if others := sorted(range(last), key=lambda axis: -extents[axis])[:2]:
         axis = random.choices(others, [extents[axis] for axis in others])[0]
-        most = min(_MOST_ROWS, _MOST_TOTALS // -(-inner[last] // _LANES))
-        inner[axis] = random.choice(_divisors(extents[axis], most)[-3:])
+        most = min(_MOST_ROWS, _MOST_TOTALS // ceil_div(inner[last], _LANES))
+        inner[axis] = random.choice(_divisors(extents[axis], most)[-_LARGEST_TILES:])
     return [[*_spread(extent // tile, random), tile] for extent, tile in zip(extents, inner, strict=True)]
 
 
@@ -91,10 +97,10 @@ def _divisors(extent: int, most: int) -> list[int]:
 
 @functools.lru_cache(16)
 def _extents(definition: str, sketch: Any) -> list[int]:
-    """Of the loops that the sketch tiles, in order. Any one draw tells them."""
+    """The extents of the loops that the sketch tiles, in order. Any one draw tells them."""
     drawn = next(filter(None, (applied(definition, sketch, (), seed) for seed in range(_TRIES))), None)
     if drawn is None:
         return []
     trace = drawn.trace
     tiles = (trace.get_decision(inst) for inst in trace.insts if inst.kind.name == "SamplePerfectTile")
-    return [functools.reduce(lambda size, factor: size * int(factor), factors, 1) for factors in tiles]
+    return [prod(map(int, factors)) for factors in tiles]

@@ -8,15 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from cdmpp.e2e.schedules.metaschedule.tuning_records import (
-    RECORD_FILE,
-    WORKLOAD_FILE,
-    TuningRecord,
-    numbered_lines,
-    read_definitions,
-    read_record,
-    without_trace,
-)
+from cdmpp.e2e.schedules.metaschedule import tuning_records
+from cdmpp.e2e.schedules.metaschedule.tuning_records import RECORD_FILE, WORKLOAD_FILE, TuningRecord, read_record
 from cdmpp.errors import DataError, some_of
 from cdmpp.files.text import decode_lines
 from cdmpp.predictor.workload import Conv, MatMul, Pool, Rows, Shape, Workload, canonical
@@ -133,9 +126,9 @@ def _read(folder: Path, for_cpu: bool) -> tuple[list[TuningRecord], tuple[str, .
     skipped: Counter[str] = Counter()
     for_other = False
     with (folder / WORKLOAD_FILE).open("rb") as workloads, (folder / RECORD_FILE).open("rb") as records:
-        definitions = read_definitions(decode_lines(workloads))
-        for _, line in numbered_lines(decode_lines(records)):
-            record = read_record(definitions, without_trace(line))
+        definitions = tuning_records.read_definitions(decode_lines(workloads))
+        for _, line in tuning_records.numbered_lines(decode_lines(records)):
+            record = read_record(definitions, tuning_records.without_trace(line))
             if isinstance(record, str):
                 skipped[record] += 1
             elif (record.target.get("kind") in _CPU_KINDS) != for_cpu and record.target.get("kind"):

@@ -13,7 +13,7 @@ from cdmpp.errors import DataError
 
 _BINARY = ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max")
 _LOGICAL = ("EQ", "NE", "LT", "LE", "GT", "GE", "And", "Or")
-# Calls then, and nodes of their own now.
+# Old TVM wrote these as calls. Now they are nodes of their own.
 _BITWISE = {
     "tirx.shift_left": tirx.LShift,
     "tirx.shift_right": tirx.RShift,
@@ -92,7 +92,7 @@ def _map(node: _Node) -> dict[Any, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Annotations held TIR constants then, and hold plain values now."""
+    """In old TVM annotations held TIR constants. Now they hold plain values."""
     if isinstance(value, tirx.IntImm):
         return bool(value.value) if value.ty.dtype == "bool" else value.value
     return [_plain(member) for member in value] if isinstance(value, list) else value
@@ -103,7 +103,7 @@ def _annotations(given: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _function(node: _Node) -> tirx.PrimFunc:
-    """Its own attributes are left behind: they may hold Relay's objects, and no instruction of a trace reads them."""
+    """The function's attributes are dropped: they may hold Relay's objects, and no trace reads them."""
     buffers = node["buffer_map"]
     function = tirx.PrimFunc([buffers.get(param, param) for param in node["params"]], node["body"])
     return function.with_attr({"global_symbol": "main", "tirx.noalias": True, "s_tir": True})

@@ -58,7 +58,7 @@ class Stage:
         return prod(axis.extent for axis in self.axes if axis.reduces == reduces)
 
 
-class Program(NamedTuple):
+class Dataflow(NamedTuple):
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     stages: tuple[Stage, ...]
@@ -68,7 +68,7 @@ class _Irregular(Exception):
     """The function is more than nests of loops with fixed extents."""
 
 
-def read_program(function: tirx.PrimFunc) -> Program | None:
+def read_dataflow(function: tirx.PrimFunc) -> Dataflow | None:
     """None for what tensor expressions do not make, such as a sort or a library call, and for open shapes."""
     buffers: dict[tirx.Buffer, Buffer] = {}
     try:
@@ -78,7 +78,7 @@ def read_program(function: tirx.PrimFunc) -> Program | None:
         return None
     written = {access.buffer for stage in stages for access in stage.writes}
     outputs = tuple(buffer for buffer in params if buffer in written)
-    return Program(tuple(buffer for buffer in params if buffer not in written), outputs, stages) if outputs else None
+    return Dataflow(tuple(buffer for buffer in params if buffer not in written), outputs, stages) if outputs else None
 
 
 def _blocks(statement: tirx.Stmt) -> list[s_tir.SBlock]:

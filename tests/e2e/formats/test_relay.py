@@ -253,9 +253,9 @@ def test_shapes_equal_those_in_the_comments(name):
     proto.graph.ClearField("value_info")
     tracer = Tracer(Wiring(proto), Sizes(), bind({}, Sizes()), Guesses({}, {}, {}))
     inputs = {
-        info.name: tracer.scope.add(info.name, read_type(info.type).shape, "float32") for info in proto.graph.input
+        info.name: tracer.draft.add(info.name, read_type(info.type).shape, "float32") for info in proto.graph.input
     }
-    found = [tracer.scope.tensors[x] for x in tracer.run(proto.graph, Frame(opsets_of(proto)), inputs)]
+    found = [tracer.draft.tensors[x] for x in tracer.run(proto.graph, Frame(opsets_of(proto)), inputs)]
     assert [(tensor.dtype, tensor.shape) for tensor in found] == stated
 
 

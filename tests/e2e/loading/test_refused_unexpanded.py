@@ -35,7 +35,7 @@ def local_functions(body):
 @pytest.mark.parametrize("body", TWICE.values(), ids=TWICE)
 @pytest.mark.parametrize("module", [global_functions, local_functions])
 def test_relay_functions_that_each_call_the_next_twice(module, body, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer._Writer, "_step", lambda *_: pytest.fail("a node was written"))
+    monkeypatch.setattr(writer._Writer, "_node", lambda *_: pytest.fail("a node was written"))
     (path := tmp_path / "model.relay").write_text(module(body))
     with pytest.raises(cdmpp.Error, match="over 500,000 nodes"):
         cdmpp.estimate(path, "t4")
@@ -58,6 +58,6 @@ def test_unlike_functions_round_a_long_loop(monkeypatch):
     bodies += [f"a = my.f{i}(x)  y = my.h{i}(a)" for i in range(10)]
     functions = " ".join(f"{header} {f}{i} (x) => (y) {{ {text} }}" for i, text in enumerate(bodies) for f in "fh")
     main = '<ir_version: 8, opset_import: ["" : 17, "my" : 1]> g (float[8] x) => (float[] y) { y = my.f10(x) }'
-    monkeypatch.setattr(Wiring, "plan", lambda *_: pytest.fail("the model was walked"))
+    monkeypatch.setattr(Wiring, "live", lambda *_: pytest.fail("the model was walked"))
     with pytest.raises(cdmpp.Error, match="500,000 nodes"):
         cdmpp.estimate(onnx.parser.parse_model(f"{main} {functions}"), "t4")

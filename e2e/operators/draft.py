@@ -25,7 +25,7 @@ class Items(NamedTuple):
         return self.shared[: max(self.length, 0)]
 
 
-class Scope:
+class Draft:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.values: dict[str, Value] = {}
@@ -33,10 +33,10 @@ class Scope:
         self.nodes: list[Node] = []
         self.producer: dict[str, Node] = {}
         self.read_by_host: list[str] = []  # tensors that fix a size or a branch, so they are needed like outputs
-        self.unread: dict[str, str] = {}  # for a constant, the stored tensor without values that it derives from
+        self.unread: dict[str, str] = {}  # a constant without values -> the stored tensor whose data the file lacks
         self.stored: set[str] = set()  # the constants that are written in the file
         self.conversions: dict[tuple[str, ...], str] = {}  # so that readers of one quantised tensor share its form
-        self.margins: dict[str, int] = {}  # of known comparisons, as `counters.py` notes them
+        self.margins: dict[str, int] = {}  # of known comparisons, as `loop_bounds.py` notes them
         self._small: dict[object, str] = {}
         self._folded_bytes = 0
 
