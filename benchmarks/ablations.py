@@ -12,8 +12,8 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
 
-from printing import print_table, quiet
-from schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, validation_split
+from support.printing import print_table, quiet
+from support.schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, validation_split
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.training.dataset import Dataset, schedule_dataset

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from printing import print_table
-from schedule_data import datasets_of, validation_split
+from support.printing import print_table
+from support.schedule_data import datasets_of, validation_split
 
 from cdmpp.predictor.learning.adapt import Recipe, adapt
 from cdmpp.predictor.learning.fit import fit, predicted
@@ -67,13 +67,10 @@ def curves(data: Dataset, ends: tuple[str, ...], validating: bool) -> Iterator[l
 
     counts = COUNTS[1:3] if validating else COUNTS
     draws = [[measured(pool, count, seed) for seed in range(1 if validating else SEEDS)] for count in counts]
-    for name in [*recipes, *["from scratch"] * (not validating)]:
+    for name in recipes if validating else [*recipes, "from scratch"]:
         errors = [[error(trained(name, few, seed)) for seed, few in enumerate(row)] for row in draws]
-        yield [
-            name,
-            f"{error(start):.1%}" * (name in recipes),
-            *(f"{np.mean(x):.1%} ± {100 * np.std(x):.1f}" for x in errors),
-        ]
+        unadapted = f"{error(start):.1%}" if name in recipes else ""
+        yield [name, unadapted, *(f"{np.mean(x):.1%} ± {100 * np.std(x):.1f}" for x in errors)]
 
 
 def main() -> None:

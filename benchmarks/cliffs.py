@@ -6,6 +6,7 @@ A fall is from any size to any larger one. Alignment explains it if the larger s
 two, up to 32; a batch, an image or a chain has no such excuse. The exit code is 1 if a target is missed.
 """
 
+import argparse
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from math import gcd, inf
 from typing import Any, NamedTuple
 
 import onnx
-from printing import print_table, verdict
+from support.printing import print_table, verdict
 
 import cdmpp
 from cdmpp.predictor.roofline import uses_tensor_cores
@@ -191,4 +192,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     sys.exit(main())

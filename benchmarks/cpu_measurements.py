@@ -5,15 +5,15 @@
 Calibrations count their seeds from 0, so start far above that. zoo/measurements/README.md has the runs.
 """
 
+import argparse
 import asyncio
 import itertools
-import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from random import Random
 
-from printing import quiet
+from support.printing import quiet
 
 from cdmpp.e2e.schedules.metaschedule.cpu_tiles import seeded_trace
 from cdmpp.profiler.calibrating.pool import pool_subjects
@@ -23,6 +23,7 @@ from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.store import open_store
 
+_KEPT_HEAVY, _KEPT_LIGHT = 0.5, 0.35  # the shares of tasks that are measured, so as to reach more networks
 _UNGUIDED = 0.06  # the share of schedules with random decisions, such as a search starts from
 
 
@@ -30,13 +31,13 @@ async def candidates(profiler: Profiler, subjects: Iterator[Subject], random: Ra
     backend = profiler.backend
     for subject in subjects:
         heavy = subject.task.kind in ("conv", "matmul")
-        if random.random() > (0.5 if heavy else 0.35):  # fewer tasks of more networks
+        if random.random() > (_KEPT_HEAVY if heavy else _KEPT_LIGHT):
             continue
         definition = await profiler.prepare(backend.define, subject.task, subject.inputs)
         if backend.setup.runtime == "onnxruntime":
             yield Candidate(subject, definition, "")
             continue
-        for seed in random.sample(range(1000), 1 + heavy):
+        for seed in random.sample(range(1000), 2 if heavy else 1):
             guided = random.random() > _UNGUIDED
             draw = (seeded_trace, definition, backend.setup.threads) if guided else (backend.draw, definition)
             if schedule := await profiler.prepare(*draw, seed):
@@ -54,7 +55,8 @@ async def main(store: Path, setup: Setup, minutes: float, first_seed: int) -> No
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 6:
-        sys.exit(__doc__)
-    path, runtime, threads, minutes, seed = sys.argv[1:]
-    asyncio.run(main(Path(path), Setup(runtime, "cpu", int(threads)), float(minutes), int(seed)))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, kind in {"store": Path, "runtime": str, "threads": int, "minutes": float, "first_seed": int}.items():
+        parser.add_argument(name, type=kind)
+    args = parser.parse_args()
+    asyncio.run(main(args.store, Setup(args.runtime, "cpu", args.threads), args.minutes, args.first_seed))

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from boosted_trees import grow, predict_with_trees
-from printing import percent, print_table, quiet, verdict
-from schedule_data import CMD_WEIGHT, GPUS, arguments
+from support.boosted_trees import grow, predict_with_trees
+from support.printing import percent, print_table, quiet, verdict
+from support.schedule_data import CMD_WEIGHT, GPUS, arguments
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.training.dataset import Dataset

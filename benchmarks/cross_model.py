@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from boosted_trees import grow, predict_with_trees
-from printing import percent, print_table, quiet, verdict
-from schedule_data import GPUS, arguments
+from support.boosted_trees import grow, predict_with_trees
+from support.printing import percent, print_table, quiet, verdict
+from support.schedule_data import GPUS, arguments
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.training.holdout import predict, train_members

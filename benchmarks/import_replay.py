@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from printing import print_table, verdict
+from support.printing import print_table, verdict
 
 from cdmpp.commands.common import progress_bars, without_torch
 from cdmpp.errors import DataError

@@ -12,9 +12,9 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from boosted_trees import grow, predict_with_trees
-from printing import print_table, quiet, verdict
-from schedule_data import datasets_of
+from support.boosted_trees import grow, predict_with_trees
+from support.printing import print_table, quiet, verdict
+from support.schedule_data import datasets_of
 
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.training.dataset import Dataset
@@ -41,9 +41,8 @@ def score(name: str, sides: Split, settings: Settings) -> tuple[float, list[list
     table = []
     for title, rows in parts.items():
         own, theirs = ours.take(rows).scores(), trees.take(rows).scores()
-        table.append(
-            [name, title, str(rows.sum()), f"{own['mape']:.1%}", f"{own['bias']:+.0%}", f"{theirs['mape']:.1%}"]
-        )
+        errors = f"{own['mape']:.1%}", f"{own['bias']:+.0%}", f"{theirs['mape']:.1%}"
+        table.append([name, title, str(rows.sum()), *errors])
     return ours.scores()["mape"], table
 
 

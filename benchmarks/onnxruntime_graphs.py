@@ -7,8 +7,8 @@ Kernels are matched by their class. Views and the arithmetic on shapes count on 
 
 import argparse
 
-from cpu_networks import NETWORKS, dims_of, path_of
-from printing import print_table
+from support.cpu_networks import NETWORKS, dims_of, path_of
+from support.printing import print_table
 
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.profiler.measuring.host import Setup, block_of, detect_host

@@ -5,6 +5,7 @@
 Any fault of ours ends in its traceback. The exit code is 1 if the target is missed.
 """
 
+import argparse
 import sys
 import warnings
 from collections import Counter
@@ -21,9 +22,9 @@ OUTCOMES = ("Estimated", "Estimated with a fallback", "Refused")
 
 def outcome(model: onnx.ModelProto) -> str:
     try:
-        return OUTCOMES[bool(cdmpp.estimate(model, "h100").fallback_share)]
+        return "Estimated with a fallback" if cdmpp.estimate(model, "h100").fallback_share else "Estimated"
     except cdmpp.Error:
-        return OUTCOMES[2]
+        return "Refused"
 
 
 def main() -> int:
@@ -44,4 +45,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     sys.exit(main())

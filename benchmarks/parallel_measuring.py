@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--back-to-back", action="store_true", help="compare only the times, wave by wave")
     options = parser.parse_args()
     sys.modules["torch"] = None  # type: ignore[assignment]
-    from stock_tuning import BATCH, Stock
+    from support.stock_tuning import BATCH, Stock
 
     from cdmpp.e2e.schedules.metaschedule.traces import replay_trace
 

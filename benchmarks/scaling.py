@@ -5,6 +5,7 @@
 It writes a file of 1.3 GB to the temporary folder. The exit code is 1 if a target is missed.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -132,4 +133,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     sys.exit(main())

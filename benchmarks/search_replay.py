@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from adaptation import CASES, ROWS, source_network
-from boosted_trees import grow, predict_with_trees
-from printing import print_table
-from schedule_data import gpu_schedules
+from support.boosted_trees import grow, predict_with_trees
+from support.printing import print_table
+from support.schedule_data import gpu_schedules
 
 from cdmpp.predictor.learning.adapt import adapt
 from cdmpp.predictor.learning.fit import predicted

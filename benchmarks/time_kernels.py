@@ -2,8 +2,8 @@
 
     python benchmarks/time_kernels.py OUT --seconds 270
 
-It needs only PyTorch with CUDA. OUT gets a CSV table for each family, a row at a time, and run.json with the versions
-and the spread of repeats. zoo/measurements/README.md describes the method.
+It needs only benchmarks/support/ and PyTorch with CUDA. OUT gets a CSV table for each family, a row at a time, and
+run.json with the versions and the spread of repeats. zoo/measurements/README.md describes the method.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from random import Random
 from statistics import median
 
 import torch
-from kernel_cases import FAMILIES, MOST_ELEMENTS, STORAGE, Case, cases
+from support.kernel_cases import FAMILIES, MOST_ELEMENTS, STORAGE, Case, cases
 from torch import Tensor
 
 SLUGS = {"NVIDIA H100 80GB HBM3": "h100-sxm", "NVIDIA H200": "h200-sxm"}
@@ -33,7 +33,7 @@ LEAST_CALLS, MOST_CALLS = 2, 96  # in one graph
 REPLAYS = 5
 TUNED_PLANS = 8  # how many of cuDNN's candidates are tried for a convolution
 ALIGNMENT = 512  # elements between the starts of operands
-REPEATED = 0.03
+REPEATED = 0.03  # the share of cases that are timed again, for the spread
 FAILURES_TO_DROP = 5
 ATTEMPTS = 4
 GRACE_S = 10
@@ -215,11 +215,10 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     versions = {"torch": torch.__version__, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
     _record(options.out, gpu=gpu, driver=_driver(), **versions, seconds=options.seconds)
+    context = multiprocessing.get_context("spawn")
     # A faulty kernel takes its process's CUDA context with it. The next process goes on with other shapes.
     for seed in range(options.seed, options.seed + ATTEMPTS):
-        worker = multiprocessing.get_context("spawn").Process(
-            target=measure, args=(options.out, device, seed, deadline)
-        )
+        worker = context.Process(target=measure, args=(options.out, device, seed, deadline))
         worker.start()
         worker.join(deadline + GRACE_S - time.time())
         if worker.exitcode == 0:

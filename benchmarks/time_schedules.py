@@ -101,8 +101,8 @@ def _pending(cases: list[Case], log: Path) -> list[Case]:
 
 def measure(cases: list[Case], log: Path, architecture: str, compiled: Event, deadline: float) -> None:
     """It starts up while the compilers run, but times nothing until they have stopped."""
-    import schedule_timer
     import torch
+    from support import schedule_timer
 
     schedule_timer.open_gpu()
     compiled.wait()
@@ -174,7 +174,7 @@ def main() -> None:
     timing.add_argument("--seconds", type=float, default=190, help="how long to run at most (default: %(default)s)")
     options = parser.parse_args()
     if options.stage == "generate":
-        from schedule_bundle import extend
+        from support.schedule_bundle import extend
 
         done = {workload["key"] for workload in read_bundle(options.bundle)} if options.bundle.exists() else set()
         extend(options.bundle, done, options.workloads, options.schedules, options.seed)

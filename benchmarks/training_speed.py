@@ -11,10 +11,10 @@ import time
 from typing import NamedTuple
 
 import torch
-from boosted_trees import TREES, grow, predict_with_trees
-from paper_network import LEAVES, PaperNetwork, train_for
-from printing import percent, print_table, verdict
-from schedule_data import arguments
+from support.boosted_trees import TREES, grow, predict_with_trees
+from support.paper_network import LEAVES, PaperNetwork, train_for
+from support.printing import percent, print_table, verdict
+from support.schedule_data import arguments
 
 from cdmpp.predictor.learning.fit import as_measured, fit
 from cdmpp.predictor.metrics import Times, error_summary

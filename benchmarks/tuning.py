@@ -20,6 +20,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from support.printing import quiet, verdict
+
 from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.programs.program import definition_of
@@ -55,7 +57,7 @@ def search(side: str, network: str, trials: int) -> dict[str, Any]:
     tasks = subjects(network)
     if side == "stock":
         import xgboost  # noqa: F401  # before the clock starts
-        from stock_tuning import Stock
+        from support.stock_tuning import Stock
 
         from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 
@@ -66,10 +68,8 @@ def search(side: str, network: str, trials: int) -> dict[str, Any]:
     from cdmpp.profiler.tuning.session import Tuner
 
     # From the shipped predictor, whatever has been calibrated.
-    tuner, start = (
-        Tuner(SETUP, Options(trials, None, 30), "moses", lambda *_: None, print, this_cpu()),
-        time.monotonic(),
-    )
+    tuner = Tuner(SETUP, Options(trials, None, 30), "moses", quiet, print, this_cpu())
+    start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         searches = asyncio.run(tuner.run(tasks, Path(folder))).searches
     results = [(x.moment - start, task, *x[1:]) for task, one in enumerate(searches) for x in one.improvements]
@@ -77,7 +77,7 @@ def search(side: str, network: str, trials: int) -> dict[str, Any]:
 
 
 def leaders(results: list[Result]) -> list[Result]:
-    """Those that were their task's best when they came."""
+    """The results that were their task's best when they came."""
     return [x for i, x in enumerate(results) if all(x[2] < earlier[2] for earlier in results[:i] if earlier[1] == x[1])]
 
 
@@ -86,7 +86,7 @@ async def timed_again(tasks: list[Subject], results: list[Result]) -> dict[tuple
     times: dict[tuple[int, str], float] = {}
     candidates = [Candidate(tasks[task], definition_of(tasks[task].task), trace) for _, task, _, trace in results]
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "trials.db"), create=True) as store:
-        async with Session(SETUP, Options(1, 1, 60), store, lambda *_: None, print).profiler() as profiler:
+        async with Session(SETUP, Options(1, 1, 60), store, quiet, print).profiler() as profiler:
             for _ in range(2):
                 await profiler.doppler.measure(streamed(candidates), confirm=True)
                 for task, subject in enumerate(tasks):
@@ -133,8 +133,6 @@ def main() -> int:
         side, network = args.only
         (args.folder / f"{side}-{network}.json").write_text(json.dumps(search(side, network, args.trials)))
         return 0
-    from printing import verdict
-
     for network in NETWORKS:
         paths = {side: args.folder / f"{side}-{network}.json" for side in SIDES}
         for side in (side for side in SIDES if not paths[side].exists()):

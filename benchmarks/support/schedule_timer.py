@@ -9,7 +9,8 @@ from typing import Any
 import cupy
 import numpy as np
 import torch
-from schedule_references import agrees, reference
+
+from support.schedule_references import agrees, reference
 
 REPEATS = 3
 GRAPH_S = 2e-3  # long enough to hide the gap between two replays

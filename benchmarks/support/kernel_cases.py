@@ -27,6 +27,8 @@ _BYTES_PER_US = 2.5e6
 _LONGEST_US = 1500
 _TINY_US = 0.3  # under this, every kernel takes the same time, so most such cases are passed over
 
+_WINDOWS = {(3, 3): 58, (1, 1): 28, (5, 5): 5, (7, 7): 2, (1, 7): 2, (7, 1): 2, (1, 3): 1, (3, 1): 1}  # with weights
+
 Sizes = tuple[int, ...]
 
 
@@ -100,13 +102,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def _conv(
-    rng: Random,
-    image: Sizes,
-    filters: int,
-    kernel: tuple[int, int],
-    stride: int,
-    groups: int = 1,
-    patches: bool = False,
+    rng: Random, image: Sizes, filters: int, kernel: Sizes, stride: int, groups: int = 1, patches: bool = False
 ) -> list[Case]:
     batch, (height, width, channels) = _batch(rng), image
     dilation = rng.choice((2, 4)) if kernel == (3, 3) and stride == 1 and rng.random() < 0.04 else 1
@@ -121,9 +117,8 @@ def _conv(
         return functional.conv2d(_channels_last(data), _channels_last(weight), None, stride, pad, dilation, groups)
 
     weights, output = (filters, *kernel, channels // groups), batch * prod(out) * filters
-    case = Case(
-        "conv2d", "cudnn", "fp16", columns, call, [(batch, *image), weights], output, 2 * output * prod(weights[1:])
-    )
+    flops = 2 * output * prod(weights[1:])
+    case = Case("conv2d", "cudnn", "fp16", columns, call, [(batch, *image), weights], output, flops)
     chances = {"fp16": 1.0, "tf32": 0.65, "fp32": 0.2}
     return [replace(case, dtype=dtype) for dtype, chance in chances.items() if rng.random() < chance]
 
@@ -131,18 +126,10 @@ def _conv(
 def _dense_conv(rng: Random) -> list[Case]:
     if rng.random() < 0.12:
         side, stride = rng.choice(((3, 1), (3, 2), (3, 2), (5, 2), (7, 2), (7, 2), (11, 4), (4, 4), (16, 16)))
-        return _conv(
-            rng,
-            (*_image(rng, 64, 800), 3),
-            _width(rng, 16, 1024 if side == 16 else 128),
-            (side, side),
-            stride,
-            patches=side == stride,
-        )
+        photo, filters = (*_image(rng, 64, 800), 3), _width(rng, 16, 1024 if side == 16 else 128)
+        return _conv(rng, photo, filters, (side, side), stride, patches=side == stride)
     image = _feature_map(rng)
-    kernel = rng.choices([(3, 3), (1, 1), (5, 5), (7, 7), (1, 7), (7, 1), (1, 3), (3, 1)], [58, 28, 5, 2, 2, 2, 1, 1])[
-        0
-    ]
+    (kernel,) = rng.choices(list(_WINDOWS), list(_WINDOWS.values()))
     filters = image[2] if rng.random() < 0.3 else _width(rng, max(8, image[2] // 5), min(4096, image[2] * 5))
     return _conv(rng, image, filters, kernel, 2 if rng.random() < 0.22 else 1)
 
@@ -258,9 +245,8 @@ def _pool(rng: Random) -> list[Case]:
         return functional.avg_pool2d(_channels_last(data), side, stride, pad)
 
     output = batch * channels * ((height + 2 * pad - kh) // stride + 1) * ((width + 2 * pad - kw) // stride + 1)
-    return [
-        Case("pool", "pytorch", rng.choice(("fp16", "fp32")), columns, call, [(batch, height, width, channels)], output)
-    ]
+    dtype = rng.choice(("fp16", "fp32"))
+    return [Case("pool", "pytorch", dtype, columns, call, [(batch, height, width, channels)], output)]
 
 
 def _single_pass(rng: Random, op: str, call: Callable[..., Tensor], operands: list[Sizes], output: int) -> Case:

@@ -5,7 +5,7 @@ from pathlib import Path
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.loading.load import model_inputs
 
-GRAPHS = Path(__file__).parents[2] / "shared/data/models/graphs"
+GRAPHS = Path(__file__).parents[3] / "shared/data/models/graphs"
 SEQUENCE = 128
 
 NETWORKS = {
@@ -22,7 +22,7 @@ NETWORKS = {
 
 
 def path_of(name: str, graphs: Path = GRAPHS) -> str:
-    """Those that the folder lacks are built in."""
+    """The network's file, or its name in the zoo if the folder lacks it."""
     return next((str(path) for path in sorted(graphs.glob(f"{name}.onnx*"))), f"zoo:{name}")
 
 
