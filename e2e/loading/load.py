@@ -16,17 +16,7 @@ from cdmpp.e2e.loading.fold_weights import fold_weights, shared_inputs, weight_i
 from cdmpp.e2e.loading.packed_tensors import pack_activations
 from cdmpp.e2e.loading.rebatch import RebatchError, is_time_major, rebatch
 from cdmpp.e2e.loading.shared_flags import Flag, refuse_strays, skipping_strays
-from cdmpp.e2e.loading.sizes import (
-    AS_DECLARED,
-    BatchHint,
-    Binding,
-    OpenSizeError,
-    Sizes,
-    batch_axes,
-    bind,
-    check_names,
-    names_its_batch,
-)
+from cdmpp.e2e.loading.sizes import BatchHint, Binding, OpenSizeError, Sizes, batch_axes, bind, check_names, names_batch
 from cdmpp.e2e.loading.tracer import Tracer, check_text, opsets_of
 from cdmpp.e2e.loading.wiring import Wiring
 from cdmpp.e2e.operators.data_dependent import Guesses
@@ -89,7 +79,7 @@ def _zeros_opened(inputs: dict[str, Type]) -> dict[str, Type]:
 def load(model: onnx.ModelProto, sizes: Sizes) -> Loaded:
     reader = _Reader(model, sizes)
     try:
-        reading = reader.read()
+        reading = reader.read(BatchHint())
     except LimitError:
         raise
     except ModelError as error:
@@ -125,7 +115,7 @@ class _Reader:
         self._unused = self._inputs.keys() - self._wiring.live(self._wiring.graph).needed
         self._traces: dict[str, Traced | ModelError] = {}
 
-    def read(self, hint: BatchHint = AS_DECLARED) -> _Reading:
+    def read(self, hint: BatchHint) -> _Reading:
         declared, sizes, unused = self._declared, self._sizes, self._unused
         binding = bind(declared, sizes, unused, hint)
         traced = self._trace(binding)
@@ -151,19 +141,19 @@ class _Reader:
     def is_time_major(self, reading: _Reading) -> bool:
         """An axis that is called the batch is the batch, whatever the graph does with it."""
         name = next(iter(reading.binding.batch_axes), None)
-        if name is None or names_its_batch(self._declared):
+        if name is None or names_batch(self._declared):
             return False
         declared = self._declared[name]
         opened_to_one = declared and isinstance(declared[0], str) and reading.graph.tensors[name].shape[0] == 1
         if opened_to_one and _is_recurrent(reading):
             # A size of 1 could pass for a batch, so the graph is read with more.
             with contextlib.suppress(ModelError):
-                reading = _Reader(self._wiring.model, replace(self._sizes, batch=2)).read()
+                reading = _Reader(self._wiring.model, replace(self._sizes, batch=2)).read(BatchHint())
         return is_time_major(reading.graph, name)
 
     def with_batch_second(self) -> Loaded | None:
         """Flags that suit no batch on the first axis may be meant for one on the second."""
-        if names_its_batch(self._declared):
+        if names_batch(self._declared):
             return None
         try:
             reading = self.read(_BATCH_SECOND)

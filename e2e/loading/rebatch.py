@@ -135,11 +135,8 @@ def _locate(graph: Graph, batch: int, known: Axes) -> tuple[dict[str, BatchPlace
 
 
 def _ancestors(graph: Graph, node: Node) -> set[str]:
-    names = set(node.outputs)
-    for earlier in reversed(graph.nodes):
-        if not names.isdisjoint(earlier.outputs):
-            names.update(earlier.inputs)
-    return names
+    earlier = replace(graph, outputs=node.outputs).pruned().nodes
+    return {*node.outputs, *(name for each in earlier for name in each.inputs)}
 
 
 def _places(graph: Graph, batch: int, sources: Mapping[str, set[BatchPlace]]) -> dict[str, BatchPlace]:

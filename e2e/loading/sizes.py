@@ -224,7 +224,7 @@ def batch_axes(declared: Mapping[str, tuple[int | str, ...]], axis: int = 0) -> 
     ]
 
 
-def names_its_batch(declared: Mapping[str, Declared]) -> bool:
+def names_batch(declared: Mapping[str, Declared]) -> bool:
     return any("batch" in str(dim).lower() for shape in declared.values() for dim in shape or ())
 
 

@@ -65,7 +65,7 @@ def qlinear_conv(s: Site, x: str) -> str:
     """The float result of a node with the operands of QLinearConv. `x` is its input: float, with channels first."""
     _, x_scale, _, w, w_scale, w_zero = s.inputs[:6]
     bias = s.input(8) and dequantise(s, s.inputs[8], s.op("Mul", x_scale, w_scale), axis=0)
-    return s.forward("Conv", x, dequantise(s, w, w_scale, w_zero, axis=0), bias)[0]
+    return s.forward("Conv", x, dequantise(s, w, w_scale, w_zero, axis=0), bias)
 
 
 def _qlinear_matmul(s: Site) -> str:
@@ -76,7 +76,7 @@ def _qlinear_matmul(s: Site) -> str:
 def _integer(s: Site) -> str:
     op, axes = ("Conv", (1, 0)) if s.op_type == "ConvInteger" else ("MatMul", (-2, -1))
     operands = (dequantise(s, s.inputs[i], s.const(1, "float32"), s.input(i + 2), axis=axes[i]) for i in (0, 1))
-    return s.cast(s.forward(op, *operands)[0], "int32")
+    return s.cast(s.forward(op, *operands), "int32")
 
 
 RULES: dict[str, Rule] = {

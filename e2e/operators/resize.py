@@ -23,9 +23,8 @@ def _resize(s: Site) -> str:
     for axis, scale in zip(s.attr("axes", range(len(shape))), stated, strict=False):
         # Runtimes multiply in float32, which can give one pixel more than ONNX's inference.
         scales[axis], out[axis] = scale, int(np.float32(scale) * np.float32(shape[axis]))
-    if mode not in ("nearest", "linear", "cubic") or (s.attr("antialias") and min(scales) < 1):
-        raise UnsupportedError
-    if coordinates == "tf_crop_and_resize":
+    antialiased = s.attr("antialias") and min(scales) < 1
+    if mode not in ("nearest", "linear", "cubic") or antialiased or coordinates == "tf_crop_and_resize":
         raise UnsupportedError
     if tuple(out) == shape:
         return s.view()

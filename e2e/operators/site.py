@@ -189,10 +189,10 @@ class Site:
         attributes = [_attribute(name, value) for name, value in attrs.items() if value is not None]
         return self._apply(op_type, self._operands(inputs), count, attributes)
 
-    def forward(self, op_type: str, *inputs: str, count: int = 1) -> list[str]:
+    def forward(self, op_type: str, *inputs: str) -> str:
         """Another operator with this node's attributes, as far as it has them."""
         known = onnx.defs.get_schema(op_type, OPSET).attributes
-        return self._apply(op_type, inputs, count, [a for name, a in self.attributes.items() if name in known])
+        return self._apply(op_type, inputs, 1, [a for name, a in self.attributes.items() if name in known])[0]
 
     def const(self, value: Any, dtype: str = "int64") -> str:
         with np.errstate(all="ignore"):

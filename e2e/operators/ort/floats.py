@@ -40,7 +40,7 @@ def _activate(s: Site, x: str) -> str:
 
 def fused_conv(s: Site, x: str, weight: str, residual: str = "") -> str:
     """With the node's bias, window and activation. Channels come first."""
-    return _activate(s, s.add(s.forward("Conv", x, weight, s.input(2))[0], residual))
+    return _activate(s, s.add(s.forward("Conv", x, weight, s.input(2)), residual))
 
 
 def _nhwc_conv(s: Site) -> str:
@@ -255,7 +255,7 @@ RULES: dict[str, Rule] = {
     "ExpandDims": lambda s: s.op("Unsqueeze", s.inputs[0], s.operand(1)),
     "FastGelu": lambda s: _fast_gelu(s, *s.inputs),
     "FusedConv": lambda s: fused_conv(s, s.inputs[0], s.inputs[1], s.input(3)),
-    "FusedGemm": lambda s: _activate(s, s.forward("Gemm", *s.inputs)[0]),
+    "FusedGemm": lambda s: _activate(s, s.forward("Gemm", *s.inputs)),
     "GatedAdd": _gated_add,
     "GatedRMSNorm": _gated_rms_norm,
     "GatherND": lambda s: s.op("GatherND", s.inputs[0], s.cast(s.inputs[1], "int64")),
@@ -264,7 +264,7 @@ RULES: dict[str, Rule] = {
     # The mask marks padding, and every image is taken to have the full size.
     "MaxpoolWithMask": lambda s: s.forward("MaxPool", s.inputs[0]),
     "MoE": _moe,
-    "NhwcMaxPool": lambda s: channels_last(s, s.forward("MaxPool", channels_first(s, s.inputs[0]))[0]),
+    "NhwcMaxPool": lambda s: channels_last(s, s.forward("MaxPool", channels_first(s, s.inputs[0]))),
     "Pad": lambda s: s.forward("Pad", s.inputs[0], s.const(s.operand(1)), s.input(2) and s.reshape(s.inputs[2])),
     "QuickGelu": lambda s: _swish(s, s.inputs[0], s.attr("alpha", 1.702)),
     "Range": lambda s: s.op("Range", *map(s.reshape, s.inputs[:2]), s.reshape(s.inputs[2]) if s.input(2) else 1),

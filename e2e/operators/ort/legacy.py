@@ -12,7 +12,7 @@ from cdmpp.e2e.operators.site import Rule, Site, UnsupportedError
 def _normalise(s: Site, op_type: str) -> str:
     if s.wants(1) or s.wants(2):
         raise UnsupportedError
-    return s.forward(op_type, *s.inputs)[0]
+    return s.forward(op_type, *s.inputs)
 
 
 def _mean_variance_norm(s: Site) -> str:

@@ -109,7 +109,7 @@ def _qgemm(s: Site) -> str:
     left, right = _operand(s, 0), dequantise(s, *s.inputs[3:6], axis=0 if s.attr("transB") else 1)
     scale = s.op("Mul", s.op("Mul", s.inputs[1], s.inputs[4]), s.attr("alpha", 1.0))
     bias = s.input(6) and s.op("Mul", s.cast(s.inputs[6], s.dtype(scale)), scale)
-    y = s.forward("Gemm", left, right, bias)[0]
+    y = s.forward("Gemm", left, right, bias)
     return _result(s, y, 7) if s.input(7) else y
 
 
@@ -121,7 +121,7 @@ def _gemm_float8(s: Site) -> str:
         for i, x in enumerate(s.inputs[:2])
     )
     bias = s.cast(s.inputs[2], s.dtype(left)) if s.input(2) and s.attr("beta") else ""
-    y = s.forward("Gemm", left, right, bias)[0]
+    y = s.forward("Gemm", left, right, bias)
     if activation := {"RELU": "Relu", "GELU": "Gelu"}.get(s.attr("activation")):
         y = s.op(activation, y)
     return quantise(s, y, s.input(5) or one, dtype=dtype) if is_narrow(dtype) else s.cast(y, dtype)
@@ -144,7 +144,7 @@ def _in_layout(s: Site, x: str, apply: Callable[[str], str]) -> str:
 
 def _unary(s: Site) -> str:
     op = s.op_type.removeprefix("QLinear")
-    return _result(s, _in_layout(s, _operand(s, 0), lambda x: s.forward(op, x)[0]), 3)
+    return _result(s, _in_layout(s, _operand(s, 0), lambda x: s.forward(op, x)), 3)
 
 
 def _binary(s: Site) -> str:
@@ -163,7 +163,7 @@ def _reduce_mean(s: Site) -> str:
 
 def _concat(s: Site) -> str:
     """Each part is requantised on its own, so that the kernel that makes it can write it in place."""
-    return s.forward("Concat", *(_result(s, _operand(s, i), 0, like=i) for i in range(2, len(s.inputs), 3)))[0]
+    return s.forward("Concat", *(_result(s, _operand(s, i), 0, like=i) for i in range(2, len(s.inputs), 3)))
 
 
 def _embed(s: Site) -> list[str]:

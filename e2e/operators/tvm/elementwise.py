@@ -23,19 +23,14 @@ _FLOAT_FUNCTIONS = {
     "nn.selu": "Selu",
 }
 _SAME_TYPED = {
-    "abs": "Abs",
-    "add": "Add",
+    **{name: name.title() for name in names("abs add equal greater less sign")},
     "divide": "Div",
-    "equal": "Equal",
-    "greater": "Greater",
     "greater_equal": "GreaterOrEqual",
-    "less": "Less",
     "less_equal": "LessOrEqual",
     "maximum": "Max",
     "minimum": "Min",
     "multiply": "Mul",
     "negative": "Neg",
-    "sign": "Sign",
     "subtract": "Sub",
 }
 _RECENT = 8  # nodes that are searched for an equal reduction

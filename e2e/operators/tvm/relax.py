@@ -93,7 +93,7 @@ RULES: dict[str, Rule] = {
     "gather_nd": lambda s: tensors.gather_nd(s, s.inputs[1]),
     "index_put": _index_put,
     "nn.pixel_shuffle": _pixel_shuffle,
-    "nonzero": tensors.non_zero,
+    "nonzero": lambda s: s.op("NonZero", s.inputs[0]),
     "outer": lambda s: s.op("Mul", s.along(s.inputs[0], 0, 2), s.inputs[1]),
     "quantize": qnn.quantize,
     "scatter_nd": lambda s: tensors.scatter_nd(s, *s.inputs[1:]),

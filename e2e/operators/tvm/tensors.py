@@ -245,10 +245,6 @@ def _reverse_sequence(s: Site) -> str:
     return s.op("ReverseSequence", s.inputs[0], s.cast(s.inputs[1], "int64"), **axes)
 
 
-def non_zero(s: Site) -> str:
-    return s.op("NonZero", s.inputs[0])
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["reshape", "contrib_reverse_reshape", "_contrib_reverse_reshape"], _reshape),
     **dict.fromkeys(["ones", "ones_like", "zeros", "zeros_like"], _constant_fill),
@@ -257,7 +253,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["nn.mirror_pad", "nn.pad"], _pad),
     "adv_index": _advanced_index,
     "arange": _arange,
-    "argwhere": lambda s: s.transpose(non_zero(s), 1, 0),
+    "argwhere": lambda s: s.transpose(s.op("NonZero", s.inputs[0]), 1, 0),
     "broadcast_to": lambda s: s.op("Expand", s.inputs[0], _shape(s, 1, "shape")),
     "broadcast_to_like": lambda s: s.op("Expand", s.inputs[0], s.shape(1)),
     "concatenate": lambda s: concatenate(s, s.inputs),

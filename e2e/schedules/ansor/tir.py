@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tvm import s_tir, tirx
 
+from cdmpp.e2e.schedules import refusing
 from cdmpp.e2e.schedules.ansor.steps import KINDS
 from cdmpp.e2e.schedules.ansor.te_program import unscheduled
 from cdmpp.e2e.schedules.computation import computation
@@ -29,15 +30,12 @@ T = TypeVar("T")
 
 def replay_steps(key: str, steps: str) -> s_tir.Schedule:
     """The program that Ansor ran for a computation's key and a JSON list of steps. The schedule keeps no trace."""
-    try:
+    with refusing("The steps cannot be replayed"):
         module = unscheduled(key)
         schedule = s_tir.Schedule._create_non_traced(module, seed=1, error_render_level="fast", enable_check=False)
         replay = _Replay(schedule, key, json.loads(steps))
         replay.sort_steps()
         replay.finish()
-    except Exception as error:  # Bad input reaches us as any kind of error that TVM has.
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".: ") or type(error).__name__
-        raise DataError(f"The steps cannot be replayed: {cause}.") from error
     return schedule
 
 

@@ -1,18 +1,17 @@
 """Turn the text of a tuning record back into the program that was measured."""
 
 import base64
-import contextlib
 import functools
 import importlib
 import inspect
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
+from cdmpp.e2e.schedules import refusing
 from cdmpp.e2e.schedules.metaschedule import old_tir
 from cdmpp.errors import DataError
 
@@ -34,7 +33,7 @@ _TIR_NODE = re.compile(r"None|bool|int|float|DataType|ffi\.(String|Array|Map|Sha
 @functools.lru_cache(maxsize=256)
 def load_workload(definition: str) -> tvm.IRModule:
     """A module with one TIR function. Callers share it, so they must not change it."""
-    with _refusing("The workload cannot be read"):
+    with refusing("The workload cannot be read"):
         module = _load_graph(base64.b64decode(definition)[8:].decode())  # The text follows its length.
         functions = list(module.functions.values()) if isinstance(module, tvm.IRModule) else []
         if len(functions) != 1 or not isinstance(functions[0], tirx.PrimFunc):
@@ -45,22 +44,13 @@ def load_workload(definition: str) -> tvm.IRModule:
 def replay_trace(definition: str, trace: str) -> s_tir.Schedule:
     """The workload with every instruction applied, post-processing included. The schedule keeps no trace."""
     module = load_workload(definition)
-    with _refusing("The trace cannot be replayed"):
+    with refusing("The trace cannot be replayed"):
         instructions, decisions = json.loads(trace)
         _check_decisions([instruction[0] for instruction in instructions], dict(decisions))
         steps = [_upgraded(*instruction) for instruction in instructions]
         schedule = s_tir.Schedule._create_non_traced(module, seed=1, error_render_level="fast", enable_check=False)
         s_tir.Trace.apply_json_to_schedule([steps, decisions], schedule)
         return schedule
-
-
-@contextlib.contextmanager
-def _refusing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Bad input reaches us as any kind of error that TVM has.
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".: ") or type(error).__name__
-        raise DataError(f"{what}: {cause}.") from error
 
 
 def _load_graph(text: str) -> Any:
