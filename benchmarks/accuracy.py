@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from printing import print_table, verdict
 from published import Case, add_folder, cases_of, read_rows
 from scipy.stats import kendalltau
+from support.printing import print_table, verdict
 
 from cdmpp.e2e.pricing.engine import TERMS
 from cdmpp.predictor.metrics import error_summary

@@ -15,8 +15,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from cpu_networks import NETWORKS, dims_of, path_of
-from printing import percent, print_table, verdict
+from support.cpu_networks import NETWORKS, dims_of, path_of
+from support.printing import percent, print_table, verdict
 
 import cdmpp
 from cdmpp.commands.common import without_torch

@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
-from printing import print_table, verdict
 from published import FOLDER, cases_of, read_rows, sizes_of
+from support.printing import print_table, verdict
 
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.pricing.correction import GAP

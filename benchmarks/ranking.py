@@ -13,8 +13,8 @@ from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
-from printing import print_table
 from published import add_folder, cases_of, read_rows
+from support.printing import print_table
 
 from cdmpp.predictor.trained import shipped_predictor
 from cdmpp.profiler.engine_fit import EngineFit

@@ -11,7 +11,7 @@ from cdmpp.e2e.ir.graph import Graph, Node, Tensor
 
 Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
 # Whether images are in blocks of channels, or are moved into or out of them. Empty where the runtime has no blocks.
-Layout = Literal["", "plain", "blocked", "to-blocks", "from-blocks"]
+BlockLayout = Literal["", "plain", "blocked", "to-blocks", "from-blocks"]
 Arguments = TypeVarTuple("Arguments")
 Answer = TypeVar("Answer")
 
@@ -23,7 +23,7 @@ class Task:
     inputs: tuple[str, ...]  # weights included
     outputs: tuple[str, ...]
     tensors: Mapping[str, Tensor]
-    layout: Layout = ""
+    layout: BlockLayout = ""
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -42,16 +42,24 @@ class Task:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for tasks with the same operators, wiring, shapes, dtypes and attributes, whatever their names."""
+        """Equal for tasks with the same operators, wiring, shapes, dtypes and attributes, whatever their names.
+
+        Stores hold these keys, so the text that is hashed must never change.
+        """
         names = [*self.inputs, *(name for node in self.nodes for name in node.outputs)]
         number = {name: i for i, name in enumerate(names)}
-        program = (
-            [self.tensors[name] for name in names],
-            [(node.op, [number[name] for name in node.inputs], sorted(node.attrs.items())) for node in self.nodes],
-            [number[name] for name in self.outputs],
-            *[self.layout] * bool(self.layout),
-        )
-        return hashlib.sha256(repr(program).encode()).hexdigest()[:24]
+        tensors = ", ".join(_key_text(self.tensors[name]) for name in names)
+        nodes = [(node.op, [number[name] for name in node.inputs], sorted(node.attrs.items())) for node in self.nodes]
+        outputs = [number[name] for name in self.outputs]
+        layout = f", '{self.layout}'" if self.layout else ""
+        return hashlib.sha256(f"([{tensors}], {nodes}, {outputs}{layout})".encode()).hexdigest()[:24]
+
+
+def _key_text(tensor: Tensor) -> str:
+    return (
+        f"Tensor(shape={tensor.shape}, dtype='{tensor.dtype}', constant={tensor.constant},"
+        f" packed='{tensor.packed}', packed_bits={tensor.packed_bits})"
+    )
 
 
 def per_task(function: Callable[[Task, *Arguments], Answer]) -> Callable[[Task, *Arguments], Answer]:

@@ -10,7 +10,7 @@ COORDINATES = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"
 
 def _resize(s: Site) -> str:
     shape, out, legacy = s.shape(), list(s.out), s.opset < 11
-    if s.tracer.resized and s.input(3) in s.scope.stored:
+    if s.tracer.resized and s.input(3) in s.draft.stored:
         raise ModelError(
             f"--shape cannot apply: the node '{s.origin.name}' resizes to a size that was fixed at export."
             " Export the model at the new size, or with open dimensions."
@@ -23,9 +23,8 @@ def _resize(s: Site) -> str:
     for axis, scale in zip(s.attr("axes", range(len(shape))), stated, strict=False):
         # Runtimes multiply in float32, which can give one pixel more than ONNX's inference.
         scales[axis], out[axis] = scale, int(np.float32(scale) * np.float32(shape[axis]))
-    if mode not in ("nearest", "linear", "cubic") or (s.attr("antialias") and min(scales) < 1):
-        raise UnsupportedError
-    if coordinates == "tf_crop_and_resize":
+    antialiased = s.attr("antialias") and min(scales) < 1
+    if mode not in ("nearest", "linear", "cubic") or antialiased or coordinates == "tf_crop_and_resize":
         raise UnsupportedError
     if tuple(out) == shape:
         return s.view()

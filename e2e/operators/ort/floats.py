@@ -40,7 +40,7 @@ def _activate(s: Site, x: str) -> str:
 
 def fused_conv(s: Site, x: str, weight: str, residual: str = "") -> str:
     """With the node's bias, window and activation. Channels come first."""
-    return _activate(s, s.add(s.forward("Conv", x, weight, s.input(2))[0], residual))
+    return _activate(s, s.add(s.forward("Conv", x, weight, s.input(2)), residual))
 
 
 def _nhwc_conv(s: Site) -> str:
@@ -169,7 +169,7 @@ def _pairwise_distances(s: Site) -> str:
 
 
 def expert_shapes(s: Site, sizes: Sequence[int]) -> list[tuple[int, int, int]]:
-    """Experts by outputs by inputs, for layers with so many weights. The stored shapes differ between releases."""
+    """Each layer's [experts, outputs, inputs], from its number of weights. Stored shapes differ between releases."""
     experts, hidden = s.shape(1)[-1], s.shape()[-1]
     first, second, third = (size // (experts * hidden) for size in sizes)
     return [(experts, first, hidden), (experts, hidden, second), (experts, third, hidden)]
@@ -255,7 +255,7 @@ RULES: dict[str, Rule] = {
     "ExpandDims": lambda s: s.op("Unsqueeze", s.inputs[0], s.operand(1)),
     "FastGelu": lambda s: _fast_gelu(s, *s.inputs),
     "FusedConv": lambda s: fused_conv(s, s.inputs[0], s.inputs[1], s.input(3)),
-    "FusedGemm": lambda s: _activate(s, s.forward("Gemm", *s.inputs)[0]),
+    "FusedGemm": lambda s: _activate(s, s.forward("Gemm", *s.inputs)),
     "GatedAdd": _gated_add,
     "GatedRMSNorm": _gated_rms_norm,
     "GatherND": lambda s: s.op("GatherND", s.inputs[0], s.cast(s.inputs[1], "int64")),
@@ -264,10 +264,10 @@ RULES: dict[str, Rule] = {
     # The mask marks padding, and every image is taken to have the full size.
     "MaxpoolWithMask": lambda s: s.forward("MaxPool", s.inputs[0]),
     "MoE": _moe,
-    "NhwcMaxPool": lambda s: channels_last(s, s.forward("MaxPool", channels_first(s, s.inputs[0]))[0]),
+    "NhwcMaxPool": lambda s: channels_last(s, s.forward("MaxPool", channels_first(s, s.inputs[0]))),
     "Pad": lambda s: s.forward("Pad", s.inputs[0], s.const(s.operand(1)), s.input(2) and s.reshape(s.inputs[2])),
     "QuickGelu": lambda s: _swish(s, s.inputs[0], s.attr("alpha", 1.702)),
-    "Range": lambda s: s.op("Range", *(s.reshape(x) for x in s.present), *[1] * (not s.input(2))),
+    "Range": lambda s: s.op("Range", *map(s.reshape, s.inputs[:2]), s.reshape(s.inputs[2]) if s.input(2) else 1),
     "SwiGLU": _swiglu_node,
     "TorchEmbedding": lambda s: s.op("Gather", *s.inputs[:2]),
 }

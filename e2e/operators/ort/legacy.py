@@ -12,7 +12,7 @@ from cdmpp.e2e.operators.site import Rule, Site, UnsupportedError
 def _normalise(s: Site, op_type: str) -> str:
     if s.wants(1) or s.wants(2):
         raise UnsupportedError
-    return s.forward(op_type, *s.inputs)[0]
+    return s.forward(op_type, *s.inputs)
 
 
 def _mean_variance_norm(s: Site) -> str:
@@ -25,7 +25,7 @@ def _mean_variance_norm(s: Site) -> str:
 
 def _until_standard(op_type: str, early: Rule) -> Rule:
     def rule(s: Site) -> str | Sequence[str]:
-        if s.call.schema is None:
+        if s.signature.schema is None:
             return early(s)
         if op_type not in basic.RULES:  # The standard's definition serves.
             raise UnsupportedError
