@@ -1,34 +1,37 @@
 """Programs on devices, as the arrays that the network reads."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.predictor.ast.compact import COLUMNS, CompactAst, Floats
-from cdmpp.predictor.heads.cpu_library import Call, call_costs, call_features
+from cdmpp.errors import Error
+from cdmpp.predictor.ast.compact import COLUMNS, CPU_NAMES, NAMES, CompactAst, Floats
+from cdmpp.predictor.heads import CPU_LIBRARY, CPU_SCHEDULE, GPU_LIBRARY, GPU_SCHEDULE
+from cdmpp.predictor.heads.cpu_library import LibraryCall, call_costs, call_features
 from cdmpp.predictor.heads.cpu_schedule import cpu_costs
 from cdmpp.predictor.heads.device_features import device_features
 from cdmpp.predictor.heads.gpu_schedule import schedule_costs
-from cdmpp.predictor.heads.library import library_costs, target_code
+from cdmpp.predictor.heads.library import library_costs, target_features
 from cdmpp.predictor.workload import Workload
 from cdmpp.zoo.catalogue import Device
 
 INPUT_NAMES = ("leaves", "positions", "task", "device", "scales")
 
-Rows = NDArray[np.intp] | NDArray[np.bool] | slice
+Selection = NDArray[np.intp] | NDArray[np.bool] | slice  # of rows
 
 _CHUNK = 4096
 
 
-def head_of(runtime: str, device: Device) -> str:
-    """The network's head that prices it. On a GPU, ONNX Runtime launches the vendor's libraries."""
-    return (
-        {"tvm": "tvm-cpu"}.get(runtime, runtime) if device.is_cpu else {"onnxruntime": "vendor"}.get(runtime, runtime)
-    )
+class FeatureNames(NamedTuple):
+    """The name of each column of three of the network's inputs. Columns after the named ones hold zeros."""
+
+    leaves: tuple[str, ...]
+    task: tuple[str, ...]
+    device: tuple[str, ...]
 
 
 class Query(NamedTuple):
@@ -49,7 +52,8 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    runtime: str  # as `head_of` names it
+    head: str
+    names: FeatureNames
     leaves: Floats  # queries by leaves by COLUMNS
     positions: Floats  # queries by leaves; 0, the root's place, marks padding
     task: Floats
@@ -66,8 +70,15 @@ class Inputs:
         """The logarithms of the base and of the roofline, which a label transform may need."""
         return np.log(np.stack([self.base_us, self.roofline_us], axis=1)).astype(np.float32)
 
-    def take(self, rows: Rows) -> "Inputs":
+    def take(self, rows: Selection) -> "Inputs":
         return replace(self, **taken(self, rows))
+
+    def select(self, names: FeatureNames) -> "Inputs":
+        """With just the columns that a network was trained on, in its order."""
+        if names == self.names:
+            return self
+        leaves, task, device = map(_pick_columns, (self.leaves, self.task, self.device), self.names, names)
+        return replace(self, names=names, leaves=leaves, task=task, device=device)
 
     def chunks(self) -> Iterator["Inputs"]:
         return (self.take(slice(start, start + _CHUNK)) for start in range(0, len(self), _CHUNK))
@@ -78,40 +89,62 @@ class Inputs:
         return Prediction(latency, latency * np.exp(outputs[:, 1]))
 
 
-def taken(arrays: object, rows: Rows) -> dict[str, Any]:
+def taken(arrays: object, rows: Selection) -> dict[str, Any]:
     return {name: value[rows] for name, value in vars(arrays).items() if isinstance(value, np.ndarray)}
+
+
+def _pick_columns(table: Floats, names: Sequence[str], wanted: Sequence[str]) -> Floats:
+    places = {name: place for place, name in enumerate(names)}
+    if unknown := [name for name in wanted if name not in places]:
+        # Not a DataError: pricers take that for one bad program, and go on without it.
+        raise Error(
+            f"The predictor reads the feature '{unknown[0]}', which this version of cdmpp lacks."
+            " Upgrade cdmpp, or train or calibrate again."
+        )
+    return table.take([places[name] for name in wanted], axis=-1)
 
 
 def library_inputs(queries: Sequence[Query]) -> Inputs:
     parts, order = [], []
     for device, rows in _by_device([query.device for query in queries]):
         crowding = np.array([queries[row].crowding for row in rows])
-        costs = library_costs([queries[row].workload for row in rows], crowding, device)
-        code = np.tile(np.array(target_code(device), np.float32), (len(rows), 1))
-        parts.append((costs.features.astype(np.float32), code, costs.base, costs.base, costs.floor))
+        costs, figures = (
+            library_costs([queries[row].workload for row in rows], crowding, device),
+            target_features(device),
+        )
+        parts.append((*_tables(costs.features, figures), costs.base, costs.base, costs.floor))
         order += rows
-    return Inputs("vendor", *_padded([query.ast for query in queries]), *_in_order(parts, order))
+    names = FeatureNames(NAMES, tuple(costs.features), tuple(figures))
+    return Inputs(GPU_LIBRARY, names, *_padded([query.ast for query in queries]), *_in_order(parts, order))
 
 
-def call_inputs(calls: Sequence[Call], devices: Sequence[Device]) -> Inputs:
+def call_inputs(calls: Sequence[LibraryCall], devices: Sequence[Device]) -> Inputs:
     """Each has one blank leaf."""
     costs = list(map(call_costs, calls, devices))
     task, device = list(map(call_features, calls, costs, devices)), list(map(device_features, devices))
-    base, blank = np.array([cost.base for cost in costs]), np.zeros((len(calls), 1, COLUMNS), np.float32)
-    arrays = blank, np.ones((len(calls), 1), np.float32), np.array(task, np.float32), np.array(device, np.float32)
-    return Inputs("onnxruntime", *arrays, base, base, np.zeros(len(calls)))
+    task_table, device_table = (np.array([[*x.values()] for x in rows], np.float32) for rows in (task, device))
+    blank = np.zeros((len(calls), 1, COLUMNS), np.float32), np.ones((len(calls), 1), np.float32)
+    names, base = FeatureNames((), tuple(task[0]), tuple(device[0])), np.array([cost.base for cost in costs])
+    return Inputs(CPU_LIBRARY, names, *blank, task_table, device_table, base, base, np.zeros(len(calls)))
 
 
 def schedule_inputs(asts: Sequence[CompactAst], devices: Sequence[Device]) -> Inputs:
     """The devices are all CPUs, or all GPUs."""
+    head, columns = (CPU_SCHEDULE, CPU_NAMES) if devices[0].is_cpu else (GPU_SCHEDULE, NAMES)
     leaves, positions = _padded(asts)
     parts, order = [], []
     for device, rows in _by_device(devices):
-        costs = (cpu_costs if device.is_cpu else schedule_costs)(leaves[rows], device)
-        figures = np.tile(np.array(device_features(device), np.float32), (len(rows), 1))
-        parts.append((costs.features.astype(np.float32), figures, costs.base, costs.roofline, costs.floor))
+        costs, figures = (cpu_costs if device.is_cpu else schedule_costs)(leaves[rows], device), device_features(device)
+        parts.append((*_tables(costs.features, figures), costs.base, costs.roofline, costs.floor))
         order += rows
-    return Inputs(head_of("tvm", devices[0]), leaves, positions, *_in_order(parts, order))
+    names = FeatureNames(columns, tuple(costs.features), tuple(figures))
+    return Inputs(head, names, leaves, positions, *_in_order(parts, order))
+
+
+def _tables(task: Mapping[str, NDArray[Any]], device: Mapping[str, float]) -> tuple[Floats, Floats]:
+    """Of queries on one device."""
+    table = np.column_stack(list(task.values())).astype(np.float32)
+    return table, np.tile(np.array(list(device.values()), np.float32), (len(table), 1))
 
 
 def _by_device(devices: Sequence[Device]) -> Iterator[tuple[Device, list[int]]]:

@@ -6,22 +6,20 @@ No time here grows with a device's bandwidth or peak rates, and none falls as th
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import hypot, prod, sqrt
+from math import hypot, sqrt
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, Workload
+from cdmpp.predictor.workload import Attention, Conv, Workload
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.dtypes import width_of
+from cdmpp.zoo.dtypes import DTYPES, width_of
 
 Column = NDArray[np.float64]
 
 # The shortest measured kernels take about 2 us at 1.5 GHz, however little they do.
 LAUNCH_CYCLES = 3000
-# Scale, maximum, exponential and sum.
-SOFTMAX_OPS = 4
 # How far measured kernels beat the roofline: Winograd and FFT convolutions multiply less than the nominal count,
 # and L2 is faster than DRAM.
 WINOGRAD_GAIN = 3.0
@@ -36,7 +34,9 @@ _MERGE_CYCLES = 4500  # to add the parts of a split reduction up
 _SIDES = (16, 32, 64, 128, 256)
 _TILES: Column = np.array([(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15], float).T
 _MOST_QUERIES = 128  # in a tile of attention
-_EARLY_TENSOR_CORES = {"sm_70": ("fp16",), "sm_72": ("fp16", "int8"), "sm_75": ("fp16", "int8")}
+_EARLY_TENSOR_CORES = {"sm_70": (16,), "sm_72": (16, 8), "sm_75": (16, 8)}  # the bits of the dtypes that they take
+_MOST_VECTOR_GAIN = 4.5  # of a narrow dtype's peak over fp32's, without tensor cores
+_SUM_BYTES = 4  # of a partial sum
 _VECTOR_WATTS = 1.8  # for each SM and GHz: with these, the vector units hold the boost clock
 
 
@@ -74,35 +74,34 @@ class Work(NamedTuple):
     packing: Column
     matrix: Column  # this and the next two are 0 or 1
     attention: Column
-    transformable: Column
+    transformable: Column  # by Winograd or an FFT
     peak: Column  # operations per microsecond of the units that run the main loop
     tensor: Column  # 1 if those are tensor cores
 
     @classmethod
     def of(cls, workloads: Sequence[Workload], device: Device) -> "Work":
         units = functools.cache(functools.partial(_units, device))
-        rows = [(*_sizes(work), *units(work.dtype, work.shape.kind in MATRIX_KINDS)) for work in workloads]
+        rows = [(*_sizes(work), *units(work.dtype, work.shape.on_matrix_units)) for work in workloads]
         return cls(*np.array(rows, float).reshape(-1, len(cls._fields)).T)
 
 
 @functools.lru_cache(4096)
 def _sizes(workload: Workload) -> tuple[float, ...]:
     shape, nest = workload.shape, workload.shape.nest
-    vector_ops = workload.epilogue_ops * nest.batch * nest.m * nest.n
-    vector_ops += SOFTMAX_OPS * shape.scores if isinstance(shape, Attention) else 0
-    kinds = shape.kind in MATRIX_KINDS, shape.kind == "attention", isinstance(shape, Conv) and prod(shape.kernel) > 1
+    vector_ops = workload.epilogue_ops * nest.batch * nest.m * nest.n + shape.vector_ops
+    kinds = shape.on_matrix_units, isinstance(shape, Attention), isinstance(shape, Conv) and shape.window_area > 1
     return *nest, shape.flops, vector_ops, workload.bytes, width_of(workload.dtype), workload.packing, *kinds
 
 
 def uses_tensor_cores(device: Device, dtype: str) -> bool:
-    """For a product. Where nothing else says, no vector unit is five times its fp32 self."""
+    """For a matrix product. On a device with no known compiler target, the peaks tell."""
     peaks = device.peak_tflops
     if device.is_modern:
         return dtype != "fp32"
     if device.target.startswith(("sm_", "gfx")):
         gtx = device.target == "sm_75" and peaks.get("fp16", 0) < 2.1 * peaks["fp32"]  # Turing's GTX cards have none.
-        return dtype in _EARLY_TENSOR_CORES.get(device.target, ()) and not gtx
-    return dtype != "fp32" and peaks[dtype] > 4.5 * peaks["fp32"]
+        return DTYPES[dtype].bits in _EARLY_TENSOR_CORES.get(device.target, ()) and not gtx
+    return dtype != "fp32" and peaks[dtype] > _MOST_VECTOR_GAIN * peaks["fp32"]
 
 
 def _units(device: Device, dtype: str, matrix: bool) -> tuple[float, bool]:
@@ -156,8 +155,8 @@ def _best_tiled_time(work: Work, device: Device) -> Column:
     waves = np.maximum(1, (load + np.ceil(load)) / 2)  # Blocks do not end together, so a last wave costs less.
     # Idle SMs draw no power, so they leave the clock of the others higher.
     step = np.maximum(waves * np.maximum(arithmetic, waiting), load * arithmetic * throttle)
-    written = m * n * np.where(_SPLITS > 1, 4, rows.width) / feed
-    parts = _SPLITS * rows.batch * rows.m * rows.n * 4 / (feed / 2 * device.sm_count)
-    merge = (_SPLITS > 1) * (_MERGE_CYCLES / device.boost_mhz + parts)
+    written = m * n * np.where(_SPLITS > 1, _SUM_BYTES, rows.width) / feed
+    parts = _SPLITS * rows.batch * rows.m * rows.n * _SUM_BYTES / (feed / 2 * device.sm_count)
+    merge = np.where(_SPLITS > 1, _MERGE_CYCLES / device.boost_mhz + parts, 0)
     times = depth / _SPLITS * step + waves * written + merge
     return np.asarray(times.min(axis=(0, 2)))

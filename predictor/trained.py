@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from cdmpp import zoo
 from cdmpp.errors import DataError
-from cdmpp.predictor.ast.compact import PROGRAM_VERSION
-from cdmpp.predictor.inputs import INPUT_NAMES, Inputs, Prediction
+from cdmpp.predictor.ast.compact import PROGRAM_VERSION, to_width
+from cdmpp.predictor.inputs import INPUT_NAMES, FeatureNames, Inputs, Prediction
 from cdmpp.zoo.catalogue import Device, shipped_device
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NETWORK_FILE = "network.onnx"
 CARD_FILE = "card.json"
 SHIPPED = Path(zoo.__file__).parent / "predictor"
@@ -35,11 +35,18 @@ class Predictor:
             raise DataError(f"{folder} is not a predictor: {error.filename}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError):
             raise DataError(f"{folder / CARD_FILE} is not a predictor's card.") from None
-        if versions != (FORMAT_VERSION, PROGRAM_VERSION):
+        if versions not in ((1, PROGRAM_VERSION), (FORMAT_VERSION, PROGRAM_VERSION)):
             raise DataError(f"The predictor in {folder} is from another version of cdmpp. Train it again.")
         self.fingerprint = hashlib.sha256(self.network).hexdigest()
         if self.fingerprint != self.card.get("network_sha256"):
             raise DataError(f"{folder / NETWORK_FILE} is damaged, or is not the network that its card describes.")
+        try:
+            named = format_1_features() if versions[0] == 1 else self.card["features"]
+            self.features = {
+                head: FeatureNames(*(tuple(named[head][x]) for x in FeatureNames._fields)) for head in self.runtimes
+            }
+        except (KeyError, TypeError):
+            raise DataError(f"{folder / CARD_FILE} does not name the features of each head.") from None
 
     @property
     def runtimes(self) -> tuple[str, ...]:
@@ -47,7 +54,7 @@ class Predictor:
         return tuple(self.card["runtimes"])
 
     def predict(self, inputs: Inputs) -> Prediction:
-        return inputs.prediction(run_network(self._session, inputs))
+        return inputs.prediction(run_network(self._session, inputs.select(self.features[inputs.head])))
 
     def measured(self, device: Device, runtime: str) -> dict[str, dict[str, int]]:
         """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""
@@ -68,16 +75,20 @@ class Predictor:
         return onnxruntime.InferenceSession(self.network, options, providers=["CPUExecutionProvider"])
 
 
+def format_1_features() -> Any:
+    """Cards of format 1 name no features. Their networks read these, so the file must never change."""
+    return json.loads((SHIPPED / "format_1_features.json").read_bytes())
+
+
 def run_network(session: Any, inputs: Inputs) -> NDArray[np.float64]:
     """The heads share the network's inputs, so one with fewer columns than the widest is padded."""
     columns = {node.name: node.shape[-1] for node in session.get_inputs()}
     parts = []
     for chunk in inputs.chunks():
         arrays = {name: getattr(chunk, name) for name in INPUT_NAMES if name in columns}
-        for name in arrays.keys() & {"task", "device"}:
-            if missing := columns[name] - arrays[name].shape[1]:
-                arrays[name] = np.hstack([arrays[name], np.zeros((len(chunk), missing), np.float32)])
-        parts += session.run([inputs.runtime], arrays)
+        for name in arrays.keys() & FeatureNames._fields:
+            arrays[name] = to_width(arrays[name], columns[name])
+        parts += session.run([inputs.head], arrays)
     return np.concatenate(parts, dtype=np.float64)
 
 
@@ -92,7 +103,7 @@ def shipped_for(device: Device) -> Predictor:
 
 @functools.lru_cache(256)
 def is_part(device: Device, digest: str | None) -> bool:
-    """Whether it is what a card knows under its name. The digest leaves the target out, so the catalogue gives that."""
+    """Whether the device is the one that a card lists under its name. The digest lacks the compiler target."""
     return digest == spec_digest(device) and (shipped_device(device.name.lower()) or device).target == device.target
 
 

@@ -1,19 +1,20 @@
 """What a kernel has to do, whoever spelt it: the common form of a fused task and of a measured table row.
 
 A shape holds the geometry alone, so that one reference program serves every dtype and device. Sizes count elements.
+A new kind of kernel is a subclass of `Shape` here, and a case in e2e/kernels/describe.py that gives it to a task.
 """
 
 import functools
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import prod
-from typing import NamedTuple
+from math import log, prod
+from typing import ClassVar, NamedTuple
 
 from cdmpp.zoo.dtypes import width_of
 
-KINDS = ("conv", "grouped-conv", "depthwise-conv", "matmul", "attention", "rows", "pool", "pointwise")
-MATRIX_KINDS = ("conv", "grouped-conv", "matmul", "attention")
-
+RoundUp = Callable[[int], int]
 Pair = tuple[int, int]
 
 
@@ -36,9 +37,96 @@ class Tiling(NamedTuple):
         return nest.batch * ceil_div(nest.m, self.m) * ceil_div(nest.n, self.n)
 
 
+class Form(NamedTuple):
+    """What the head for GPU libraries reads of a shape. Sizes are bounded, so that no size identifies a kernel."""
+
+    log_n: float = 0.0
+    log_input_channels: float = log(64)
+    log_batch: float = 0.0
+    log_window: float = 0.0
+    log_stride: float = 0.0
+    log_row_bytes: float = 0.0
+    causal: float = 0.0
+    log_m: float = 0.0
+
+
+_SHAPES: dict[str, type["Shape"]] = {}  # by stored name
+
+
 @dataclass(frozen=True)
-class Window:
+class Shape(ABC):
+    """A kind of kernel gives `stored_as`, `kinds`, `nest` and `traffic`, and overrides whatever else differs."""
+
+    # Its name in stores and caches, then its fields in their stored order. Only add to the end.
+    stored_as: ClassVar[tuple[str, ...]]
+    kinds: ClassVar[dict[str, bool]]  # the values of `kind`, and whether each runs on matrix units
+    usual_tile: ClassVar[Tiling] = Tiling(128, 128)
+
+    def __init_subclass__(cls) -> None:
+        if "stored_as" in vars(cls):
+            _SHAPES[cls.stored_as[0]] = cls
+
+    @property
+    @abstractmethod
+    def nest(self) -> Nest: ...
+
+    @property
+    @abstractmethod
+    def traffic(self) -> int:
+        """The elements that it reads and writes."""
+
+    @property
+    def kind(self) -> str:
+        return next(iter(self.kinds))
+
+    @property
+    def on_matrix_units(self) -> bool:
+        return self.kinds[self.kind]
+
+    @property
+    def flops(self) -> int:
+        return prod(self.nest) * (2 if self.on_matrix_units else 1)
+
+    @property
+    def vector_ops(self) -> int:
+        """Those that it needs beside its main loop."""
+        return 0
+
+    @property
+    def window_area(self) -> int:
+        return 1
+
+    @property
+    def runs(self) -> Pair:
+        """The lengths of the contiguous runs that it reads and writes. Their alignment sets the width of a load."""
+        return self.nest.n, self.nest.n
+
+    def tile(self) -> Tiling:
+        return self.usual_tile
+
+    def form(self, width: int) -> Form:
+        """`width` is the bytes of an element."""
+        log_m = _bounded_log(self.nest.m, 1, 4096) if self.on_matrix_units else 0.0
+        return Form(log_n=_bounded_log(self.nest.n, 1, 1024), log_m=log_m)
+
+    def padded(self, up: RoundUp) -> tuple["Shape", int]:
+        """The shape with its contiguous axes rounded up, and the elements of the activations that this moves."""
+        return self, 0
+
+    def plain(self) -> "Shape":
+        """The form that the predictor sees. See `canonical`."""
+        return self
+
+    def text(self) -> str:
+        """Its sizes, for people. Empty if its task's tensors say them better."""
+        return ""
+
+
+@dataclass(frozen=True)
+class Window(Shape):
     """A window that slides over images. Axes before the last are merged into the height."""
+
+    usual_tile = Tiling(64, 32)
 
     batch: int
     channels: int
@@ -57,9 +145,22 @@ class Window:
         axes = zip(self.size, self.out, self.kernel, strict=True)
         return self.batch * self.channels * prod(min(size, out * kernel) for size, out, kernel in axes)
 
+    @property
+    def window_area(self) -> int:
+        return prod(self.kernel)
+
+    def form(self, width: int) -> Form:
+        return super().form(width)._replace(log_window=log(self.window_area), log_stride=log(prod(self.stride)))
+
+
+_WINDOW_FIELDS = ("batch", "channels", "size", "out", "kernel", "stride")
+
 
 @dataclass(frozen=True)
 class Conv(Window):
+    stored_as = ("Conv", *_WINDOW_FIELDS, "filters", "groups", "dilation", "residuals")
+    kinds: ClassVar = {"conv": True, "grouped-conv": True, "depthwise-conv": False}
+
     filters: int
     groups: int = 1
     dilation: Pair = (1, 1)
@@ -86,49 +187,75 @@ class Conv(Window):
     def traffic(self) -> int:
         return self.input_elements + self.filters * (self.nest.k + self.pixels * (1 + self.residuals))
 
+    @property
+    def runs(self) -> Pair:
+        return (self.channels // self.groups, self.nest.n) if self.on_matrix_units else super().runs
+
+    def tile(self) -> Tiling:
+        return MatMul.usual_tile if self.on_matrix_units else self.usual_tile
+
+    def form(self, width: int) -> Form:
+        form = super().form(width)
+        return form._replace(log_input_channels=_bounded_log(self.runs[0], 1, 64)) if self.on_matrix_units else form
+
+    def padded(self, up: RoundUp) -> tuple[Shape, int]:
+        groups, read, written = self.groups, self.channels // self.groups, self.filters // self.groups
+        if self.kind == "depthwise-conv" or self.channels == self.filters == 1:
+            channels, pixels = up(self.channels), self.input_elements // self.channels + self.pixels
+            padded = replace(self, channels=channels, groups=channels, filters=written * channels)
+            return padded, _moved(up, (self.channels, pixels))
+        padded = replace(self, channels=groups * up(read), filters=groups * up(written))
+        return padded, _moved(up, (read, self.input_elements // read), (written, groups * self.pixels))
+
+    def plain(self) -> Shape:
+        return MatMul(*self.nest) if self.kernel == (1, 1) and self.groups == 1 else replace(self, residuals=0)
+
 
 @dataclass(frozen=True)
-class Pool(Window):
-    kind = "pool"
+class MatMul(Shape):
+    stored_as = ("MatMul", "batch", "m", "n", "k", "residuals")
+    kinds: ClassVar = {"matmul": True}
 
-    @property
-    def nest(self) -> Nest:
-        return Nest(1, self.pixels, self.channels, prod(self.kernel))
-
-    @property
-    def flops(self) -> int:
-        return prod(self.nest)
-
-    @property
-    def traffic(self) -> int:
-        return self.input_elements + self.pixels * self.channels
-
-
-@dataclass(frozen=True)
-class MatMul:
     batch: int
     m: int
     n: int
     k: int
     residuals: int = 0
-    kind = "matmul"
 
     @property
     def nest(self) -> Nest:
         return Nest(self.batch, self.m, self.n, self.k)
 
     @property
-    def flops(self) -> int:
-        return 2 * prod(self.nest)
-
-    @property
     def traffic(self) -> int:
         return self.batch * ((self.m + self.n) * self.k + self.m * self.n * (1 + self.residuals))
 
+    @property
+    def runs(self) -> Pair:
+        return self.k, self.n
+
+    def form(self, width: int) -> Form:
+        return super().form(width)._replace(log_batch=_bounded_log(self.batch, 1, 4))
+
+    def padded(self, up: RoundUp) -> tuple[Shape, int]:
+        rows = self.batch * self.m
+        return replace(self, n=up(self.n), k=up(self.k)), _moved(up, (self.k, rows), (self.n, rows))
+
+    def plain(self) -> Shape:
+        return replace(self, residuals=0)
+
+    def text(self) -> str:
+        one = f"{self.m}x{self.k} by {self.k}x{self.n}"
+        return f"{self.batch} of {one}" if self.batch > 1 else one
+
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Shape):
     """Softmax(Q K') V in one kernel: the scores never reach memory."""
+
+    stored_as = ("Attention", "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "value_dim", "causal")
+    kinds: ClassVar = {"attention": True}
+    _SOFTMAX_OPS = 4  # for each score: scale, maximum, exponential and sum
 
     batch: int
     heads: int
@@ -138,7 +265,6 @@ class Attention:
     head_dim: int
     value_dim: int
     causal: bool = False
-    kind = "attention"
 
     @property
     def nest(self) -> Nest:
@@ -155,42 +281,92 @@ class Attention:
         return 2 * self.scores * (self.head_dim + self.value_dim)
 
     @property
+    def vector_ops(self) -> int:
+        return self._SOFTMAX_OPS * self.scores
+
+    @property
     def traffic(self) -> int:
         return self.batch * (self.head_dim + self.value_dim) * (self.heads * self.q_len + self.kv_heads * self.kv_len)
 
+    def tile(self) -> Tiling:
+        return self.usual_tile._replace(n=self.value_dim)
+
+    def form(self, width: int) -> Form:
+        return super().form(width)._replace(causal=float(self.causal and self.q_len > 1))
+
+    def padded(self, up: RoundUp) -> tuple[Shape, int]:
+        tokens = self.traffic // (self.head_dim + self.value_dim)
+        wider = replace(self, head_dim=up(self.head_dim), value_dim=up(self.value_dim))
+        return wider, _moved(up, (self.head_dim, tokens), (self.value_dim, tokens))
+
+    def text(self) -> str:
+        return f"{self.batch * self.heads} heads of {self.head_dim}, {self.q_len} by {self.kv_len}"
+
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Shape):
     """Reductions along rows: softmax, the normalisations, global pooling."""
+
+    stored_as = ("Rows", "rows", "cols", "passes", "inputs", "reduced")
+    kinds: ClassVar = {"rows": False}
+    _ELEMENTS_PER_BLOCK = 1024
 
     rows: int
     cols: int
     passes: int  # reductions for each row
     inputs: int = 1  # tensors of rows by cols that are read
     reduced: bool = False  # the output is one value for each row
-    kind = "rows"
 
     @property
     def nest(self) -> Nest:
         return Nest(1, self.rows, self.cols, self.passes)
 
     @property
-    def flops(self) -> int:
-        return prod(self.nest)
-
-    @property
     def traffic(self) -> int:
         return self.rows * (self.cols * self.inputs + (1 if self.reduced else self.cols))
 
+    def tile(self) -> Tiling:
+        return Tiling(max(1, self._ELEMENTS_PER_BLOCK // self.cols), self.cols)
+
+    def form(self, width: int) -> Form:
+        return super().form(width)._replace(log_row_bytes=_bounded_log(self.cols * width, 64, 2**16))
+
+    def padded(self, up: RoundUp) -> tuple[Shape, int]:
+        return replace(self, cols=up(self.cols)), _moved(up, (self.cols, self.traffic // self.cols))
+
+    def text(self) -> str:
+        return f"{self.rows}x{self.cols}"
+
 
 @dataclass(frozen=True)
-class Pointwise:
+class Pool(Window):
+    stored_as = ("Pool", *_WINDOW_FIELDS)
+    kinds: ClassVar = {"pool": False}
+
+    @property
+    def nest(self) -> Nest:
+        return Nest(1, self.pixels, self.channels, prod(self.kernel))
+
+    @property
+    def traffic(self) -> int:
+        return self.input_elements + self.pixels * self.channels
+
+    def padded(self, up: RoundUp) -> tuple[Shape, int]:
+        return replace(self, channels=up(self.channels)), _moved(up, (self.channels, self.traffic // self.channels))
+
+
+@dataclass(frozen=True)
+class Pointwise(Shape):
     """A single pass over the output: arithmetic, copies, transposes, gathers."""
+
+    stored_as = ("Pointwise", "elements", "reads")
+    kinds: ClassVar = {"pointwise": False}
+    usual_tile = Tiling(1, 1024)
+    flops = 0
+    runs = 32, 32  # It has no rows, so every load is aligned.
 
     elements: int
     reads: int
-    kind = "pointwise"
-    flops = 0
 
     @property
     def nest(self) -> Nest:
@@ -200,9 +376,12 @@ class Pointwise:
     def traffic(self) -> int:
         return self.elements + self.reads
 
+    def form(self, width: int) -> Form:
+        return Form()
 
-Shape = Conv | Pool | MatMul | Attention | Rows | Pointwise
-_SHAPES: dict[str, type[Shape]] = {cls.__name__: cls for cls in (Conv, Pool, MatMul, Attention, Rows, Pointwise)}
+
+KINDS = tuple(kind for shape in _SHAPES.values() for kind in shape.kinds)
+MATRIX_KINDS = tuple(kind for shape in _SHAPES.values() for kind, on_matrix in shape.kinds.items() if on_matrix)
 
 
 @dataclass(frozen=True)
@@ -225,23 +404,35 @@ def canonical(workload: Workload) -> Workload:
     With channels last, a 1x1 convolution is a matrix product, so measurements of either teach both. A residual counts
     as traffic only: few sources have any, and in the program it would tell the network which source a row is from.
     """
-    shape = workload.shape
-    if isinstance(shape, Conv) and shape.kernel == (1, 1) and shape.groups == 1:
-        shape = MatMul(*shape.nest)
-    elif isinstance(shape, Conv | MatMul):
-        shape = replace(shape, residuals=0)
+    shape = workload.shape.plain()
     return replace(workload, shape=shape, extra_traffic=workload.extra_traffic + workload.shape.traffic - shape.traffic)
+
+
+def reference_tiling(shape: Shape) -> Tiling:
+    """How a library would cut the output into thread blocks. No device or dtype changes it, so one AST serves all."""
+    tile, nest = shape.tile(), shape.nest
+    return Tiling(min(tile.m, nest.m), min(tile.n, nest.n))
 
 
 def shape_key(shape: Shape) -> str:
     """The text that names a shape in the store and in caches."""
-    return json.dumps([type(shape).__name__, *vars(shape).values()], separators=(",", ":"))
+    name, *fields = shape.stored_as
+    return json.dumps([name, *(getattr(shape, field) for field in fields)], separators=(",", ":"))
 
 
 def parse_shape(key: str) -> Shape:
     name, *values = json.loads(key)
-    fields = [tuple(value) if isinstance(value, list) else value for value in values]
-    return _SHAPES[name](*fields)  # type: ignore[arg-type]
+    given = zip(_SHAPES[name].stored_as[1 : 1 + len(values)], values, strict=True)
+    return _SHAPES[name](**{field: tuple(value) if isinstance(value, list) else value for field, value in given})
+
+
+def _moved(up: RoundUp, *axes: Pair) -> int:
+    """The elements along those axes that padding lengthens. Each axis is a length, and a number of runs."""
+    return sum(length * runs for length, runs in axes if up(length) != length)
+
+
+def _bounded_log(value: float, low: float, high: float) -> float:
+    return log(min(max(value, low), high))
 
 
 def ceil_div(a: int, b: int) -> int:

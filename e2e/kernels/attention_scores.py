@@ -53,27 +53,27 @@ def _with_keys_on(side: int, tensors: Mapping[str, Tensor], nodes: Sequence[Node
     problems, matrix = prod(scores.shape[:-2]), scores.shape[-2:]
     queries, keys = _Factor("queries", matrix[1 - side]), _Factor("keys", matrix[side])
     factors = [_Factor("problems", problems), *((queries, keys) if side else (keys, queries))]
-    layouts = {first.output: _split(factors, scores.shape)}
+    axes_of = {first.output: _split(factors, scores.shape)}
 
     def sums_over_keys(name: str, axes: Iterable[int]) -> bool:
-        return _merged(layouts[name][axis] for axis in axes) == _merged([[keys]])
+        return _merged(axes_of[name][axis] for axis in axes) == _merged([[keys]])
 
     q_len = queries.size
     for node in middle:
-        source, *others = [name for name in node.inputs if name in layouts] or [""]
-        if any(_merged(layouts[name]) != _merged(layouts[source]) for name in others):
+        source, *others = [name for name in node.inputs if name in axes_of] or [""]
+        if any(_merged(axes_of[name]) != _merged(axes_of[source]) for name in others):
             return None
         if node.op in ops.ROWWISE:
             if not source or not sums_over_keys(source, node.attrs["axes"]):
                 return None
-            q_len = _queries_of_a_head(layouts[source], node.attrs["axes"]) or queries.size
+            q_len = _queries_of_a_head(axes_of[source], node.attrs["axes"]) or queries.size
         if source and tensors[node.output].size == scores.size:
-            order = node.attrs["perm"] if node.op == "Transpose" else range(len(layouts[source]))
-            layouts[node.output] = _split(_merged(layouts[source][axis] for axis in order), tensors[node.output].shape)
-            if not layouts[node.output]:
+            order = node.attrs["perm"] if node.op == "Transpose" else range(len(axes_of[source]))
+            axes_of[node.output] = _split(_merged(axes_of[source][axis] for axis in order), tensors[node.output].shape)
+            if not axes_of[node.output]:
                 return None
     weights = second.inputs.index(middle[-1].output)
-    if middle[-1].output not in layouts or not sums_over_keys(middle[-1].output, [_inner_axis(second, weights)]):
+    if middle[-1].output not in axes_of or not sums_over_keys(middle[-1].output, [_inner_axis(second, weights)]):
         return None
     query, key, value = first.inputs[1 - side], first.inputs[side], second.inputs[1 - weights]
     dims = tensors[key].shape[_inner_axis(first, side)], tensors[second.output].size // (problems * queries.size)

@@ -55,7 +55,7 @@ def own_dtype(task: Task) -> str | None:
     return next(filter(None, floats), "fp32")
 
 
-def _quantised_traffic(task: Task, shape: Conv | MatMul | Pool, width: int) -> tuple[int, float]:
+def _quantised_traffic(task: Task, shape: Shape, width: int) -> tuple[int, float]:
     """The elements to add because tensors are narrower or wider than the arithmetic, and the weights' own ratio."""
     operands = [task.tensors[name] for node in task.having(ops.CONTRACTIONS) for name in node.inputs[:2]]
     weights = [tensor for tensor in operands if tensor.constant]

@@ -6,10 +6,10 @@ No measurement of a whole routine stands behind these series. They follow the us
 from collections.abc import Callable
 from math import ceil, log, log2, prod
 
-from cdmpp.e2e.ir.graph import Node, Tensor
+from cdmpp.e2e.ir.graph import FLOAT_DTYPES, Node, Tensor
 from cdmpp.e2e.ir.task import Task
 from cdmpp.predictor.workload import MatMul, Pointwise, Rows, Shape, Workload, ceil_div
-from cdmpp.zoo.dtypes import width_of
+from cdmpp.zoo.dtypes import DTYPES, width_of
 
 Launches = tuple[tuple[Workload, int], ...]  # each kernel, and how often it runs; the main one first
 _Series = list[tuple[Shape, int, int]]  # a shape, its launches, and the vector operations for each of its elements
@@ -27,13 +27,13 @@ _MASK_BITS = 32
 def launches(task: Task, dtype: str) -> Launches:
     """`dtype` is that of matrix products."""
     (node,) = task.nodes
-    vector = "fp32" if dtype == "tf32" else dtype
+    vector = FLOAT_DTYPES.get(DTYPES[dtype].storage, dtype)
 
     def elements(tensor: Tensor) -> int:
         return max(1, ceil_div(tensor.bytes, width_of(dtype)))
 
     series = _SERIES[node.op](node, [task.tensors[name] for name in node.inputs], task.tensors[node.output], elements)
-    return tuple((Workload(shape, dtype if shape.kind == "matmul" else vector, ops), n) for shape, n, ops in series)
+    return tuple((Workload(shape, dtype if shape.on_matrix_units else vector, ops), n) for shape, n, ops in series)
 
 
 Elements = Callable[[Tensor], int]  # a tensor's bytes, in elements of the kernel's dtype

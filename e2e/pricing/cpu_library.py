@@ -9,7 +9,7 @@ from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
 from cdmpp.predictor.heads import CPU_LIBRARY
-from cdmpp.predictor.heads.cpu_library import Call
+from cdmpp.predictor.heads.cpu_library import LibraryCall
 from cdmpp.predictor.inputs import call_inputs
 from cdmpp.predictor.workload import Conv, Workload
 from cdmpp.zoo.catalogue import Device
@@ -43,6 +43,7 @@ _FUNCTIONS = {
     "transposed-conv": "ConvTranspose",
 }
 _FUNCTION_OF = {op: function for function, names in _FUNCTIONS.items() for op in names.split()}
+_FEWEST_BLOCKED = 8  # input channels; a convolution with fewer has a kernel of its own
 _STAND_INS = {"matmul": "matmul", "rows": "softmax", "pointwise": "arithmetic"}
 
 
@@ -56,18 +57,21 @@ class CpuLibraryPricer(Pricer):
         return [[Scored(None, "library", time)] for time in self.predictor.predict(inputs).latency_us.tolist()]
 
 
-def call_of(task: Task, work: Workload) -> Call:
+def call_of(task: Task, work: Workload) -> LibraryCall:
     """`work` is the task's, or one part of a routine's."""
     width = width_of(work.dtype)
     if task.kind == "routine":
         written = prod(work.shape.nest[:3]) * width
-        return Call(_STAND_INS[work.shape.kind], False, work, work.bytes - written, 0, written, work.shape.nest.n)
+        return LibraryCall(
+            _STAND_INS[work.shape.kind], False, work, work.bytes - written, 0, written, work.shape.nest.n
+        )
     main = _main_node(task)
     weights = sum(task.tensors[name].bytes for name in task.inputs if task.tensors[name].constant)
-    weights *= main.op not in ("Gather", "GatherElements")  # only some of its rows are read
+    if main.op in ("Gather", "GatherElements"):  # It reads only some rows of its table.
+        weights = 0
     written = sum(task.tensors[name].bytes for name in task.outputs)
     operands = [task.tensors[name] for name in main.inputs]
-    return Call(
+    return LibraryCall(
         function=_function(task, main, work),
         blocked=task.layout == "blocked",
         work=work,
@@ -89,23 +93,29 @@ def _main_node(task: Task) -> Node:
 
 
 def _function(task: Task, main: Node, work: Workload) -> str:
-    shape, spelt = work.shape, sum(node.op != "Reshape" for node in task.nodes) > 1
+    shape, spelt_out = work.shape, sum(node.op != "Reshape" for node in task.nodes) > 1
     if task.layout in ("to-blocks", "from-blocks"):
         return task.layout
     if main.op == "Conv" and isinstance(shape, Conv):
         pointwise = shape.kind == "conv" and shape.kernel == (1, 1)
-        return "first-conv" if shape.groups == 1 and shape.channels < 8 else "1x1-conv" if pointwise else shape.kind
+        return (
+            "first-conv"
+            if shape.groups == 1 and shape.channels < _FEWEST_BLOCKED
+            else "1x1-conv"
+            if pointwise
+            else shape.kind
+        )
     if main.op in ops.PRODUCTS:
         return "packed-matmul" if task.tensors[main.inputs[1]].constant else "matmul"
     if main.op in ops.REDUCTIONS:
-        return "layer-norm" if spelt else "global-pool" if _pools_globally(task, main) else "reduce"
-    if main.op == "Gelu" or (spelt and main.op in ("Erf", "Tanh")):
+        return "layer-norm" if spelt_out else "global-pool" if _pools_globally(task, main) else "reduce"
+    if main.op == "Gelu" or (spelt_out and main.op in ("Erf", "Tanh")):
         return "tanh-gelu" if main.op == "Tanh" or main.attrs.get("approximate") == "tanh" else "gelu"
     if main.op == "Resize":
         return "nearest" if main.attrs["mode"] == "nearest" else "interpolate"
     if task.having(ops.names("BatchNormalization")):
         return "batch-norm"
-    return "silu" if spelt and main.op == "Sigmoid" else _FUNCTION_OF.get(main.op, "transcendental")
+    return "silu" if spelt_out and main.op == "Sigmoid" else _FUNCTION_OF.get(main.op, "transcendental")
 
 
 def _pools_globally(task: Task, node: Node) -> bool:

@@ -7,11 +7,10 @@ from cdmpp.e2e.pricing.padding import engine_options
 from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
 from cdmpp.e2e.programs.ast_cache import compact_asts
 from cdmpp.e2e.programs.program import Program, Reference
-from cdmpp.e2e.programs.reference.tiling import reference_tiling
 from cdmpp.predictor.ast.compact import CompactAst
 from cdmpp.predictor.heads import GPU_LIBRARY
 from cdmpp.predictor.inputs import Query, library_inputs
-from cdmpp.predictor.workload import Shape, Workload, canonical
+from cdmpp.predictor.workload import Shape, Workload, canonical, reference_tiling
 from cdmpp.zoo.catalogue import Device
 
 

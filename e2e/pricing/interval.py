@@ -1,10 +1,9 @@
 """An estimate's 80% range, and what widens it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
 from typing import Any, NamedTuple
 
-from cdmpp.predictor.workload import Window, Workload
+from cdmpp.predictor.workload import Workload
 from cdmpp.zoo.dtypes import is_quantised, measured_as
 
 Factors = tuple[float, float]  # on the latency: the low end and the high one
@@ -26,8 +25,8 @@ class Interval(NamedTuple):
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        far = self.far_share >= _LEAST_FAR_SHARE and self.factors != self.usual
-        return tuple(filter(None, (self.weak_evidence, "far-tasks" * far)))
+        is_widened = self.far_share >= _LEAST_FAR_SHARE and self.factors != self.usual
+        return tuple(filter(None, (self.weak_evidence, "far-tasks" if is_widened else None)))
 
 
 def widest(first: Sequence[float], second: Sequence[float]) -> Factors:
@@ -62,4 +61,4 @@ def is_far(workload: Workload, trained: Mapping[str, Any]) -> bool:
 def _sizes(workload: Workload) -> tuple[int, ...]:
     """The outputs, the steps for each, and the window."""
     shape, nest = workload.shape, workload.shape.nest
-    return nest.batch * nest.m * nest.n, nest.k, prod(shape.kernel) if isinstance(shape, Window) else 1
+    return nest.batch * nest.m * nest.n, nest.k, shape.window_area

@@ -15,7 +15,7 @@ from cdmpp.errors import Error
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION, CompactAst
 
 DEFAULT_MB = 500
-_FILE_VERSION = 2
+_FILE_VERSION = 2  # Raise it when the columns of a compact AST change.
 _MOST_IN_MEMORY = 10_000
 
 
@@ -62,13 +62,6 @@ def _disk() -> DiskCache:
 
 @functools.lru_cache(1)
 def _opened(folder: Path, megabytes: int) -> DiskCache:
-    """The files of earlier versions are removed. Those of a later one belong to another installation."""
-    with contextlib.suppress(OSError):
-        for path in folder.iterdir():
-            match = re.fullmatch(r"asts-([0-9]+)(?:\.([0-9]+))?\.db(?:-journal)?", path.name)
-            if match and tuple(map(int, match.groups("1"))) < (PROGRAM_VERSION, _FILE_VERSION):
-                with contextlib.suppress(OSError):
-                    path.unlink()
     return DiskCache(folder / f"asts-{PROGRAM_VERSION}.{_FILE_VERSION}.db", megabytes * 10**6)
 
 

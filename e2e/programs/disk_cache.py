@@ -24,7 +24,7 @@ class DiskCache:
 
     def read(self, keys: Sequence[str]) -> dict[str, bytes]:
         found, aged, now = {}, [], int(time.time())
-        with self._forgiving(), self._database() as database:
+        with self._ignoring_errors(), self._database() as database:
             for start in range(0, len(keys), _KEYS_PER_QUERY):
                 wanted = {key.encode(): key for key in keys[start : start + _KEYS_PER_QUERY]}
                 marks = ", ".join("?" * len(wanted))
@@ -32,7 +32,8 @@ class DiskCache:
                 for key, recent, packed in database.execute(query, (now - _USE_SECONDS, now, *wanted)):
                     if key in wanted and (value := _unpacked(key, packed)) is not None:
                         found[wanted[key]] = value
-                        aged += [(now, key)] * (not recent)
+                        if not recent:
+                            aged.append((now, key))
             if aged:
                 database.executemany("UPDATE entries SET used = ? WHERE key = ?", aged)
         return found
@@ -40,7 +41,7 @@ class DiskCache:
     def write(self, values: Mapping[str, bytes]) -> None:
         now = int(time.time())
         rows = [(key.encode(), now, _packed(key.encode(), value)) for key, value in values.items()]
-        with self._forgiving(), self._database() as database:
+        with self._ignoring_errors(), self._database() as database:
             database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
             if _bytes_used(database) > self._most_bytes:
                 _evict(database, self._most_bytes * _LEFT_BY_EVICTION)
@@ -58,7 +59,7 @@ class DiskCache:
             yield database
 
     @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _ignoring_errors(self) -> Iterator[None]:
         """An error ends the block, and no more. A damaged file is removed, so that the next write starts afresh."""
         try:
             yield

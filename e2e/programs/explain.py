@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cdmpp.predictor.ast.compact import NAMES, CompactAst
-from cdmpp.predictor.ast.cpu_leaves import CPU_NAMES
+from cdmpp.predictor.ast.compact import CPU_NAMES, NAMES, CompactAst
 from cdmpp.predictor.ast.loops import Access, Leaf, Loop, common_loops
 
 
@@ -16,7 +15,8 @@ def loop_nest(tree: Sequence[Leaf]) -> Iterator[str]:
         loops = [loop for loop in leaf.loops if loop.extent > 1]
         for depth in range(len(common_loops([before, loops])), len(loops)):
             loop = loops[depth]
-            yield f"{'  ' * depth}for {loop.extent}" + f" ({loop.kind})" * (loop.kind != "serial")
+            kind = "" if loop.kind == "serial" else f" ({loop.kind})"
+            yield f"{'  ' * depth}for {loop.extent}{kind}"
         reads = ", ".join(map(_tensor, leaf.reads)) or "itself"
         yield f"{'  ' * len(loops)}leaf {number}: {_tensor(leaf.write)} from {reads}"
         before = loops
@@ -25,7 +25,7 @@ def loop_nest(tree: Sequence[Leaf]) -> Iterator[str]:
 def leaf_figures(ast: CompactAst, *, on_cpu: bool = False) -> list[dict[str, float]]:
     """Each leaf's columns by name, with the logarithm undone."""
     figures, names = np.exp2(ast.leaves, dtype=np.float64) - 1, CPU_NAMES if on_cpu else NAMES
-    return [{name: float(f"{value:.5g}") for name, value in zip(names, leaf, strict=True)} for leaf in figures]
+    return [{name: float(f"{value:.5g}") for name, value in zip(names, leaf, strict=False)} for leaf in figures]
 
 
 def _tensor(access: Access) -> str:

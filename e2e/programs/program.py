@@ -19,7 +19,7 @@ CPU_CANDIDATES = {"conv": 12, "matmul": 12, "rows": 4}
 
 
 class Reference(NamedTuple):
-    """It stands for a library's kernel."""
+    """The program that stands for a library's kernel, whose own schedule is unknown."""
 
     shape: Shape
     tiling: Tiling
@@ -51,7 +51,7 @@ class Scheduled(NamedTuple):
 
     @property
     def key(self) -> str:
-        return _digest(_workload_digest(self.workload) + self.schedule + " cpu" * self.on_cpu)
+        return _digest(_workload_digest(self.workload) + self.schedule + (" cpu" if self.on_cpu else ""))
 
     def tir(self) -> Any:
         if self.format == "ansor":

@@ -4,47 +4,14 @@ from collections.abc import Collection, Sequence
 from itertools import groupby, takewhile
 from math import ceil, gcd, prod
 
-import numpy as np
-
-from cdmpp.predictor.ast.compact import ACCESSES, COLUMNS, CompactAst
-from cdmpp.predictor.ast.footprint import Step, cover
+from cdmpp.predictor.ast.compact import ACCESSES, CPU_ACCESS_COLUMNS, CompactAst
+from cdmpp.predictor.ast.footprint import Stride, cover
 from cdmpp.predictor.ast.gpu_leaves import Storage, positions_of, storage_of
 from cdmpp.predictor.ast.loops import Access, Buffer, Leaf, Loop
 
-# docs/predictor.md says what each means. They are as many as a GPU's, so that one network reads either.
-_STORE_COLUMNS = (
-    *("starts_nest", "parallel", "trips", "vector", "vector_pieces", "inner", "inner_reduces", "second"),
-    *("second_reduces", "calls", "unroll_limit", "unrolled", "operations", "selects", "reads", "reduction", "padding"),
-    *(
-        "divisions",
-        "totals",
-        "rolled_totals",
-        "chain",
-        "tile_loads",
-        "streamed_reads",
-        "gathered_reads",
-        "ragged_reads",
-    ),
-    *(
-        "split_loops",
-        "local_bytes",
-        "l1_bytes",
-        "l2_bytes",
-        "l3_bytes",
-        "unique_bytes",
-        "tile_depth",
-        "outer_reduction",
-    ),
-)
-_ACCESS_COLUMNS = (
-    *("width", "unique", "local", "inner_stride", "inner_run", "inner_unique", "second_stride", "tile_unique"),
-    *("tile_stride", "chain_stride", "chain_unique", "conflict", "ragged"),
-)
-CPU_NAMES = (*_STORE_COLUMNS, *(f"{access}.{column}" for access in ACCESSES for column in _ACCESS_COLUMNS))
-assert len(CPU_NAMES) == COLUMNS
-
 _CACHES = (2**15, 2**19, 2**24)  # bytes that most CPUs' three levels hold at least
 _LINE, _PAGE, _LANES = 64, 4096, 16
+_NEARLY_ALL = 0.99  # Counts of elements are not whole, so they are compared with this margin.
 
 
 def cpu_ast(tree: Sequence[Leaf]) -> CompactAst:
@@ -52,7 +19,7 @@ def cpu_ast(tree: Sequence[Leaf]) -> CompactAst:
     for _, members in groupby(tree, lambda leaf: leaf.loops[0] if leaf.loops else id(leaf)):
         storage = storage_of(nest := list(members))
         rows += [[i == 0, *_describe(leaf, storage)] for i, leaf in enumerate(nest)]
-    return CompactAst(np.log2(1 + np.array(rows, np.float64)).astype(np.float32), positions_of(tree))
+    return CompactAst.of(rows, positions_of(tree))
 
 
 class _Walk:
@@ -71,7 +38,7 @@ class _Walk:
         # A split that falls inside an axis leaves a division in the index, unless the whole tensor is read in order.
         self.ragged = any(abs(extent - round(extent)) > 1e-3 for _, extent, _ in digits)
 
-    def steps(self, loops: Collection[Loop]) -> list[Step]:
+    def steps(self, loops: Collection[Loop]) -> list[Stride]:
         return [(stride, extent) for stride, extent, loop in self._digits if loop in loops]
 
     def unique(self, loops: Collection[Loop]) -> float:
@@ -110,7 +77,7 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage]) -> list[float]:
         ]
 
     moving = [read for read in reads if read.steps(inner)]
-    streamed = [read for read in moving if cover(read.steps(inner))[1] >= 0.99 * _trips(inner)]
+    streamed = [read for read in moving if cover(read.steps(inner))[1] >= _NEARLY_ALL * _trips(inner)]
     footprints = [sum(walk.line_bytes(loops[:depth]) for walk in walks) for depth in range(len(loops) + 1)]
     largest = sorted(reads, key=lambda read: (read not in moving, -round(read.unique(loops))))[: len(ACCESSES) - 1]
     return [
@@ -134,7 +101,7 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage]) -> list[float]:
         sum(read.unique(tile) / (read.unique(inner) if read in streamed else 1) for read in reads),
         len(streamed),
         len(moving) - len(streamed),
-        sum(read.ragged and read.unique(loops) < 0.99 * write.unique(loops) for read in reads),
+        sum(read.ragged and read.unique(loops) < _NEARLY_ALL * write.unique(loops) for read in reads),
         sum(walk.splits for walk in walks),
         storage[leaf.write.buffer].bytes,
         *(_fetched(footprints, loops, capacity) for capacity in _CACHES),
@@ -142,7 +109,7 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage]) -> list[float]:
         len(tile),
         _trips(reducing) / _trips(chain),
         *(figure for walk in (write, *largest) for figure in of_access(walk)),
-        *[0] * (len(_ACCESS_COLUMNS) * (len(ACCESSES) - 1 - len(largest))),
+        *[0] * (len(CPU_ACCESS_COLUMNS) * (len(ACCESSES) - 1 - len(largest))),
     ]
 
 

@@ -9,10 +9,10 @@ WARP = 32
 SECTOR_BYTES = 32
 _BANKS, _BANK_BYTES = 32, 4
 
-Step = tuple[float, float]  # a stride in the flat buffer, and how many values it takes
+Stride = tuple[float, float]  # a stride in the flat buffer, and how many values it takes
 
 
-def cover(steps: Iterable[Step], gap: float = 0) -> tuple[float, float]:
+def cover(steps: Iterable[Stride], gap: float = 0) -> tuple[float, float]:
     """How many elements the steps reach, and the length of one contiguous run of them.
 
     The steps come by rising stride. Elements in holes of up to `gap` count too, since they are fetched anyway.
@@ -26,11 +26,11 @@ def cover(steps: Iterable[Step], gap: float = 0) -> tuple[float, float]:
     return total * length, run or length
 
 
-def sectors(steps: Iterable[Step], width: int, row_bytes: int) -> tuple[float, float, int]:
+def sectors(steps: Iterable[Stride], width: int, row_bytes: int) -> tuple[float, float, int]:
     """The sectors that the steps touch on average, the bytes of one run, and the bytes that a run is aligned to."""
     count, run = cover(steps, SECTOR_BYTES / width - 1)
     size = round(run) * width
-    alignment = gcd(SECTOR_BYTES, size, row_bytes * (size % row_bytes > 0))
+    alignment = gcd(SECTOR_BYTES, size, row_bytes if size % row_bytes else 0)
     return count / run * (run * width + SECTOR_BYTES - alignment) / SECTOR_BYTES, run * width, alignment
 
 

@@ -88,7 +88,7 @@ class _Reader:
             elif isinstance(value, ir.Call):
                 choice = value.op.name.endswith(".if_then_else")
                 pending += reversed(list(value.args)[choice:])
-                selects, operations = selects or choice, operations + CALL_OPERATIONS * (not choice)
+                selects, operations = selects or choice, operations + (0 if choice else CALL_OPERATIONS)
                 calls += value.op.name.rpartition(".")[2] not in _INSTRUCTIONS
             elif isinstance(value, tirx.Cast):
                 pending.append(value.value)
@@ -111,7 +111,7 @@ class _Reader:
             if (loop := self._loops.get(value)) is None:
                 return self._axes.get(value, ())
             extent = self._useful.get(loop, loop.extent)
-            return [Digit(1, extent, loop)] * (extent > 1)
+            return [Digit(1, extent, loop)] if extent > 1 else []
         if isinstance(value, tirx.Cast):
             return self._index(value.value)
         if not hasattr(value, "b"):

@@ -10,8 +10,6 @@ from math import gcd, prod
 from operator import itemgetter
 from typing import NamedTuple
 
-import numpy as np
-
 from cdmpp.predictor.ast.compact import ACCESS_COLUMNS, ACCESSES, CompactAst
 from cdmpp.predictor.ast.footprint import SECTOR_BYTES, WARP, bank_turns, cover, sectors
 from cdmpp.predictor.ast.loops import Access, Buffer, Leaf, Loop, common_loops, is_shared_out, span
@@ -55,7 +53,7 @@ def compact_ast(tree: Sequence[Leaf]) -> CompactAst:
         storage = storage_of(kernel)
         sizes = [sum(s.bytes for s in storage.values() if s.scope == scope) for scope in ("shared", "local")]
         rows += [[i == 0, *_describe(leaf, storage, sizes)] for i, leaf in enumerate(kernel)]
-    return CompactAst(np.log2(1 + np.array(rows, np.float64)).astype(np.float32), positions_of(tree))
+    return CompactAst.of(rows, positions_of(tree))
 
 
 def positions_of(tree: Sequence[Leaf]) -> tuple[int, ...]:
@@ -114,16 +112,12 @@ class _Nest:
                 self.serial.append(loop)
                 body *= loop.extent
                 self.unrolled = body if body <= leaf.unroll or kind == "unrolled" else self.unrolled
-                surely = body <= max(self.unrolled, _SURELY_UNROLLED)
-                level = (
-                    _OUTER
-                    if loop in barrier
-                    else _UNROLLED
-                    if surely
-                    else _BODY
-                    if body <= _PERHAPS_UNROLLED
-                    else _STAGE
-                )
+                if loop in barrier:
+                    level = _OUTER
+                elif body <= max(self.unrolled, _SURELY_UNROLLED):
+                    level = _UNROLLED
+                else:
+                    level = _BODY if body <= _PERHAPS_UNROLLED else _STAGE
             elif kind in ("vector", "vthread"):
                 level = _VECTOR if kind == "vector" else _UNROLLED
             else:
@@ -242,17 +236,5 @@ def _access(access: Access, storage: Storage, nest: _Nest, *, writes: bool) -> t
         rolled = requests if writes else unrolled * trips[_BODY] * trips[_STAGE] * trips[_OUTER]
         traffic = _Traffic(live, shared_requests=requests, shared_turns=cost * requests, rolled_turns=cost * rolled)
     scopes = scope == "global", scope == "shared", scope == "local"
-    return [
-        *scopes,
-        width,
-        unique,
-        block,
-        thread,
-        body,
-        requests,
-        cover(warp)[0],
-        cost,
-        run,
-        block_run,
-        alignment,
-    ], traffic
+    figures = [*scopes, width, unique, block, thread, body, requests, cover(warp)[0], cost, run, block_run, alignment]
+    return figures, traffic

@@ -11,19 +11,19 @@ _VECTOR_TFLOPS = 0.6
 _AMPLE_BASE_CLOCK = 0.85  # of the boost clock
 
 
-def device_features(device: Device) -> list[float]:
+def device_features(device: Device) -> dict[str, float]:
     """What the roofline does not say: whose libraries run, whether power limits the clock, and the matrix units' age.
 
     Each figure stops where it stops meaning that. Beyond, it would only fingerprint a training device, and a Jetson
     would inherit the slow libraries of a Kepler card. Further figures did not help on chips left out of training.
     """
-    if device.is_cpu:
-        return [log(device.sm_count), log(lanes_of(device)), 0.0, 0.0]
+    if device.is_cpu:  # Stored predictors read the two zeros.
+        return {"log_cores": log(device.sm_count), "log_lanes": log(lanes_of(device)), "zero1": 0.0, "zero2": 0.0}
     sm_ghz = device.sm_count * device.boost_mhz / 1e3
     half_tflops = device.peak_tflops.get("fp16", device.peak_tflops["fp32"])
-    return [
-        float(device.vendor == "amd"),
-        log(min(device.tdp_w / sm_ghz, _AMPLE_WATTS)),
-        log(min(device.base_mhz / device.boost_mhz, _AMPLE_BASE_CLOCK)),
-        log(max(half_tflops / sm_ghz, _VECTOR_TFLOPS)),
-    ]
+    return {
+        "amd": float(device.vendor == "amd"),
+        "log_watts": log(min(device.tdp_w / sm_ghz, _AMPLE_WATTS)),
+        "log_base_clock": log(min(device.base_mhz / device.boost_mhz, _AMPLE_BASE_CLOCK)),
+        "log_half_tflops": log(max(half_tflops / sm_ghz, _VECTOR_TFLOPS)),
+    }

@@ -26,28 +26,15 @@ _L1_SECTORS_PER_CYCLE, _L2_BYTES_PER_CYCLE = 4, 16
 _MEMORY_CYCLES, _SHARED_CYCLES, _ALU_CYCLES, _SPILL_CYCLES = 500, 25, 4, 24
 _DISPATCH_CYCLES, _BLOCK_CYCLES = 2, 40  # for each block: of the one unit that feeds all SMs, and of its own SM
 _LOADS_IN_FLIGHT = 16
+_LOAD_INSTRUCTIONS, _PREDICATE_INSTRUCTIONS = 4, 6  # for a load from global memory, and for a condition on it
 # The main leaf's columns that the decoder reads directly: those that do not grow with the size of the workload.
-_DIRECT = [
-    NAMES.index(name)
-    for name in (
-        *("threads", "vthreads", "vector", "innermost", "depth", "unroll_limit", "unrolled", "selects"),
-        *(
-            "reduction_threads",
-            "independent",
-            "register_steps",
-            "rolled_totals",
-            "kernel_shared_bytes",
-            "kernel_local_bytes",
-            "live_bytes",
-        ),
-        *("write.thread_unique", "write.body_unique", "write.thread_run"),
-        *(
-            f"{read}.{column}"
-            for read in ("read1", "read2")
-            for column in ("thread_unique", "body_unique", "warp_unique", "warp_cost", "thread_run")
-        ),
-    )
-]
+_READ_COLUMNS = ("thread_unique", "body_unique", "warp_unique", "warp_cost", "thread_run")
+_DIRECT = (
+    *("threads", "vthreads", "vector", "innermost", "depth", "unroll_limit", "unrolled", "selects"),
+    *("reduction_threads", "independent", "register_steps", "rolled_totals", "kernel_shared_bytes"),
+    *("kernel_local_bytes", "live_bytes", "write.thread_unique", "write.body_unique", "write.thread_run"),
+    *(f"{read}.{column}" for read in ("read1", "read2") for column in _READ_COLUMNS),
+)
 
 
 class Limits(NamedTuple):
@@ -70,7 +57,7 @@ class ScheduleCosts:
     memory: Table  # each tensor once
     base: Table
     floor: Table
-    features: Table  # the first are the shares of the base that the Limits and the launch have
+    features: dict[str, Table]  # The shares of the base that the Limits and the launch have must lead.
 
     @property
     def roofline(self) -> Table:
@@ -103,7 +90,8 @@ def schedule_costs(leaves: Floats, device: Device) -> ScheduleCosts:
 
     arithmetic = trips * np.ceil(column("operations").round() / 2)
     loads, shared_loads = column("global_requests"), column("shared_requests")
-    instructions = arithmetic + shared_loads + loads * (4 + 6 * column("selects")) + addresses * starts
+    per_load = _LOAD_INSTRUCTIONS + _PREDICATE_INSTRUCTIONS * column("selects")
+    instructions = arithmetic + shared_loads + loads * per_load + addresses * starts
     in_flight = np.clip(loads / count("barriers"), 1, _LOADS_IN_FLIGHT)
     stalls = loads / in_flight * _MEMORY_CYCLES * (column("live_bytes") > 0) + _SHARED_CYCLES * column("barriers")
     chain = stalls + instructions * np.maximum(1, _ALU_CYCLES / count("independent"))
@@ -127,30 +115,36 @@ def schedule_costs(leaves: Floats, device: Device) -> ScheduleCosts:
     base = launch + np.linalg.norm(limits, axis=0)
 
     main = np.arange(len(leaves)), np.argmax(by_leaf.issue * (arithmetic + 1) * (trips > 0), axis=1)
-    of_main = (
-        *(
-            resident * warps,
-            resident,
-            fit,
-            waves.clip(max=64),
-            per_sm * device.sm_count / blocks,
-            waves * resident / per_sm,
-        ),
-        *(warps * lanes / threads, wanted / allowed, by_registers.clip(max=64), by_shared.clip(max=64), 0.02 + spilt),
-        *(trips / count("barriers") + 1, count("barriers").clip(max=256), 0.01 + shared_loads / (trips + 1)),
-        (addresses + totals) / allowed,
-        count("rolled_totals").clip(max=2),
-        np.where(count("rolled_totals") > 1, count("register_steps"), 1),
-    )
-    shares = [time / base for time in (*limits, launch, compute, memory)]
-    parts = [
-        (time * (column("write.shared") > 0.5)).sum(1) / base for time in (by_leaf.issue, by_leaf.l1, by_leaf.waiting)
-    ]
-    features = [
-        *shares,
-        *(np.log(0.01 + share) for share in (*shares, *parts, (turns * column("rolled_turns")).sum(1) / base)),
-        *(np.log(figure[main]) for figure in of_main),
-        np.log(np.clip(memory * bytes_per_us / (device.l2_mb * 2**20), 1 / 8, 8)),
-    ]
+    of_main = {
+        "resident_warps": resident * warps,
+        "resident_blocks": resident,
+        "fitting_blocks": fit,
+        "waves": waves.clip(max=64),
+        "sm_padding": per_sm * device.sm_count / blocks,
+        "wave_padding": waves * resident / per_sm,
+        "warp_padding": warps * lanes / threads,
+        "wanted_registers": wanted / allowed,
+        "blocks_by_registers": by_registers.clip(max=64),
+        "blocks_by_shared": by_shared.clip(max=64),
+        "spilt": 0.02 + spilt,
+        "trips_per_barrier": trips / count("barriers") + 1,
+        "barriers": count("barriers").clip(max=256),
+        "shared_loads_per_trip": 0.01 + shared_loads / (trips + 1),
+        "needed_registers": (addresses + totals) / allowed,
+        "has_rolled_totals": count("rolled_totals").clip(max=2),
+        "rolled_steps": np.where(count("rolled_totals") > 1, count("register_steps"), 1),
+    }
+    times = limits._asdict() | {"launch": launch, "compute": compute, "memory": memory}
+    stages = column("write.shared") > 0.5  # the leaves that copy operands into shared memory
+    parts = {f"staging_{name}": (getattr(by_leaf, name) * stages).sum(1) for name in ("issue", "l1", "waiting")}
+    parts["rolled_shared"] = (turns * column("rolled_turns")).sum(1)
+    main_leaf = leaves[main]
+    features = {
+        **{f"share.{name}": time / base for name, time in times.items()},
+        **{f"log_share.{name}": np.log(0.01 + time / base) for name, time in (times | parts).items()},
+        **{f"log_{name}": np.log(figure[main]) for name, figure in of_main.items()},
+        "log_l2_filled": np.log(np.clip(memory * bytes_per_us / (device.l2_mb * 2**20), 1 / 8, 8)),
+        **{f"main.{name}": main_leaf[:, NAMES.index(name)] for name in _DIRECT},
+    }
     floor = np.maximum.reduce([launch / 2, compute / 2, memory / L2_GAIN])
-    return ScheduleCosts(launch, compute, memory, base, floor, np.column_stack([*features, leaves[main][:, _DIRECT]]))
+    return ScheduleCosts(launch, compute, memory, base, floor, features)

@@ -7,13 +7,12 @@ arithmetic for each byte, which is what it is.
 
 import functools
 from collections.abc import Sequence
-from math import log, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from cdmpp.predictor.roofline import STEP_BYTES, Column, Work, roofline_columns, throttling
-from cdmpp.predictor.workload import KINDS, MATRIX_KINDS, Attention, Conv, Rows, Window, Workload
+from cdmpp.predictor.workload import KINDS, Form, Workload
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import width_of
 
@@ -26,15 +25,21 @@ TARGETS = (
 )
 
 _LOAD_BYTES = (2, 4, 8, 16, 32)
-MISALIGNMENTS = 2 * len(_LOAD_BYTES)  # whether the runs that are read, and those written, rule out each size of load
+# Whether the runs that are read, and those that are written, rule out each size of load.
+_MISALIGNED = tuple(f"{access}_misaligned_{size}" for access in ("read", "write") for size in _LOAD_BYTES)
+MISALIGNMENTS = len(_MISALIGNED)
 
 _START_US = 0.8  # of a launch, that no clock shortens
 _L2_BYTES_PER_CYCLE = 48  # for each SM
 _L2_USABLE = 0.6  # at a working set of this share of L2, half of the bytes come from DRAM
+# Rough factors on the spec sheet's times, so that the network has only small ones to learn.
+_TILED_FACTOR, _ARITHMETIC_FACTOR, _DRAM_FACTOR = 1.1, 0.3, 1.15
+_CYCLES_PER_STEP = 20  # of a main loop that has nothing to overlap with
+_MOST_STEPS = 1024  # that the network tells apart
 
 
 class Resources(NamedTuple):
-    """Microseconds. Where the network would otherwise have to learn a large factor, a rough one is in already."""
+    """The microseconds that each would take by itself."""
 
     launch: Column
     start: Column
@@ -46,7 +51,7 @@ class Resources(NamedTuple):
 
 
 class LibraryCosts(NamedTuple):
-    features: Column  # rows of the resources' shares of the base, the misalignments, and then the form
+    features: dict[str, Column]  # The resources' shares of the base and the misalignments must lead.
     base: Column
     floor: Column
 
@@ -61,54 +66,31 @@ def library_costs(workloads: Sequence[Workload], crowding: Column, device: Devic
     times = Resources(
         launch=launch,
         start=np.full(len(launch), _START_US),
-        tiled=1.1 * tiled,
-        arithmetic=0.3 * compute * throttling(work, device),
-        dram=1.15 * memory * filled**2 / (1 + filled**2),
+        tiled=_TILED_FACTOR * tiled,
+        arithmetic=_ARITHMETIC_FACTOR * compute * throttling(work, device),
+        dram=_DRAM_FACTOR * memory * filled**2 / (1 + filled**2),
         cache=work.bytes / cycles / _L2_BYTES_PER_CYCLE,
-        serial=20 * steps / device.boost_mhz,
+        serial=_CYCLES_PER_STEP * steps / device.boost_mhz,
     )
     table = np.array(times)
     base = table[:STARTS].sum(0) + (table[STARTS:] ** OVERLAP).sum(0) ** (1 / OVERLAP)
-    on_device = [
-        np.log1p(np.minimum(steps, 1024)),
-        work.tensor,
-        np.full(len(base), device.vendor == "amd"),
-    ]
-    features = np.column_stack([*(table / base), np.array(list(map(_form, workloads))), *on_device])
+    names = (*_MISALIGNED, *(f"is_{kind}" for kind in KINDS), *Form._fields)
+    features = {
+        **{f"share.{name}": time / base for name, time in times._asdict().items()},
+        **dict(zip(names, np.array(list(map(_shape_features, workloads))).T, strict=True)),
+        "log_steps": np.log1p(np.minimum(steps, _MOST_STEPS)),
+        "tensor_cores": work.tensor,
+        "amd": np.full(len(base), device.vendor == "amd"),
+    }
     return LibraryCosts(features, base, floor)
 
 
-def target_code(device: Device) -> list[float]:
-    return [float(device.target == target) for target in TARGETS]
+def target_features(device: Device) -> dict[str, float]:
+    return {target: float(device.target == target) for target in TARGETS}
 
 
 @functools.lru_cache(4096)
-def _form(workload: Workload) -> tuple[float, ...]:
-    shape, nest, width = workload.shape, workload.shape.nest, width_of(workload.dtype)
-    window, (read, written) = shape if isinstance(shape, Window) else None, _contiguous(workload)
-    return (
-        *(float(length * width % size > 0) for length in (read, written) for size in _LOAD_BYTES),
-        *(float(shape.kind == kind) for kind in KINDS),
-        _bounded_log(nest.n, 1, 1024) if shape.kind != "pointwise" else 0.0,
-        _bounded_log(read if shape.kind in ("conv", "grouped-conv") else 64, 1, 64),
-        _bounded_log(nest.batch, 1, 4) if shape.kind == "matmul" else 0.0,
-        log(prod(window.kernel)) if window else 0.0,
-        log(prod(window.stride)) if window else 0.0,
-        _bounded_log(shape.cols * width, 64, 2**16) if isinstance(shape, Rows) else 0.0,
-        float(isinstance(shape, Attention) and shape.causal and shape.q_len > 1),
-        _bounded_log(nest.m, 1, 4096) if shape.kind in MATRIX_KINDS else 0.0,
-    )
-
-
-def _contiguous(workload: Workload) -> tuple[int, int]:
-    """The lengths of the runs that are read and written. Their alignment sets the width of a load."""
-    shape, nest = workload.shape, workload.shape.nest
-    if isinstance(shape, Conv) and shape.kind in MATRIX_KINDS:
-        return shape.channels // shape.groups, nest.n
-    if shape.kind == "pointwise":
-        return 32, 32
-    return (nest.k if shape.kind == "matmul" else nest.n), nest.n
-
-
-def _bounded_log(value: float, low: float, high: float) -> float:
-    return log(min(max(value, low), high))
+def _shape_features(workload: Workload) -> tuple[float, ...]:
+    shape, width = workload.shape, width_of(workload.dtype)
+    misaligned = (float(length * width % size > 0) for length in shape.runs for size in _LOAD_BYTES)
+    return *misaligned, *(float(shape.kind == kind) for kind in KINDS), *shape.form(width)

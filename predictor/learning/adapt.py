@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cdmpp.predictor.inputs import Inputs
-from cdmpp.predictor.learning.fit import batch_loss, forward, predicted
+from cdmpp.predictor.learning.fit import batch_loss, forward, predicted, rate_share
 from cdmpp.predictor.learning.moment_discrepancy import central_moment_discrepancy
 from cdmpp.predictor.learning.network import Network
 from cdmpp.predictor.learning.optimiser import Optimiser
@@ -63,8 +63,7 @@ def adapt(start: Network, target: Samples, source: Inputs, recipe: Recipe, seed:
             else:
                 loss = loss + recipe.cmd_weight * central_moment_discrepancy(others[0], codes)
         loss.backward()
-        done = (step + 0.5) / steps
-        share = min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
+        share = rate_share((step + 0.5) / steps)
         before = [weight.detach().clone() for weight in weights] if moses else []
         optimiser.step(share)
         # The step itself is masked, since momentum would move a weight whose gradient was only zeroed.
@@ -102,7 +101,7 @@ def _domain_loss(critic: nn.Module, source: Tensor, target: Tensor, weight: floa
 def _shift(network: Network, target: Samples) -> None:
     """Most of a new device's difference is one factor, which needs no gradient."""
     ratio = np.log(target.latency_us / predicted([network], target.inputs).latency_us)
-    head = network.head(target.inputs.runtime)
+    head = network.head(target.inputs.head)
     head.label.shift(head.decoder.get_parameter(f"{len(head.decoder) - 1}.bias").data, float(np.median(ratio)))
 
 

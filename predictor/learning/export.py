@@ -7,18 +7,17 @@ from typing import Any
 import onnx
 import torch
 
-from cdmpp.predictor.ast.compact import COLUMNS
 from cdmpp.predictor.inputs import INPUT_NAMES
 from cdmpp.predictor.learning.network import Ensemble, Network
 
 
 def to_onnx(members: list[Network]) -> bytes:
-    """It has an output for each runtime. `task` and `device` are as wide as the widest of them needs."""
-    runtimes = list(members[0].heads)
-    heads = [members[0].head(runtime) for runtime in runtimes]
+    """It has an output for each head. `task` and `device` are as wide as the widest of them needs."""
+    names = list(members[0].heads)
+    heads = [members[0].head(name) for name in names]
     task, device = max(head.task_columns for head in heads), max(head.device_columns for head in heads)
     # The exporter takes a size of 0 or 1 for fixed.
-    shapes = [(7, 5, COLUMNS), (7, 5), (7, task), (7, device), (7, 2)]
+    shapes = [(7, 5, members[0].embed.in_features), (7, 5), (7, task), (7, device), (7, 2)]
     rows, leaves = {0: "queries"}, {0: "queries", 1: "leaves"}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -27,7 +26,7 @@ def to_onnx(members: list[Network]) -> bytes:
             Ensemble(members).eval(),
             tuple(torch.ones(shape) for shape in shapes),
             input_names=INPUT_NAMES,
-            output_names=runtimes,
+            output_names=names,
             dynamic_shapes=(leaves, leaves, rows, rows, rows),
             opset_version=18,
             verbose=False,

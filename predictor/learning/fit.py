@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cdmpp.predictor.ast.compact import Floats
+from cdmpp.predictor.ast.compact import Floats, to_width
+from cdmpp.predictor.heads import GPU_LIBRARY
 from cdmpp.predictor.inputs import Inputs, Prediction
 from cdmpp.predictor.learning.growth import growing_pairs
 from cdmpp.predictor.learning.moment_discrepancy import central_moment_discrepancy
@@ -22,12 +23,13 @@ from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.settings import Settings
 
 _CAUTION = 0.95  # the quantile of the error that the second output learns
+_WARM_UP = 0.05  # of the steps
 
 
 @dataclass(frozen=True)
 class Fitted:
     network: Network
-    overhead_share: dict[str, NDArray[np.float64]]  # for each runtime and harness, of its limit
+    overhead_share: dict[str, NDArray[np.float64]]  # for each head and harness, of its limit
 
     def outputs(self, inputs: Inputs) -> Floats:
         with torch.no_grad():
@@ -42,7 +44,7 @@ def predicted(members: Sequence[Network], inputs: Inputs) -> Prediction:
 def as_measured(members: Sequence[Fitted], samples: Samples) -> Prediction:
     """What each row's own harness would show: the ensemble's kernel time, plus that harness's overhead."""
     kernel = predicted([member.network for member in members], samples.inputs)
-    share = np.mean([member.overhead_share[samples.inputs.runtime] for member in members], axis=0)
+    share = np.mean([member.overhead_share[samples.inputs.head] for member in members], axis=0)
     return Prediction(*(time + share[samples.harness] * samples.overhead_limit_us for time in kernel))
 
 
@@ -57,21 +59,21 @@ def fit(
     target: Inputs | None = None,
     frame: Network | None = None,
 ) -> Fitted:
-    """Train on the samples of one runtime or several. Every step takes a batch of each.
+    """Train on the samples of one head or several. Every step takes a batch of each.
 
     `start` is fine-tuned, and stays as it is. `target` holds programs of the networks or the device that the result is
     meant for. They need no labels: CMD draws their codes and those of the samples together. `frame` gives the
-    transformer and the other runtimes' heads, so that only the samples' own heads learn.
+    transformer and the other heads, so that only the samples' own heads learn.
     """
     torch.manual_seed(seed)
     network = copy.deepcopy(start.network).train() if start else Network(training, settings)
     network = network.on_frame(frame) if frame else network
-    overheads = {samples.inputs.runtime: nn.Parameter(torch.zeros(samples.harnesses)) for samples in training}
+    overheads = {samples.inputs.head: nn.Parameter(torch.zeros(samples.harnesses)) for samples in training}
     if start:
-        for runtime, overhead in overheads.items():
-            overhead.data.copy_(_tensor(start.overhead_share[runtime]).logit(1e-6))
+        for head, overhead in overheads.items():
+            overhead.data.copy_(_tensor(start.overhead_share[head]).logit(1e-6))
     optimiser = Optimiser([*(p for p in network.parameters() if p.requires_grad), *overheads.values()], settings)
-    forget = [_forgetting(network, samples.inputs) for samples in training if samples.inputs.runtime == "vendor"]
+    resets = [_unmeasured_targets_reset(network, s.inputs) for s in training if s.inputs.head == GPU_LIBRARY]
     first = _restore(checkpoint, optimiser) if checkpoint else 0
     steps = math.ceil(max(map(len, training)) / settings.batch)
     on_epoch(first)
@@ -83,45 +85,52 @@ def fit(
         ]
         for step in range(steps):
             for samples, rows in zip(training, draws, strict=True):
-                runtime = samples.inputs.runtime
-                loss, codes = batch_loss(network, overheads[runtime], samples.take(rows[step]), settings)
-                if settings.growth_weight and runtime == "vendor":
+                head = samples.inputs.head
+                loss, codes = batch_loss(network, overheads[head], samples.take(rows[step]), settings)
+                if settings.growth_weight and head == GPU_LIBRARY:
                     pairs = growing_pairs(len(samples))
                     some = random.integers(len(pairs[0]), size=settings.batch // 2)
-                    loss = loss + settings.growth_weight * _fall(network, *(side.take(some) for side in pairs))
-                if settings.cmd_weight and target and target.runtime == runtime:
+                    loss = loss + settings.growth_weight * _growth_penalty(
+                        network, *(side.take(some) for side in pairs)
+                    )
+                if settings.cmd_weight and target and target.head == head:
                     _, others = forward(network, target.take(random.integers(len(target), size=len(codes))))
                     loss = loss + settings.cmd_weight * central_moment_discrepancy(codes, others[0])
                 loss.backward()
             done = (epoch * steps + step + 0.5) / (settings.epochs * steps)
-            optimiser.step(min(done / 0.05, (1 + math.cos(math.pi * done)) / 2))
+            optimiser.step(rate_share(done))
         if checkpoint:
             _save(checkpoint, epoch + 1, optimiser)
         on_epoch(epoch + 1)
-    for undo in forget:
-        undo()
+    for reset in resets:
+        reset()
     return Fitted(
         network.eval(), {name: share.detach().sigmoid().double().numpy() for name, share in overheads.items()}
     )
 
 
-def _forgetting(network: Network, inputs: Inputs) -> Callable[[], object]:
-    """What puts back the weights of each target that has no row. The growing pairs move those, without any time."""
-    weights = network.head(inputs.runtime).device_encoder.get_parameter("weight")
+def _unmeasured_targets_reset(network: Network, inputs: Inputs) -> Callable[[], object]:
+    """The growing pairs move the weights of compiler targets that have no measurement. The result restores those."""
+    weights = network.head(inputs.head).device_encoder.get_parameter("weight")
     measured, before = torch.from_numpy(inputs.device.any(axis=0)), weights.detach().clone()
     return lambda: weights.data.copy_(torch.where(measured, weights.data, before))
 
 
+def rate_share(done: float) -> float:
+    """The learning rate's schedule, for a share of the steps: a warm-up, and then a cosine decay."""
+    return min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
+
+
 def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Settings) -> tuple[Tensor, Tensor]:
     """The loss, and the batch's codes."""
-    runtime = batch.inputs.runtime
-    twins = [batch.twins] * bool(settings.physics_weight and (batch.speedup != 1).any())
+    head = settings.by_head[batch.inputs.head]
+    twins = [batch.twins] if settings.physics_weight and (batch.speedup != 1).any() else []
     outputs, codes = forward(network, batch.inputs, *twins)
     log_us = outputs[..., 0] + _tensor(np.log([inputs.base_us for inputs in (batch.inputs, *twins)]))
     timed = log_us[0].exp() + _tensor(batch.overhead_limit_us) * overhead.sigmoid()[batch.harness]
     error = _tensor(batch.latency_us).log() - timed.log()
-    miss = _percentage(error) if runtime in settings.percentage_loss else error
-    loss = nn.functional.smooth_l1_loss(miss, torch.zeros_like(miss), beta=settings.beta[runtime])
+    miss = _percentage(error) if head.percentage_loss else error
+    loss = nn.functional.smooth_l1_loss(miss, torch.zeros_like(miss), beta=head.beta)
     loss = loss + settings.strain_weight * outputs[..., 2].mean()
     beyond = error.detach() - outputs[0, :, 1]
     loss = loss + torch.maximum(_CAUTION * beyond, (_CAUTION - 1) * beyond).mean()
@@ -133,9 +142,9 @@ def batch_loss(network: Network, overhead: Tensor, batch: Samples, settings: Set
     return loss, codes[0]
 
 
-def _fall(network: Network, smaller: Inputs, larger: Inputs) -> Tensor:
+def _growth_penalty(network: Network, smaller: Inputs, larger: Inputs) -> Tensor:
     """The mean of how much quicker each larger kernel looks, as a logarithm."""
-    outputs = network.head(smaller.runtime)(torch.zeros(network.settings.hidden), *_arrays(smaller, larger))[0]
+    outputs = network.head(smaller.head)(torch.zeros(network.settings.hidden), *_arrays(smaller, larger))[0]
     log_us: Tensor = outputs[..., 0] + _tensor(np.log([smaller.base_us, larger.base_us]))
     return (log_us[0] - log_us[1]).relu().mean()
 
@@ -160,8 +169,9 @@ def _arrays(*variants: Inputs) -> list[Tensor]:
 
 def forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
     """The outputs and the codes of the first's programs, on the devices of each variant."""
-    first = variants[0]
-    return network.head(first.runtime)(_encode(network, first), *_arrays(*variants))  # type: ignore[no-any-return]
+    head = network.head(variants[0].head)
+    selected = [inputs.select(head.names) for inputs in variants]
+    return head(_encode(network, selected[0]), *_arrays(*selected))  # type: ignore[no-any-return]
 
 
 def _encode(network: Network, inputs: Inputs) -> Tensor:
@@ -169,14 +179,13 @@ def _encode(network: Network, inputs: Inputs) -> Tensor:
     settings, counts = network.settings, (inputs.positions > 0).sum(axis=1)
     if network.training:
         # Each source has shapes of its own. Hiding a program now and then stops the network from recognising them.
-        counts[torch.rand(len(counts)).numpy() < settings.program_dropout[inputs.runtime]] = 0
+        counts[torch.rand(len(counts)).numpy() < settings.by_head[inputs.head].program_dropout] = 0
     codes = torch.zeros(len(counts), settings.hidden)
     if groups := [(np.flatnonzero(counts == count), count) for count in np.unique(counts) if count]:
-        programs = [
-            network.encode(*(_tensor(x[rows, :n]) for x in (inputs.leaves, inputs.positions))) for rows, n in groups
-        ]
+        arrays = to_width(inputs.leaves, network.embed.in_features), inputs.positions
+        programs = [network.encode(*(_tensor(x[rows, :n]) for x in arrays)) for rows, n in groups]
         shown = np.concatenate([rows for rows, _ in groups])
-        codes[shown] = network.head(inputs.runtime).program_encoder(torch.cat(programs))
+        codes[shown] = network.head(inputs.head).program_encoder(torch.cat(programs))
     return codes
 
 

@@ -12,14 +12,15 @@ import numpy as np
 
 from cdmpp.predictor.ast.compact import COLUMNS, CompactAst
 from cdmpp.predictor.inputs import Inputs, Query, library_inputs
-from cdmpp.predictor.workload import MATRIX_KINDS, Attention, Conv, MatMul, Pair, Pool, Rows, Shape, Workload
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pool, Rows, Shape, Workload
 from cdmpp.zoo.catalogue import catalogue
 
 # What makes a shape, and the range of each size. One that starts at 1 has no alignment to keep.
-_Form = tuple[Callable[..., Shape], Mapping[str, tuple[int, int]]]
+_Family = tuple[Callable[..., Shape], Mapping[str, tuple[int, int]]]
 
 _MOST_PAIRS = 60_000
 _WIDEST_LOAD = 32
+_VECTOR_DTYPES = ("fp32", "fp16")  # those that kernels off the matrix units were measured in
 _BLANK = CompactAst(np.zeros((1, COLUMNS), np.float32), (1,))
 
 
@@ -36,7 +37,7 @@ def _pairs(count: int) -> tuple[Inputs, Inputs]:
 
 
 def _pair(draw: Random) -> list[Query]:
-    (make, ranges), device = draw.choice(_forms(draw)), draw.choice(catalogue())
+    (make, ranges), device = draw.choice(_families(draw)), draw.choice(catalogue())
     alignment, sizes = draw.choice((1, 4, _WIDEST_LOAD, _WIDEST_LOAD)), {}
     for name, (low, high) in ranges.items():
         size = round(low * (high / low) ** draw.random())
@@ -45,11 +46,11 @@ def _pair(draw: Random) -> list[Query]:
     step = 1 if ranges[name][0] == 1 else min(2 * gcd(sizes[name], _WIDEST_LOAD), _WIDEST_LOAD)
     raised = sizes[name] + step * max(1, round(3 * draw.random() ** 2 * sizes[name] / step))
     shapes = make(**sizes), make(**sizes | {name: raised})
-    dtype = draw.choice([x for x in device.dtypes if shapes[0].kind in MATRIX_KINDS or x in ("fp32", "fp16")])
+    dtype = draw.choice([x for x in device.dtypes if shapes[0].on_matrix_units or x in _VECTOR_DTYPES])
     return [Query(Workload(shape, dtype), _BLANK, device) for shape in shapes]
 
 
-def _forms(draw: Random) -> list[_Form]:
+def _families(draw: Random) -> list[_Family]:
     kernel, stride = draw.choice((3, 3, 5, 7)), draw.choice((1, 1, 2))
     groups, passes = draw.choice((2, 4, 32)), draw.choice((1, 2))
 
@@ -57,7 +58,7 @@ def _forms(draw: Random) -> list[_Form]:
         return batch, channels, (side * stride, side * stride), (side, side), (kernel, kernel), (stride, stride)
 
     image, heads = {"batch": (1, 128), "side": (1, 112)}, {"batch": (1, 64), "size": (8, 256)}
-    usual: list[_Form] = [
+    usual: list[_Family] = [
         (lambda m, n, k: MatMul(1, m, n, k), {"m": (1, 8192), "n": (8, 8192), "k": (8, 8192)}),
         (lambda m, n, k: MatMul(1, m, n, k), {"m": (1, 128), "n": (512, 16384), "k": (512, 16384)}),
         (lambda batch, side, c, f: Conv(*window(batch, side, c), f), image | {"c": (3, 1024), "f": (8, 1024)}),

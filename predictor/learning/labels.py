@@ -10,6 +10,7 @@ from cdmpp.predictor.heads.cpu_schedule import RESOURCES
 from cdmpp.predictor.heads.gpu_schedule import Limits
 from cdmpp.predictor.heads.library import OVERLAP, STARTS, Resources
 from cdmpp.predictor.learning.samples import Samples
+from cdmpp.predictor.settings import Settings
 
 
 class Label(nn.Module):
@@ -88,9 +89,11 @@ class BoxCox(Label):
         return torch.log(powered.clamp(min=1e-3)) / self.power - scales[..., 0]
 
 
-def label_transform(name: str, samples: Samples) -> Label:
-    if samples.inputs.runtime == "tvm-cpu":
+def label_transform(settings: Settings, samples: Samples) -> Label:
+    """The default setting gives each head its own label. A head that decodes each leaf can have no other."""
+    own = settings.by_head[samples.inputs.head].label
+    if own == "leaves":
         return ByLeaf()
-    if name == "resources" and samples.inputs.runtime in ("tvm", "vendor"):
-        return ByResource() if samples.inputs.runtime == "tvm" else ByLibraryResource()
-    return BoxCox(samples) if name == "box-cox" else Ratio(to_roofline=name == "roofline")
+    if settings.label == "resources" and own != "ratio":
+        return ByResource() if own == "resources" else ByLibraryResource()
+    return BoxCox(samples) if settings.label == "box-cox" else Ratio(to_roofline=settings.label == "roofline")

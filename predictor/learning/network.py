@@ -1,8 +1,7 @@
 """CDMPP's predictor: a transformer over the compact AST's leaves, a device encoder, and a decoder.
 
 It gives two logarithms: of a kernel's latency over its physical base, and of the factor by which it may be slower.
-The runtimes share the transformer. Each has a head of its own, since what is known of a library's kernel and of a
-schedule differs.
+The heads share the transformer, and each has its own encoders and decoder.
 """
 
 from collections.abc import Sequence
@@ -12,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cdmpp.predictor.ast.compact import COLUMNS, Floats
+from cdmpp.predictor.ast.compact import Floats
+from cdmpp.predictor.heads import CPU_SCHEDULE, GPU_LIBRARY
 from cdmpp.predictor.heads.cpu_schedule import RESOURCES, SLOTS
 from cdmpp.predictor.heads.library import MISALIGNMENTS, STARTS, Resources
 from cdmpp.predictor.learning.labels import label_transform
 from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.settings import Settings
 
-_MOST_SPREADS = 8
-_MOST_REFINED = 0.012
+_MOST_SPREADS = 8  # in the range of a standardised column
+_MOST_REFINED = 0.012  # the logarithm of the most that a reference program changes a time
 _MOST_MISALIGNED = 1.1  # the logarithm of 3: an engine would pad a kernel that is slower still
 
 
@@ -68,21 +68,22 @@ class _Layer(nn.Module):
         return x + self.feed(x)  # type: ignore[no-any-return]
 
 
-class Head(nn.Module):
-    """One runtime's encoders of the task and the device, and its decoder."""
+class HeadNetwork(nn.Module):
+    """One head's encoders of the task and the device, and its decoder."""
 
     def __init__(self, samples: Samples, settings: Settings) -> None:
         super().__init__()
         inputs, width, hidden = samples.inputs, settings.width, settings.hidden
         self.settings, self.task_columns, self.device_columns = settings, inputs.task.shape[1], inputs.device.shape[1]
-        self.task_noise = settings.cpu_task_noise.get(inputs.runtime, settings.task_noise)
+        self.names, noise = inputs.names, settings.by_head[inputs.head].task_noise
+        self.task_noise = settings.task_noise if noise is None else noise
         table = self._table(inputs.task)
         self.scale_task = _Scale(table)
         self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
         self.task_encoder = _mlp(table.shape[1], hidden, hidden)
         self._add_device_encoder(inputs.device)
         self.norm = nn.LayerNorm(hidden)
-        self.label = label_transform(settings.label, samples)
+        self.label = label_transform(settings, samples)
         self.decoder = _mlp(hidden, hidden, hidden, self.label.width + 1)
         self.decoder.get_parameter(f"{len(self.decoder) - 1}.weight").data *= 0.1  # training starts near the base
 
@@ -120,7 +121,7 @@ class Head(nn.Module):
         return self.norm(code)  # type: ignore[no-any-return]
 
 
-class LibraryHead(Head):
+class LibraryHead(HeadNetwork):
     """For libraries' kernels. The resources' times only weigh the factors, and never reach the decoder.
 
     The device is its compiler target. Training hides that from half of the rows, so a target that it never saw, whose
@@ -161,7 +162,7 @@ class LibraryHead(Head):
         return self.device_encoder(device)  # type: ignore[no-any-return]
 
 
-class LeafHead(Head):
+class LeafHead(HeadNetwork):
     """For schedules on a CPU. Each of the longest leaves is encoded and decoded by itself, with the same weights."""
 
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -182,23 +183,27 @@ class Network(nn.Module):
         super().__init__()
         self.settings = settings
         self.scale_leaves = _Scale(np.concatenate([s.inputs.leaves[s.inputs.positions > 0] for s in training]))
-        self.embed = nn.Linear(COLUMNS, settings.width)
+        self.embed = nn.Linear(len(self.scale_leaves.middle), settings.width)
         self.layers = nn.ModuleList(_Layer(settings.width, settings.heads) for _ in range(settings.layers))
-        kinds = {"vendor": LibraryHead, "tvm-cpu": LeafHead}
-        self.heads = nn.ModuleDict({s.inputs.runtime: kinds.get(s.inputs.runtime, Head)(s, settings) for s in training})
+        kinds = {GPU_LIBRARY: LibraryHead, CPU_SCHEDULE: LeafHead}
+        self.heads = nn.ModuleDict(
+            {s.inputs.head: kinds.get(s.inputs.head, HeadNetwork)(s, settings) for s in training}
+        )
 
     def on_frame(self, other: "Network") -> "Network":
         """Take the other's transformer, which then stays as it is, and those of its heads that this one lacks."""
         self.scale_leaves, self.embed, self.layers = other.scale_leaves, other.embed, other.layers
+        for own in map(self.head, self.heads):
+            own.names = own.names._replace(leaves=other.head(next(iter(other.heads))).names.leaves)
         self.heads.update({name: head for name, head in other.heads.items() if name not in self.heads})
         other.requires_grad_(False)
         return self
 
-    def head(self, runtime: str) -> Head:
-        return self.heads[runtime]  # type: ignore[return-value]
+    def head(self, name: str) -> HeadNetwork:
+        return self.heads[name]  # type: ignore[return-value]
 
     def forward(self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> Tensor:
-        """Runtimes by queries by outputs."""
+        """Heads by queries by outputs."""
         program, heads = self.encode(leaves, positions), map(self.head, self.heads)
         return torch.stack([head(head.program_encoder(program), task, device, scales)[0] for head in heads])[..., :2]
 
@@ -220,7 +225,7 @@ class Ensemble(nn.Module):
     def forward(
         self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor, scales: Tensor
     ) -> tuple[Tensor, ...]:
-        """An output for each runtime."""
+        """An output for each head."""
         return pooled(torch.stack([m(leaves, positions, task, device, scales) for m in self.members])).unbind()
 
 

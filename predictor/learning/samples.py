@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.predictor.inputs import Inputs, Rows, taken
+from cdmpp.predictor.inputs import Inputs, Selection, taken
 from cdmpp.zoo.catalogue import Device
 
 _SPEEDUPS = 2 ** np.linspace(-1.5, 1.5, 16)
@@ -35,7 +35,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.latency_us)
 
-    def take(self, rows: Rows) -> "Samples":
+    def take(self, rows: Selection) -> "Samples":
         return replace(self, inputs=self.inputs.take(rows), twins=self.twins.take(rows), **taken(self, rows))
 
 

@@ -1,13 +1,14 @@
 """Read the networks' weights out of a predictor's ONNX file, and write adapted ones back into it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import torch
 from onnx import numpy_helper
 
-from cdmpp.predictor.ast.compact import COLUMNS
+from cdmpp.predictor.ast.compact import to_width
 from cdmpp.predictor.inputs import Inputs
 from cdmpp.predictor.learning.network import Network
 from cdmpp.predictor.learning.samples import Samples
@@ -16,10 +17,17 @@ from cdmpp.predictor.trained import Predictor
 
 
 def read_members(predictor: Predictor, *like: Samples) -> list[Network]:
-    """Each network with only the heads that `like` is for. The samples give nothing but the sizes."""
-    settings, model = Settings(**predictor.card["settings"]), onnx.ModelProto.FromString(predictor.network)
+    """Each network with only the heads that `like` is for. Each head reads the features that the card names."""
+    settings, model = Settings.from_card(predictor.card["settings"]), onnx.ModelProto.FromString(predictor.network)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    members = [Network(like, settings).eval() for _ in range(settings.members)]
+
+    def as_stored(samples: Samples) -> Samples:
+        inputs = samples.inputs.select(predictor.features[samples.inputs.head])
+        leaves = to_width(inputs.leaves, stored["members.0.scale_leaves.middle"].dims[0])
+        return replace(samples, inputs=replace(inputs, leaves=leaves))
+
+    sized = list(map(as_stored, like))
+    members = [Network(sized, settings).eval() for _ in range(settings.members)]
     for weights, name, transposed in _places(model, members):
         values = torch.tensor(numpy_helper.to_array(stored[name]))
         weights.copy_(values.T if transposed else values)
@@ -28,16 +36,15 @@ def read_members(predictor: Predictor, *like: Samples) -> list[Network]:
 
 def read_frames(predictor: Predictor, without: str) -> list[Network]:
     """Each network with all of its heads but one."""
-    model = onnx.ModelProto.FromString(predictor.network)
-    sizes = {tensor.name: tensor.dims[0] for tensor in model.graph.initializer if tensor.dims}
 
-    def blank(runtime: str) -> Samples:
-        task, device = (sizes[f"members.0.heads.{runtime}.scale_{name}.middle"] for name in ("task", "device"))
-        leaves, one = np.ones((1, 1, COLUMNS), np.float32), np.ones(1)
-        positions, tasks, devices = (np.ones((1, columns), np.float32) for columns in (1, task, device))
-        return Samples.of(Inputs(runtime, leaves, positions, tasks, devices, one, one, one), one)
+    def blank(head: str) -> Samples:
+        names, one = predictor.features[head], np.ones(1)
+        leaves, task, device = (np.ones((1, len(columns)), np.float32) for columns in names)
+        return Samples.of(
+            Inputs(head, names, leaves[None], np.ones((1, 1), np.float32), task, device, one, one, one), one
+        )
 
-    return read_members(predictor, *(blank(runtime) for runtime in predictor.runtimes if runtime != without))
+    return read_members(predictor, *(blank(head) for head in predictor.runtimes if head != without))
 
 
 def with_members(predictor: Predictor, members: Sequence[Network]) -> bytes:

@@ -13,7 +13,8 @@ from typing import Any
 from cdmpp.e2e.pricing.engine import TERMS
 from cdmpp.e2e.pricing.interval import reach_of
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION
-from cdmpp.predictor.inputs import Rows
+from cdmpp.predictor.heads import GPU_LIBRARY, GPU_SCHEDULE
+from cdmpp.predictor.inputs import FeatureNames, Selection
 from cdmpp.predictor.settings import Settings
 from cdmpp.predictor.trained import CARD_FILE, FORMAT_VERSION, spec_digest
 from cdmpp.profiler.sources import source_named
@@ -24,6 +25,7 @@ from cdmpp.profiler.training.selection import grouped, workload_of
 def make_card(
     network: bytes,
     weights: int,
+    features: Mapping[str, FeatureNames],
     store: Path,
     out: Path,
     settings: Settings,
@@ -39,8 +41,9 @@ def make_card(
         "program_version": PROGRAM_VERSION,
         "network_sha256": hashlib.sha256(network).hexdigest(),
         "command": f"cdmpp train --store {_shown(store)} --out {_shown(out)} {' '.join(flags)}",
-        "settings": asdict(settings),
+        "settings": settings.to_card(),
         "weights": weights,
+        "features": {head: {x: list(own) for x, own in names._asdict().items()} for head, names in features.items()},
         "runtimes": runtimes,
         "dropped": dict(dropped.most_common()),
     }
@@ -51,7 +54,7 @@ def with_kept_head(card: Mapping[str, Any], kept: Mapping[str, Any], folder: Pat
         **card,
         "command": f"{card['command']} --keep-tvm {_shown(folder)}",
         "kept_from": kept.get("kept_from", kept.get("command", "cdmpp calibrate")),
-        "runtimes": {**card["runtimes"], "tvm": kept["runtimes"]["tvm"]},
+        "runtimes": {**card["runtimes"], GPU_SCHEDULE: kept["runtimes"][GPU_SCHEDULE]},
     }
 
 
@@ -79,10 +82,10 @@ def runtime_entry(
             name: {"spec": spec_digest(rows[0].device), "rows": _coverage(train, train.devices == name)}
             for name, rows in sorted(grouped(train.rows, lambda row: row.device.name).items())
         },
-    } | ({"reach": reach_of(map(workload_of, train.rows))} if train.runtime == "vendor" else {})
+    } | ({"reach": reach_of(map(workload_of, train.rows))} if train.head == GPU_LIBRARY else {})
 
 
-def _coverage(data: Dataset, rows: Rows) -> dict[str, dict[str, int]]:
+def _coverage(data: Dataset, rows: Selection) -> dict[str, dict[str, int]]:
     kinds, dtypes = data.kinds[rows], data.dtypes[rows]
     return {str(kind): dict(sorted(Counter(dtypes[kinds == kind].tolist()).items())) for kind in sorted(set(kinds))}
 

@@ -1,4 +1,4 @@
-"""Turn a store's measurements into training arrays, one set for each runtime."""
+"""Turn a store's measurements into training arrays, one set for each head."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.pricing.gpu_library import reference_queries
-from cdmpp.predictor.inputs import Rows, library_inputs, schedule_inputs, taken
+from cdmpp.predictor.inputs import Selection, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.learning.samples import Samples, make_twins
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
 from cdmpp.profiler.sources import has_overhead, operand_sets
@@ -21,11 +21,12 @@ from cdmpp.profiler.training.selection import grouped, select_kernels, select_sc
 from cdmpp.profiler.training.trial_data import featurised, identity_of, program_of
 
 Numbers = NDArray[np.int64]
-Row = TypeVar("Row", Measurement, ScheduleRecord, Trial)
+Record = TypeVar("Record", Measurement, ScheduleRecord, Trial)
 
 NOT_CHOSEN = "beyond the budget of --rows"
-_MOST_OVERHEAD = 0.2
-_ANCHORS = 3  # the weight of rows that time NVIDIA's libraries without the launch, which are nearest to an engine
+_MOST_OVERHEAD = 0.2  # of a row's time
+_QUICKEST = 0.005  # the quantile of a harness's times that bounds its overhead
+_ANCHOR_WEIGHT = 3  # of rows that time NVIDIA's libraries without the launch, which are nearest to an engine
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Dataset:
     record_draw: NDArray[np.float64]
 
     @property
-    def runtime(self) -> str:
-        return self.samples.inputs.runtime
+    def head(self) -> str:
+        return self.samples.inputs.head
 
     @property
     def chips(self) -> NDArray[np.str_]:
@@ -57,7 +58,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def take(self, rows: Rows) -> "Dataset":
+    def take(self, rows: Selection) -> "Dataset":
         return replace(self, samples=self.samples.take(rows), **taken(self, rows))
 
 
@@ -70,9 +71,9 @@ def stored_device(store: Path, name: str) -> str | None:
 def load_datasets(
     store: Path, budget: int, seed: int, progress: Progress, runtime: str | None = None, device: str | None = None
 ) -> tuple[list[Dataset], Counter[str]]:
-    """Up to `budget` rows for each runtime that the store has, and a count of the other rows by reason."""
+    """Up to `budget` rows for each head that the store has, and a count of the other rows by reason."""
 
-    def wanted(rows: Iterable[Row], theirs: str) -> list[Row]:
+    def wanted(rows: Iterable[Record], theirs: str) -> list[Record]:
         return [row for row in rows if device in (None, row.device.name)] if runtime in (None, theirs) else []
 
     progress("Choosing measurements", 0, 1)
@@ -105,7 +106,8 @@ def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
     samples = Samples(
         inputs,
         latency_us=np.array([row.latency_us for row in rows]),
-        weight=_attention(_numbered((_harness(row), row.dtype) for row in rows)) * np.where(anchors, _ANCHORS, 1),
+        weight=_balancing_weights(_numbered((_harness(row), row.dtype) for row in rows))
+        * np.where(anchors, _ANCHOR_WEIGHT, 1),
         harness=_numbered(map(_harness, rows)),
         overhead_limit_us=np.array([limits[_harness(row)] for row in rows]),
         twins=inputs,  # The head's form already keeps a better device from looking slower.
@@ -129,7 +131,7 @@ def schedule_dataset(
     samples = Samples.of(schedule_inputs(asts, devices), np.array([row.latency_us for row in rows]))
     if not devices[0].is_cpu:  # A CPU's figures are nominal, so a twin with others would mean nothing.
         twins, speedup = make_twins(devices, lambda others: schedule_inputs(asts, others))
-        weight = _attention(_numbered((row.workload, row.device.name) for row in rows))
+        weight = _balancing_weights(_numbered((row.workload, row.device.name) for row in rows))
         samples = replace(samples, weight=weight, twins=twins, speedup=speedup)
     identities = [_identity(x) if isinstance(x, Trial) else schedule_identity(x.format, x.workload) for x in rows]
     return _dataset(samples, rows, [row.workload for row in rows], identities, [program_of(row).key for row in rows])
@@ -167,8 +169,8 @@ def _numbered(keys: Iterable[Hashable]) -> Numbers:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
-def _attention(cases: Numbers) -> NDArray[np.float64]:
-    """A case with a hundredth of the rows gets a tenth of the attention."""
+def _balancing_weights(cases: Numbers) -> NDArray[np.float64]:
+    """A group with a hundredth of the rows gets a tenth of the weight."""
     return np.asarray(np.bincount(cases)[cases] ** -0.5, np.float64)
 
 
@@ -180,5 +182,5 @@ def _overhead_limit(rows: Sequence[Measurement]) -> float:
     """A harness can have added no more than its quickest rows took, less the shortest possible kernel."""
     if not has_overhead(rows[0]):
         return 0.0
-    quickest = float(np.quantile([row.latency_us for row in rows], 0.005))
+    quickest = float(np.quantile([row.latency_us for row in rows], _QUICKEST))
     return max(0.0, quickest - LAUNCH_CYCLES / rows[0].device.boost_mhz)

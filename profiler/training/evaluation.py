@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cdmpp.predictor.inputs import Prediction, Rows, taken
+from cdmpp.predictor.heads import HEADS
+from cdmpp.predictor.inputs import Prediction, Selection, taken
 from cdmpp.predictor.metrics import Times, error_summary, ranking_summary
 from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.training.dataset import Dataset, Numbers
@@ -22,7 +23,7 @@ HELD_OUT, MAYBE_TRAINED = "held out", "may be in training"
 
 @dataclass(frozen=True)
 class Outcomes:
-    runtime: Names
+    runtime: Names  # the head, as reports call it
     device: Names
     kind: Names
     exposure: Names
@@ -31,12 +32,12 @@ class Outcomes:
     latency_us: Times
     cautious_us: Times
 
-    def take(self, rows: Rows) -> "Outcomes":
+    def take(self, rows: Selection) -> "Outcomes":
         return replace(self, **taken(self, rows))
 
     def scores(self) -> dict[str, Any]:
-        tvm = self.take(np.char.startswith(self.runtime, "tvm"))  # a library's kernel has no schedules to put in order
-        ranking = ranking_summary(Prediction(tvm.latency_us, tvm.cautious_us), tvm.measured_us, tvm.task)
+        ranked = self.take(np.isin(self.runtime, [head.name for head in HEADS.values() if head.reads_schedules]))
+        ranking = ranking_summary(Prediction(ranked.latency_us, ranked.cautious_us), ranked.measured_us, ranked.task)
         return error_summary(self.latency_us, self.measured_us) | ranking
 
     def scores_by(self, column: str) -> dict[str, dict[str, Any]]:
@@ -46,7 +47,7 @@ class Outcomes:
 
 def outcomes(data: Dataset, prediction: Prediction, maybe_trained: NDArray[np.bool] | bool = False) -> Outcomes:
     exposure = np.where(np.broadcast_to(maybe_trained, len(data)), MAYBE_TRAINED, HELD_OUT)
-    labels = np.full(len(data), data.runtime), data.devices, data.kinds, exposure
+    labels = np.full(len(data), data.head), data.devices, data.kinds, exposure
     return Outcomes(*labels, data.tasks, data.samples.latency_us, *prediction)
 
 
@@ -66,10 +67,10 @@ def score_predictor(
     """A card lists no records. So a record counts as trained on if its device was, and its draw is on that side."""
     parts = []
     for data in datasets:
-        if not (predictor := next((x for x in predictors if data.runtime in x.runtimes), None)):
-            skipped[f"the predictor has no basis for the {data.runtime} runtime"] += len(data)
+        if not (predictor := next((x for x in predictors if data.head in x.runtimes), None)):
+            skipped[f"the predictor has no basis for the {data.head} runtime"] += len(data)
             continue
-        entry = predictor.card["runtimes"][data.runtime]
+        entry = predictor.card["runtimes"][data.head]
         if held_out_only:
             # After a split by record, any workload may have been seen.
             unseen = (data.workload_draw >= TRAINED_BELOW) & (entry["split"] == "workload")

@@ -38,7 +38,7 @@ def score_protocol(
                 skipped[str(error)] += int(np.isin(data.devices, names).sum())
                 continue
             if test := scorable(test, skipped):
-                stage = f"Training for {data.runtime}" + f" on {names[0]}" * (len(names) == 1)
+                stage = f"Training for {data.head}" + (f" on {names[0]}" if len(names) == 1 else "")
                 members = train_members(Split(train, test), settings, progress, stage)
                 if measured:
                     members = fine_tune(members, Split(measured, test), settings)

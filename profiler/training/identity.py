@@ -4,11 +4,10 @@ import functools
 import hashlib
 from typing import NamedTuple
 
+from cdmpp.e2e.ir.graph import FLOAT_DTYPES
 from cdmpp.e2e.schedules.ansor.sketches import kind_of
 from cdmpp.e2e.schedules.computation import computation
 from cdmpp.predictor.workload import Shape, Workload, canonical, shape_key
-
-_DTYPES = {"float32": "fp32", "float16": "fp16"}
 
 
 class Identity(NamedTuple):
@@ -34,7 +33,7 @@ def schedule_identity(form: str, workload: str) -> Identity:
     if form == "ansor":
         dtype, stages = computation(workload)
         main = max(stages, key=lambda stage: len(stage.reduction))
-        return Identity(kind_of(workload), _DTYPES.get(dtype, dtype), draw(f"split {main.shape} {main.reduction}"))
+        return Identity(kind_of(workload), FLOAT_DTYPES.get(dtype, dtype), draw(f"split {main.shape} {main.reduction}"))
     from cdmpp.e2e.schedules.metaschedule.recognise import workload_of
     from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from cdmpp.errors import DataError
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION
+from cdmpp.predictor.heads import GPU_LIBRARY, GPU_SCHEDULE, HEADS
 from cdmpp.predictor.learning.export import to_onnx
 from cdmpp.predictor.learning.fit import Fitted, as_measured, fit
 from cdmpp.predictor.learning.network import Network
@@ -45,7 +46,7 @@ def train_predictor(
     """
     kept = keep and _kept(keep, settings, runtime)
     datasets, dropped = load_datasets(store, settings.rows, settings.seed, progress, runtime)
-    splits = {data.runtime: parts for data in datasets if (parts := _split(data, dropped))}
+    splits = {data.head: parts for data in datasets if (parts := _split(data, dropped))}
     if not splits:
         count = f"{sum(map(len, datasets))} usable {f'{runtime} ' if runtime else ''}measurements"
         raise DataError(f"{count} from {store} are too few to train on. Use at least 100 shapes or schedules.")
@@ -65,14 +66,15 @@ def train_predictor(
         finished.append(recipe.epochs)
         return fitted
 
-    frames: Sequence[Network | None] = read_frames(kept, without="vendor") if kept else [None] * settings.members
+    frames: Sequence[Network | None] = read_frames(kept, without=GPU_LIBRARY) if kept else [None] * settings.members
     members = [run([parts.train for parts in splits.values()], settings, frame) for frame in frames]
     runtimes = {
         name: _assess(members, parts, folds[name], lambda data: run([data], brief)) for name, parts in splits.items()
     }
     network = to_onnx([member.network for member in members])
     weights = sum(p.numel() for member in members for p in member.network.parameters())
-    card = make_card(network, weights, store, out, settings, runtime, runtimes, dropped)
+    features = {name: members[0].network.head(name).names for name in members[0].network.heads}
+    card = make_card(network, weights, features, store, out, settings, runtime, runtimes, dropped)
     card = with_kept_head(card, kept.card, keep) if kept and keep else card
     files = {NETWORK_FILE: network, **card_files(card)}
     for name, content in files.items():
@@ -87,7 +89,7 @@ def _kept(folder: Path, settings: Settings, runtime: str | None) -> Predictor:
     predictor = Predictor(folder)
     if runtime != "vendor":
         raise DataError("--keep-tvm trains only the vendor runtime. Add --runtime vendor.")
-    if "tvm" not in predictor.runtimes or not set(predictor.runtimes) <= {"vendor", "tvm"}:
+    if set(predictor.runtimes) - {GPU_LIBRARY} != {GPU_SCHEDULE}:
         raise DataError(f"--keep-tvm needs a predictor of GPUs with a tvm head, which {folder} is not.")
     for name in ("members", "label"):
         if (theirs := predictor.card["settings"][name]) != getattr(settings, name):
@@ -97,17 +99,17 @@ def _kept(folder: Path, settings: Settings, runtime: str | None) -> Predictor:
 
 def _split(data: Dataset, dropped: Counter[str]) -> _Parts | None:
     """A tuning log may have many records of only a few workloads. Then the split is by record."""
-    for unit in ("workload", "record") if data.runtime.startswith("tvm") else ("workload",):
+    for unit in ("workload", "record") if HEADS[data.head].reads_schedules else ("workload",):
         sides = np.digitize(draws_of(data, unit), (TRAINED_BELOW, VALIDATED_BELOW))
         if np.bincount(sides, minlength=3).min() >= _LEAST_PER_SPLIT:
             return _Parts(unit, *(data.take(sides == side) for side in range(3)))
-    dropped[f"too few to train the {data.runtime} runtime on"] = len(data)
+    dropped[f"too few to train the {data.head} runtime on"] = len(data)
     return None
 
 
 def _checkpoint_folder(out: Path, datasets: Sequence[Dataset], recipe: object) -> Path:
     """Named by all that decides the weights, so that a run never resumes from another's."""
-    rows = [row.id for data in datasets for row in data.rows]
+    rows = [(data.samples.inputs.names, [row.id for row in data.rows]) for data in datasets]
     folder = out / f"unfinished-{hashlib.sha256(repr((PROGRAM_VERSION, recipe, rows)).encode()).hexdigest()[:12]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -15,12 +15,13 @@ from cdmpp.profiler.training.identity import draw
 # A kernel this many times slower than its roofline ran on a library's fallback path.
 _FALLBACK_RATIO = 30
 _MOST_LAUNCH_US = 200
+_FAMILY_POWER = 0.4  # A family's share of the budget grows as this power of its rows.
 _CHUNK = 2048
 
 # Replaying a trace takes twenty times as long as following Ansor's steps.
 _MOST_TRACES = 250  # of one task, where records must be left out anyway
 
-Row = TypeVar("Row")
+Record = TypeVar("Record")
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -53,7 +54,7 @@ def select_kernels(rows: Sequence[Measurement], budget: int, seed: int) -> list[
     """Share the budget among sources and kinds, then devices and dtypes, then sizes, so that rare cases all stay."""
     families = grouped(rows, lambda row: (row.source, row.shape.kind))
     chosen: list[Measurement] = []
-    for family, quota in _shares(families, budget, lambda count: count**0.4):
+    for family, quota in _shares(families, budget, lambda count: count**_FAMILY_POWER):
         for part, part_quota in _shares(grouped(family, lambda row: (row.device.name, row.dtype)), quota):
             for size, size_quota in _shares(
                 grouped(part, lambda row: int(math.log(row.latency_us))), part_quota, math.sqrt
@@ -74,7 +75,7 @@ def select_schedules(rows: Sequence[ScheduleRecord], budget: int, seed: int) -> 
     return [row for members, quota in _shares(tasks, budget) for row in members[:quota]]
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+def grouped(rows: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -82,8 +83,8 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Ro
 
 
 def _shares(
-    groups: dict[Key, list[Row]], budget: int, weight: Callable[[int], float] = lambda count: 1
-) -> Iterable[tuple[list[Row], int]]:
+    groups: dict[Key, list[Record]], budget: int, weight: Callable[[int], float] = lambda count: 1
+) -> Iterable[tuple[list[Record], int]]:
     """Share a budget by weight. What a small group cannot use goes to the larger ones."""
     ordered = sorted(groups.values(), key=len)
     for i, group in enumerate(ordered):

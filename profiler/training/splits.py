@@ -37,7 +37,7 @@ def by_device(data: Dataset, name: str) -> Split:
     test = data.take(data.devices == name)
     others = data.chips != test.chips[0]
     if not others.any():
-        raise DataError(f"a split by device needs two chips, and the {data.runtime} records all have that of {name}")
+        raise DataError(f"a split by device needs two chips, and the {data.head} records all have that of {name}")
     return Split(data.take(others), test)
 
 
@@ -60,5 +60,5 @@ def _cut(data: Dataset, unit: str, at: float) -> float:
     """In a small store the cut moves, as little as it takes to leave something on each side."""
     draws = np.unique(draws_of(data, unit))
     if len(draws) < 2:
-        raise DataError(f"a split by {unit} needs two different {unit}s, and the {data.runtime} records have one")
+        raise DataError(f"a split by {unit} needs two different {unit}s, and the {data.head} records have one")
     return float(np.clip(at, draws[1], draws[-1]))

@@ -19,6 +19,7 @@ from cdmpp.e2e.pricing.cpu_library import call_of
 from cdmpp.e2e.pricing.gpu_library import reference_queries
 from cdmpp.e2e.programs.program import Scheduled
 from cdmpp.errors import Error
+from cdmpp.predictor.heads import HEADS
 from cdmpp.predictor.inputs import Inputs, call_inputs, library_inputs, schedule_inputs
 from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.trained import Predictor
@@ -66,7 +67,7 @@ def source_devices(predictor: Predictor, head: str) -> list[Device]:
     """Those that a shipped predictor learned from, as far as they can be told from its card."""
     names = predictor.card["runtimes"][head]["devices"]
     cpus = [re.search(r"-(\d+)x(\d+)$", name) for name in names]
-    if head in ("onnxruntime", "tvm-cpu"):
+    if HEADS[head].on_cpu:
         return [nominal_cpu(int(cpu[1]), int(cpu[2]) // 8) for cpu in cpus if cpu]
     return [by_name()[name] for name in names if name in by_name()]
 

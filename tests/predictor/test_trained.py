@@ -9,12 +9,11 @@ import pytest
 
 from cdmpp.e2e.programs.ast_cache import compact_asts
 from cdmpp.e2e.programs.program import Reference
-from cdmpp.e2e.programs.reference.tiling import reference_tiling
 from cdmpp.errors import DataError
 from cdmpp.predictor.inputs import Query, library_inputs
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.trained import SHIPPED, Predictor, shipped_predictor
-from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Tiling, Workload
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Tiling, Workload, reference_tiling
 from cdmpp.profiler.training.card import card_text
 from cdmpp.zoo.catalogue import catalogue
 from cdmpp.zoo.lookup import find_device

@@ -1,6 +1,6 @@
 """The scheduled program that stands for a library's kernel, written once for both of its forms.
 
-`reference_tree` writes it as the loop tree that the predictor scores, and `reference_tir` as TIR.
+tree.py writes it as the loop tree that the predictor scores, and tir.py as TIR.
 
 Programs are written already tiled, and the schedule only places stages and binds loops: splitting afterwards is
 several times slower, and fusing loops that index a tensor separately ruins TVM's byte counts. A program keeps its
@@ -17,13 +17,14 @@ from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, R
 DTYPE = "float16"
 # TVM describes five buffers for each store, and one of them is the output.
 _MAX_INPUTS = 4
+_BLOCK_THREADS, _THREADS_PER_SIDE = 256, 16
 
 Expr = Any  # an index or a value, with Python's arithmetic
 Tensor = Any  # subscripting it gives a value
-Form = TypeVar("Form", covariant=True)
+Written = TypeVar("Written", covariant=True)
 
 
-class Writer(Protocol[Form]):
+class Writer(Protocol[Written]):
     """The part of TVM's tensor expressions that these programs use."""
 
     def input(self, name: str, *extents: int) -> Tensor: ...
@@ -38,7 +39,7 @@ class Writer(Protocol[Form]):
 
     def exp(self, value: Expr) -> Expr: ...
 
-    def kernel(self, inputs: list[Tensor], stages: list[Tensor], out: Tensor, bindings: list[str]) -> Form:
+    def kernel(self, inputs: list[Tensor], stages: list[Tensor], out: Tensor, bindings: list[str]) -> Written:
         """Bind the output's outer loops. Every stage runs inside the innermost of them and lives in registers."""
 
 
@@ -62,33 +63,36 @@ class _Axis:
         return self.blocks * self.threads * self.points
 
 
-def reference_program(w: Writer[Form], shape: Shape, tiling: Tiling) -> Form:
+def reference_program(w: Writer[Written], shape: Shape, tiling: Tiling) -> Written:
     match shape:
         case Conv():
             return _conv(w, shape, tiling)
         case Pool():
             return _pool(w, shape, tiling)
-        case MatMul():
-            return _matmul(w, shape, tiling)
         case Attention():
             return _attention(w, shape, tiling)
         case Rows():
             return _rows(w, shape, tiling)
         case Pointwise():
             return _pointwise(w, shape, tiling)
+    return _matmul(w, MatMul(*shape.nest), tiling)  # A product stands for any kind that has no program of its own.
 
 
-def _matmul(w: Writer[Form], shape: MatMul, tiling: Tiling) -> Form:
-    axes = [_Axis.cut(shape.batch, 1), _Axis.cut(shape.m, tiling.m, 16), _Axis.cut(shape.n, tiling.n, 16)]
+def _matmul(w: Writer[Written], shape: MatMul, tiling: Tiling) -> Written:
+    axes = [
+        _Axis.cut(shape.batch, 1),
+        _Axis.cut(shape.m, tiling.m, _THREADS_PER_SIDE),
+        _Axis.cut(shape.n, tiling.n, _THREADS_PER_SIDE),
+    ]
     left = w.input("left", shape.batch, axes[1].padded, shape.k)
     right = w.input("right", shape.batch, shape.k, axes[2].padded)
     k = w.reduction("k", shape.k)
     return _tiled(w, axes, [left, right], lambda b, i, j: w.sum(left[b, i, k] * right[b, k, j], k))
 
 
-def _conv(w: Writer[Form], shape: Conv, tiling: Tiling) -> Form:
+def _conv(w: Writer[Written], shape: Conv, tiling: Tiling) -> Written:
     per_group, filters = shape.channels // shape.groups, shape.filters // shape.groups
-    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.filters, tiling.n, 16)]
+    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.filters, tiling.n, _THREADS_PER_SIDE)]
     image = _image(w, shape, axes, shape.dilation, ceil_div(axes[3].padded, filters) * per_group)
     weight = w.input("weight", axes[3].padded, *shape.kernel, per_group)
     ky, kx, c = w.reduction("ky", shape.kernel[0]), w.reduction("kx", shape.kernel[1]), w.reduction("c", per_group)
@@ -101,8 +105,8 @@ def _conv(w: Writer[Form], shape: Conv, tiling: Tiling) -> Form:
     return _tiled(w, axes, [image, weight], point)
 
 
-def _pool(w: Writer[Form], shape: Pool, tiling: Tiling) -> Form:
-    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.channels, tiling.n, 16)]
+def _pool(w: Writer[Written], shape: Pool, tiling: Tiling) -> Written:
+    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.channels, tiling.n, _THREADS_PER_SIDE)]
     image = _image(w, shape, axes, (1, 1), axes[3].padded)
     ky, kx = w.reduction("ky", shape.kernel[0]), w.reduction("kx", shape.kernel[1])
     sy, sx = shape.stride
@@ -112,17 +116,19 @@ def _pool(w: Writer[Form], shape: Pool, tiling: Tiling) -> Form:
 def _pixel_axes(shape: Window, tiling: Tiling) -> list[_Axis]:
     """Fill a block's pixels with columns, then rows, then images."""
     height, width = shape.out
-    cols = _Axis.cut(width, tiling.m, 16)
+    cols = _Axis.cut(width, tiling.m, _THREADS_PER_SIDE)
     return [_Axis.cut(shape.batch, tiling.m // (width * height)), _Axis.cut(height, tiling.m // width), cols]
 
 
-def _image(w: Writer[Form], shape: Window, axes: Sequence[_Axis], dilation: tuple[int, int], channels: int) -> Tensor:
+def _image(
+    w: Writer[Written], shape: Window, axes: Sequence[_Axis], dilation: tuple[int, int], channels: int
+) -> Tensor:
     """The padded input, channels last."""
     size = [(axes[1 + i].padded - 1) * shape.stride[i] + (shape.kernel[i] - 1) * dilation[i] + 1 for i in (0, 1)]
     return w.input("image", axes[0].padded, *size, channels)
 
 
-def _tiled(w: Writer[Form], axes: Sequence[_Axis], inputs: list[Tensor], point: Callable[..., Expr]) -> Form:
+def _tiled(w: Writer[Written], axes: Sequence[_Axis], inputs: list[Tensor], point: Callable[..., Expr]) -> Written:
     """Accumulate each thread's points in registers, and write the tile."""
     rank = len(axes)
     # A grid has three axes. Where there are four, the shortest pixel axis becomes a loop around the others.
@@ -143,7 +149,7 @@ def _tiled(w: Writer[Form], axes: Sequence[_Axis], inputs: list[Tensor], point: 
     return w.kernel(inputs, [total], out, bindings)
 
 
-def _attention(w: Writer[Form], shape: Attention, tiling: Tiling) -> Form:
+def _attention(w: Writer[Written], shape: Attention, tiling: Tiling) -> Written:
     """Six stages at the query row. The heads that share a key head are further rows of one problem."""
     nest, dim = shape.nest, shape.head_dim
     rows = _Axis.cut(nest.m, tiling.m, tiling.m)
@@ -163,9 +169,9 @@ def _attention(w: Writer[Form], shape: Attention, tiling: Tiling) -> Form:
     return w.kernel([query, key, value], [score, top, weight, norm, total], out, bindings)
 
 
-def _rows(w: Writer[Form], shape: Rows, tiling: Tiling) -> Form:
+def _rows(w: Writer[Written], shape: Rows, tiling: Tiling) -> Written:
     """The threads of a row each reduce a strided share of it, and then scale that share."""
-    rows, cols = _Axis.cut(shape.rows, tiling.m, tiling.m), _Axis.cut(shape.cols, shape.cols, 256)
+    rows, cols = _Axis.cut(shape.rows, tiling.m, tiling.m), _Axis.cut(shape.cols, shape.cols, _BLOCK_THREADS)
     inputs = [w.input(f"in{i}", rows.padded, cols.padded) for i in range(min(shape.inputs, _MAX_INPUTS - 1))]
     thread = [rows.blocks, rows.threads, cols.threads]
 
@@ -183,8 +189,8 @@ def _rows(w: Writer[Form], shape: Rows, tiling: Tiling) -> Form:
     return w.kernel(inputs, stats, out, ["blockIdx.x", "threadIdx.y", "threadIdx.x"])
 
 
-def _pointwise(w: Writer[Form], shape: Pointwise, tiling: Tiling) -> Form:
-    axis = _Axis.cut(shape.elements, tiling.n, 256)
+def _pointwise(w: Writer[Written], shape: Pointwise, tiling: Tiling) -> Written:
+    axis = _Axis.cut(shape.elements, tiling.n, _BLOCK_THREADS)
     count = min(max(round(shape.reads / shape.elements), 1), _MAX_INPUTS)
     inputs = [w.input(f"in{i}", axis.padded) for i in range(count)]
 

@@ -31,7 +31,7 @@ class _Index:
 
 class _Variable(_Index):
     def __init__(self, loop: Loop) -> None:
-        super().__init__([Digit(1, loop.extent, loop)] * (loop.extent > 1))
+        super().__init__([Digit(1, loop.extent, loop)] if loop.extent > 1 else [])
         self.loop = loop
 
 

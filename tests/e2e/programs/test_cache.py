@@ -13,10 +13,9 @@ from cdmpp.e2e.programs import ast_cache, disk_cache
 from cdmpp.e2e.programs.ast_cache import DEFAULT_MB, cache_folder, compact_asts, read_cached, write_cached
 from cdmpp.e2e.programs.disk_cache import DiskCache
 from cdmpp.e2e.programs.program import Reference, Scheduled, ast_of
-from cdmpp.e2e.programs.reference.tiling import reference_tiling
 from cdmpp.e2e.schedules.ansor.sketches import candidates, workload_key
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION
-from cdmpp.predictor.workload import Conv, MatMul, Workload
+from cdmpp.predictor.workload import Conv, MatMul, Workload, reference_tiling
 
 NOBODY = 65534
 PROGRAMS = [Reference(shape := MatMul(1, 64 + i, 96, 64), reference_tiling(shape)) for i in range(60)]
@@ -120,13 +119,10 @@ def test_no_changed_bytes_give_a_wrong_ast(file):
     assert lost
 
 
-def test_files_of_earlier_versions_are_removed_unread():
-    earlier = ["asts-1.db", "asts-1.db-journal", f"asts-{PROGRAM_VERSION}.db", f"asts-{PROGRAM_VERSION - 1}.9.db"]
-    others = [f"asts-{PROGRAM_VERSION + 1}.1.db", "notes.db"]
-    for name in earlier + others:
-        DiskCache(cache_folder() / name, 10**6).write({PROGRAMS[0].key: ASTS[PROGRAMS[1]].to_bytes()})
-    assert right(compact_asts(PROGRAMS)) == len(PROGRAMS)
-    assert [name for name in earlier + others if (cache_folder() / name).exists()] == others
+def test_the_file_of_another_version_is_left_unread():
+    other = cache_folder() / f"asts-{PROGRAM_VERSION + 1}.1.db"
+    DiskCache(other, 10**6).write({PROGRAMS[0].key: ASTS[PROGRAMS[1]].to_bytes()})
+    assert right(compact_asts(PROGRAMS)) == len(PROGRAMS) and other.exists()
 
 
 @pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o555, 0o444), (0o555, 0o666), (0o777, 0o444)])

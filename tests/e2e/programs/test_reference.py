@@ -12,11 +12,10 @@ from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.lowering.tir import lower
 from cdmpp.e2e.programs.explain import leaf_figures
 from cdmpp.e2e.programs.program import Reference
-from cdmpp.e2e.programs.reference.tiling import reference_tiling
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION
 from cdmpp.predictor.ast.from_tir import loop_tree
 from cdmpp.predictor.ast.gpu_leaves import compact_ast
-from cdmpp.predictor.workload import KINDS, Attention, Conv, MatMul, Pointwise, Pool, Rows
+from cdmpp.predictor.workload import KINDS, Attention, Conv, MatMul, Pointwise, Pool, Rows, reference_tiling
 from helpers import kernels_of, model
 
 SHAPES = [

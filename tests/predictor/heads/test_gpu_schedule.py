@@ -18,7 +18,7 @@ def times(device, **columns):
     """Of a kernel of one leaf, in cycles."""
     figures = {"starts_kernel": 1, "blocks": 1, "threads": 32, "trips": 1, **columns}
     costs = schedule_costs(np.log2(1 + np.array([[[figures.get(name, 0) for name in NAMES]]])), device)
-    return dict(zip(PARTS, costs.features[0] * costs.base * device.boost_mhz, strict=False))
+    return {part: (costs.features[f"share.{part}"] * costs.base).item() * device.boost_mhz for part in PARTS}
 
 
 def test_more_sms_hardly_speed_up_the_dispatch_of_empty_blocks():

@@ -11,6 +11,7 @@ from timings import SHAPES, SMALL, kernel_rows, quiet, schedule_records, schedul
 
 import cdmpp
 from cdmpp.errors import DataError
+from cdmpp.predictor.heads import HEADS
 from cdmpp.predictor.heads.library import MISALIGNMENTS, TARGETS, Resources
 from cdmpp.predictor.learning.export import to_onnx
 from cdmpp.predictor.learning.fit import as_measured, fit, predicted
@@ -131,12 +132,13 @@ def test_a_device_far_slower_than_its_base_is_learned():
     assert np.median(abs(as_measured([fitted], slow).latency_us / slow.latency_us - 1)) < 0.2
 
 
-@pytest.mark.parametrize(("runtimes", "factor"), [(("tvm",), 1), ((), 2)])
-def test_the_percentage_loss_guesses_low_where_one_program_has_two_times(runtimes, factor):
+@pytest.mark.parametrize(("percentage", "factor"), [(True, 1), (False, 2)])
+def test_the_percentage_loss_guesses_low_where_one_program_has_two_times(percentage, factor):
     """Of 4 times of 1 and 6 of 2, the median is 2, and 1 has the lowest MAPE."""
     samples = schedules_of("t4").samples.take(np.zeros(200, np.intp))
     torn = replace(samples, latency_us=samples.latency_us * np.where(np.arange(200) < 80, 1, 2))
-    fitted = fit([torn], replace(SMALL, epochs=60, percentage_loss=runtimes), seed=0)
+    by_head = {"tvm": HEADS["tvm"]._replace(percentage_loss=percentage)}
+    fitted = fit([torn], replace(SMALL, epochs=60, by_head=by_head), seed=0)
     assert as_measured([fitted], samples).latency_us[0] / samples.latency_us[0] == pytest.approx(factor, rel=0.15)
 
 
