@@ -59,12 +59,10 @@ class CpuLibraryPricer(Pricer):
 
 def call_of(task: Task, work: Workload) -> LibraryCall:
     """`work` is the task's, or one part of a routine's."""
-    width = width_of(work.dtype)
     if task.kind == "routine":
-        written = prod(work.shape.nest[:3]) * width
-        return LibraryCall(
-            _STAND_INS[work.shape.kind], False, work, work.bytes - written, 0, written, work.shape.nest.n
-        )
+        nest = work.shape.nest
+        written = prod(nest[:3]) * width_of(work.dtype)
+        return LibraryCall(_STAND_INS[work.shape.kind], False, work, work.bytes - written, 0, written, nest.n)
     main = _main_node(task)
     weights = sum(task.tensors[name].bytes for name in task.inputs if task.tensors[name].constant)
     if main.op in ("Gather", "GatherElements"):  # It reads only some rows of its table.
@@ -97,14 +95,9 @@ def _function(task: Task, main: Node, work: Workload) -> str:
     if task.layout in ("to-blocks", "from-blocks"):
         return task.layout
     if main.op == "Conv" and isinstance(shape, Conv):
-        pointwise = shape.kind == "conv" and shape.kernel == (1, 1)
-        return (
-            "first-conv"
-            if shape.groups == 1 and shape.channels < _FEWEST_BLOCKED
-            else "1x1-conv"
-            if pointwise
-            else shape.kind
-        )
+        if shape.groups == 1 and shape.channels < _FEWEST_BLOCKED:
+            return "first-conv"
+        return "1x1-conv" if shape.kind == "conv" and shape.kernel == (1, 1) else shape.kind
     if main.op in ops.PRODUCTS:
         return "packed-matmul" if task.tensors[main.inputs[1]].constant else "matmul"
     if main.op in ops.REDUCTIONS:

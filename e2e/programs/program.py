@@ -32,11 +32,6 @@ class Reference(NamedTuple):
     def key(self) -> str:
         return f"{shape_key(self.shape)} {self.tiling.m}x{self.tiling.n}"
 
-    def tir(self) -> Any:
-        from cdmpp.e2e.programs.reference.tir import TirWriter
-
-        return reference_program(TirWriter(), *self)
-
     def tree(self) -> list[Leaf]:
         return reference_program(TreeWriter(), *self)
 
@@ -109,7 +104,7 @@ def ast_of(program: Program) -> CompactAst:
     return (cpu_ast if program.on_cpu else compact_ast)(program.tree())
 
 
-def _read_tree(program: Program) -> list[Leaf]:
+def _read_tree(program: Scheduled | Seeded) -> list[Leaf]:
     from cdmpp.predictor.ast.from_tir import loop_tree
 
     return loop_tree(program.tir())

@@ -1,6 +1,4 @@
-"""The scheduled program that stands for a library's kernel, written once for both of its forms.
-
-tree.py writes it as the loop tree that the predictor scores, and tir.py as TIR.
+"""The scheduled program that stands for a library's kernel, in the terms of TVM's tensor expressions.
 
 Programs are written already tiled, and the schedule only places stages and binds loops: splitting afterwards is
 several times slower, and fusing loops that index a tensor separately ruins TVM's byte counts. A program keeps its
@@ -9,38 +7,18 @@ task's loop nest and main operands. The roofline prices its epilogue.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
+from cdmpp.e2e.programs.reference.tree import TreeWriter
+from cdmpp.predictor.ast.loops import Leaf
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Shape, Tiling, Window, ceil_div
 
-# The dtype reaches the network through the task features. Here it is fixed, so that int8 has float operations too.
-DTYPE = "float16"
 # TVM describes five buffers for each store, and one of them is the output.
 _MAX_INPUTS = 4
-_BLOCK_THREADS, _THREADS_PER_SIDE = 256, 16
+_BLOCK_THREADS, _SIDE_THREADS = 256, 16  # of a block, and along one side of its tile
 
 Expr = Any  # an index or a value, with Python's arithmetic
 Tensor = Any  # subscripting it gives a value
-Written = TypeVar("Written", covariant=True)
-
-
-class Writer(Protocol[Written]):
-    """The part of TVM's tensor expressions that these programs use."""
-
-    def input(self, name: str, *extents: int) -> Tensor: ...
-
-    def stage(self, name: str, extents: Sequence[int], body: Callable[..., Expr]) -> Tensor: ...
-
-    def reduction(self, name: str, extent: int) -> Expr: ...
-
-    def sum(self, value: Expr, *axes: Expr) -> Expr: ...
-
-    def max(self, value: Expr, *axes: Expr) -> Expr: ...
-
-    def exp(self, value: Expr) -> Expr: ...
-
-    def kernel(self, inputs: list[Tensor], stages: list[Tensor], out: Tensor, bindings: list[str]) -> Written:
-        """Bind the output's outer loops. Every stage runs inside the innermost of them and lives in registers."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +41,7 @@ class _Axis:
         return self.blocks * self.threads * self.points
 
 
-def reference_program(w: Writer[Written], shape: Shape, tiling: Tiling) -> Written:
+def reference_program(w: TreeWriter, shape: Shape, tiling: Tiling) -> list[Leaf]:
     match shape:
         case Conv():
             return _conv(w, shape, tiling)
@@ -78,21 +56,18 @@ def reference_program(w: Writer[Written], shape: Shape, tiling: Tiling) -> Writt
     return _matmul(w, MatMul(*shape.nest), tiling)  # A product stands for any kind that has no program of its own.
 
 
-def _matmul(w: Writer[Written], shape: MatMul, tiling: Tiling) -> Written:
-    axes = [
-        _Axis.cut(shape.batch, 1),
-        _Axis.cut(shape.m, tiling.m, _THREADS_PER_SIDE),
-        _Axis.cut(shape.n, tiling.n, _THREADS_PER_SIDE),
-    ]
-    left = w.input("left", shape.batch, axes[1].padded, shape.k)
-    right = w.input("right", shape.batch, shape.k, axes[2].padded)
+def _matmul(w: TreeWriter, shape: MatMul, tiling: Tiling) -> list[Leaf]:
+    rows, cols = _Axis.cut(shape.m, tiling.m, _SIDE_THREADS), _Axis.cut(shape.n, tiling.n, _SIDE_THREADS)
+    axes = [_Axis.cut(shape.batch, 1), rows, cols]
+    left = w.input("left", shape.batch, rows.padded, shape.k)
+    right = w.input("right", shape.batch, shape.k, cols.padded)
     k = w.reduction("k", shape.k)
     return _tiled(w, axes, [left, right], lambda b, i, j: w.sum(left[b, i, k] * right[b, k, j], k))
 
 
-def _conv(w: Writer[Written], shape: Conv, tiling: Tiling) -> Written:
+def _conv(w: TreeWriter, shape: Conv, tiling: Tiling) -> list[Leaf]:
     per_group, filters = shape.channels // shape.groups, shape.filters // shape.groups
-    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.filters, tiling.n, _THREADS_PER_SIDE)]
+    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.filters, tiling.n, _SIDE_THREADS)]
     image = _image(w, shape, axes, shape.dilation, ceil_div(axes[3].padded, filters) * per_group)
     weight = w.input("weight", axes[3].padded, *shape.kernel, per_group)
     ky, kx, c = w.reduction("ky", shape.kernel[0]), w.reduction("kx", shape.kernel[1]), w.reduction("c", per_group)
@@ -105,8 +80,8 @@ def _conv(w: Writer[Written], shape: Conv, tiling: Tiling) -> Written:
     return _tiled(w, axes, [image, weight], point)
 
 
-def _pool(w: Writer[Written], shape: Pool, tiling: Tiling) -> Written:
-    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.channels, tiling.n, _THREADS_PER_SIDE)]
+def _pool(w: TreeWriter, shape: Pool, tiling: Tiling) -> list[Leaf]:
+    axes = [*_pixel_axes(shape, tiling), _Axis.cut(shape.channels, tiling.n, _SIDE_THREADS)]
     image = _image(w, shape, axes, (1, 1), axes[3].padded)
     ky, kx = w.reduction("ky", shape.kernel[0]), w.reduction("kx", shape.kernel[1])
     sy, sx = shape.stride
@@ -116,19 +91,17 @@ def _pool(w: Writer[Written], shape: Pool, tiling: Tiling) -> Written:
 def _pixel_axes(shape: Window, tiling: Tiling) -> list[_Axis]:
     """Fill a block's pixels with columns, then rows, then images."""
     height, width = shape.out
-    cols = _Axis.cut(width, tiling.m, _THREADS_PER_SIDE)
+    cols = _Axis.cut(width, tiling.m, _SIDE_THREADS)
     return [_Axis.cut(shape.batch, tiling.m // (width * height)), _Axis.cut(height, tiling.m // width), cols]
 
 
-def _image(
-    w: Writer[Written], shape: Window, axes: Sequence[_Axis], dilation: tuple[int, int], channels: int
-) -> Tensor:
+def _image(w: TreeWriter, shape: Window, axes: Sequence[_Axis], dilation: tuple[int, int], channels: int) -> Tensor:
     """The padded input, channels last."""
     size = [(axes[1 + i].padded - 1) * shape.stride[i] + (shape.kernel[i] - 1) * dilation[i] + 1 for i in (0, 1)]
     return w.input("image", axes[0].padded, *size, channels)
 
 
-def _tiled(w: Writer[Written], axes: Sequence[_Axis], inputs: list[Tensor], point: Callable[..., Expr]) -> Written:
+def _tiled(w: TreeWriter, axes: Sequence[_Axis], inputs: list[Tensor], point: Callable[..., Expr]) -> list[Leaf]:
     """Accumulate each thread's points in registers, and write the tile."""
     rank = len(axes)
     # A grid has three axes. Where there are four, the shortest pixel axis becomes a loop around the others.
@@ -149,7 +122,7 @@ def _tiled(w: Writer[Written], axes: Sequence[_Axis], inputs: list[Tensor], poin
     return w.kernel(inputs, [total], out, bindings)
 
 
-def _attention(w: Writer[Written], shape: Attention, tiling: Tiling) -> Written:
+def _attention(w: TreeWriter, shape: Attention, tiling: Tiling) -> list[Leaf]:
     """Six stages at the query row. The heads that share a key head are further rows of one problem."""
     nest, dim = shape.nest, shape.head_dim
     rows = _Axis.cut(nest.m, tiling.m, tiling.m)
@@ -169,7 +142,7 @@ def _attention(w: Writer[Written], shape: Attention, tiling: Tiling) -> Written:
     return w.kernel([query, key, value], [score, top, weight, norm, total], out, bindings)
 
 
-def _rows(w: Writer[Written], shape: Rows, tiling: Tiling) -> Written:
+def _rows(w: TreeWriter, shape: Rows, tiling: Tiling) -> list[Leaf]:
     """The threads of a row each reduce a strided share of it, and then scale that share."""
     rows, cols = _Axis.cut(shape.rows, tiling.m, tiling.m), _Axis.cut(shape.cols, shape.cols, _BLOCK_THREADS)
     inputs = [w.input(f"in{i}", rows.padded, cols.padded) for i in range(min(shape.inputs, _MAX_INPUTS - 1))]
@@ -189,7 +162,7 @@ def _rows(w: Writer[Written], shape: Rows, tiling: Tiling) -> Written:
     return w.kernel(inputs, stats, out, ["blockIdx.x", "threadIdx.y", "threadIdx.x"])
 
 
-def _pointwise(w: Writer[Written], shape: Pointwise, tiling: Tiling) -> Written:
+def _pointwise(w: TreeWriter, shape: Pointwise, tiling: Tiling) -> list[Leaf]:
     axis = _Axis.cut(shape.elements, tiling.n, _BLOCK_THREADS)
     count = min(max(round(shape.reads / shape.elements), 1), _MAX_INPUTS)
     inputs = [w.input(f"in{i}", axis.padded) for i in range(count)]

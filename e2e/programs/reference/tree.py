@@ -1,17 +1,14 @@
 """Write a reference program straight as its loop tree.
 
-Reading the tree off `reference_tir` gives the same compact AST, and a test holds the two to it. This way needs no TVM.
+This needs no TVM. A test writes the same program as TIR, and checks that the compact ASTs are equal.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from cdmpp.e2e.programs.reference.program import DTYPE
 from cdmpp.predictor.ast.loops import CALL_OPERATIONS, Access, Buffer, Digit, Index, Leaf, Loop, divided, scaled
 
-_WIDTH = np.dtype(DTYPE).itemsize
+_WIDTH = 2  # bytes of every element. A kernel's dtype reaches the network through the task's features.
 
 
 @dataclass(slots=True)
@@ -70,6 +67,8 @@ class _Stage(_Tensor):
 
 
 class TreeWriter:
+    """The part of TVM's tensor expressions that reference programs use."""
+
     def input(self, name: str, *extents: int) -> _Tensor:
         return _Tensor(Buffer(name, "global", extents, _WIDTH))
 
@@ -88,6 +87,7 @@ class TreeWriter:
         return replace(value, operations=value.operations + CALL_OPERATIONS)
 
     def kernel(self, inputs: list[_Tensor], stages: list[_Stage], out: _Stage, bindings: list[str]) -> list[Leaf]:
+        """Bind the output's outer loops. Every stage runs inside the innermost of them and lives in registers."""
         outer = [Loop(extent, kind or "serial") for extent, kind in zip(out.buffer.shape, bindings, strict=False)]
         leaves = [out.leaf(outer)]
         for stage in reversed(stages):  # As TVM does, put each just before its first reader.

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import tvm
+from reference_tir import reference_tir
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from cdmpp.e2e.kernels import describe
@@ -52,7 +53,7 @@ def test_flops_equal_the_runnable_task_up_to_tile_padding(inputs, body, padding)
     (task,) = kernels_of(model(f"g ({inputs}) => (float[] y) {{ {body} }}"))
     shape = describe.shape_of(task)
     runnable = estimate_tir_flops(tvm.IRModule({"main": lower(task)}))
-    assert estimate_tir_flops(Reference(shape, reference_tiling(shape)).tir().mod) == pytest.approx(
+    assert estimate_tir_flops(reference_tir(Reference(shape, reference_tiling(shape))).mod) == pytest.approx(
         runnable * padding, rel=0.01
     )
     assert shape.flops == pytest.approx(runnable, rel=0.02)
@@ -89,7 +90,9 @@ def test_the_direct_tree_gives_the_ast_of_the_tir(kind):
         shape = random_shape(kind, rng)
         program = Reference(shape, reference_tiling(shape))
         assert shape.kind == kind
-        assert compact_ast(program.tree()).to_bytes() == compact_ast(loop_tree(program.tir())).to_bytes(), shape
+        assert compact_ast(program.tree()).to_bytes() == compact_ast(loop_tree(reference_tir(program))).to_bytes(), (
+            shape
+        )
 
 
 def test_a_convolution_touches_all_of_its_image_and_weights():

@@ -4,7 +4,13 @@ from collections.abc import Callable, Sequence
 
 from tvm import s_tir, te, tirx
 
-from cdmpp.e2e.programs.reference.program import DTYPE, Expr, Tensor
+from cdmpp.e2e.programs.reference.program import Expr, Tensor, reference_program
+
+DTYPE = "float16"
+
+
+def reference_tir(program):
+    return reference_program(TirWriter(), *program)
 
 
 class TirWriter:
