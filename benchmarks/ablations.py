@@ -15,6 +15,7 @@ from typing import Any
 from support.printing import print_table, quiet
 from support.schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, validation_split
 
+from cdmpp.predictor.heads import HEADS
 from cdmpp.predictor.settings import Settings
 from cdmpp.profiler.training.dataset import Dataset, schedule_dataset
 from cdmpp.profiler.training.holdout import fine_tune, predict, train_members
@@ -30,7 +31,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "With positional encoding": {"positional_encoding": True},
     "No device encoder": {"device_encoder": False},
     "With CMD": {"cmd_weight": CMD_WEIGHT},
-    "Loss: error of the logarithm": {"percentage_loss": ()},
+    "Loss: error of the logarithm": {"by_head": {name: x._replace(percentage_loss=False) for name, x in HEADS.items()}},
     "Label: ratio to the base": {"label": "base"},
     "Label: ratio to the roofline": {"label": "roofline"},
     "Label: Box-Cox": {"label": "box-cox"},

@@ -42,7 +42,7 @@ def source_network(source: Dataset) -> Network:
 
 def measured(pool: Dataset, count: int, seed: int) -> Dataset:
     """Of a log, KMeans chooses the tasks. The CPU's tasks are nearly all different, and are drawn at random."""
-    if pool.runtime == "tvm":
+    if pool.head == "tvm":
         pool = by_sampled_tasks(pool, min(count // 4, _TASKS), "kmeans", seed).train
     return pool.take(np.random.default_rng(seed).permutation(len(pool))[:count])
 
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    datasets = {data.runtime: data for data in datasets_of(parser, args.store, ROWS)}
+    datasets = {data.head: data for data in datasets_of(parser, args.store, ROWS)}
     rows = (
         [case, *row]
         for case in args.cases

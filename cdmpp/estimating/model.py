@@ -19,7 +19,7 @@ from cdmpp.estimating import notices
 from cdmpp.estimating.case import SETTINGS, Case, flag_of
 from cdmpp.estimating.costs import Cost
 from cdmpp.estimating.explanation import explained
-from cdmpp.predictor.workload import Attention, Conv, MatMul, Pool, Rows
+from cdmpp.predictor.workload import Conv, Pool
 from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.lookup import find_device
@@ -207,13 +207,6 @@ def _shape_text(timed: TimedKernel) -> str:
             source, out = (format_shape(task.tensors[name].shape) for name in (node.inputs[0], node.output))
             groups = f" in {shape.groups} groups" if isinstance(shape, Conv) and shape.groups > 1 else ""
             text = f"{format_shape(tuple(node.attrs['kernel']))}{groups}, {source} to {out}"
-        case MatMul():
-            batch = f"{shape.batch} of " if shape.batch > 1 else ""
-            text = f"{batch}{shape.m}x{shape.k} by {shape.k}x{shape.n}"
-        case Attention():
-            text = f"{shape.batch * shape.heads} heads of {shape.head_dim}, {shape.q_len} by {shape.kv_len}"
-        case Rows():
-            text = f"{shape.rows}x{shape.cols}"
         case _:
-            text = format_shape(task.tensors[task.outputs[0]].shape)
+            text = shape.text() or format_shape(task.tensors[task.outputs[0]].shape)
     return f"{task.kind} {text}"

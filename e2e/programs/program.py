@@ -19,7 +19,7 @@ CPU_CANDIDATES = {"conv": 12, "matmul": 12, "rows": 4}
 
 
 class Reference(NamedTuple):
-    """It stands for a library's kernel."""
+    """The program that stands for a library's kernel, whose own schedule is unknown."""
 
     shape: Shape
     tiling: Tiling
@@ -31,11 +31,6 @@ class Reference(NamedTuple):
     @property
     def key(self) -> str:
         return f"{shape_key(self.shape)} {self.tiling.m}x{self.tiling.n}"
-
-    def tir(self) -> Any:
-        from cdmpp.e2e.programs.reference.tir import TirWriter
-
-        return reference_program(TirWriter(), *self)
 
     def tree(self) -> list[Leaf]:
         return reference_program(TreeWriter(), *self)
@@ -51,7 +46,7 @@ class Scheduled(NamedTuple):
 
     @property
     def key(self) -> str:
-        return _digest(_workload_digest(self.workload) + self.schedule + " cpu" * self.on_cpu)
+        return _digest(_workload_digest(self.workload) + self.schedule + (" cpu" if self.on_cpu else ""))
 
     def tir(self) -> Any:
         if self.format == "ansor":
@@ -109,7 +104,7 @@ def ast_of(program: Program) -> CompactAst:
     return (cpu_ast if program.on_cpu else compact_ast)(program.tree())
 
 
-def _read_tree(program: Program) -> list[Leaf]:
+def _read_tree(program: Scheduled | Seeded) -> list[Leaf]:
     from cdmpp.predictor.ast.from_tir import loop_tree
 
     return loop_tree(program.tir())

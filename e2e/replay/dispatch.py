@@ -6,9 +6,8 @@ import networkx as nx
 
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.price import Price
-from cdmpp.e2e.programs.reference.tiling import reference_tiling
 from cdmpp.e2e.replay.queues import STREAM, Job, Span, replay
-from cdmpp.predictor.workload import MATRIX_KINDS, Tiling
+from cdmpp.predictor.workload import MATRIX_KINDS, Tiling, reference_tiling
 from cdmpp.zoo.catalogue import Device
 
 MOST_STREAMS = 32  # A GPU has no more hardware queues.

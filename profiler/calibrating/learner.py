@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cdmpp.predictor.inputs import Inputs, Prediction, head_of
+from cdmpp.e2e.runtimes import find_runtime
+from cdmpp.predictor.inputs import Inputs, Prediction
 from cdmpp.predictor.learning.adapt import Recipe, adapt
 from cdmpp.predictor.learning.fit import predicted
 from cdmpp.predictor.learning.network import Network
@@ -33,7 +34,7 @@ class Learner:
     def __init__(self, device: Device, runtime: str, recipe: Recipe, wanted: Collection[str] = ()) -> None:
         """`wanted` has the keys of the user's own tasks. They count more, and none is held back."""
         self.device, self.recipe, self._wanted = device, recipe, wanted
-        self._shipped, self._head = shipped_for(device), head_of(runtime, device)
+        self._shipped, self._head = shipped_for(device), find_runtime(runtime).pricer(device).head
         self.members: list[Network] = []
         self.trials: list[Trial] = []
 
@@ -98,7 +99,7 @@ class Learner:
             "devices": {self.device.name: {"spec": spec_digest(self.device), "rows": rows}},
         }
         card: dict[str, Any] = {
-            key: self._shipped.card[key] for key in ("format_version", "program_version", "settings")
+            key: self._shipped.card[key] for key in ("format_version", "program_version", "settings", "features")
         }
         card |= {"network_sha256": hashlib.sha256(network).hexdigest(), "adapted_from": self._shipped.fingerprint}
         card |= {"recipe": asdict(self.recipe), "runtimes": {self._head: entry}}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.kernels import describe
-from cdmpp.e2e.programs.program import definition_of
+from cdmpp.e2e.programs.program import Scheduled, Seeded, definition_of
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.errors import ModelError, some_of
@@ -45,5 +45,7 @@ def model_schedules(
         pricer = choose_estimator(picker, "tvm").pricer(picker)
         for task in untuned:
             for pick in pricer.score([(task, describe.workload(task, "fp32"))], picker)[0]:
-                traces[task.key] = trace_text(pick.program.tir()) if pick.program else ""
+                traces[task.key] = (
+                    trace_text(pick.program.tir()) if isinstance(pick.program, Scheduled | Seeded) else ""
+                )
     return Schedules(traces, len(untuned), len(tasks))

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.ast.compact import CompactAst
-from cdmpp.predictor.inputs import head_of, schedule_inputs
+from cdmpp.predictor.inputs import schedule_inputs
 from cdmpp.predictor.learning.adapt import Recipe, adapt
 from cdmpp.predictor.learning.fit import predicted
 from cdmpp.predictor.learning.network import Network
@@ -29,7 +30,7 @@ class OnlinePredictor:
     def __init__(self, predictor: Predictor, device: Device, method: str) -> None:
         self._predictor, self.device = predictor, device
         self._recipe = online_recipe(method)
-        self.sources = source_devices(shipped_for(device), head_of("tvm", device))
+        self.sources = source_devices(shipped_for(device), find_runtime("tvm").pricer(device).head)
         self.members: list[Network] = []
         self.asts: list[CompactAst] = []
         self.latencies_us: list[float] = []

@@ -13,12 +13,13 @@ from typing import Any
 from cdmpp.e2e.schedules.ansor.tile_sizes import MAX_BLOCKS, Tiles, TileSampler
 from cdmpp.e2e.schedules.computation import Stage, computation, computation_key
 from cdmpp.predictor.workload import Conv, MatMul, Pointwise, Pool, Rows, Window, Workload, ceil_div
+from cdmpp.zoo.dtypes import DTYPES
 
 # As in Ansor's logs: a code, a stage's number, and arguments. SP splits a loop, FSP and FFSP follow earlier splits,
 # RE reorders, FU fuses, AN annotates, PR is a pragma, CA computes at, CI inlines, and CHR and CHW add caches.
 AnsorStep = list[Any]
 
-_DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "float16", "int8": "int8", "fp8": "int8"}
+_TYPES_BY_BITS = {32: "float32", 16: "float16", 8: "int8"}
 _MAX_INPUTS = 4
 _VECTORIZE, _VTHREAD, _BLOCK, _THREAD = 2, 4, 5, 6
 _WARP = 32
@@ -31,7 +32,7 @@ _PATIENCE = 48  # draws in a row that bring nothing new, after which a small spa
 
 def workload_key(workload: Workload) -> str:
     """The key of the computation that stands for a task. For rows, that is one pass."""
-    shape, dtype = workload.shape, _DTYPES[workload.dtype]
+    shape, dtype = workload.shape, _TYPES_BY_BITS[DTYPES[workload.dtype].bits]
     relu = ["relu"] if workload.epilogue_ops > 0 else []
     match shape:
         case Conv():
