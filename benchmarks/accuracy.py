@@ -7,20 +7,22 @@ FOLDER holds the tables and their graphs. The exit code is 1 if a target is miss
 
 import argparse
 import csv
+import functools
 import sys
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
-from published import Case, add_folder, cases_of, read_rows
-from scipy.stats import kendalltau
+from published import add_folder, vendor_fit
 from support.printing import print_table, verdict
 
-from cdmpp.e2e.pricing.engine import TERMS
+from cdmpp.e2e.pricing.in_model import Vector
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import SHIPPED, Predictor
-from cdmpp.profiler.engine_fit import LEFT_OUT, TIERS, EngineFit, Mask, Vector
-from cdmpp.profiler.training.selection import grouped
+from cdmpp.profiler.whole_models.fit import LEFT_OUT, TIERS, RuntimeFit
+from cdmpp.profiler.whole_models.problem import Mask
+from cdmpp.profiler.whole_models.scores import ScoredTime, taus
 
 TARGET_MAPE, TARGET_TAU, TARGET_INSIDE = 0.2, 0.85, (0.75, 0.85)
 TARGET_TF32, TARGET_RESNET, TARGET_FIRST = 0.22, 0.2, 0.195
@@ -28,42 +30,54 @@ TARGET_TF32, TARGET_RESNET, TARGET_FIRST = 0.22, 0.2, 0.195
 _FIRST_SOURCES = (
     *("AITemplate", "FasterTransformer", "PaddleClas", "TensorRT", "ai-matrix", "mmdeploy", "summer2021", "torch2trt"),
 )
-_FEWEST_RANKED = 5  # different networks
+_ROOFLINE_LAUNCH_US = 2.5
 
 
-def mape(estimates: Vector, fit: EngineFit, rows: Mask | slice = slice(None)) -> float:
+def mape(estimates: Vector, fit: RuntimeFit, rows: Mask | slice = slice(None)) -> float:
     return error_summary(estimates[rows], fit.measured[rows])["mape"]
 
 
-def taus(cases: Sequence[Case], estimates: Vector) -> dict[tuple[str, ...], float]:
-    """Kendall's, for each source, device, dtype and batch with enough networks."""
-    keys = [tuple(case.row[name] for name in ("source", "device", "dtype", "batch")) for case in cases]
-    return {
-        key: kendalltau(estimates[rows], [cases[i].timed.measured_us for i in rows]).statistic
-        for key, rows in grouped(range(len(cases)), keys.__getitem__).items()
-        if len({cases[i].row["file"] for i in rows}) >= _FEWEST_RANKED
-    }
+def rooflines_us(fit: RuntimeFit) -> Vector:
+    return np.array([x.roofline_us + _ROOFLINE_LAUNCH_US * x.model.runs.sum() for x in fit.samples])
+
+
+@functools.cache
+def without(fit: RuntimeFit, source: str) -> RuntimeFit:
+    return RuntimeFit(fit.runtime, [x for x in fit.samples if x.time.source != source])
+
+
+def is_inside(fit: RuntimeFit, evidence: str) -> Mask:
+    """Whether each row lies in the interval that the other sources give, from fits to those alone."""
+    ratios, inside, sources = fit.ratios(evidence), np.zeros(len(fit.samples), bool), fit.groups["source"]
+    for source in np.unique(sources):
+        low, high = without(fit, source).intervals()[evidence]
+        inside |= (sources == source) & (low <= ratios) & (ratios <= high)
+    return inside
 
 
 def batch_range(batch: int) -> str:
     return "1" if batch == 1 else "2 to 8" if batch <= 8 else "9 to 32" if batch <= 32 else "over 32"
 
 
-def headline(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
-    a100 = np.array([case.timed.device.name.startswith("a100") for case in cases])
+def headline(fit: RuntimeFit) -> dict[str, bool]:
+    a100 = np.array([x.time.device.name.startswith("a100") for x in fit.samples])
     methods = {f"One {by} left out": fit.left_out_us(by) for by in LEFT_OUT}
     others = {
         "All three left out": fit.left_out_us(*LEFT_OUT),
-        "No fitted constants": fit.estimates_us(np.zeros(len(TERMS))),
-        "Roofline": np.array([case.roofline_us for case in cases]),
+        "No fitted constants": fit.estimates_us({}),
+        "Roofline": rooflines_us(fit),
     }
     rows, worst = [], []
     for name, estimates in (methods | others).items():
-        ours, order = error_summary(estimates, fit.measured), np.array(list(taus(cases, estimates).values()))
+        ours, order = (
+            error_summary(estimates, fit.measured),
+            np.array(taus(map(ScoredTime, fit.samples, estimates, repeat(False)))),
+        )
         figures = ours["mape"], ours["median_ape"], mape(estimates, fit, a100)
         reached = f"{(order >= TARGET_TAU).sum()} of {len(order)}"
         rows.append([name, *(f"{x:.1%}" for x in figures), f"{order.mean():.3f}", f"{order.min():.2f}", reached])
-        worst += [(ours["mape"], figures[2], -order.mean())] * (name in methods)
+        if name in methods:
+            worst.append((ours["mape"], figures[2], -order.mean()))
     header = ["Estimates", "MAPE", "Median error", "MAPE on A100", "Mean tau", "Least tau", f"Tau of {TARGET_TAU}"]
     print_table(header, rows)
     everywhere, on_a100, least_tau = np.max(worst, axis=0)
@@ -74,10 +88,10 @@ def headline(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
     }
 
 
-def subsets(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
+def subsets(fit: RuntimeFit) -> dict[str, bool]:
     ours, sources = fit.left_out_us("source"), fit.groups["source"]
-    tf32, first = np.array([case.row["dtype"] == "tf32" for case in cases]), np.isin(sources, _FIRST_SOURCES)
-    resnet = tf32 & (sources == "DeepLearningExamples") & [int(case.row["batch"]) >= 8 for case in cases]
+    tf32, first = np.array([x.time.settings["dtype"] == "tf32" for x in fit.samples]), np.isin(sources, _FIRST_SOURCES)
+    resnet = tf32 & (sources == "DeepLearningExamples") & [x.time.settings["batch"] >= 8 for x in fit.samples]
     parts = {
         "The first eight sources": first,
         "The other four": ~first,
@@ -98,18 +112,18 @@ def subsets(cases: Sequence[Case], fit: EngineFit) -> dict[str, bool]:
     }
 
 
-def breakdown(title: str, names: Sequence[str], cases: Sequence[Case], fit: EngineFit) -> None:
-    ours, inside, table = fit.left_out_us("source"), fit.inside("whole-model"), []
+def breakdown(title: str, names: Sequence[str], fit: RuntimeFit) -> None:
+    ours, inside, table = fit.left_out_us("source"), is_inside(fit, "whole-model"), []
     for name in sorted(set(names), key=str.lower):
         rows = np.array(names) == name
-        own, roofline = error_summary(ours[rows], fit.measured[rows]), np.array([x.roofline_us for x in cases])
+        own, roofline = error_summary(ours[rows], fit.measured[rows]), rooflines_us(fit)
         figures = f"{own['mape']:.1%}", f"{own['bias']:+.0%}", f"{inside[rows].mean():.0%}"
         table.append([name, str(rows.sum()), *figures, f"{mape(roofline, fit, rows):.1%}"])
     print_table([title, "Rows", "MAPE", "Bias", "In interval", "Roofline MAPE"], table)
 
 
-def intervals(fit: EngineFit) -> dict[str, bool]:
-    factors, shares = fit.intervals(), {x: fit.inside(x).mean() for x in TIERS}
+def intervals(fit: RuntimeFit) -> dict[str, bool]:
+    factors, shares = fit.intervals(), {x: is_inside(fit, x).mean() for x in TIERS}
     rows = (
         [x, f"{np.abs(1 / fit.ratios(x) - 1).mean():.1%}", *(f"{end:.2f}" for end in factors[x]), f"{shares[x]:.1%}"]
         for x in TIERS
@@ -126,21 +140,22 @@ def main() -> int:
     parser.add_argument("--rows", type=Path, help="also write every row's estimates to this CSV file")
     parser.add_argument("--plots", type=Path, help="also draw the manual's plots in this folder")
     args = parser.parse_args()
-    cases = cases_of(read_rows(args.folder), Predictor(args.predictor))
-    fit = EngineFit([case.timed for case in cases])
-    targets = headline(cases, fit) | subsets(cases, fit)
-    breakdown("Source", [case.row["source"] for case in cases], cases, fit)
-    breakdown("Device", [case.timed.device.name for case in cases], cases, fit)
-    breakdown("Batch", [batch_range(int(case.row["batch"])) for case in cases], cases, fit)
-    breakdown("Dtype", [case.row["dtype"] for case in cases], cases, fit)
+    fit = vendor_fit(args.folder, Predictor(args.predictor), as_new_chip=True)
+    times = [sample.time for sample in fit.samples]
+    targets = headline(fit) | subsets(fit)
+    breakdown("Source", [x.source for x in times], fit)
+    breakdown("Device", [x.device.name for x in times], fit)
+    breakdown("Batch", [batch_range(x.settings["batch"]) for x in times], fit)
+    breakdown("Dtype", [x.settings["dtype"] for x in times], fit)
     targets |= intervals(fit)
     if args.rows:
         with args.rows.open("w", newline="") as file:
             writer, columns = csv.writer(file), ("source", "file", "batch", "seq", "dtype", "device", "latency_ms")
             writer.writerow([*columns, *(f"without_{by}_ms" for by in LEFT_OUT), "roofline_ms"])
-            for case, *ours in zip(cases, *map(fit.left_out_us, LEFT_OUT), strict=True):
-                times = (round(us / 1e3, 4) for us in (*ours, case.roofline_us))
-                writer.writerow([*map(case.row.get, columns), *times])
+            for x, *ours in zip(times, *map(fit.left_out_us, LEFT_OUT), rooflines_us(fit), strict=True):
+                sizes = x.settings["batch"], x.settings.get("dims", {}).get("seq"), x.settings["dtype"]
+                in_ms = (round(us / 1e3, 4) for us in (x.latency_us, *ours))
+                writer.writerow([x.source, x.model, *sizes, x.device.name, *in_ms])
     if args.plots:
         from accuracy_plots import draw
 

@@ -6,16 +6,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from cdmpp.profiler.engine_fit import EngineFit
+from cdmpp.profiler.whole_models.fit import RuntimeFit
 
 
-def draw(fit: EngineFit, folder: Path) -> None:
+def draw(fit: RuntimeFit, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, figure in (("estimates", _against_measured(fit)), ("errors", _by_device(fit))):
         figure.savefig(folder / f"{name}.png", dpi=100, metadata={"Software": None})
 
 
-def _against_measured(fit: EngineFit) -> Figure:
+def _against_measured(fit: RuntimeFit) -> Figure:
     figure = Figure((6.4, 5.6), layout="constrained")
     axes, measured, ours = figure.subplots(), fit.measured / 1e3, fit.left_out_us("source") / 1e3
     ends = np.array([measured.min() / 1.5, measured.max() * 1.5])
@@ -31,9 +31,9 @@ def _against_measured(fit: EngineFit) -> Figure:
     return figure
 
 
-def _by_device(fit: EngineFit) -> Figure:
+def _by_device(fit: RuntimeFit) -> Figure:
     figure = Figure((6.4, 4.2), layout="constrained")
-    axes, devices = figure.subplots(), np.array([row.device.name for row in fit.rows])
+    axes, devices = figure.subplots(), np.array([x.time.device.name for x in fit.samples])
     ratios, names = fit.left_out_us("source") / fit.measured, sorted(set(devices), reverse=True)
     labels = [f"{name} ({(devices == name).sum()})" for name in names]
     parts = [ratios[devices == name] for name in names]

@@ -9,10 +9,9 @@ import argparse
 import json
 from pathlib import Path
 
-from published import add_folder, cases_of, read_rows
+from published import add_folder, vendor_fit
 
 from cdmpp.predictor.trained import SHIPPED, Predictor
-from cdmpp.profiler.engine_fit import EngineFit
 from cdmpp.profiler.training.card import card_files
 
 
@@ -22,9 +21,9 @@ def main() -> None:
     parser.add_argument("--predictor", type=Path, default=SHIPPED)
     args = parser.parse_args()
     predictor = Predictor(args.predictor)
-    cases = cases_of(read_rows(args.folder), predictor)
-    entry = EngineFit([case.timed for case in cases]).card_entry()
-    for name, content in card_files(predictor.card | {"engine": entry}).items():
+    entry = vendor_fit(args.folder, predictor, as_new_chip=True).card_entry()
+    fits = predictor.card.get("whole_models", {}) | {"vendor": entry}
+    for name, content in card_files(predictor.card | {"whole_models": fits}).items():
         (args.predictor / name).write_bytes(content)
     print(json.dumps({key: entry[key] for key in ("constants", "interval", "errors")}, indent=1))
 

@@ -13,11 +13,10 @@ from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
-from published import add_folder, cases_of, read_rows
+from published import add_folder, vendor_fit
 from support.printing import print_table
 
 from cdmpp.predictor.trained import shipped_predictor
-from cdmpp.profiler.engine_fit import EngineFit
 from cdmpp.ranking.order import RATIO_ERROR
 
 TARGET = 0.95
@@ -27,11 +26,10 @@ SIMILAR = 2  # The error grows with the gap between two devices, and only that o
 
 def time_ratios(folder: Path) -> list[tuple[float, float]]:
     """For each pair of devices, the measured and the estimated one."""
-    cases = cases_of(read_rows(folder), shipped_predictor())
+    fit = vendor_fit(folder, shipped_predictor())
     times: dict[tuple[str, ...], dict[str, tuple[float, float]]] = defaultdict(dict)
-    for case, ours in zip(cases, EngineFit([case.timed for case in cases]).left_out_us("source"), strict=True):
-        key = tuple(case.row[name] for name in ("source", "file", "batch", "seq", "dtype"))
-        times[key][case.timed.device.name] = case.timed.measured_us, ours
+    for (time, *_), ours in zip(fit.samples, fit.left_out_us("source"), strict=True):
+        times[time.source, time.graph, repr(time.settings)][time.device.name] = time.latency_us, ours
     return [(a[0] / b[0], a[1] / b[1]) for devices in times.values() for a, b in combinations(devices.values(), 2)]
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cdmpp.estimating.case import case_of
+from cdmpp.e2e.case import case_of
 from cdmpp.estimating.model import OpenModel, target_of
 from cdmpp.result import Estimate, Ranking
 from cdmpp.zoo.catalogue import Device

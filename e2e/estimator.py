@@ -4,14 +4,14 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cdmpp.e2e.pricing.engine import TERMS
+from cdmpp.e2e.pricing.in_model import GAP
 from cdmpp.e2e.pricing.interval import Interval, widest
 from cdmpp.e2e.pricing.pricer import Pricer
-from cdmpp.e2e.runtimes import find_runtime, runtime_names
+from cdmpp.e2e.runtimes import DEFAULT_RUNTIME, find_runtime, runtime_names
 from cdmpp.e2e.runtimes.runtime import Runtime
 from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.errors import DeviceError, Error
@@ -42,9 +42,6 @@ class Estimator:
         """Whether it was fitted, on whole-model times alone, to the estimates of another version."""
         return bool((made := self.calibration) and not made.setup and made.about.get("basis") != self.basis)
 
-    def uncorrected(self) -> "Estimator":
-        return replace(self, calibration=self.calibration and replace(self.calibration, correction={}))
-
     def block(self, device: Device) -> int:
         """How many channels the runtime keeps together, or 0."""
         if self.calibration:
@@ -52,15 +49,24 @@ class Estimator:
         return self.runtime.channel_block(device)
 
     @property
-    def engine(self) -> Mapping[str, Any]:
-        """What was fitted on whole models, if anything."""
-        return self.predictor.card.get("engine", {}) if self.runtime.is_engine else {}
+    def fitted(self) -> Mapping[str, Any]:
+        """What the predictor's card says of a fit on whole models under this runtime, if anything."""
+        return whole_model_fits(self.predictor).get(self.runtime.name, {})
 
     @property
-    def engine_constants(self) -> Mapping[str, float]:
-        """They describe engines, so the shipped ones also serve a predictor whose card has none, or other ones."""
-        own: Mapping[str, float] = self.engine.get("constants", {})
-        return own if own.keys() == TERMS.keys() else shipped_predictor().card["engine"]["constants"]
+    def constants_fit(self) -> Mapping[str, Any]:
+        """Constants describe the runtime, so the shipped ones serve a predictor whose card has none, or other ones."""
+        if self.fitted.get("constants", {}).keys() == self.runtime.terms.keys():
+            return self.fitted
+        return whole_model_fits(shipped_predictor()).get(self.runtime.name, {})
+
+    @property
+    def term_constants(self) -> Mapping[str, float]:
+        return dict(self.constants_fit.get("constants", {}))
+
+    def constants(self, device: Device) -> dict[str, float]:
+        """All those of `pricing/in_model.py`'s formula."""
+        return {GAP: device.launch_gap_us, **self.term_constants, **self.correction}
 
     def pricer(self, device: Device) -> Pricer:
         return self.runtime.pricer(device)(self.predictor, self.database)
@@ -68,7 +74,7 @@ class Estimator:
     def evidence(self, device: Device) -> str:
         if self.calibration:
             return "calibrated"
-        if self.engine and is_part(device, self.engine["devices"].get(device.name.lower())):
+        if self.fitted and is_part(device, self.fitted["devices"].get(device.name.lower())):
             return "whole-model"
         return "kernels" if self.measured(device) else "spec-sheet"
 
@@ -80,32 +86,38 @@ class Estimator:
         return self.predictor.card["runtimes"][self.runtime.pricer(device).head].get("reach", {})  # type: ignore[no-any-return]
 
     def interval(self, device: Device) -> Interval:
-        evidence, engine = self.evidence(device), self.engine
+        evidence, fitted = self.evidence(device), self.fitted
         if device.is_cpu and not self.calibration and not self.measured(device):
             return Interval(UNCALIBRATED_CPU, UNCALIBRATED_CPU)
         kernels = self.predictor.interval(device, self.runtime.pricer(device).head)
         if self.calibration:
-            return Interval(self.calibration.interval, kernels if engine else self.calibration.interval)
-        if not engine:
+            return Interval(self.calibration.interval, kernels if fitted else self.calibration.interval)
+        if not fitted:
             return Interval(kernels, kernels)
-        if evidence != "whole-model" and device.vendor not in engine["vendors"]:
-            return Interval(widest(kernels, engine["interval"][evidence]), kernels, evidence)
-        return Interval(tuple(engine["interval"][evidence]), kernels, None if evidence == "whole-model" else evidence)
+        if evidence != "whole-model" and device.vendor not in fitted["vendors"]:
+            return Interval(widest(kernels, fitted["interval"][evidence]), kernels, evidence)
+        return Interval(tuple(fitted["interval"][evidence]), kernels, None if evidence == "whole-model" else evidence)
 
     @property
     def basis(self) -> str:
         """What gives the times that a calibration corrects."""
-        shipped = shipped_predictor().card["engine"] if self.runtime.is_engine else {}
-        constants = json.dumps((self.engine or shipped).get("constants"), sort_keys=True)
+        constants = json.dumps(self.term_constants or None, sort_keys=True)
         return _digest([self.predictor.fingerprint, self.runtime.name, RULES_VERSION, constants])
 
     def fingerprint(self, device: Device) -> str:
         parts: list[object] = [self.basis, spec_digest(device), device.target]
         if device.fp16_fp32acc_tflops != device.peak_tflops.get("fp16"):
             parts.append(device.fp16_fp32acc_tflops)
-        parts += [self.database.fingerprint] if self.database else []
-        parts += [self.block(device), json.dumps(self.correction, sort_keys=True)] if self.calibration else []
+        if self.database:
+            parts.append(self.database.fingerprint)
+        if self.calibration:
+            parts += [self.block(device), json.dumps(self.correction, sort_keys=True)]
         return _digest(parts)
+
+
+def whole_model_fits(predictor: Predictor) -> dict[str, Mapping[str, Any]]:
+    """By runtime. A card of format 1 may have that of compiled engines under a key of its own."""
+    return {DEFAULT_RUNTIME: predictor.card.get("engine", {}), **predictor.card.get("whole_models", {})}
 
 
 def _digest(parts: Sequence[object]) -> str:

@@ -1,90 +1,90 @@
-"""The whole way from a graph to a timeline on one device."""
+"""The whole way from a graph to a timeline on one device: fuse, price each kernel alone and in the model, replay."""
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision
-from cdmpp.e2e.pricing.correction import CALL, GAP, Load, corrected_us, load_of, saved_copies, weight_mib
-from cdmpp.e2e.pricing.engine import in_engine
+from cdmpp.e2e.pricing.in_model import CALL, GAP, kernels_of, table_of
 from cdmpp.e2e.pricing.interval import is_far
 from cdmpp.e2e.pricing.price import Price, price
 from cdmpp.e2e.replay.dispatch import dispatch, engine_of
 from cdmpp.e2e.replay.memory import overlapped_memory
 from cdmpp.e2e.replay.queues import critical_path
 from cdmpp.e2e.replay.timeline import TimedKernel, Timeline
+from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import is_quantised, measured_as
 
 
 def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams: int = 1) -> Timeline:
-    device, constants = precision.device, estimator.correction
-    cut = cutter.cut(precision.storage, estimator.runtime, estimator.block(device))
-    flow, macs = cut.flow, cut.macs
+    device, runtime = precision.device, estimator.runtime
+    cut = cutter.cut(precision.storage, runtime, estimator.block(device))
     if device.sums_slower_in_fp32:
-        precision = replace(precision, fp32_sums=estimator.runtime.sums_in_fp32(flow, has_cache=precision.has_cache))
-    prices = price(flow, precision, pricer := estimator.pricer(device))
-    if estimator.runtime.is_engine:
-        prices = in_engine(prices, precision, pricer, estimator.engine_constants)
-    if constants:
-        loads = loads_of(flow, prices)
-        prices = {task: replace(cost, latency_us=corrected_us(loads[task], constants)) for task, cost in prices.items()}
-    gap = constants.get(GAP, device.launch_gap_us)
-    spans = dispatch(flow, prices, device, streams, gap)
+        precision = replace(precision, fp32_sums=runtime.sums_in_fp32(cut.flow, has_cache=precision.has_cache))
+
+    pricer, constants = estimator.pricer(device), estimator.constants(device)
+    prices = price(cut.flow, precision, pricer)
+    kernels = kernels_of(cut.flow, prices, precision.priced_device, pricer if runtime.terms else None)
+    times = table_of(kernels, runtime.terms, with_traits=bool(estimator.correction)).times_us(constants).tolist()
+    prices = {x.task: replace(x.price, latency_us=time) for x, time in zip(kernels, times, strict=True)}
+
+    spans = dispatch(cut.flow, prices, device, streams, constants[GAP])
     latency = max(span.end for span in spans.values()) + constants.get(CALL, 0)
-    path, path_us = critical_path(flow, spans, gap)
+    path, path_us = critical_path(cut.flow, spans, constants[GAP])
     critical, position = set(path), {task: i for i, task in enumerate(prices)}
     units = {task: f"{engine_of(prices[task], device)} {span.unit}" for task, span in spans.items()}
 
-    work, measured = Counter[str](), estimator.measured(device)
-    fallback = unmeasured = far = 0.0
-    is_far_here = functools.cache(functools.partial(is_far, trained=estimator.trained_on(device)))
-    for task, cost in prices.items():
-        work[cost.workload.dtype] += macs[task] + 1
-        fallback += cost.latency_us * (cost.source == "fallback")
-        kinds = measured if device.is_cpu else [cost.workload.shape.kind]  # A calibration takes in every kind.
-        timed = {measured_as(dtype) for kind in kinds for dtype in measured.get(kind, ())}
-        unmeasured += cost.latency_us * (task.kind == "routine" or measured_as(cost.workload.dtype) not in timed)
-        far += cost.latency_us * (not cost.programs or task.kind == "routine" or is_far_here(cost.workload))
-    converted = precision.products and is_quantised(precision.products)
-    eight_bit = {task for task, cost in prices.items() if converted and is_quantised(cost.workload.dtype)}
-    busiest = work.most_common(1)[0][0]
+    converts = precision.products and is_quantised(precision.products)
+    eight_bit = {task for task, cost in prices.items() if converts and is_quantised(cost.workload.dtype)}
     memory = cut.peak_memory(eight_bit)
     if len(set(units.values())) > 1:
         memory = max(memory, overlapped_memory(cut.graph, cut.tasks, spans, eight_bit))
-    # Where kernels overlap, their times add up to more than the latency.
-    whole = max(latency, sum(cost.latency_us for cost in prices.values()))
+
+    whole = max(latency, sum(times))  # Where kernels overlap, their times add up to more than the latency.
+    fallback, unmeasured, far = (time / whole for time in _doubtful_us(prices, device, estimator))
+    widened = (x.own for x in prices.values() if x.own and is_quantised(x.own) and not is_quantised(x.workload.dtype))
     return Timeline(
         kernels=tuple(
-            TimedKernel(task, prices[task], start, end - start, units[task], task in critical, position[task])
-            for task, (start, end, _) in spans.items()
+            TimedKernel(x, prices[x], kernels[position[x]], start, end - start, units[x], x in critical, position[x])
+            for x, (start, end, _) in spans.items()
         ),
-        tasks=tuple(flow),
         latency_us=latency,
         critical_path_us=path_us + constants.get(CALL, 0),
-        interval=estimator.interval(device)._replace(far_share=far / whole),
-        macs=sum(macs.values()),
+        interval=estimator.interval(device)._replace(far_share=far),
+        macs=sum(cut.macs.values()),
         peak_memory_bytes=memory,
-        dtype=busiest if is_quantised(busiest) else precision.products or busiest,
-        fallback_share=fallback / whole,
-        unmeasured_share=unmeasured / whole,
-        widened=next(
-            (c.own for c in prices.values() if c.own and is_quantised(c.own) and not is_quantised(c.workload.dtype)),
-            None,
-        ),
+        dtype=_main_dtype(prices, cut.macs, precision),
+        fallback_share=fallback,
+        unmeasured_share=unmeasured,
+        widened=next(widened, None),
         lower_fp16_peak=precision.fp32_sums,
     )
 
 
-def loads_of(tasks: Iterable[Task], prices: Mapping[Task, Price]) -> dict[Task, Load]:
-    """`tasks` are in order, with the views. The copies that a view saves count for the kernel after it."""
-    weights = sum(weight_mib(task, cost.workload) for task, cost in prices.items())
-    loads, copies = {}, 0
-    for task in tasks:
-        copies += saved_copies(task)
-        if cost := prices.get(task):
-            loads[task], copies = load_of(task, cost.workload, cost.latency_us, cost.roof, weights, copies), 0
-    return loads
+def _main_dtype(prices: Mapping[Task, Price], macs: Mapping[Task, int], precision: Precision) -> str:
+    work = Counter[str]()
+    for task, cost in prices.items():
+        work[cost.workload.dtype] += macs[task] + 1
+    busiest = work.most_common(1)[0][0]
+    return busiest if is_quantised(busiest) else precision.products or busiest
+
+
+def _doubtful_us(prices: Mapping[Task, Price], device: Device, estimator: Estimator) -> tuple[float, float, float]:
+    """The time in fallbacks, in kernels unlike any that were timed on the device, and far from all training data."""
+    measured = estimator.measured(device)
+    is_far_here = functools.cache(functools.partial(is_far, trained=estimator.trained_on(device)))
+    fallback = unmeasured = far = 0.0
+    for task, cost in prices.items():
+        kinds = measured if device.is_cpu else [cost.workload.shape.kind]  # A calibration takes in every kind.
+        timed = {measured_as(dtype) for kind in kinds for dtype in measured.get(kind, ())}
+        if not cost.programs:
+            fallback += cost.latency_us
+        if task.kind == "routine" or measured_as(cost.workload.dtype) not in timed:
+            unmeasured += cost.latency_us
+        if not cost.programs or task.kind == "routine" or is_far_here(cost.workload):
+            far += cost.latency_us
+    return fallback, unmeasured, far

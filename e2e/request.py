@@ -1,24 +1,25 @@
 """Carry out a request: make its plan, time each phase, and put the phases in turn."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from cdmpp.e2e.case import Case, check_case
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.loading.decoder import Decoder, cache_inputs
 from cdmpp.e2e.loading.load import Loaded, load, model_inputs
 from cdmpp.e2e.loading.rebatch import RebatchError
-from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind, check_size
+from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.quantise_weights import pack, weight_only_notes
 from cdmpp.e2e.pipeline import timeline
-from cdmpp.e2e.plan import Phase, Plan, Tokens, decoding_plan, inference_plan
+from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan
 from cdmpp.e2e.replay.timeline import Timeline, in_turn
-from cdmpp.e2e.runtimes.runtime import Runtime
 from cdmpp.errors import ModelError
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import is_quantised
@@ -105,15 +106,30 @@ class Graphs:
 @dataclass(frozen=True)
 class Request:
     network: Network
-    sizes: Sizes
-    weight_dtype: str | None
-    precision: Precision
+    case: Case
+    device: Device
     estimator: Estimator
-    streams: int = 1
     graphs: Graphs = field(default_factory=Graphs)
 
-    def run(self, tokens: Tokens) -> Outcome:
-        check_size("--streams", self.streams, 1)
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.case.batch, self.case.dims, self.case.shapes, self.network.default_dims)
+
+    @property
+    def weight_dtype(self) -> str | None:
+        return self.case.weight_dtype or self.network.weight_dtype
+
+    @functools.cached_property
+    def precision(self) -> Precision:
+        network = self.network
+        precision = self.estimator.runtime.precision(self.case.dtype, self.device, network.dtype)
+        if not self.device.sums_slower_in_fp32:
+            return precision
+        return replace(precision, has_cache=network.decodes or bool(cache_inputs(model_inputs(network.model))))
+
+    def run(self) -> Outcome:
+        check_case(self.case)
+        tokens = self.case.prompt_tokens, self.case.output_tokens
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
         if tokens != (None, None) or (self.network.decodes and not sized):
             return self._follow(decoding_plan(self.network, self.sizes, tokens))
@@ -144,7 +160,7 @@ class Request:
         wanted = sorted({form.activations for form in self.network.packed.values() if form.activations})
         native = [dtype for dtype in wanted if is_quantised(self.precision.dtype_of("matmul", dtype))]
         loaded, cutter = self.graphs.at(self.network, phase.sizes, self.weight_dtype, native, phase.passes)
-        return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.streams))
+        return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.case.streams))
 
     def _generation(self, plan: Plan, prefill: Outcome, middle: Outcome, last: Outcome) -> Generation:
         assert plan.tokens
@@ -164,10 +180,3 @@ def _merged_warnings(loads: Sequence[Loaded]) -> tuple[tuple[str, str], ...]:
     if len(loads) == 1:
         return loads[0].warnings
     return tuple(dict(warning for loaded in loads for warning in loaded.warnings).items())
-
-
-def precision_for(network: Network, dtype: str | None, device: Device, runtime: Runtime) -> Precision:
-    precision = runtime.precision(dtype, device, network.dtype)
-    if not device.sums_slower_in_fp32:
-        return precision
-    return replace(precision, has_cache=network.decodes or bool(cache_inputs(model_inputs(network.model))))

@@ -224,6 +224,11 @@ class Store:
             raise DataError(f"The store has no model with the digest {graph}.")
         return bytes(row[0])
 
+    def runtimes(self) -> tuple[set[str], set[str]]:
+        """Those that it has kernels of, and those that it has whole-model times of."""
+        query = "SELECT runtime FROM measurements UNION SELECT runtime FROM trials UNION SELECT 'tvm' FROM schedules"
+        return {name for (name,) in self._database.execute(query)}, {time.runtime for time in self.model_times()}
+
     def has_trial(self, key: int, *, timed: bool = False) -> bool:
         query = "SELECT 1 FROM trials WHERE id = ? AND (status = 'ok' OR NOT ?)"
         return bool(self._database.execute(query, (key, timed)).fetchall())

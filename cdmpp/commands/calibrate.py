@@ -209,7 +209,7 @@ def _report(
 
 
 def _measuring_facts(calibration: Calibration) -> list[tuple[str, str]]:
-    from cdmpp.e2e.pricing.correction import GAP
+    from cdmpp.e2e.pricing.in_model import GAP
     from cdmpp.profiler.measuring.host import Host, Setup
 
     about, gap = calibration.about, calibration.correction.get(GAP)

@@ -15,9 +15,9 @@ import click
 from cdmpp.commands import kinds
 from cdmpp.commands.completion import complete_device
 from cdmpp.commands.outputs import Output
+from cdmpp.e2e.case import SETTINGS, Choices, flag_of
 from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import some_of
-from cdmpp.estimating.case import SETTINGS, Choices, flag_of
 from cdmpp.files.text import plain
 from cdmpp.output.quantities import format_duration
 from cdmpp.output.render import FORMATS, console_for

@@ -19,7 +19,7 @@ from cdmpp.commands.common import (
     without_torch,
 )
 from cdmpp.commands.completion import complete_model
-from cdmpp.estimating.case import case_of
+from cdmpp.e2e.case import case_of
 from cdmpp.files.writing import write_text
 from cdmpp.output.quantities import format_bytes, format_change, format_count, format_number
 from cdmpp.output.render import Report, show

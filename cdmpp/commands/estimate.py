@@ -21,9 +21,9 @@ from cdmpp.commands.common import (
 from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
 from cdmpp.commands.outputs import Output
+from cdmpp.e2e.case import case_of
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.errors import some_of
-from cdmpp.estimating.case import case_of
 from cdmpp.files.writing import write_text
 from cdmpp.output.quantities import format_bytes, format_count, format_number, format_runs
 from cdmpp.output.render import Column, Report, Section, show

@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from cdmpp.commands import kinds
 from cdmpp.commands.common import format_option, predictor_option, progress_bars, store_option, warn
 from cdmpp.commands.outputs import Output
-from cdmpp.commands.training_flags import require_extra, training_options
+from cdmpp.commands.training_flags import has_only_model_times, require_extra, training_options
 from cdmpp.errors import DataError, Error
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import Settings
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _ERRORS = {"mape": "MAPE", "median_ape": "Median", "within_10": "In 10%", "within_20": "In 20%"}
 _RANKINGS = {"pairwise": "Pairs", "top1": "Top-1", "top5": "Top-5"}
+_KERNEL_SPLITS, _MODEL_SPLITS = ("record", "workload", "device"), ("source", "family", "chip")
 _TRAINING_FLAGS = ("epochs", "members", "label", "cmd_weight")
 
 
@@ -31,9 +32,10 @@ _TRAINING_FLAGS = ("epochs", "members", "label", "cmd_weight")
 @predictor_option
 @click.option(
     "--split",
-    type=click.Choice(("record", "workload", "device"), case_sensitive=False),
-    help="Train afresh on one side, and score the other.",
+    type=click.Choice((*_KERNEL_SPLITS, *_MODEL_SPLITS), case_sensitive=False),
+    help="Train afresh on one side, and score the other. The last three split whole-model times.",
 )
+@click.option("--whole-models", is_flag=True, help="Score the whole-model times, though the store has kernels too.")
 @click.option("--device", metavar="D", help="Score only this device. Under --split device, it is the one left out.")
 @click.option("--tasks", type=click.IntRange(0), default=0, help="Fine-tune on this many of the left-out device.")
 @click.option(
@@ -50,6 +52,7 @@ def evaluate(
     store: Path,
     predictor: str | None,
     split: str | None,
+    whole_models: bool,
     device: str | None,
     tasks: int,
     sampling: str,
@@ -61,21 +64,29 @@ def evaluate(
     """Score a predictor on a store's measurements, or score the training recipe under a split.
 
     With both --predictor and --split workload, only workloads that the predictor's training held out are scored.
+    Whole-model times are scored as `estimate` gives them, or by fits that leave out each source, family or chip.
     """
     from cdmpp.predictor.trained import SHIPPED, SHIPPED_FOR_CPUS, Predictor, shipped_predictor
     from cdmpp.profiler.training.dataset import NOT_CHOSEN, load_datasets, stored_device
     from cdmpp.profiler.training.evaluation import MAYBE_TRAINED, joined, score_predictor
 
-    afresh, settings = split is not None and predictor is None, Settings(**choices)
+    afresh, settings = split in _KERNEL_SPLITS and predictor is None, Settings(**choices)
     _check_flags(split, afresh)
     if plot:
         require_extra("plot", "--plot")
         from cdmpp.output.plot import check_path, draw
 
         check_path(plot)
+    name = None if device is None else stored_device(store, device) or find_device(device).name
+    subject = None if afresh else predictor or "shipped"
+    run = {"store": str(store), "predictor": subject, "split": split, "device": name, "tasks": tasks}
+    if whole_models or split in _MODEL_SPLITS or (split is None and has_only_model_times(store, runtime)):
+        from cdmpp.commands.evaluate_models import evaluate_models
+
+        evaluate_models(run, runtime, plot, format_name)
+        return
     trained = [shipped_predictor(SHIPPED), shipped_predictor(SHIPPED_FOR_CPUS)]
     trained = [] if afresh else trained if predictor is None else [Predictor(Path(predictor))]
-    name = None if device is None else stored_device(store, device) or find_device(device).name
     with progress_bars() as progress:
         only = None if afresh else name
         datasets, skipped = load_datasets(store, settings.rows, settings.seed, progress, runtime, only)
@@ -91,14 +102,19 @@ def evaluate(
         why = "".join(f" Skipped {count:,}: {reason}." for reason, count in reasons[:2])
         raise DataError(f"{store} has no {what} that can be scored.{why}")
 
-    outcomes, subject = joined(parts), None if afresh else predictor or "shipped"
-    run = {"store": str(store), "predictor": subject, "split": split, "device": name, "tasks": tasks}
+    outcomes = joined(parts)
     report = _report(outcomes, run, skipped)
     show(report, format_name)
     if seen := int((outcomes.exposure == MAYBE_TRAINED).sum()):
         warn(f"The predictor may have been trained on {seen:,} of these records. Judge it by those held out.")
     if plot:
-        draw(outcomes, f"{report.title} (MAPE {report.data['mape']:.1%})", plot)
+        draw(
+            outcomes.measured_us,
+            outcomes.latency_us,
+            (outcomes.device, outcomes.kind),
+            f"{report.title} (MAPE {report.data['mape']:.1%})",
+            plot,
+        )
 
 
 def _check_flags(split: str | None, afresh: bool) -> None:
@@ -108,7 +124,9 @@ def _check_flags(split: str | None, afresh: bool) -> None:
         for parameter in context.command.params
         if context.get_parameter_source(str(parameter.name)) is not ParameterSource.DEFAULT
     }
-    if split and not afresh and split != "workload":
+    if "whole_models" in given and split in _KERNEL_SPLITS:
+        raise Error(f"--split {split} splits kernels. Whole models take source, family or chip.")
+    if split in ("record", "device") and not afresh:
         raise Error(f"--split {split} trains afresh, so it cannot score --predictor. Leave one of the two out.")
     if not afresh and (flag := next((given[name] for name in _TRAINING_FLAGS if name in given), None)):
         raise Error(f"{flag} applies to training afresh, which takes --split and no --predictor.")
@@ -144,8 +162,8 @@ def _report(outcomes: "Outcomes", run: dict[str, Any], skipped: Counter[str]) ->
         if len(groups) > 1
     ]
     subject = {None: "Fresh networks", "shipped": "The shipped predictor"}.get(run["predictor"], run["predictor"])
-    protocol = f", split by {run['split']}" * bool(run["split"]) + f", with {run['tasks']} tasks" * bool(run["tasks"])
-    protocol += f", scored on {run['device']}" * bool(run["device"])
+    phrases = {"split": ", split by {}", "tasks": ", with {} tasks", "device": ", scored on {}"}
+    protocol = "".join(phrase.format(run[key]) for key, phrase in phrases.items() if run[key])
     notes = [f"Skipped {count:,}: {reason}." for reason, count in skipped.most_common()]
     if total["ranked_tasks"]:
         notes.append(

@@ -1,5 +1,6 @@
 """`cdmpp train`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,15 @@ import click
 from cdmpp.commands import kinds
 from cdmpp.commands.common import format_option, progress_bars, store_option, warn
 from cdmpp.commands.outputs import Output
-from cdmpp.commands.training_flags import require_extra, training_options
+from cdmpp.commands.training_flags import has_only_model_times, require_extra, training_options
+from cdmpp.errors import DataError
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import Settings
 from cdmpp.result import FORMAT_VERSION
 
 _COLUMNS = (
     Column("Runtime"),
-    Column("Kernels"),
+    Column("Scored on"),
     *(Column(title, True) for title in ("Records", "MAPE", "Median error")),
 )
 
@@ -32,24 +34,40 @@ _COLUMNS = (
 @training_options
 @format_option
 def train(store: Path, out: Path, keep: Path | None, runtime: str | None, format_name: str, **settings: Any) -> None:
-    """Train a predictor on a store's measurements. After an interruption, the same command goes on where it was."""
-    require_extra("train", "Training")
-    from cdmpp.profiler.training.run import train_predictor
+    """Train a predictor on a store's measurements. After an interruption, the same command goes on where it was.
 
+    Kernels train the network, and whole-model times then fit each runtime's constants. Without kernels, the network
+    is the shipped one.
+    """
+    from cdmpp.predictor.trained import Predictor, shipped_predictor
+    from cdmpp.profiler.whole_models.refit import refit
+
+    card: dict[str, Any] = {"runtimes": {}, "dropped": {}}
     with progress_bars() as progress:
-        card = train_predictor(store, out, Settings(**settings), progress, runtime, keep)
-    errors = {name: entry["errors"] for name, entry in card["runtimes"].items()}
+        if not has_only_model_times(store, runtime):
+            require_extra("train", "Training")
+            from cdmpp.profiler.training.run import train_predictor
+
+            card = train_predictor(store, out, Settings(**settings), progress, runtime, keep)
+        skipped = Counter(card["dropped"])
+        network = Predictor(out) if card["runtimes"] else shipped_predictor()
+        fits = refit(store, network, out, runtime, progress, skipped)
+    if not card["runtimes"] and not fits:
+        raise DataError(f"{store} has no whole-model time that can be fitted: {skipped.most_common(1)[0][0]}.")
+    errors = {name: dict(entry["errors"]) for name, entry in card["runtimes"].items()}
+    for name, entry in fits.items():
+        errors.setdefault(name, {}).update({f"whole models, {by} left out": x for by, x in entry["errors"].items()})
     records = [{"runtime": name, "split": split, **scores} for name in errors for split, scores in errors[name].items()]
     rows = [
         [r["runtime"], r["split"], f"{r['records']:,}", f"{r['mape']:.1%}", f"{r['median_ape']:.1%}"] for r in records
     ]
     report = Report(
-        data={"format_version": FORMAT_VERSION, "predictor": str(out), "errors": errors, "skipped": card["dropped"]},
+        data={"format_version": FORMAT_VERSION, "predictor": str(out), "errors": errors, "skipped": dict(skipped)},
         records=records,
         title=f"Trained a predictor in {out}",
         sections=[Section("", _COLUMNS, rows)],
         notes=[
-            *(f"Set aside {count:,}: {reason}." for reason, count in card["dropped"].items()),
+            *(f"Set aside {count:,}: {reason}." for reason, count in skipped.items()),
             f"Use it with: cdmpp estimate MODEL --device D --predictor {out}",
         ],
     )

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import click
 
+from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import Error
 from cdmpp.predictor.settings import LABELS, Settings
 
-_EXTRAS = {"train": ("torch", "onnxscript", "scipy", "sklearn"), "plot": ("matplotlib",)}
+_EXTRAS = {"train": ("torch", "onnxscript", "sklearn"), "plot": ("matplotlib",)}
 _OPTIONS = (
     click.option(
         "--runtime",
-        type=click.Choice(("vendor", "tvm", "onnxruntime"), case_sensitive=False),
+        type=click.Choice(runtime_names(), case_sensitive=False),
         help="Use only its measurements.  [default: all]",
     ),
     click.option("--rows", type=click.IntRange(1), default=Settings.rows, help="The most measurements of a runtime."),
@@ -30,6 +32,15 @@ def training_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def has_only_model_times(path: Path, runtime: str | None) -> bool:
+    """Of that runtime, or of all."""
+    from cdmpp.profiler.store import open_store
+
+    with open_store(path) as store:
+        kernels, models = store.runtimes()
+    return runtime in models - kernels if runtime else bool(models and not kernels)
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from cdmpp.comparing.basis import BATCH, Basis, basis_of
 from cdmpp.comparing.changes import ROUNDING
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.errors import ModelError, some_of
-from cdmpp.estimating.case import Case
 from cdmpp.estimating.model import OpenModel, Study, Target
 from cdmpp.output.quantities import format_change
 from cdmpp.result import Notice

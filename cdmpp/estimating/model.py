@@ -4,19 +4,18 @@ import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.estimator import Estimator, choose_estimator
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
-from cdmpp.e2e.loading.sizes import Sizes, check_size, check_sizes
 from cdmpp.e2e.replay.timeline import TimedKernel
-from cdmpp.e2e.request import Graphs, Outcome, Request, precision_for
+from cdmpp.e2e.request import Graphs, Outcome, Request
 from cdmpp.e2e.transfer import transfer_us
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
 from cdmpp.estimating import notices
-from cdmpp.estimating.case import SETTINGS, Case, flag_of
 from cdmpp.estimating.costs import Cost
 from cdmpp.estimating.explanation import explained
 from cdmpp.predictor.workload import Conv, Pool
@@ -53,18 +52,6 @@ def target_of(
     return Target(spec, estimator)
 
 
-def check_case(case: Case) -> None:
-    """Refuse what is wrong for any model."""
-    check_sizes(Sizes(case.batch, case.dims, case.shapes))
-    for name, setting in SETTINGS.items():
-        if (value := getattr(case, name)) is None:
-            continue
-        if setting.kind is int:
-            check_size(flag_of(name), value, 1)
-        elif setting.choices and value not in list(setting.choices()):
-            raise ModelError(f"Unknown {name.replace('_', ' ')} '{value}'. Choose from {', '.join(setting.choices())}.")
-
-
 @dataclass(frozen=True)
 class Study:
     """An estimate, with what diffs and reports need beside it."""
@@ -83,15 +70,10 @@ class OpenModel:
 
     def run(self, target: Target, case: Case, *, strict: bool = False, shared: bool = False) -> "Run":
         """If the case is `shared` with other models, flags that name nothing in this one are noted and left out."""
-        check_case(case)
-        network, (device, estimator) = self.network, target
-        precision = precision_for(network, case.dtype, device, estimator.runtime)
 
         def attempt(own: Case) -> Run:
-            sizes = Sizes(own.batch, own.dims, own.shapes, network.default_dims)
-            weight_dtype = own.weight_dtype or network.weight_dtype
-            request = Request(network, sizes, weight_dtype, precision, estimator, own.streams, self._graphs)
-            return Run(self.label, own, request, request.run((own.prompt_tokens, own.output_tokens)))
+            request = Request(self.network, own, target.device, target.estimator, self._graphs)
+            return Run(self.label, own, request, request.run())
 
         run = skipping_strays(attempt, case, self.strays) if shared else attempt(case)
         if strict and run.outcome.timeline.fallback_share:
@@ -114,7 +96,7 @@ class Run:
     outcome: Outcome
 
     def estimate(self, *, kernels: bool = True, explain: str | None = None) -> Estimate:
-        request, outcome, device = self.request, self.outcome, self.request.precision.device
+        request, outcome, device = self.request, self.outcome, self.request.device
         loaded, run, generation, estimator = outcome.loaded, outcome.timeline, outcome.generation, request.estimator
         usable = usable_memory_bytes(device)
         return Estimate(
@@ -126,7 +108,7 @@ class Run:
             dtype=run.dtype,
             weight_dtype=request.weight_dtype,
             batch=loaded.batch,
-            streams=int(request.streams),
+            streams=int(request.case.streams),
             inputs={name: loaded.graph.tensors[name].shape for name in loaded.graph.inputs},
             latency_ms=_ms(run.latency_us),
             interval_ms=(_ms(run.interval_us[0]), _ms(run.interval_us[1])),
@@ -156,7 +138,7 @@ class Run:
     def study(self, explain: str | None = None) -> Study:
         steps = sorted(self._named_kernels().items(), key=lambda item: (item[1].phase == "decode", item[1].position))
         costs = tuple(_cost(name, timed) for name, timed in steps)
-        return Study(self.estimate(explain=explain), self.request.precision.device, costs)
+        return Study(self.estimate(explain=explain), self.request.device, costs)
 
     def _named_kernels(self) -> dict[str, TimedKernel]:
         return {f"{timed.task.kind}_{index}": timed for index, timed in enumerate(self.outcome.timeline.kernels)}

@@ -32,7 +32,7 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
             " No such series was measured as a whole."
         )
     yield from estimator.runtime.assumptions(_estimated(request, outcome))
-    if request.streams > 1:
+    if request.case.streams > 1:
         yield _stream_use(request, run)
     if (calibration := estimator.calibration) and (setup := calibration.setup) and (host := calibration.host):
         threads = f" with {counted(setup.get('threads') or 1, 'thread')}" if precision.device.is_cpu else ""
@@ -54,7 +54,7 @@ def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
 
 
 def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
-    run, device = outcome.timeline, request.precision.device
+    run, device = outcome.timeline, request.device
     yield from (Notice(*warning) for warning in (*request.network.warnings, *outcome.loaded.warnings))
     if run.fallback_share:
         advice = (
@@ -131,7 +131,7 @@ def _memory_assumptions(run: Timeline, device: Device) -> Iterator[str]:
 
 
 def _stream_use(request: Request, run: Timeline) -> str:
-    if request.precision.device.is_cpu:
+    if request.device.is_cpu:
         return "On a CPU each kernel takes every thread, so --streams changes nothing."
     if len({timed.unit for timed in run.kernels}) == 1:
         return "No kernels gain from running side by side, so one stream is used."

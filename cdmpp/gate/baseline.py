@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.comparing.basis import Basis
+from cdmpp.e2e.case import DEFAULTS, SETTINGS, Case
 from cdmpp.e2e.runtimes import DEFAULT_RUNTIME
 from cdmpp.errors import DataError
-from cdmpp.estimating.case import DEFAULTS, SETTINGS, Case
 from cdmpp.estimating.costs import Cost
 from cdmpp.estimating.model import Study
 from cdmpp.files.documents import Document, DocumentError, Place, check_version, decimal, folded, typed

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cdmpp.e2e.case import SETTINGS, Setting, listed
 from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import DataError, DeviceError
-from cdmpp.estimating.case import SETTINGS, Setting, listed
 from cdmpp.files.documents import Document, DocumentError, Place, folded, key_of
 from cdmpp.files.text import decode, file_name
 from cdmpp.gate.limits import budget_of, tolerance_of

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from cdmpp.e2e.case import DEFAULTS, Case, every_case, flag_of
 from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.errors import Error
-from cdmpp.estimating.case import DEFAULTS, Case, every_case, flag_of
 from cdmpp.estimating.model import Target, device_of, target_of
 from cdmpp.gate.config import Config, Values
 from cdmpp.gate.limits import DEFAULT_TOLERANCE

@@ -1,14 +1,15 @@
 """Draw predicted against measured latency."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from cdmpp.errors import Error
 from cdmpp.files.text import plain
 from cdmpp.files.writing import replacing
-from cdmpp.profiler.training.evaluation import Outcomes
 
 _MOST_COLOURS = 10
 
@@ -20,19 +21,20 @@ def check_path(path: Path) -> None:
         raise Error(f"--plot: there is no folder {path.parent}.")
 
 
-def draw(outcomes: Outcomes, title: str, path: Path) -> None:
-    """A colour for each device, or for each kind of kernel where the devices are too many to tell apart."""
+def draw(measured_us: ArrayLike, predicted_us: ArrayLike, labels: Sequence[ArrayLike], title: str, path: Path) -> None:
+    """A colour for each of the first labels, or of the second where the first are too many to tell apart."""
     # commands/kinds.py knows an earlier plot by its size.
     figure = Figure(figsize=(7, 7), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlabel="Measured (µs)", ylabel="Predicted (µs)", aspect=1)
-    groups = outcomes.device if len(set(outcomes.device)) <= _MOST_COLOURS else outcomes.kind
+    measured, predicted, first, second = map(np.asarray, (measured_us, predicted_us, *labels))
+    groups = first if len(set(first)) <= _MOST_COLOURS else second
     names, counts = np.unique(groups, return_counts=True)
     names, faint = names[np.argsort(-counts)], float(np.clip(2000 / len(groups), 0.15, 0.8))
     clouds = [
-        axes.scatter(part.measured_us, part.latency_us, 9, alpha=faint, linewidths=0, rasterized=True)
-        for part in (outcomes.take(groups == name) for name in names)
+        axes.scatter(measured[rows], predicted[rows], 9, alpha=faint, linewidths=0, rasterized=True)
+        for rows in (groups == name for name in names)
     ]
-    times = np.concatenate([outcomes.measured_us, outcomes.latency_us])
+    times = np.concatenate([measured, predicted])
     ends = np.array([times.min() / 1.5, times.max() * 1.5])
     axes.plot(ends, ends, color="black", linewidth=0.6)
     band = axes.fill_between(ends, 0.8 * ends, 1.2 * ends, color="grey", alpha=0.25, linewidth=0)

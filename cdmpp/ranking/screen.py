@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.errors import Error, ModelError
-from cdmpp.estimating.case import Case
 from cdmpp.estimating.model import OpenModel, PathLike, Run, Study, Target, target_of
 from cdmpp.output.quantities import format_bytes, format_number
 from cdmpp.ranking.batches import BOUND_BY_MEMORY, MOST_BATCH

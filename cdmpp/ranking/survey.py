@@ -10,11 +10,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cdmpp.e2e.case import check_case, every_case, listed
 from cdmpp.e2e.loading.shared_flags import refuse_strays
 from cdmpp.e2e.loading.sizes import check_size
 from cdmpp.errors import DeviceError, Error, some_of
-from cdmpp.estimating.case import every_case, listed
-from cdmpp.estimating.model import OpenModel, PathLike, Study, Target, check_case, device_of
+from cdmpp.estimating.model import OpenModel, PathLike, Study, Target, device_of
 from cdmpp.interrupts import python_interrupts, sparing_new_processes
 from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked, score
 from cdmpp.ranking.prices import Prices, read_prices

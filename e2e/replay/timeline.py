@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.pricing.in_model import Kernel
 from cdmpp.e2e.pricing.interval import Interval
 from cdmpp.e2e.pricing.price import Price
 
@@ -11,7 +12,8 @@ from cdmpp.e2e.pricing.price import Price
 @dataclass(frozen=True)
 class TimedKernel:
     task: Task
-    price: Price
+    price: Price  # in the model
+    alone: Kernel
     start_us: float
     duration_us: float  # longer than the price where it shares the device
     unit: str
@@ -24,7 +26,6 @@ class TimedKernel:
 @dataclass(frozen=True)
 class Timeline:
     kernels: tuple[TimedKernel, ...]  # in the order that they start
-    tasks: tuple[Task, ...]  # the views too
     latency_us: float
     critical_path_us: float
     interval: Interval

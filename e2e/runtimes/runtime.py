@@ -1,6 +1,6 @@
 """What a runtime decides. Its file subclasses `Runtime`, and overrides what differs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 import networkx as nx
@@ -10,6 +10,7 @@ from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision, choose_precision
 from cdmpp.e2e.passes import Pass
+from cdmpp.e2e.pricing.in_model import Term
 from cdmpp.e2e.pricing.pricer import Pricer
 from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.e2e.schedules.metaschedule.database import Database
@@ -37,7 +38,8 @@ class Runtime:
     cpu_pricer: ClassVar[type[Pricer] | None] = None
     uses_tf32: ClassVar[bool] = True  # for fp32 products, unless --dtype says otherwise
     takes_database: ClassVar[bool] = False
-    is_engine: ClassVar[bool] = False  # the constants that were fitted on compiled engines apply
+    terms: ClassVar[Mapping[str, Term]] = {}  # of `pricing/in_model.py`'s formula, fitted on whole models
+    habits: ClassVar[Mapping[str, Term]] = {}  # further terms that a fit gives each source, and does not ship
     can_be_measured: ClassVar[bool] = False  # the profiler has a back end for it
 
     def pricer(self, device: Device) -> type[Pricer]:

@@ -6,6 +6,7 @@ from cdmpp.e2e.fusion import rules
 from cdmpp.e2e.fusion.attention import fuse_attention
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.passes.convert import has_float64, without_float64
+from cdmpp.e2e.pricing.engine_terms import HABITS, TERMS
 from cdmpp.e2e.pricing.gpu_library import PaddingPricer
 from cdmpp.e2e.runtimes.runtime import Estimated, Runtime
 from cdmpp.zoo.catalogue import Device
@@ -27,7 +28,8 @@ class Vendor(Runtime):
         rules.leave_routines_alone,
     )
     gpu_pricer = PaddingPricer
-    is_engine = True
+    terms = TERMS
+    habits = HABITS
 
     def has_basis(self, device: Device) -> bool:
         return not device.is_cpu

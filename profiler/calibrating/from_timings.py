@@ -8,19 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.loading.load import load
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.e2e.pricing.correction import CALL, COPY, GAP
-from cdmpp.e2e.request import precision_for
+from cdmpp.e2e.pricing.in_model import CALL, COPY, GAP
+from cdmpp.e2e.request import Request
 from cdmpp.errors import Error
 from cdmpp.predictor.metrics import error_summary
+from cdmpp.profiler.calibrating.correction import Fit, Prior, fit_constants, interval_of, priced
 from cdmpp.profiler.calibrating.reach import (
     DOUBTFUL,
     WRONG,
-    Case,
+    Bounded,
     is_far_ahead,
     is_no_quicker,
     is_unreachable,
@@ -28,7 +30,7 @@ from cdmpp.profiler.calibrating.reach import (
 )
 from cdmpp.profiler.calibrating.timings import Entry, Timing, naming_line
 from cdmpp.profiler.calibrating.trtexec import Types
-from cdmpp.profiler.calibrating.whole_models import Fit, Prior, Timed, fit_constants, interval_of, timed, total_us
+from cdmpp.profiler.whole_models.problem import PricedModel
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.networks.network import Network
@@ -50,30 +52,30 @@ class Row(NamedTuple):
 
 class _Priced(NamedTuple):
     entry: Entry
-    model: Timed
-    case: Case
+    model: PricedModel
+    case: Bounded
 
 
-def timed_model(timing: Timing, base: Device, estimator: Estimator) -> Timed:
+def priced_timing(timing: Timing, base: Device, estimator: Estimator) -> tuple[PricedModel, float]:
     _, network = open_model(timing.model)
-    precision = precision_for(network, timing.dtype, base, estimator.runtime)
-    return timed(_graph(network, timing), precision, estimator, timing.latency_us)
+    case = Case(timing.sizes.batch, timing.sizes.dims, timing.sizes.shapes, timing.dtype)
+    return priced(Request(network, case, base, estimator).run().timeline, estimator, timing.latency_us)
 
 
 def _graph(network: Network, timing: Timing) -> Graph:
     return load(network.model, replace(timing.sizes, defaults=network.default_dims)).graph
 
 
-def fit_to_times(models: Sequence[Timed], base: Device, estimator: Estimator, prior: Prior = PRIOR) -> Fit:
+def fit_to_times(models: Sequence[PricedModel], base: Device, estimator: Estimator, prior: Prior = PRIOR) -> Fit:
     return fit_constants(models, {GAP: base.launch_gap_us, **_START_US, **estimator.correction}, prior)
 
 
 def calibrate_from(
     entries: Sequence[Entry], base: Device, estimator: Estimator, warn: Callable[[str], None]
 ) -> tuple[Calibration, list[Row]]:
-    priced, in_doubt = _within_reach([_priced(entry, base, estimator) for entry in entries], base, estimator, warn)
-    entries, models = [row.entry for row in priced], [row.model for row in priced]
-    before, timings = [row.case.estimated_us for row in priced], [entry.timing for entry in entries]
+    kept, in_doubt = _within_reach([_priced(entry, base, estimator) for entry in entries], base, estimator, warn)
+    entries, models = [row.entry for row in kept], [row.model for row in kept]
+    before, timings = [row.case.estimated_us for row in kept], [entry.timing for entry in entries]
     fit = fit_to_times(models, base, estimator, _prior(timings, fp32_in_doubt=in_doubt))
     measured = np.array([model.measured_us for model in models])
     least = _LEAST_INTERVAL if len(models) >= _FEWEST_FOR_INTERVAL else estimator.interval(base).usual
@@ -109,10 +111,10 @@ def _priced(entry: Entry, base: Device, estimator: Estimator) -> _Priced:
         if entry.types:
             graph = _graph(open_model(entry.timing.model)[1], entry.timing)
             entry = _in_dtype(entry, _dtype_run(entry.types, graph, base))
-        model = timed_model(entry.timing, base, estimator)
-    estimated = total_us(model.loads, {GAP: base.launch_gap_us, **estimator.correction})
-    share = model.arithmetic_us / total_us(model.loads, {GAP: base.launch_gap_us})  # The base may be calibrated.
-    return _Priced(entry, model, Case(model.measured_us, estimated, share * estimated))
+        model, arithmetic_us = priced_timing(entry.timing, base, estimator)
+    estimated = model.total_us({GAP: base.launch_gap_us, **estimator.correction})
+    share = arithmetic_us / model.total_us({GAP: base.launch_gap_us})  # The base may be calibrated.
+    return _Priced(entry, model, Bounded(model.measured_us, estimated, share * estimated))
 
 
 def _in_dtype(entry: Entry, dtype: str | None) -> Entry:
@@ -184,13 +186,18 @@ def refitted(estimator: Estimator, device: Device) -> Estimator:
     Only the zoo's networks serve, since a file may have changed since it was timed. With none, the old one stays.
     """
     assert estimator.calibration
-    stored, plain, models, timings = estimator.calibration, estimator.uncorrected(), [], []
+    stored, plain, models, timings = (
+        estimator.calibration,
+        replace(estimator, calibration=replace(estimator.calibration, correction={})),
+        [],
+        [],
+    )
     for row in stored.about.get("timings", ()):
         with contextlib.suppress(Error, LookupError, TypeError):  # `about` is not checked when the device is read.
             if (model := str(row["model"]).lower()).startswith("zoo:"):
                 sizes = Sizes(row["batch"], row["dims"], row["shapes"])
                 timing = Timing(0, model, model, sizes, row["dtype"], row["latency_ms"] * 1e3)
-                models.append(timed_model(timing, device, plain))
+                models.append(priced_timing(timing, device, plain)[0])
                 timings.append(timing)
     if not models:
         return estimator

@@ -18,7 +18,7 @@ from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.learning.weights import read_members, with_members
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import CARD_FILE, NETWORK_FILE, shipped_for, spec_digest
-from cdmpp.profiler.calibrating.whole_models import interval_of
+from cdmpp.profiler.calibrating.correction import interval_of
 from cdmpp.profiler.sources import source_named
 from cdmpp.profiler.store import PROFILED, Trial
 from cdmpp.profiler.training.identity import draw

@@ -15,24 +15,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.pricing.correction import COLD
+from cdmpp.e2e.pipeline import timeline
+from cdmpp.e2e.pricing.in_model import COLD
 from cdmpp.e2e.programs.ast_cache import cache_folder
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.learning.adapt import Recipe
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.calibrating import saving
-from cdmpp.profiler.calibrating.learner import Learner
-from cdmpp.profiler.calibrating.rounds import Rounds
-from cdmpp.profiler.calibrating.whole_models import (
+from cdmpp.profiler.calibrating.correction import (
     Prior,
     fit_constants,
     interval_of,
     measured_overheads,
+    priced,
     summing_factor,
-    timed,
 )
+from cdmpp.profiler.calibrating.learner import Learner
+from cdmpp.profiler.calibrating.rounds import Rounds
 from cdmpp.profiler.importing.store_csv import write_compressed
 from cdmpp.profiler.measuring.farm.client import Farm
 from cdmpp.profiler.measuring.host import Host, Setup, block_of
@@ -156,7 +158,8 @@ class Calibrator:
         constants = measured_overheads(chains, kernels_hold_call=not self.setup.on_nvidia)
         estimator = Estimator(find_runtime(self.setup.runtime), Predictor(self.folder, files), None, calibration)
         precision = estimator.runtime.precision(self.dtype, device)
-        models = [timed(x.graph, precision, estimator, time) for x in rounds.probes if (time := time_of(x.subject))]
+        timed = [(x.graph, time) for x in rounds.probes if (time := time_of(x.subject))]
+        models = [priced(timeline(Cutter(x), precision, estimator), estimator, time)[0] for x, time in timed]
         if not models:
             return replace(calibration, correction=constants)
         cold = {COLD: 2**20 / device.bandwidth_gbs / 2e3} if device.is_cpu else {}

@@ -16,7 +16,7 @@ _TRANSFORM_GAIN = 1.25  # Winograd convolutions let a whole model pass the nomin
 _PEER_SHARE = 0.5  # of a model's own share of arithmetic, that another needs to show the device's speed at it
 
 
-class Case(NamedTuple):
+class Bounded(NamedTuple):
     """A time, beside what the base device gives in one dtype."""
 
     measured_us: float
@@ -36,7 +36,7 @@ class Case(NamedTuple):
         return self.measured_us * _TRANSFORM_GAIN < self.arithmetic_us * time_factor
 
 
-def log_odds(other: Sequence[Case], stated: Sequence[Case]) -> float:
+def log_odds(other: Sequence[Bounded], stated: Sequence[Bounded]) -> float:
     """That the times are of other dtypes than they state.
 
     A quicker device speeds all models up alike. A narrower dtype does so only by their share of arithmetic.
@@ -44,23 +44,23 @@ def log_odds(other: Sequence[Case], stated: Sequence[Case]) -> float:
     return _misfit(stated) - _misfit(other)
 
 
-def is_no_quicker(cases: Sequence[Case]) -> bool:
+def is_no_quicker(cases: Sequence[Bounded]) -> bool:
     """Whether three quarters of the times show a device that is no quicker than the base."""
     return bool(np.quantile([case.ratio for case in cases], 0.25) > _LEAST_RATIO_OF_BASE)
 
 
-def is_far_ahead(case: Case, cases: Sequence[Case]) -> bool:
+def is_far_ahead(case: Bounded, cases: Sequence[Bounded]) -> bool:
     """Of the base, and of the usual time among all the cases."""
     return case.ratio < _FAR_AHEAD * min(1, statistics.median(other.ratio for other in cases))
 
 
-def is_unreachable(case: Case, others: Sequence[Case]) -> bool:
+def is_unreachable(case: Bounded, others: Sequence[Bounded]) -> bool:
     """Beyond the peak of the base, even if that were as much quicker as the times of like models show."""
     peers = [other.ratio for other in others if other.arithmetic_share >= _PEER_SHARE * case.arithmetic_share]
     return bool(peers) and case.is_beyond_peak(min(1, statistics.median(peers)))
 
 
-def _misfit(cases: Sequence[Case]) -> float:
+def _misfit(cases: Sequence[Bounded]) -> float:
     """The negative log-likelihood that the times are the estimates, times one factor for the device."""
     errors = np.log([case.ratio for case in cases])
     shift = errors.sum() / (len(errors) + (_NOISE / _DEVICE_SPREAD) ** 2)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from cdmpp.e2e.passes.quantise_weights import WEIGHT_DTYPES
 from cdmpp.errors import DataError, suggestion
 from cdmpp.files.csv_reader import Table
-from cdmpp.zoo.dtypes import DTYPES
+from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
 
 TIME_COLUMNS = {"latency_ms": 1e3, "latency_us": 1.0}  # each with its unit in microseconds
 MODEL_COLUMNS = ("file", "model")  # Where a table has both, the second is only a label.
@@ -29,7 +28,7 @@ _SETTING_COLUMNS: dict[str, tuple[str, Callable[[str, _Count], Any]]] = {
     "shapes": ("shapes", lambda cell, count: read_shapes(cell, count)),
     "dtype": ("dtype", lambda cell, _: _dtype(cell)),
     "precision": ("dtype", lambda cell, _: _dtype(cell)),
-    "weight_dtype": ("weight_dtype", lambda cell, _: _dtype(cell, WEIGHT_DTYPES)),
+    "weight_dtype": ("weight_dtype", lambda cell, _: _dtype(cell, weight_dtypes())),
     "prompt_tokens": ("prompt_tokens", lambda cell, count: count(cell)),
     "output_tokens": ("output_tokens", lambda cell, count: count(cell)),
     "streams": ("streams", lambda cell, count: count(cell)),

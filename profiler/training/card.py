@@ -10,8 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cdmpp.e2e.pricing.engine import TERMS
 from cdmpp.e2e.pricing.interval import reach_of
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION
 from cdmpp.predictor.heads import GPU_LIBRARY, GPU_SCHEDULE
 from cdmpp.predictor.inputs import FeatureNames, Selection
@@ -112,7 +112,7 @@ which learned from measured kernels only. After `cdmpp import` of the sources
 below, this command made it, and wrote this card:
 
     {" ".join(card["command"].splitlines())}
-{_kept_text(card)}{_engine_text(card["engine"]) if "engine" in card else ""}
+{_kept_text(card)}{"".join(_fit_text(*fit) for fit in card.get("whole_models", {}).items())}
 ## Sources
 
 The measurements are the work of these projects. Rows are those in the training split.
@@ -152,19 +152,19 @@ def _kept_text(card: Mapping[str, Any]) -> str:
     return f"\nIt kept the transformer and the `tvm` head that this one had made:\n\n    {command}\n"
 
 
-def _engine_text(engine: Mapping[str, Any]) -> str:
+def _fit_text(runtime: str, fit: Mapping[str, Any]) -> str:
     constants = [
-        [name, f"{engine['constants'][name]:.2f}", term.meaning, ", ".join(engine["support"][name])]
-        for name, term in TERMS.items()
+        [name, f"{fit['constants'][name]:.2f}", term.meaning, ", ".join(fit["support"][name])]
+        for name, term in find_runtime(runtime).terms.items()
     ]
-    errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in engine["errors"].items()]
-    ranges = [[evidence, *map(str, factors)] for evidence, factors in engine["interval"].items()]
+    errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in fit["errors"].items()]
+    ranges = [[evidence, *map(str, factors)] for evidence, factors in fit["interval"].items()]
     return f"""
-## Fitted on whole models
+## `{runtime}` on whole models
 
-`python benchmarks/fit_engine.py` fitted these constants of the `vendor` runtime on published latencies from
-{", ".join(f"{name} ({count})" for name, count in engine["sources"].items())}.
-The devices were {", ".join(engine["devices"])}.
+These constants were fitted on whole-model times from
+{", ".join(f"{name} ({count})" for name, count in fit["sources"].items())}.
+The devices were {", ".join(fit["devices"])}.
 In a model, a kernel takes its time alone plus each constant times its term.
 
 {_table(["Term", "Constant", "The time that it multiplies", "Sources that bear on it"], constants)}

@@ -7,7 +7,7 @@ import pytest
 from edited import edited_copy
 
 import cdmpp
-from cdmpp.estimating.case import DEFAULTS
+from cdmpp.e2e.case import DEFAULTS
 
 NEW_SETTINGS = """
     switch: bool = _setting("A switch.", "switched on", default=False)

@@ -23,7 +23,9 @@ def test_less_evidence_widens_the_range_and_says_so():
     evidence = [(x.evidence, x.interval_widened_by) for x in results]
     assert evidence == [("whole-model", ()), ("kernels", ("kernels",)), ("spec-sheet", ("spec-sheet",))]
     for result in results:
-        assert factors(result) == pytest.approx(shipped_predictor().card["engine"]["interval"][result.evidence], 1e-3)
+        assert factors(result) == pytest.approx(
+            shipped_predictor().card["whole_models"]["vendor"]["interval"][result.evidence], 1e-3
+        )
     usual, wider, widest = (high / low for low, high in map(factors, results))
     assert usual < wider <= widest
 

@@ -8,7 +8,8 @@ import pytest
 import cdmpp
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import choose_estimator
-from cdmpp.e2e.pricing.engine import TERMS, in_engine, kernels_of
+from cdmpp.e2e.pricing.engine_terms import TERMS
+from cdmpp.e2e.pricing.in_model import kernels_of, table_of
 from cdmpp.e2e.pricing.price import price
 from cdmpp.predictor.trained import SHIPPED, shipped_predictor
 from cdmpp.zoo.catalogue import catalogue
@@ -28,11 +29,11 @@ WINDOWS = model("g (float[8,7,8,7,96] x) => (float[] y) { t = Transpose<perm = [
 ATTENTION = model("g (float[8,12,512,64] q) => (float[] y) { y = Attention(q, q, q) }", opset=23)
 
 
-def prices_of(proto, name, dtype):
+def kernels_in(proto, name, dtype):
     estimator = choose_estimator(device := find_device(name))
     precision, pricer = estimator.runtime.precision(dtype, device), estimator.pricer(device)
     flow = Cutter(graph_of(proto)).cut(precision.storage, estimator.runtime, 0).flow
-    return price(flow, precision, pricer), precision, pricer
+    return kernels_of(flow, price(flow, precision, pricer), device, pricer)
 
 
 @pytest.mark.parametrize(
@@ -58,22 +59,21 @@ def prices_of(proto, name, dtype):
     ],
 )
 def test_each_term_names_its_kernels(proto, device, dtype, expected):
-    (kernel,) = kernels_of(*prices_of(proto, device, dtype))
+    (kernel,) = kernels_in(proto, device, dtype)
     assert {name for name, term in TERMS.items() if term.of(kernel)} == {"tuning", *expected.split()}
 
 
 @pytest.fixture
 def time_of():
     def run(case, **constants):
-        (cost,) = in_engine(*case, dict.fromkeys(TERMS, 0) | constants).values()
-        return cost.latency_us
+        return table_of(case, TERMS, with_traits=False).times_us(constants).item()
 
     return run
 
 
 def test_terms_add_and_the_floor_holds(time_of):
-    case = prices_of(JOINED, "jetson-nano", "fp16")
-    (alone,) = case[0].values()
+    case = kernels_in(JOINED, "jetson-nano", "fp16")
+    alone = case[0].price
     assert time_of(case) == alone.latency_us
     constants = {"old-concatenation": 0.5, "jetson-launch": 5, "head": 9}
     assert time_of(case, **constants) == pytest.approx(1.5 * alone.latency_us + 2 * 5)
@@ -81,20 +81,20 @@ def test_terms_add_and_the_floor_holds(time_of):
 
 
 def test_tuning_cannot_beat_the_memory(time_of):
-    case = prices_of(model("g (float[64,1048576] x) => (float[] y) { y = Relu(x) }"), "a100", "fp16")
-    (alone,) = case[0].values()
+    case = kernels_in(model("g (float[64,1048576] x) => (float[] y) { y = Relu(x) }"), "a100", "fp16")
+    alone = case[0].price
     assert time_of(case, tuning=-1) == pytest.approx(alone.roof.memory / 0.9)
 
 
 def test_attention_in_32_bits_moves_its_scores_through_memory(time_of):
-    wide, half = (prices_of(ATTENTION, "a100", dtype) for dtype in ("tf32", "fp16"))
+    wide, half = (kernels_in(ATTENTION, "a100", dtype) for dtype in ("tf32", "fp16"))
     scores_bytes = 8 * 12 * 512 * 512 * 4
     assert time_of(wide) > 4 * scores_bytes / (find_device("a100").bandwidth_gbs * 1e3)
-    assert time_of(half) == next(iter(half[0].values())).latency_us
+    assert time_of(half) == half[0].price.latency_us
 
 
 def test_every_shipped_constant_has_two_sources_and_keeps_its_limits():
-    fitted = shipped_predictor().card["engine"]
+    fitted = shipped_predictor().card["whole_models"]["vendor"]
     assert list(fitted["constants"]) == list(TERMS)
     for name, term in TERMS.items():
         assert len(fitted["support"][name]) >= 2, name
@@ -104,7 +104,8 @@ def test_every_shipped_constant_has_two_sources_and_keeps_its_limits():
 @pytest.mark.parametrize("constants", [None, {"all": 0, "joined": 1.5, "tf32": 0.7}], ids=["none", "other ones"])
 def test_a_predictor_without_these_constants_gets_the_shipped_ones(tmp_path, constants):
     card = json.loads((shutil.copytree(SHIPPED, tmp_path / "mine") / "card.json").read_text())
-    card["engine"] = card["engine"] | {"constants": constants} if constants else {}
+    card["engine"] = card.pop("whole_models")["vendor"] | {"constants": constants} if constants else {}
+    card.pop("whole_models", None)
     (tmp_path / "mine/card.json").write_text(json.dumps(card))
     assert cdmpp.estimate(conv(64), "t4", predictor=tmp_path / "mine").latency_ms == cdmpp.estimate(conv(64), "t4").latency_ms  # fmt: skip
 
@@ -144,5 +145,5 @@ def test_a_convolution_with_few_weights_starts_about_as_quickly_as_a_product():
 
 
 def test_two_groups_cost_little_more_than_alone(time_of):
-    case = prices_of(conv(2), "t4", "fp16")
+    case = kernels_in(conv(2), "t4", "fp16")
     assert time_of(case, **{"old-grouped": 3}) < 1.2 * time_of(case)

@@ -3,15 +3,16 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import cdmpp
 from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.e2e.pricing.correction import Load
+from cdmpp.e2e.pricing.in_model import CALL, COPY, GAP, KernelTable
 from cdmpp.profiler.calibrating.from_timings import fit_to_times
 from cdmpp.profiler.calibrating.timings import read_timings
-from cdmpp.profiler.calibrating.whole_models import Timed, total_us
+from cdmpp.profiler.whole_models.problem import PricedModel
 from cdmpp.zoo.lookup import find_device
 from processes import Command, products
 
@@ -190,12 +191,14 @@ def test_flags_that_cannot_apply(refusal, arguments, message):
 
 def test_an_engine_that_copies_for_concatenations_is_learned():
     def network(kernels, each_us, copies):
-        return Timed([Load(each_us, {"all": 1}, 0, copies)] * kernels, kernels * (each_us + 1.5 + 10 * copies))
+        ones = np.ones(kernels)
+        table = KernelTable(each_us * ones, 0 * ones, {}, {"all": ones}, {COPY: copies * ones})
+        return PricedModel(table, ones, {GAP: kernels - 1, CALL: 1}, kernels * (each_us + 1.5 + 10 * copies))
 
     base, unseen = find_device(BASE), network(200, 20, 8)
     given = [network(20, 300, 0), network(50, 40, 0), network(100, 60, 0), network(30, 100, 0), network(120, 30, 4)]
     constants = fit_to_times(given, base, choose_estimator(base)).constants
-    assert total_us(unseen.loads, constants) == pytest.approx(unseen.measured_us, rel=0.1)
+    assert unseen.total_us(constants) == pytest.approx(unseen.measured_us, rel=0.1)
 
 
 def test_a_padded_name_with_accents_is_found_in_an_ascii_locale(tmp_path, monkeypatch):

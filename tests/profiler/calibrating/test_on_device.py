@@ -15,8 +15,8 @@ import cdmpp
 from cdmpp.e2e.programs.ast_cache import cache_folder
 from cdmpp.profiler.calibrating import rounds, saving
 from cdmpp.profiler.calibrating.choosing import representatives
+from cdmpp.profiler.calibrating.correction import summing_factor
 from cdmpp.profiler.calibrating.pool import pool_subjects
-from cdmpp.profiler.calibrating.whole_models import summing_factor
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.zoo.calibrated import devices_folder, read_calibrated
 from processes import Command, eventually, products, trials

@@ -11,9 +11,9 @@ from pathlib import Path
 import onnx
 import pytest
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.errors import DataError
-from cdmpp.estimating.case import Case
 from cdmpp.profiler.packing import pack_network, unpack_network
 from cdmpp.profiler.store import Store, open_store
 from cdmpp.zoo.lookup import find_device

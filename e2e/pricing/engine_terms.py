@@ -1,23 +1,16 @@
-"""What a kernel costs inside a compiled engine: its time alone, plus a constant times each of a few further times.
+"""The terms of `in_model.py`'s formula for a compiled engine.
 
 The constants are fitted on whole models. No term grows with a device's rates or falls with the work, and the one that
 can be negative takes a share of the time alone. So the order of two of the predictor's times is kept.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node, reorders
 from cdmpp.e2e.ir.task import Task, per_task
-from cdmpp.e2e.kernels.precision import Precision
-from cdmpp.e2e.pricing.price import Price
-from cdmpp.e2e.pricing.pricer import Pricer
-from cdmpp.predictor.roofline import uses_tensor_cores
-from cdmpp.predictor.workload import MATRIX_KINDS, Attention, MatMul, Rows, Workload
-from cdmpp.zoo.catalogue import Device
+from cdmpp.e2e.pricing.in_model import Kernel, Term
+from cdmpp.predictor.workload import Attention
 from cdmpp.zoo.dtypes import width_of
 
 _OLD_JETSONS = ("sm_53", "sm_62", "sm_72")
@@ -25,55 +18,8 @@ _SMALL_JETSONS = ("sm_53", "sm_62")  # the Nano and the TX2
 _UNSPLIT_TOKENS = 512
 _FIRST_TILES_BYTES = 32 * 2**10  # of weights, that a kernel waits for. It fetches the rest while it computes.
 _MANY_GROUPS = 32  # The timed networks have this many or more, and with fewer there is less to lose.
-_BEST_DRAM_EFFICIENCY = 0.9
 _MOST_REARRANGEMENTS = 3  # The timed networks have no more in one kernel, and an engine merges long runs.
 _REARRANGING = ops.names("DepthToSpace Pad Resize SpaceToDepth Tile")
-
-
-@dataclass(frozen=True)
-class Kernel:
-    task: Task
-    price: Price
-    device: Device
-    unfused_us: float  # of attention: how much longer it takes as a product, a softmax and a product
-
-    @property
-    def kind(self) -> str:
-        return self.price.workload.shape.kind
-
-    @property
-    def alone_us(self) -> float:
-        """Libraries' fused attention is for 16 bits or fewer."""
-        wide = width_of(self.price.workload.dtype) == 4
-        return self.price.latency_us + (self.unfused_us if wide else 0)
-
-    @property
-    def tunable_us(self) -> float:
-        """What is left beside the time of its bytes, which no choice of kernel shortens."""
-        return max(0, self.alone_us - self.price.roof.memory / _BEST_DRAM_EFFICIENCY)
-
-    @property
-    def launches(self) -> int:
-        return sum(count for _, count in self.price.programs) or 1  # A fallback has no program.
-
-    @property
-    def before_ampere(self) -> bool:
-        return self.device.vendor == "nvidia" and not self.device.is_modern
-
-    @property
-    def on_tensor_cores(self) -> bool:
-        return self.kind in MATRIX_KINDS and uses_tensor_cores(self.device, self.price.workload.dtype)
-
-
-class Term(NamedTuple):
-    meaning: str
-    applies: Callable[[Kernel], bool]
-    time_us: Callable[[Kernel], float]
-    limits: tuple[float, float] = (0, math.inf)  # that its cause sets to the constant
-    size: float = 1.0  # of a constant that would be no surprise
-
-    def of(self, kernel: Kernel) -> float:
-        return self.time_us(kernel) if self.applies(kernel) else 0.0
 
 
 def _copying_concatenations(task: Task) -> list[Node]:
@@ -202,33 +148,17 @@ TERMS = {
 }
 
 
-def in_engine(
-    prices: Mapping[Task, Price], precision: Precision, pricer: Pricer, constants: Mapping[str, float]
-) -> dict[Task, Price]:
-    changed = dict(prices)
-    for kernel in kernels_of(prices, precision, pricer):
-        added = sum(constants[name] * term.of(kernel) for name, term in TERMS.items())
-        changed[kernel.task] = replace(kernel.price, latency_us=max(kernel.alone_us + added, kernel.price.roof.floor))
-    return changed
-
-
-def kernels_of(prices: Mapping[Task, Price], precision: Precision, pricer: Pricer) -> list[Kernel]:
-    device = precision.priced_device
-    parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
-    unfused = dict.fromkeys(prices, -device.launch_gap_us)
-    for (task, _), (scored,) in zip(parts, pricer.score(parts, device), strict=True):
-        unfused[task] += scored.latency_us + device.launch_gap_us
-    return [Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us)) for task, cost in prices.items()]
-
-
-def _unfused(workload: Workload) -> tuple[Workload, ...]:
-    """The three kernels of attention."""
-    shape, dtype = workload.shape, workload.dtype
-    if not isinstance(shape, Attention):
-        return ()
-    batch, queries, _, keys = shape.nest
-    return (
-        Workload(MatMul(batch, queries, keys, shape.head_dim), dtype),
-        Workload(Rows(batch * queries, keys, passes=2), "fp32" if dtype == "tf32" else dtype),
-        Workload(MatMul(batch, queries, shape.value_dim, keys), dtype),
-    )
+# Times that only some sources add. A fit allows for them, and no estimate has them.
+HABITS = {
+    "host-launch": Term("Launches from the host", lambda kernel: True, lambda kernel: kernel.launches, size=2),
+    "unfused": Term("Attention as three kernels", lambda kernel: True, lambda kernel: kernel.unfused_us),
+    "slow-tf32": Term(
+        "A slow path for tf32",
+        lambda kernel: kernel.price.workload.dtype == "tf32",
+        lambda kernel: kernel.alone_us,
+        size=0.3,
+    ),
+    "copied": Term(
+        "Concatenations as copies", lambda kernel: joined_parts(kernel.task) > 0, lambda kernel: kernel.alone_us
+    ),
+}

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, get_args
 
 from cdmpp.e2e.loading.shared_flags import SizeFlags
-from cdmpp.errors import Error
+from cdmpp.e2e.loading.sizes import Sizes, check_size, check_sizes
+from cdmpp.errors import Error, ModelError
 from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
 
 Choices = Callable[[], Collection[str]]
@@ -85,3 +86,15 @@ def every_case(arguments: Mapping[str, Any]) -> list[Case]:
         case_of({**arguments, "batch": batch, "dtype": dtype, "dims": dict(zip(dims, sizes, strict=True))})
         for batch, dtype, *sizes in itertools.product(*lists.values())
     ]
+
+
+def check_case(case: Case) -> None:
+    """Refuse what is wrong for any model."""
+    check_sizes(Sizes(case.batch, case.dims, case.shapes))
+    for name, setting in SETTINGS.items():
+        if (value := getattr(case, name)) is None:
+            continue
+        if setting.kind is int:
+            check_size(flag_of(name), value, 1)
+        elif setting.choices and value not in list(setting.choices()):
+            raise ModelError(f"Unknown {name.replace('_', ' ')} '{value}'. Choose from {', '.join(setting.choices())}.")

@@ -1,0 +1,187 @@
+"""The one formula that turns a kernel's time alone into its time in a model:
+
+    max(alone + terms @ constants, floor) * exp(traits @ constants) + overheads @ constants
+
+Every constant has a name, and counts as zero if it is not given. A runtime's file lists its *terms*, whose constants
+are fitted on published times and shipped. *Traits* and *overheads* are the same under every runtime, and their
+constants are a calibrated device's own.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.pricing.price import Price
+from cdmpp.e2e.pricing.pricer import Pricer
+from cdmpp.predictor.roofline import uses_tensor_cores
+from cdmpp.predictor.workload import MATRIX_KINDS, Attention, MatMul, Rows, Workload
+from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import width_of
+
+Vector = NDArray[np.float64]
+Constants = Mapping[str, float | Vector]  # A fit may give each kernel a value of its own.
+
+# Calibrated devices store these names. All are in microseconds.
+CALL = "call_us"  # of a whole run
+GAP = "gap_us"  # between two kernels
+ALONE = "alone_us"  # of a run of one empty kernel, which each kernel's time alone includes
+COPY = "copy_us"  # for each part of a concatenation, which the fusion rules take as free and an engine may not
+COLD = "cold_us_per_mib"  # of weights that have left the cache since the last run
+
+_BEST_DRAM_EFFICIENCY = 0.9
+_CACHE_MIB = 16
+_LEAST_SHARE = 0.1  # of a kernel's time, that is left when ALONE is taken off
+_FAMILIES = {"rows": "light", "pool": "light", "pointwise": "light", "attention": "matmul"}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A task and its price alone, as the formula sees them."""
+
+    task: Task
+    price: Price
+    device: Device
+    unfused_us: float = 0  # of attention: how much longer it takes as a product, a softmax and a product
+    copies: int = 0  # the parts of the concatenations in it, and in the views before it
+
+    @property
+    def kind(self) -> str:
+        return self.price.workload.shape.kind
+
+    @property
+    def alone_us(self) -> float:
+        """Libraries' fused attention is for 16 bits or fewer."""
+        wide = width_of(self.price.workload.dtype) == 4
+        return self.price.latency_us + (self.unfused_us if wide else 0)
+
+    @property
+    def tunable_us(self) -> float:
+        """What is left beside the time of its bytes, which no choice of kernel shortens."""
+        return max(0, self.alone_us - self.price.roof.memory / _BEST_DRAM_EFFICIENCY)
+
+    @property
+    def launches(self) -> int:
+        return sum(count for _, count in self.price.programs) or 1  # A fallback has no program.
+
+    @property
+    def before_ampere(self) -> bool:
+        return self.device.vendor == "nvidia" and not self.device.is_modern
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.kind in MATRIX_KINDS and uses_tensor_cores(self.device, self.price.workload.dtype)
+
+    @property
+    def weight_mib(self) -> float:
+        """A lookup reads only a few rows of its table."""
+        inputs = (self.task.tensors[name] for name in self.task.inputs)
+        return min(sum(tensor.bytes for tensor in inputs if tensor.constant), self.price.workload.bytes) / 2**20
+
+    @property
+    def traits(self) -> dict[str, float]:
+        task, roof = self.task, self.price.roof
+        return {
+            "all": 1.0,
+            _FAMILIES.get(self.kind, self.kind): 1.0,
+            self.price.workload.dtype: float(self.kind in MATRIX_KINDS),
+            "short": roof.launch / roof.base,
+            "memory-bound": roof.memory / (roof.memory + roof.tiled + roof.launch),
+            "residual": float(task.kind == "conv" and sum(not task.tensors[x].constant for x in task.inputs) > 1),
+        }
+
+
+class Term(NamedTuple):
+    meaning: str
+    applies: Callable[[Kernel], bool]
+    time_us: Callable[[Kernel], float]
+    limits: tuple[float, float] = (0, math.inf)  # that its cause sets to the constant
+    size: float = 1.0  # of a constant that would be no surprise
+
+    def of(self, kernel: Kernel) -> float:
+        return self.time_us(kernel) if self.applies(kernel) else 0.0
+
+
+class KernelTable(NamedTuple):
+    """What the formula reads of some kernels. Each vector has an entry for each kernel."""
+
+    alone_us: Vector
+    floor_us: Vector
+    terms: Mapping[str, Vector]
+    traits: Mapping[str, Vector]
+    overheads: Mapping[str, Vector]
+
+    def times_us(self, constants: Constants) -> Vector:
+        return np.asarray(self._own_us(constants) * self._factors(constants) + _weighted(self.overheads, constants))
+
+    def slopes(self, constants: Constants) -> dict[str, Vector]:
+        """How each kernel's time moves with each constant."""
+        own, factors = self._own_us(constants), self._factors(constants)
+        free = np.where(own > self.floor_us, factors, 0)
+        slopes = {name: values * free for name, values in self.terms.items()}
+        return slopes | {name: values * own * factors for name, values in self.traits.items()} | dict(self.overheads)
+
+    def _own_us(self, constants: Constants) -> Vector:
+        time = np.maximum(self.alone_us + _weighted(self.terms, constants), self.floor_us)
+        return np.maximum(time - constants.get(ALONE, 0), _LEAST_SHARE * time)
+
+    def _factors(self, constants: Constants) -> Vector:
+        return np.asarray(np.exp(_weighted(self.traits, constants)))
+
+
+def _weighted(columns: Mapping[str, Vector], constants: Constants) -> Vector | float:
+    return sum((values * constants[name] for name, values in columns.items() if name in constants), 0.0)
+
+
+def table_of(kernels: Sequence[Kernel], terms: Mapping[str, Term], *, with_traits: bool) -> KernelTable:
+    """The kernels are those of one run of a model."""
+    alone = np.array([kernel.alone_us for kernel in kernels])
+    floor = np.array([kernel.price.roof.floor if terms else 0 for kernel in kernels])
+    columns = {name: np.array([term.of(kernel) for kernel in kernels], float) for name, term in terms.items()}
+    if not with_traits:
+        return KernelTable(alone, floor, columns, {}, {})
+    traits: dict[str, Vector] = defaultdict(lambda: np.zeros(len(kernels)))
+    for row, kernel in enumerate(kernels):
+        for name, value in kernel.traits.items():
+            traits[name][row] = value
+    # Weights that overflow the cache by themselves were cold in the kernel's own timing too.
+    mib = np.array([kernel.weight_mib for kernel in kernels])
+    cold = mib.sum() / (mib.sum() + _CACHE_MIB) * mib * _CACHE_MIB / (mib + _CACHE_MIB)
+    copies = np.array([kernel.copies for kernel in kernels], float)
+    return KernelTable(alone, floor, columns, dict(traits), {COLD: cold, COPY: copies})
+
+
+def kernels_of(
+    tasks: Iterable[Task], prices: Mapping[Task, Price], device: Device, unfusing: Pricer | None
+) -> list[Kernel]:
+    """`tasks` are in order, with the views. `unfusing` prices attention as three kernels too."""
+    unfused: dict[Task, float] = defaultdict(lambda: -device.launch_gap_us)
+    if unfusing:
+        parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
+        for (task, _), (scored,) in zip(parts, unfusing.score(parts, device), strict=True):
+            unfused[task] += scored.latency_us + device.launch_gap_us
+    kernels, copies = [], 0
+    for task in tasks:
+        copies += sum(len(node.inputs) for node in task.nodes if node.op == "Concat")
+        if cost := prices.get(task):
+            kernels.append(Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us), copies))
+            copies = 0
+    return kernels
+
+
+def _unfused(workload: Workload) -> tuple[Workload, ...]:
+    """The three kernels of attention."""
+    shape, dtype = workload.shape, workload.dtype
+    if not isinstance(shape, Attention):
+        return ()
+    batch, queries, _, keys = shape.nest
+    return (
+        Workload(MatMul(batch, queries, keys, shape.head_dim), dtype),
+        Workload(Rows(batch * queries, keys, passes=2), "fp32" if dtype == "tf32" else dtype),
+        Workload(MatMul(batch, queries, shape.value_dim, keys), dtype),
+    )
