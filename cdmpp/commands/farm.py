@@ -62,7 +62,7 @@ def worker(address: tuple[str, int], key: str, host: str, port: int | None) -> N
     secret = read_secret()
     ports = _WORKER_PORTS if port is None else [port]
     with without_torch(), _listening("worker", host, ports) as listener, contextlib.suppress(KeyboardInterrupt):
-        run_worker(listener, Farm(*address, key), secret, warn)
+        run_worker(listener, Farm(address, key), secret, warn)
 
 
 @farm.command("secret")

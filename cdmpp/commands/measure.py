@@ -11,17 +11,20 @@ import cdmpp
 from cdmpp.commands import running
 from cdmpp.commands.common import format_option, warn, without_torch
 from cdmpp.e2e.ir.graph import format_shape
+from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.errors import Error, ModelError, some_of
 from cdmpp.output.quantities import format_number
 from cdmpp.output.render import Report, show
+from cdmpp.profiler.measuring.backends import find_backend
 from cdmpp.result import FORMAT_VERSION, Estimate
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.cpus import THIS_CPU, this_cpu
 from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
-    from cdmpp.profiler.measuring.host import Host, Setup
-    from cdmpp.profiler.measuring.whole_model import Measured, Plan
+    from cdmpp.profiler.measuring.backends.backend import Backend
+    from cdmpp.profiler.measuring.models import RunnableModel
+    from cdmpp.profiler.measuring.whole_model import MeasuredModel
 
 _WEIGHTS = {"stored": "the model's own", "random": "random", "mixed": "the model's own, and random where it has none"}
 
@@ -48,12 +51,12 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     """
     running.require_posix()
     from cdmpp.e2e.loading.sizes import Sizes
-    from cdmpp.profiler.calibrating.matching import calibrated_for
-    from cdmpp.profiler.measuring import whole_model
+    from cdmpp.profiler.calibrating.matching import calibrated_for, is_this_machine
     from cdmpp.profiler.measuring.host import device_of
     from cdmpp.profiler.measuring.model_schedules import model_schedules
     from cdmpp.profiler.measuring.models import read_models
     from cdmpp.profiler.measuring.session import host_of
+    from cdmpp.profiler.measuring.whole_model import time_model
     from cdmpp.profiler.store import open_store
 
     given = find_device(flags["device"]) if flags["device"] else None
@@ -62,53 +65,40 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     setup = running.setup_on_all_cores(
         flags["runtime"], flags | {"threads": flags["threads"] or (1 if store else None)}, None
     )
-    if (flag := "--store" if store else flags["database"] and "--database") and setup.runtime != "tvm":
-        raise Error(f"{flag} holds TVM's schedules, which ONNX Runtime does not run. Use --runtime tvm.")
+    backend_type = find_backend(setup.runtime)
+    if (store or flags["database"]) and not backend_type.has_schedules:
+        flag = "--store" if store else "--database"
+        raise Error(f"{flag} holds TVM's schedules, which {backend_type.title} does not run. Use --runtime tvm.")
     with without_torch():
         (read,) = read_models([model], Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
     host, warnings, schedules = running.run(host_of(setup)), dict(read.warnings), dict[str, str]()
     here = calibrated_for(host, setup) or (device_of(host, setup, None, warn) if host.gpu else None)
     device = this_cpu(setup.threads) if given and given.name == THIS_CPU and not given.folder else given or here
-    comparable = _is_this_machine(device, here, host, setup)
-    if setup.runtime == "tvm":
+    comparable = is_this_machine(device, here, host, setup)
+    if backend_type.has_schedules:
         picker = None if host.gpu else device if device and device.is_cpu else here or this_cpu(setup.threads)
         with open_store(store) if store else contextlib.nullcontext() as opened, without_torch():
-            schedules, untuned, tasks = model_schedules(read, setup, host, opened, flags["database"], picker)
+            schedules, untuned = model_schedules(read, setup, host, opened, flags["database"], picker)
         if untuned:
-            what = "the predictor's pick among seeded schedules" if picker else "a random schedule"
-            warnings["untuned"] = (
-                f"{untuned} of {tasks} tasks run {what}, which may be several times slower than a tuned one."
-                f" Run `cdmpp tune --threads {setup.threads}` on this machine, and give its --database."
-            )
             if flags["strict"]:
-                raise ModelError(warnings["untuned"])
+                raise ModelError(untuned)
+            warnings["untuned"] = untuned
 
     estimate = _estimate(model, device, flags, warnings) if device else None
-    plan = whole_model.Plan(read, setup, host, schedules)
-    measured = running.run(whole_model.measure(plan, seconds, warn))
+    backend = backend_type(setup, host)
+    measured = running.run(time_model(backend, read, schedules, seconds, warn))
     if measured.rewritten and read.quantised:
         warnings["dequantised"] = "The model is quantised, but its kernels ran in floating point."
-    show(_report(plan, measured, estimate, comparable, warnings), format_name)
+    show(_report(backend, read, measured, estimate, comparable, warnings), format_name)
     for message in warnings.values():
         warn(message)
-
-
-def _is_this_machine(device: Device | None, here: Device | None, host: "Host", setup: "Setup") -> bool:
-    from cdmpp.profiler.calibrating.matching import calibration_of, ran_on
-    from cdmpp.profiler.measuring.host import has_figures_of
-
-    if calibration := calibration_of(device, setup.runtime):
-        return ran_on(calibration, host, setup)
-    if device and device.is_cpu:
-        return not device.folder and setup.provider == "cpu"
-    return device == here if here else bool(device and host.gpu and has_figures_of(host, device))
 
 
 def _estimate(model: str, device: Device, flags: dict[str, Any], warnings: dict[str, str]) -> Estimate | None:
     from cdmpp.profiler.calibrating.matching import calibration_of
 
     options = {name: flags[name] for name in ("batch", "dims", "shapes", "dtype", "strict", "database")}
-    has_basis = flags["runtime"] == "tvm" or device.is_cpu or calibration_of(device, flags["runtime"])
+    has_basis = find_runtime(flags["runtime"]).has_basis(device) or calibration_of(device, flags["runtime"])
     try:
         with without_torch():
             return cdmpp.estimate(model, device, runtime=flags["runtime"] if has_basis else None, **options)
@@ -120,9 +110,14 @@ def _estimate(model: str, device: Device, flags: dict[str, Any], warnings: dict[
 
 
 def _report(
-    plan: "Plan", measured: "Measured", estimate: Estimate | None, comparable: bool, warnings: dict[str, str]
+    backend: "Backend",
+    model: "RunnableModel",
+    measured: "MeasuredModel",
+    estimate: Estimate | None,
+    comparable: bool,
+    warnings: dict[str, str],
 ) -> Report:
-    model, repeats, median = plan.model, measured.timing.repeats_us, measured.timing.latency_us / 1e3
+    repeats, median = measured.timing.repeats_us, measured.timing.latency_us / 1e3
     deciles = statistics.quantiles(repeats, n=10, method="inclusive") if len(repeats) > 1 else repeats
     low, high = deciles[0] / 1e3, deciles[-1] / 1e3
     inputs = {name: model.graph.tensors[name] for name in model.graph.inputs}
@@ -139,7 +134,7 @@ def _report(
         "inputs": shapes,
         "weights": measured.weights,
         "rewritten": measured.rewritten,
-        **running.setup_fields(plan.setup, plan.host),
+        **running.setup_fields(backend.setup, backend.host),
         "device": estimate and estimate.device,
         "estimated_ms": estimate and estimate.latency_ms,
         "estimate_error": error,
@@ -152,13 +147,13 @@ def _report(
         on = f"{estimate.device} under {estimate.runtime}"
         facts.append(("Estimated", f"{format_number(estimate.latency_ms)} ms on {on}, {verdict}"))
     facts += [
-        *running.setup_facts(plan.setup, plan.host),
+        *running.setup_facts(backend.setup, backend.host),
         ("Inputs", some_of([f"{name} {format_shape(shape)}" for name, shape in shapes.items()], 4)),
         ("Weights", _WEIGHTS[measured.weights]),
     ]
     notes = list(model.assumptions)
-    if measured.rewritten and plan.setup.runtime == "onnxruntime":
-        notes.append("ONNX Runtime cannot take the file as it is asked for, so it ran cdmpp's rewriting of it.")
+    if measured.rewritten and backend.rewriting_note:
+        notes.append(backend.rewriting_note)
     flat = {name: value for name, value in data.items() if name not in ("format_version", "inputs", "warnings")}
-    record = flat | {"host": plan.host.title}
+    record = flat | {"host": backend.host.title}
     return Report(data=data, records=[record], title=f"{model.label} on this machine", facts=facts, notes=notes)

@@ -9,15 +9,16 @@ import click
 
 from cdmpp.commands import running
 from cdmpp.commands.common import format_option, growing_store_option, progress_bars, warn, without_torch
-from cdmpp.errors import DataError, ModelError, some_of
+from cdmpp.errors import DataError, ModelError, counted, some_of
 from cdmpp.output.quantities import format_duration, format_number
 from cdmpp.output.render import Column, Report, Section, show
+from cdmpp.profiler.measuring.backends import find_backend
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
     from cdmpp.profiler.measuring.profiler import Profiler
-    from cdmpp.profiler.measuring.subjects import Subject
+    from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
     from cdmpp.profiler.store import Trial
 
 _TRIALS = 16
@@ -55,32 +56,31 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
     """
     running.require_posix()
     from cdmpp.e2e.loading.sizes import Sizes
-    from cdmpp.profiler.measuring.host import block_of
-    from cdmpp.profiler.measuring.models import read_models, subjects_of
-    from cdmpp.profiler.measuring.profiler import Options
+    from cdmpp.profiler.measuring.models import read_models, runnable_tasks
+    from cdmpp.profiler.measuring.profiler import ProfileOptions
     from cdmpp.profiler.measuring.session import Session, host_of
     from cdmpp.profiler.store import open_store
 
     device = find_device(flags["device"]) if flags["device"] else None
     flags = running.as_calibrated(flags, device, flags["runtime"] if running.is_given("runtime") else None)
     setup = running.setup_of(flags["runtime"], flags["provider"], flags["threads"] or 1, flags["dtype"])
-    farm = running.farm_of(flags)
-    if setup.runtime == "onnxruntime" and (flags["trials"] or 1) > 1:
-        warn("ONNX Runtime chooses its own kernels, so each task has one trial, whatever --trials says.")
-    trials = 1 if setup.runtime == "onnxruntime" else flags["trials"] or _TRIALS
-    options = Options(trials, flags["parallel"], flags["timeout"], flags["retry"])
+    farm, backend_type = running.farm_of(flags), find_backend(setup.runtime)
+    if not backend_type.has_schedules and (flags["trials"] or 1) > 1:
+        warn(f"{backend_type.title} chooses its own kernels, so each task has one trial, whatever --trials says.")
+    trials = (flags["trials"] or _TRIALS) if backend_type.has_schedules else 1
+    options = ProfileOptions(trials, flags["parallel"], flags["timeout"], flags["retry"])
     with without_torch():
         read = read_models(models, Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
-    may_block = (setup.runtime, setup.provider) == ("onnxruntime", "cpu")
-    block = block_of(running.run(host_of(setup, farm, warn)), setup) if may_block else 0
-    subjects, unknown = running.lowerable(subjects_of(read, setup.runtime, block), flags["strict"])
+    may_block = setup.provider in backend_type.blocking_providers
+    block = backend_type(setup, running.run(host_of(setup, farm, warn))).channel_block if may_block else 0
+    runnables, unknown = running.lowerable(runnable_tasks(read, setup.runtime, block), flags["strict"])
 
     start = time.monotonic()
     with open_store(store, create=True) as opened:
         with progress_bars() as progress:
             session = Session(setup, options, opened, progress, warn, device, farm)
-            profiler = running.run(session.profile(subjects))
-        stored = {subject: profiler.trials(subject) for subject in subjects}
+            profiler = running.run(session.profile(runnables))
+        stored = {runnable: profiler.trials(runnable) for runnable in runnables}
         records = len(opened)
     skipped = unknown | profiler.skipped
     problems = [*_failures(stored), *(f"{x.description} is left out: {reason}." for x, reason in skipped.items())]
@@ -96,7 +96,7 @@ def profile(models: tuple[str, ...], store: Path, format_name: str, **flags: Any
         warn(f"The quantised tasks of {some_of(quantised, 3)} are timed in floating point, and stored as such.")
 
 
-def _failures(stored: dict["Subject", list["Trial"]]) -> list[str]:
+def _failures(stored: dict["RunnableTask", list["Trial"]]) -> list[str]:
     failed = [trial for trials in stored.values() for trial in trials if trial.status != "ok"]
     first = {trial.status: trial for trial in reversed(failed)}
     return [
@@ -109,20 +109,20 @@ def _report(
     store: Path,
     records: int,
     profiler: "Profiler",
-    stored: dict["Subject", list["Trial"]],
-    skipped: dict["Subject", str],
+    stored: dict["RunnableTask", list["Trial"]],
+    skipped: dict["RunnableTask", str],
     seconds: float,
     notes: list[str],
 ) -> Report:
     tasks: list[dict[str, Any]] = [
         {
-            "task": subject.task.key,
-            "description": subject.description,
+            "task": runnable.task.key,
+            "description": runnable.description,
             "trials": len(trials),
             "failed": sum(trial.status != "ok" for trial in trials),
             "best_us": min((trial.latency_us for trial in trials if trial.latency_us), default=None),
         }
-        for subject, trials in stored.items()
+        for runnable, trials in stored.items()
         if trials
     ]
     every = [trial for trials in stored.values() for trial in trials]
@@ -131,7 +131,7 @@ def _report(
     degree = max((trial.degree for trial in every if trial.id in profiler.measured), default=0)
     facts = [
         ("Trials", f"{new:,} new, {counts['already_stored']:,} already stored; {counts['failed']:,} of all failed"),
-        *[("Parallel", f"up to {degree} at once")] * bool(new),
+        *([("Parallel", f"up to {degree} at once")] if new else []),
         *running.setup_facts(setup, host),
         ("Device", profiler.device.name),
     ]
@@ -149,10 +149,10 @@ def _report(
             **counts,
             "seconds": round(seconds, 3),
             "tasks": tasks,
-            "skipped": [{"description": subject.description, "reason": why} for subject, why in skipped.items()],
+            "skipped": [{"description": runnable.description, "reason": why} for runnable, why in skipped.items()],
         },
         records=tasks,
-        title=f"Profiled {len(tasks):,} task{'s' * (len(tasks) != 1)} in {format_duration(seconds)}, into {store}",
+        title=f"Profiled {counted(len(tasks), 'task')} in {format_duration(seconds)}, into {store}",
         facts=facts,
         sections=[Section("", _COLUMNS, rows)],
         notes=notes,

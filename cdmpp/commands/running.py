@@ -9,15 +9,16 @@ import click
 from click.core import ParameterSource
 
 from cdmpp.commands.common import Command, T, size_options, together, warn
-from cdmpp.errors import Error, ModelError, some_of
+from cdmpp.errors import Error, ModelError, counted, some_of
 from cdmpp.interrupts import python_interrupts
+from cdmpp.profiler.measuring.backends import backend_names, find_backend
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import DTYPES
 
 if TYPE_CHECKING:
     from cdmpp.profiler.measuring.farm.client import Farm
     from cdmpp.profiler.measuring.host import Host, Setup
-    from cdmpp.profiler.measuring.subjects import Subject
+    from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
 
 TRACKER_PORT = 9190
 
@@ -41,7 +42,7 @@ def run_options(runtime: str, threads: str) -> Callable[[Command], Command]:
     return together(
         click.option(
             "--runtime",
-            type=click.Choice(["onnxruntime", "tvm"], case_sensitive=False),
+            type=click.Choice(backend_names(), case_sensitive=False),
             default=runtime,
             show_default=True,
             help="What runs it.",
@@ -65,11 +66,11 @@ def setup_of(runtime: str, provider: str, threads: int, dtype: str | None) -> "S
     from cdmpp.profiler.measuring.host import Setup, provider_name
 
     setup = Setup(runtime, provider_name(provider), threads)
-    return setup._replace(tf32=runtime == "onnxruntime" and setup.on_nvidia and dtype != "fp32")
+    return setup._replace(tf32=setup.on_nvidia and find_backend(runtime).runs_tf32(dtype))
 
 
 def setup_on_all_cores(runtime: str, flags: Mapping[str, Any], farm: "Farm | None") -> "Setup":
-    """Unless --threads says otherwise. A GPU needs one."""
+    """A setup with a thread for each core, unless --threads says otherwise. A GPU needs only one."""
     from cdmpp.profiler.measuring.session import host_of
     from cdmpp.zoo.cpus import usable_cores
 
@@ -93,13 +94,15 @@ def as_calibrated(flags: Mapping[str, Any], device: Device | None, runtime: str 
     return {**flags, **{name: setup[name] for name in names}}
 
 
-def lowerable(subjects: Sequence["Subject"], strict: bool) -> tuple[list["Subject"], dict["Subject", str]]:
-    """Those that can run, and why the others cannot."""
-    unknown = {subject: "cdmpp cannot lower it" for subject in subjects if subject.task.kind == "opaque"}
-    if len(unknown) == len(subjects) or (strict and unknown):
-        names = some_of([subject.description for subject in unknown], 3)
+def lowerable(
+    runnables: Sequence["RunnableTask"], strict: bool
+) -> tuple[list["RunnableTask"], dict["RunnableTask", str]]:
+    """The tasks that can run, and why the others cannot."""
+    unknown = {runnable: "cdmpp cannot lower it" for runnable in runnables if runnable.task.kind == "opaque"}
+    if len(unknown) == len(runnables) or (strict and unknown):
+        names = some_of([runnable.description for runnable in unknown], 3)
         raise ModelError(f"cdmpp cannot lower {names}." if unknown else "The models launch no kernel at these sizes.")
-    return [subject for subject in subjects if subject not in unknown], unknown
+    return [runnable for runnable in runnables if runnable not in unknown], unknown
 
 
 def farm_of(flags: Mapping[str, Any]) -> "Farm | None":
@@ -107,7 +110,7 @@ def farm_of(flags: Mapping[str, Any]) -> "Farm | None":
 
     if (flags["tracker"] is None) != (flags["key"] is None):
         raise Error("--tracker and --key go together: the farm's tracker, and which of its workers to use.")
-    return Farm._make((*flags["tracker"], flags["key"])) if flags["key"] else None
+    return Farm(flags["tracker"], flags["key"]) if flags["key"] else None
 
 
 def require_posix() -> None:
@@ -141,5 +144,9 @@ def setup_fields(setup: "Setup", host: "Host") -> Mapping[str, object]:
 
 
 def setup_facts(setup: "Setup", host: "Host") -> list[tuple[str, str]]:
-    how = ", fp32 as tf32" * setup.tf32 if host.gpu else f", {setup.threads} thread{'s' * (setup.threads > 1)}"
-    return [("Runtime", f"{host.library} on {setup.provider}{how}"), ("Host", host.title)]
+    runtime = f"{host.library} on {setup.provider}"
+    if not host.gpu:
+        runtime += f", {counted(setup.threads, 'thread')}"
+    elif setup.tf32:
+        runtime += ", fp32 as tf32"
+    return [("Runtime", runtime), ("Host", host.title)]

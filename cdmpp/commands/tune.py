@@ -11,7 +11,7 @@ from cdmpp.commands import kinds, running
 from cdmpp.commands.common import format_option, progress_bars, size_options, warn
 from cdmpp.commands.outputs import Output
 from cdmpp.commands.training_flags import require_extra
-from cdmpp.errors import DataError, Error, ModelError
+from cdmpp.errors import DataError, Error, ModelError, counted
 from cdmpp.output.quantities import format_duration, format_number
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import METHODS
@@ -20,7 +20,7 @@ from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
-    from cdmpp.profiler.measuring.subjects import Subject
+    from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
     from cdmpp.profiler.tuning.session import Tuned
 
 _COLUMNS = (Column("Task", wraps=True), *(Column(title, True) for title in ("Uses", "Trials", "First us", "Best us")))
@@ -62,8 +62,8 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
     require_extra("train", "Tuning")
     from cdmpp.e2e.loading.sizes import Sizes
     from cdmpp.e2e.runtimes import find_runtime
-    from cdmpp.profiler.measuring.models import read_models, subjects_of
-    from cdmpp.profiler.measuring.profiler import Options
+    from cdmpp.profiler.measuring.models import read_models, runnable_tasks
+    from cdmpp.profiler.measuring.profiler import ProfileOptions
     from cdmpp.profiler.tuning.session import Tuner
 
     start, farm = time.monotonic(), running.farm_of(flags)
@@ -74,22 +74,27 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
             f"--device {device.name} cannot apply: it is a CPU, and this runs on the provider {setup.provider}."
         )
     (read,) = read_models([model], Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
-    subjects, skipped = running.lowerable(subjects_of([read], "tvm"), flags["strict"])
+    runnables, skipped = running.lowerable(runnable_tasks([read], setup.runtime), flags["strict"])
     with progress_bars() as progress:
         tuner = Tuner(
-            setup, Options(flags["trials"], None, flags["timeout"]), flags["method"], progress, warn, device, farm
+            setup,
+            ProfileOptions(flags["trials"], None, flags["timeout"]),
+            flags["method"],
+            progress,
+            warn,
+            device,
+            farm,
         )
-        tuned = running.run(tuner.run(subjects, folder))
+        tuned = running.run(tuner.run(runnables, folder))
     skipped |= tuned.profiler.skipped
-    skipped |= {
-        x.subject: "every candidate failed" for x in tuned.searches if not x.best_us and x.subject not in skipped
-    }
-    problems = [f"{subject.description} is left out: {reason}." for subject, reason in skipped.items()]
+    for failed in (search.runnable for search in tuned.searches if not search.best_us):
+        skipped.setdefault(failed, "every candidate failed")
+    problems = [f"{runnable.description} is left out: {reason}." for runnable, reason in skipped.items()]
     if not any(search.best_us for search in tuned.searches):
         raise DataError(f"Nothing could be measured. {problems[0]}")
     if flags["strict"] and skipped:
         raise ModelError(f"{problems[0]} --strict leaves no task out.")
-    uses = Counter(task.key for task in find_runtime("tvm").fuse(read.graph))
+    uses = Counter(task.key for task in find_runtime(setup.runtime).fuse(read.graph))
     show(_report(read.label, folder, tuned, uses, skipped, time.monotonic() - start), format_name)
     for message in (*(text for _, text in read.warnings), *problems):
         warn(message)
@@ -98,10 +103,10 @@ def tune(model: str, folder: Path, format_name: str, **flags: Any) -> None:
 
 
 def _report(
-    label: str, folder: Path, tuned: "Tuned", uses: Counter[str], skipped: dict["Subject", str], seconds: float
+    label: str, folder: Path, tuned: "Tuned", uses: Counter[str], skipped: dict["RunnableTask", str], seconds: float
 ) -> Report:
     tasks: list[dict[str, Any]] = [
-        {"task": x.subject.task.key, "description": x.subject.description, "uses": uses[x.subject.task.key]}
+        {"task": x.runnable.task.key, "description": x.runnable.description, "uses": uses[x.runnable.task.key]}
         | {"trials": x.trials, "first_us": round(x.first_us, 4), "best_us": round(x.best_us, 4)}
         for x in tuned.searches
         if x.first_us and x.best_us
@@ -113,7 +118,7 @@ def _report(
     data = {"format_version": FORMAT_VERSION, "model": label, "database": str(folder), "device": tuned.device.name}
     data |= {**running.setup_fields(setup, host), "measured": new, "failed": failed, "seconds": round(seconds, 3)}
     data |= {"first_ms": round(first, 6), "best_ms": round(best, 6), "tasks": tasks}
-    data["skipped"] = [{"description": subject.description, "reason": why} for subject, why in skipped.items()]
+    data["skipped"] = [{"description": runnable.description, "reason": why} for runnable, why in skipped.items()]
     facts = [
         ("Kernels", f"{format_number(best)} ms in all, from {format_number(first)} ms with the first schedules"),
         ("Trials", f"{new:,} new, of which {failed:,} failed"),
@@ -121,19 +126,13 @@ def _report(
         ("Started from", tuned.device.name),
     ]
     rows = [
-        [
-            x["description"],
-            str(x["uses"]),
-            f"{x['trials']:,}",
-            format_number(x["first_us"]),
-            format_number(x["best_us"]),
-        ]
+        [x["description"], str(x["uses"]), f"{x['trials']:,}", *map(format_number, (x["first_us"], x["best_us"]))]
         for x in tasks
     ]
     return Report(
         data=data,
         records=tasks,
-        title=f"Tuned {len(tasks):,} task{'s' * (len(tasks) != 1)} in {format_duration(seconds)}, into {folder}",
+        title=f"Tuned {counted(len(tasks), 'task')} in {format_duration(seconds)}, into {folder}",
         facts=facts,
         sections=[Section("", _COLUMNS, rows)],
         notes=[f"Run the whole model with: cdmpp measure MODEL --runtime tvm --database {folder}"],

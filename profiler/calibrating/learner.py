@@ -26,7 +26,7 @@ from cdmpp.zoo.catalogue import Device
 
 HELD_BACK = 0.15  # of the tasks
 
-_WANTED_WEIGHT = 3.0
+_WANTED_WEIGHT = 3.0  # of a trial of the user's own tasks
 
 
 class Learner:
@@ -52,10 +52,6 @@ class Learner:
         self._source = data.inputs_on([sources[i % len(sources)] for i in range(len(self.trials))])
 
     @property
-    def training(self) -> Samples:
-        return self._samples.take(~self._held)
-
-    @property
     def held_back(self) -> Samples:
         return self._samples.take(self._held)
 
@@ -68,16 +64,16 @@ class Learner:
         return int(self._shipped.card["settings"]["members"])
 
     def learn(self, members: int) -> None:
-        """Always from the shipped weights, so that early noise does not stay."""
-        starts = read_members(self._shipped, self.training)[:members]
-        source = self._source.take(~self._held)
-        self.members = [adapt(start, self.training, source, self.recipe, seed) for seed, start in enumerate(starts)]
+        """Adapt so many members, always from the shipped weights, so that early noise does not stay."""
+        training, source = self._samples.take(~self._held), self._source.take(~self._held)
+        starts = read_members(self._shipped, training)[:members]
+        self.members = [adapt(start, training, source, self.recipe, seed) for seed, start in enumerate(starts)]
 
     def predict(self, inputs: Inputs) -> Prediction:
         return predicted(self.members, inputs) if self.members else self._shipped.predict(inputs)
 
     def error(self, *, adapted: bool = True) -> dict[str, float]:
-        """On the tasks that were held back."""
+        """The error on the tasks that were held back."""
         held = self.held_back
         return error_summary((self if adapted else self._shipped).predict(held.inputs).latency_us, held.latency_us)
 
@@ -85,7 +81,7 @@ class Learner:
         return interval_of(self.predict(self.held_back.inputs).latency_us, self.held_back.latency_us)
 
     def files(self) -> dict[str, bytes]:
-        """Those of a predictor's folder."""
+        """The files of the adapted predictor's folder."""
         network, rows = with_members(self._shipped, self.members), dict[str, dict[str, int]]()
         learned = [trial for trial, held in zip(self.trials, self._held, strict=True) if not held]
         for (kind, dtype), count in sorted(Counter(map(identity_of, learned)).items()):

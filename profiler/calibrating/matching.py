@@ -3,13 +3,13 @@
 import contextlib
 
 from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring.host import Host, Setup
+from cdmpp.profiler.measuring.host import Host, Setup, has_figures_of
 from cdmpp.zoo.calibrated import Calibration, calibrated_folders, read_calibrated
 from cdmpp.zoo.catalogue import Device
 
 
 def calibration_of(device: Device | None, runtime: str | None) -> Calibration | None:
-    """With no runtime given, the first that was measured."""
+    """The device's measured calibration under the runtime, or its first if no runtime is given."""
     found = read_calibrated(device.folder).runtimes if device and device.folder else {}
     return next((x for name, x in found.items() if x.setup and runtime in (None, name)), None)
 
@@ -25,7 +25,7 @@ def ran_on(calibration: Calibration, host: Host, setup: Setup) -> bool:
 
 
 def calibrated_for(host: Host, setup: Setup) -> Device | None:
-    """Of the named devices that were calibrated so, the latest."""
+    """The named device that was last calibrated on this host with this setup."""
     found = []
     for folder in calibrated_folders():
         with contextlib.suppress(DeviceError):
@@ -33,3 +33,12 @@ def calibrated_for(host: Host, setup: Setup) -> Device | None:
             if (calibration := calibrated.runtimes.get(setup.runtime)) and ran_on(calibration, host, setup):
                 found.append((str(calibration.about.get("calibrated_at")), calibrated.device))
     return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def is_this_machine(device: Device | None, found: Device | None, host: Host, setup: Setup) -> bool:
+    """Whether an estimate for `device` can be held against a run here. `found` is what the host was taken for."""
+    if calibration := calibration_of(device, setup.runtime):
+        return ran_on(calibration, host, setup)
+    if device and device.is_cpu:
+        return not device.folder and setup.provider == "cpu"
+    return device == found if found else bool(device and host.gpu and has_figures_of(host, device))

@@ -34,7 +34,7 @@ def place_of(name: str, out: Path | None) -> tuple[str, Path]:
 
 
 def kept_calibrations(folder: Path, device: Device, runtime: str) -> dict[str, Calibration]:
-    """Those under other runtimes. They stay, and so have to be of the same device."""
+    """The folder's calibrations under other runtimes. They stay, and so have to be of the same device."""
     if not (folder / DEVICE_FILE).exists():
         return {}
     earlier = read_calibrated(folder)
@@ -71,7 +71,5 @@ def files_in(folder: Path) -> dict[str, bytes]:
 
 
 def _hardware(device: Device) -> object:
-    return device.figures() | {
-        "peak_tflops": device.peak_tflops["fp32"],
-        "memory_gb": round(device.memory_gb),
-    }, device.title
+    comparable = {"peak_tflops": device.peak_tflops["fp32"], "memory_gb": round(device.memory_gb)}
+    return device.figures() | comparable, device.title

@@ -5,13 +5,13 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from cdmpp.profiler.measuring.backends.backend import Backend, Failure, Job, Outcome
+from cdmpp.profiler.measuring.backends.backend import Backend, Failure, RunOutcome, TimingJob
 from cdmpp.profiler.measuring.host import Host
 from cdmpp.profiler.measuring.timing import Budget
 from cdmpp.profiler.measuring.workers.builders import Builders
 from cdmpp.profiler.measuring.workers.process import Worker, WorkerError
 
-Report = Callable[[int, Outcome], None]  # takes a job's place in its wave
+OnOutcome = Callable[[int, RunOutcome], None]  # takes a job's place in its wave
 
 _GPU_BYTES_FOR_WORKER = 2**31  # Its CUDA context alone takes about a quarter of this.
 
@@ -24,8 +24,14 @@ class Bench(Protocol):
     host: Host
     capacity: int  # the most jobs in a wave
 
-    async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
+    async def time(self, jobs: Sequence[TimingJob], budget: Budget, report: OnOutcome) -> None:
         """A wave of one job has the device to itself. A DeviceError means that the device is unfit for any job."""
+
+
+async def outcomes_of(bench: Bench, jobs: Sequence[TimingJob], budget: Budget) -> list[RunOutcome]:
+    outcomes: dict[int, RunOutcome] = {}
+    await bench.time(jobs, budget, outcomes.__setitem__)
+    return [outcomes[place] for place in range(len(jobs))]
 
 
 class LocalBench:
@@ -44,7 +50,7 @@ class LocalBench:
     async def start(self, count: int) -> None:
         await asyncio.gather(*(worker.start() for worker in self._workers[:count]))
 
-    async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
+    async def time(self, jobs: Sequence[TimingJob], budget: Budget, report: OnOutcome) -> None:
         await self.start(len(jobs))
         # TensorRT times kernels as it builds, so a build needs the GPU to itself.
         ready = [(place, job) for place, job in enumerate(jobs) if await self._build_engine(place, job, report)]
@@ -56,7 +62,7 @@ class LocalBench:
         for worker in self._workers:
             worker.close()
 
-    async def _build_engine(self, place: int, job: Job, report: Report) -> bool:
+    async def _build_engine(self, place: int, job: TimingJob, report: OnOutcome) -> bool:
         """Whether the job can now be timed."""
         worker = self._workers[place]
         try:
@@ -68,11 +74,11 @@ class LocalBench:
             return False
         return True
 
-    async def _time(self, place: int, job: Job, budget: Budget, report: Report, *, alone: bool) -> None:
+    async def _time(self, place: int, job: TimingJob, budget: Budget, report: OnOutcome, *, alone: bool) -> None:
         worker = self._workers[place]
         # A builder on another core shares the last cache and the memory with a CPU's candidate, but not with a GPU's.
         quiet = None if alone and not self._backend.setup.on_nvidia else worker.cores
-        outcome: Outcome
+        outcome: RunOutcome
         try:
             with self._builders.paused(quiet) if self._builders else contextlib.nullcontext():
                 outcome = await worker.call(self._backend.time, job, budget, timeout_s=self._timeout_s)

@@ -5,20 +5,21 @@ import statistics
 from collections.abc import Sequence
 from random import Random
 
-from cdmpp.profiler.measuring.timing import Timing
+from cdmpp.profiler.measuring.timing import RunTiming
 
 MOST_CONTENTION = 0.05
 _MOST_FAILURES = 0.05  # of the degree
+# TCP BIC's figures: the first ceiling, the share to back off by, and the least and most growth in one step.
 _CEILING, _BETA, _STEPS = 128, 0.2, (2, 12)
-_SAMPLE = 0.2
+_SAMPLE = 0.2  # the share of a round that is timed again alone
 _ROUND = 15  # candidates at least, so that a round of small waves has a sample to judge by
-_LONGEST_HOLD = 480
-_OUTLIER_SCORE = 3
+_LONGEST_HOLD = 480  # candidates that run alone before company is tried again
+_OUTLIER_SCORE, _MAD_TO_SCORE = 3, 0.6745  # of the modified z-score
 _LEAST_DEVIATION = 0.02  # of the median share; below it, a harmless wobble would make outliers
 
 
 class Degree:
-    """It grows and backs off as TCP BIC's window does, between 1 and `most`. A fixed one stays at `most`."""
+    """How many candidates run at once, from 1 to `most`. Unless fixed, it moves as TCP BIC's window does."""
 
     def __init__(self, most: int, *, fixed: bool = False) -> None:
         self.value = most if fixed else 1
@@ -49,25 +50,25 @@ class Degree:
             self._hold = 1
 
 
-def outliers(timings: Sequence[Timing]) -> list[int]:
-    """By the share of its run that a time explains, since the times of two candidates say nothing of each other."""
+def outliers(timings: Sequence[RunTiming]) -> list[int]:
+    """The timings with an unusual `share`. Their latencies cannot be compared, as the programs differ."""
     shares = [timing.share for timing in timings]
     median = statistics.median(shares)
 
     def score(share: float) -> float:
         side = [abs(other - median) for other in shares if (other - median) * (share - median) >= 0]
-        return 0.6745 * abs(share - median) / max(statistics.median(side), _LEAST_DEVIATION * median)
+        return _MAD_TO_SCORE * abs(share - median) / max(statistics.median(side), _LEAST_DEVIATION * median)
 
     return [index for index, share in enumerate(shares) if score(share) > _OUTLIER_SCORE]
 
 
-def to_time_again(timings: Sequence[Timing], random: Random) -> list[int]:
+def to_time_again(timings: Sequence[RunTiming], random: Random) -> list[int]:
     """All outliers, topped up at random to a fifth."""
     chosen = outliers(timings) if timings else []
     others = [index for index in range(len(timings)) if index not in chosen]
     return chosen + random.sample(others, max(0, math.ceil(_SAMPLE * len(timings)) - len(chosen)))
 
 
-def contention(pairs: Sequence[tuple[Timing, Timing]]) -> float:
+def contention(pairs: Sequence[tuple[RunTiming, RunTiming]]) -> float:
     """The mean share of its time in company that a candidate loses alone. It keeps its sign, so noise cancels."""
     return statistics.fmean([1 - alone.latency_us / together.latency_us for together, alone in pairs] or [0])

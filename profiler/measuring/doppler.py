@@ -9,21 +9,22 @@ from typing import Generic, TypeVar
 
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import controller
-from cdmpp.profiler.measuring.backends.backend import Failure, Job, Outcome
-from cdmpp.profiler.measuring.bench import Bench, BenchLostError
+from cdmpp.profiler.measuring.backends.backend import Failure, RunOutcome, TimingJob
+from cdmpp.profiler.measuring.bench import Bench, BenchLostError, outcomes_of
 from cdmpp.profiler.measuring.host import Host
-from cdmpp.profiler.measuring.timing import CAREFUL, QUICK, Budget, Timing
+from cdmpp.profiler.measuring.timing import CAREFUL, QUICK, Budget, RunTiming
 
 C = TypeVar("C")  # a candidate, which only its owner looks into
 
+_AHEAD_PER_BUILDER, _WAVES_AHEAD = 4, 2
 _MOST_LOST_BENCHES = 3  # before the candidate that each was running counts as the cause
 
 
 @dataclass(eq=False)
 class Result(Generic[C]):
     candidate: C
-    job: Job | None = None
-    outcome: Outcome | None = None
+    job: TimingJob | None = None
+    outcome: RunOutcome | None = None
     host: Host | None = None  # None if it never reached one
     degree: int = 1  # how many ran at once when the outcome was found
     contention: float | None = None  # of its round, once that has been judged
@@ -39,7 +40,7 @@ class Doppler(Generic[C]):
 
     def __init__(
         self,
-        build: Callable[[C], Awaitable[Job | Failure]],
+        build: Callable[[C], Awaitable[TimingJob | Failure]],
         record: Callable[[Sequence[Result[C]]], None],
         builders: int,
         parallel: int | None = None,
@@ -82,8 +83,8 @@ class Doppler(Generic[C]):
 
     @property
     def _ahead(self) -> int:
-        """Enough to keep each builder busy while a round is judged, and to fill the next waves."""
-        return 4 * self._builders + 2 * sum(degree.value for degree in self._degrees.values())
+        """How many candidates to build ahead: enough to keep the builders busy, and to fill the next waves."""
+        return _AHEAD_PER_BUILDER * self._builders + _WAVES_AHEAD * sum(x.value for x in self._degrees.values())
 
     async def _prepare(self, candidate: C) -> None:
         built = await self._build(candidate)
@@ -103,15 +104,15 @@ class Doppler(Generic[C]):
             await self._wave(bench, wave, QUICK)
             count += len(wave)
             together += [result for result in wave if result.degree > 1]
-            failures += sum(result.degree < len(wave) and isinstance(result.outcome, Timing) for result in wave)
+            failures += sum(result.degree < len(wave) and isinstance(result.outcome, RunTiming) for result in wave)
         if together or failures or degree.value == 1:
             degree.update(await self._judge(bench, together), failures)
 
     async def _wave(self, bench: Bench, wave: list[Result[C]], budget: Budget) -> None:
         """What fails in company gets a second chance alone."""
 
-        def report(place: int, outcome: Outcome) -> None:
-            if isinstance(outcome, Timing) or len(wave) == 1:
+        def report(place: int, outcome: RunOutcome) -> None:
+            if isinstance(outcome, RunTiming) or len(wave) == 1:
                 self._settle(wave[place], outcome, bench, len(wave))
 
         try:
@@ -121,7 +122,8 @@ class Doppler(Generic[C]):
                     self._settle(result, await _alone(bench, result, budget), bench, 1)
         except (BenchLostError, DeviceError) as error:
             for result in wave:
-                result.lost_benches += isinstance(error, BenchLostError)
+                if isinstance(error, BenchLostError):
+                    result.lost_benches += 1
                 if result.outcome is None and result.lost_benches < _MOST_LOST_BENCHES:
                     (self._ready.appendleft if result.lost_benches else self._ready.append)(result)
                 elif result.outcome is None:
@@ -130,7 +132,7 @@ class Doppler(Generic[C]):
 
     async def _judge(self, bench: Bench, together: list[Result[C]]) -> float:
         """No time is corrected by a formula. If company cost too much, the whole round runs again alone."""
-        timings = [result.outcome for result in together if isinstance(result.outcome, Timing)]
+        timings = [result.outcome for result in together if isinstance(result.outcome, RunTiming)]
         sample, alone = controller.to_time_again(timings, self._random), {}
         for index in sample:
             if timing := await self._again(bench, together[index]):
@@ -147,32 +149,32 @@ class Doppler(Generic[C]):
         return contention
 
     async def _reproduced(
-        self, bench: Bench, together: list[Result[C]], sample: dict[Result[C], tuple[Timing, Timing]]
+        self, bench: Bench, together: list[Result[C]], sample: dict[Result[C], tuple[RunTiming, RunTiming]]
     ) -> float:
         """The sample's contention in new waves. What its own company caused comes back, and a stranger's does not."""
         degree, pairs = self._degrees[bench].value, []
         queue = [*sample, *(result for result in together if result not in sample)]
         for start in range(0, len(sample), degree):
-            wave, outcomes = (queue * degree)[start : start + degree], dict[int, Outcome]()
-            await bench.time([result.job for result in wave if result.job], QUICK, outcomes.__setitem__)
+            wave = (queue * degree)[start : start + degree]
+            outcomes = await outcomes_of(bench, [result.job for result in wave if result.job], QUICK)
             for place, result in enumerate(wave[: len(sample) - start]):
                 first, alone = sample[result]
-                pairs.append((again if isinstance(again := outcomes[place], Timing) else first, alone))
+                pairs.append((again if isinstance(again := outcomes[place], RunTiming) else first, alone))
         return controller.contention(pairs)
 
-    async def _again(self, bench: Bench, result: Result[C]) -> Timing | None:
+    async def _again(self, bench: Bench, result: Result[C]) -> RunTiming | None:
         """A disturbance only ever adds time, so the smaller of the two stays."""
         alone, earlier = await _alone(bench, result, QUICK), result.outcome
-        if isinstance(alone, Failure) or (isinstance(earlier, Timing) and alone.latency_us < earlier.latency_us):
+        if isinstance(alone, Failure) or (isinstance(earlier, RunTiming) and alone.latency_us < earlier.latency_us):
             self._settle(result, alone, bench, 1)
-        return alone if isinstance(alone, Timing) else None
+        return alone if isinstance(alone, RunTiming) else None
 
-    def _settle(self, result: Result[C], outcome: Outcome, bench: Bench, degree: int) -> None:
+    def _settle(self, result: Result[C], outcome: RunOutcome, bench: Bench, degree: int) -> None:
         result.outcome, result.host, result.degree, result.confirmed = outcome, bench.host, degree, self._confirming
         self._record([result])
 
     async def _take(self, count: int) -> list[Result[C]]:
-        """Fewer when no more are coming. One that a bench was lost under runs alone, so that no other is blamed."""
+        """The next wave, which is short if no more are coming. A candidate that may have killed a bench runs alone."""
         await self._until(lambda: len(self._ready) >= count or not self._feeding)
         self._changed.set()
         suspect = bool(self._ready and self._ready[0].lost_benches)  # They are all at the front.
@@ -184,7 +186,5 @@ class Doppler(Generic[C]):
             await self._changed.wait()
 
 
-async def _alone(bench: Bench, result: Result[C], budget: Budget) -> Outcome:
-    outcomes: dict[int, Outcome] = {}
-    await bench.time([result.job] if result.job else [], budget, outcomes.__setitem__)
-    return outcomes[0]
+async def _alone(bench: Bench, result: Result[C], budget: Budget) -> RunOutcome:
+    return (await outcomes_of(bench, [result.job] if result.job else [], budget))[0]

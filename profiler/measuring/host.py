@@ -1,16 +1,14 @@
 """What a measurement runs on: the runtime that was asked for, and the machine that was found."""
 
-import importlib.metadata
 import platform
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from cdmpp.errors import DeviceError, suggestion
+from cdmpp.errors import DeviceError
 from cdmpp.profiler.importing.gpu_names import describes, words_of
 from cdmpp.profiler.importing.log_devices import Target
-from cdmpp.profiler.measuring import nvidia
 from cdmpp.profiler.store import digest
 from cdmpp.zoo.catalogue import Device, catalogue
 from cdmpp.zoo.cpus import cpu_info, cpu_name, memory_gb, nominal_cpu, vector_bytes_of
@@ -20,16 +18,14 @@ _NVIDIA_PROVIDERS = ("cuda", *_TENSORRT_PROVIDERS)
 _ENGINE_BUILD_S = 1800
 # A Jetson's driver names only the chip, which several modules share.
 _JETSON_CHIPS = ({"orin"}, {"xavier"}, {"tegra", "x1"}, {"tegra", "x2"})
-_MEMORY_SHARES = (0.8, 1.05)  # of the nameplate size, that a driver may show
-# A hypervisor can hide these from a CPU whose name promises them to LLVM, and a program then dies of SIGILL.
-_MAY_BE_HIDDEN = ("avx", "avx2", "avx512f")
+_MEMORY_SHARES = (0.8, 1.05)  # the least and the most of a GPU's stated memory that its driver may report
 
 
 class Setup(NamedTuple):
-    runtime: str  # tvm or onnxruntime
+    runtime: str  # which names its back end too
     provider: str  # as `provider_name` gives it
     threads: int
-    tf32: bool = False  # whether ONNX Runtime's providers for NVIDIA GPUs may run fp32 products so
+    tf32: bool = False  # whether an NVIDIA GPU may run fp32 products as tf32
 
     @property
     def on_nvidia(self) -> bool:
@@ -84,27 +80,20 @@ class Host(NamedTuple):
         return f"{self.gpu or self.cpu} ({self.name})"
 
 
-def block_of(host: Host, setup: Setup) -> int:
-    """How many channels ONNX Runtime keeps together, or 0."""
-    on_x86 = (setup.runtime, setup.provider) == ("onnxruntime", "cpu") and "x86_64" in host.system
-    return max(host.vector_bytes // 4, 8) * on_x86
-
-
 def provider_name(text: str) -> str:
     """`CUDAExecutionProvider` is `cuda`, and TVM's `llvm` is `cpu`."""
     name = text.strip().lower().removesuffix("executionprovider")
     return "cpu" if name == "llvm" else name
 
 
-def detect_host(setup: Setup, cores: int) -> Host:
-    """It imports the runtime, so it belongs in a worker."""
+def describe_machine(setup: Setup, cores: int) -> Host:
+    """Without the runtime and the GPU, which `Backend.detect_host` adds."""
     if setup.threads > cores:
         raise DeviceError(f"--threads {setup.threads} cannot apply: each thread needs a core, and there are {cores}.")
     info = cpu_info()
-    flags = info.get("flags", "").split()
     cpu = cpu_name(info)
     generation = [info.get(key) for key in ("cpu family", "model", "CPU implementer", "CPU part")]
-    host = Host(
+    return Host(
         name=platform.node(),
         system=platform.platform(),
         cores=cores,
@@ -114,8 +103,6 @@ def detect_host(setup: Setup, cores: int) -> Host:
         memory_gb=memory_gb(),
         library="",
     )
-    host = _with_tvm(host, setup, flags) if setup.runtime == "tvm" else _with_onnxruntime(host, setup)
-    return host._replace(**nvidia.describe_gpu()) if setup.on_nvidia else host
 
 
 def device_of(
@@ -146,7 +133,7 @@ def has_figures_of(host: Host, device: Device) -> bool:
 
 
 def _catalogued(host: Host, warn: Callable[[str], object]) -> Device | None:
-    """The one part that has the driver's figures, and of which every word of the driver's name is true."""
+    """The catalogue's GPU whose figures and name match what the driver reports, if exactly one does."""
     words = {"jetson"} if host.is_jetson else words_of(host.gpu)
     found = [device for device in catalogue() if has_figures_of(host, device) and describes(words, device)]
     if len(found) != 1:
@@ -157,28 +144,3 @@ def _catalogued(host: Host, warn: Callable[[str], object]) -> Device | None:
             f" {found[0].title}. For another module or power mode, give its spec with --device."
         )
     return found[0]
-
-
-def _with_tvm(host: Host, setup: Setup, flags: list[str]) -> Host:
-    from tvm.target import codegen
-
-    if setup.provider not in ("cpu", "cuda"):
-        raise DeviceError(f"The tvm runtime has the providers cpu and cuda, not '{setup.provider}'.")
-    return host._replace(
-        library=f"tvm {importlib.metadata.version('apache-tvm')}",
-        llvm_triple=str(codegen.llvm_get_system_triple()),
-        llvm_cpu=str(codegen.llvm_get_system_cpu()),
-        llvm_lacks=" ".join(feature for feature in _MAY_BE_HIDDEN if flags and feature not in flags),
-    )
-
-
-def _with_onnxruntime(host: Host, setup: Setup) -> Host:
-    import onnxruntime
-
-    installed = list(map(provider_name, onnxruntime.get_available_providers()))
-    if setup.provider not in installed:
-        hint = suggestion(setup.provider, installed)
-        if setup.on_nvidia:
-            hint = f" An NVIDIA GPU needs onnxruntime-gpu, installed after onnxruntime. {nvidia.INSTALL}"
-        raise DeviceError(f"ONNX Runtime has no provider '{setup.provider}' here, only {', '.join(installed)}.{hint}")
-    return host._replace(library=f"onnxruntime {onnxruntime.__version__}")

@@ -15,12 +15,14 @@ from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.errors import Error
 from cdmpp.profiler.measuring.host import Setup
-from cdmpp.profiler.measuring.subjects import Subject, subject_of
+from cdmpp.profiler.measuring.operands import Array, random_values
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask, runnable_task
+from cdmpp.zoo.dtypes import is_quantised
 from cdmpp.zoo.networks.network import Network
 
 
 @dataclass(frozen=True)
-class Model:
+class RunnableModel:
     label: str
     proto: onnx.ModelProto  # without its large weights
     graph: Graph
@@ -35,20 +37,25 @@ class Model:
     def quantised(self) -> bool:
         return any(tensor.packed for tensor in self.graph.tensors.values())
 
+    def random_inputs(self) -> dict[str, Array]:
+        return random_values(self.graph, [name for name in self.graph.leaves if not self.graph.tensors[name].constant])
 
-def read_models(names: Iterable[str], sizes: Sizes, dtype: str | None, setup: Setup) -> list[Model]:
-    if dtype in ("int8", "fp8"):
+
+def read_models(names: Iterable[str], sizes: Sizes, dtype: str | None, setup: Setup) -> list[RunnableModel]:
+    if dtype and is_quantised(dtype):
         raise Error(f"--dtype {dtype} cannot apply: a real run needs the scales of a model that was quantised.")
-    if dtype == "tf32" and not (setup.runtime == "onnxruntime" and setup.on_nvidia):
-        raise Error("--dtype tf32 cannot apply: only ONNX Runtime on an NVIDIA GPU runs it. Use --dtype fp32.")
+    if dtype == "tf32" and not setup.tf32:
+        raise Error(
+            f"--dtype tf32 cannot apply: {setup.runtime} does not run it on {setup.provider}. Use --dtype fp32."
+        )
     opened = [open_model(name) for name in names]
     loaded = load_several([network for _, network in opened], sizes)
     return [model_of(*source, one, dtype) for source, one in zip(opened, loaded, strict=True)]
 
 
-def model_of(label: str, network: Network, loaded: Loaded, dtype: str | None) -> Model:
+def model_of(label: str, network: Network, loaded: Loaded, dtype: str | None) -> RunnableModel:
     graph = converted(loaded.graph, dtype.replace("tf32", "fp32")) if dtype else loaded.graph
-    return Model(
+    return RunnableModel(
         label=label,
         proto=network.model,
         graph=graph,
@@ -61,11 +68,11 @@ def model_of(label: str, network: Network, loaded: Loaded, dtype: str | None) ->
     )
 
 
-def subjects_of(models: Iterable[Model], runtime: str, block: int = 0) -> list[Subject]:
+def runnable_tasks(models: Iterable[RunnableModel], runtime: str, block: int = 0) -> list[RunnableTask]:
     """The distinct tasks that launch a kernel."""
-    subjects: dict[str, Subject] = {}
+    runnables: dict[str, RunnableTask] = {}
     for model in models:
         for task in with_reorders(find_runtime(runtime).fuse(model.graph, block), model.graph.outputs, block):
-            if task.kind != "view" and task.key not in subjects:
-                subjects[task.key] = subject_of(task, model.known)
-    return list(subjects.values())
+            if task.kind != "view" and task.key not in runnables:
+                runnables[task.key] = runnable_task(task, model.known)
+    return list(runnables.values())

@@ -41,6 +41,10 @@ def arrays(operands: Sequence[Operand]) -> list[Array]:
     return [operand.array(seed) for seed, operand in enumerate(operands)]
 
 
+def random_values(graph: Graph, names: Sequence[str]) -> dict[str, Array]:
+    return dict(zip(names, arrays(operands_of(graph, names, {})), strict=True))
+
+
 def operands_of(graph: Graph, names: Sequence[str], known: Mapping[str, Any]) -> tuple[Operand, ...]:
     """`known` has the values of some constants."""
     bounds, positive = _index_bounds(graph), any(node.op in _NEED_POSITIVE for node in graph.nodes)

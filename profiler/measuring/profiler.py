@@ -13,11 +13,11 @@ from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
 from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring.backends.backend import Backend, Failure, Job
+from cdmpp.profiler.measuring.backends.backend import Backend, Failure, TimingJob
 from cdmpp.profiler.measuring.checking import Check
 from cdmpp.profiler.measuring.doppler import Doppler, Result
-from cdmpp.profiler.measuring.subjects import Subject
-from cdmpp.profiler.measuring.timing import Timing
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
+from cdmpp.profiler.measuring.timing import RunTiming
 from cdmpp.profiler.measuring.workers.builders import Builders
 from cdmpp.profiler.measuring.workers.process import WorkerError
 from cdmpp.profiler.store import Store, Trial, digest
@@ -27,13 +27,14 @@ T = TypeVar("T")
 
 _REPEATS_TO_END = 32  # draws in a row that bring no new schedule, after which a design space counts as exhausted
 _REJECTIONS_TO_END = 1000
+# The fastest of a task's trials are timed again at length: this share, at least so many, within this of the best.
 _FINALISTS, _LEAST_FINALISTS, _FINALIST_MARGIN = 0.01, 3, 1.1
 _PREPARING_TIMEOUTS = 10  # how many of a candidate's timeouts a task's design space or reference may take
 _LEAST_SCRATCH_BYTES = 2**23
 
 
 @dataclass(frozen=True)
-class Options:
+class ProfileOptions:
     trials: int
     parallel: int | None  # None adapts
     timeout_s: float
@@ -41,7 +42,7 @@ class Options:
 
 
 class Candidate(NamedTuple):
-    subject: Subject
+    runnable: RunnableTask
     definition: str
     schedule: str
 
@@ -53,62 +54,64 @@ class Profiler:
         builders: Builders,
         device: Device,
         store: Store,
-        options: Options,
+        options: ProfileOptions,
         progress: Callable[[str, int, int], None],
     ) -> None:
         self.doppler = Doppler(self._build, self._record, len(builders), options.parallel)
         self.measured: set[int] = set()  # the ids of the trials that this run made
-        self.skipped: dict[Subject, str] = {}  # why a task has no schedule, or no reference
+        self.skipped: dict[RunnableTask, str] = {}  # why a task has no schedule, or no reference
         self.backend, self.device = backend, device
         self._builders, self._store, self._options, self._progress = builders, store, options, progress
-        self._checks: dict[Subject, asyncio.Task[Check]] = {}
-        self._fastest: dict[Subject, dict[str, tuple[float, Job]]] = defaultdict(dict)  # saves building them again
+        self._finalist_count = max(_LEAST_FINALISTS, math.ceil(_FINALISTS * options.trials))
+        self._checks: dict[RunnableTask, asyncio.Task[Check]] = {}
+        # The jobs of each task's fastest schedules, so that confirming them needs no second build.
+        self._fastest: dict[RunnableTask, dict[str, tuple[float, TimingJob]]] = defaultdict(dict)
         self._unrecorded: set[int] = set()  # the ids of failures that were not stored
         self._stage, self._done, self._expected = "Measuring", self.measured, 0
 
-    def trials(self, subject: Subject) -> list[Trial]:
-        return list(self._store.trials(self._series(subject)))
+    def trials(self, runnable: RunnableTask) -> list[Trial]:
+        return list(self._store.trials(self._series(runnable)))
 
-    def has_work(self, subjects: Sequence[Subject]) -> bool:
-        return any(self._lacking(subject) or self._finalists(subject) for subject in subjects)
+    def has_work(self, runnables: Sequence[RunnableTask]) -> bool:
+        return any(self._lacking(runnable) or self._finalists(runnable) for runnable in runnables)
 
-    async def profile(self, subjects: Sequence[Subject]) -> None:
-        self._expected = sum(map(self._lacking, subjects))
+    async def profile(self, runnables: Sequence[RunnableTask]) -> None:
+        self._expected = sum(map(self._lacking, runnables))
         self._show_progress()
-        await self.doppler.measure(self.candidates(subjects))
-        await self.confirm(subjects)
+        await self.doppler.measure(self.candidates(runnables))
+        await self.confirm(runnables)
 
-    async def confirm(self, subjects: Sequence[Subject]) -> None:
+    async def confirm(self, runnables: Sequence[RunnableTask]) -> None:
         """A confirmed time may be longer than the first, which leaves another candidate in the lead to confirm."""
         self._stage, self._done, self._expected = "Confirming the best", set(), 0
-        while finalists := [candidate for subject in subjects for candidate in self._finalists(subject)]:
+        while finalists := [candidate for runnable in runnables for candidate in self._finalists(runnable)]:
             self._expected += len(finalists)
             self._show_progress()
             await self.doppler.measure(streamed(finalists), confirm=True)
 
-    async def candidates(self, subjects: Iterable[Subject]) -> AsyncIterator[Candidate]:
-        for subject in subjects:
-            stored, lacking = self.trials(subject), self._lacking(subject)
+    async def candidates(self, runnables: Iterable[RunnableTask]) -> AsyncIterator[Candidate]:
+        for runnable in runnables:
+            stored, lacking = self.trials(runnable), self._lacking(runnable)
             for trial in stored:
                 if self._options.retry and trial.status != "ok":
                     lacking -= 1
-                    yield Candidate(subject, trial.workload, trial.schedule)
+                    yield Candidate(runnable, trial.workload, trial.schedule)
             if not lacking:
                 continue
             try:
-                definition = await self.prepare(self.backend.define, subject.task, subject.inputs)
+                definition = await self.prepare(self.backend.define, runnable.task, runnable.inputs)
                 async for schedule in self._draws(definition, {trial.schedule for trial in stored}, lacking):
-                    if subject in self.skipped:
+                    if runnable in self.skipped:
                         break
                     lacking -= 1
                     # Another run on this store may have got here first.
-                    if self._store.has_trial(self._id(subject, schedule)):
+                    if self._store.has_trial(self._id(runnable, schedule)):
                         self._expected -= 1
                     else:
-                        yield Candidate(subject, definition, schedule)
+                        yield Candidate(runnable, definition, schedule)
             except WorkerError as error:
                 _require_scratch()
-                self.skipped[subject] = str(error)
+                self.skipped[runnable] = str(error)
             self._expected -= lacking
             self._show_progress()
 
@@ -121,42 +124,41 @@ class Profiler:
             for schedule in await asyncio.gather(*draws, return_exceptions=True):
                 if isinstance(schedule, BaseException):
                     raise schedule
-                rejections = 0 if schedule is not None else rejections + 1
-                repeats = repeats + 1 if schedule in seen else repeats if schedule is None else 0
-                if repeats >= _REPEATS_TO_END or rejections >= _REJECTIONS_TO_END:
-                    return
-                if schedule is not None and schedule not in seen:
+                if schedule is None:
+                    rejections += 1
+                elif schedule in seen:
+                    repeats, rejections = repeats + 1, 0
+                else:
+                    repeats = rejections = 0
                     seen.add(schedule)
                     if schedule not in stored:
                         wanted -= 1
                         yield schedule
+                if repeats >= _REPEATS_TO_END or rejections >= _REJECTIONS_TO_END:
+                    return
 
-    def _lacking(self, subject: Subject) -> int:
-        stored = self.trials(subject)
-        failed = sum(trial.status != "ok" for trial in stored)
-        return max(0, self._options.trials - len(stored)) + failed * self._options.retry
+    def _lacking(self, runnable: RunnableTask) -> int:
+        stored = self.trials(runnable)
+        to_retry = sum(trial.status != "ok" for trial in stored) if self._options.retry else 0
+        return max(0, self._options.trials - len(stored)) + to_retry
 
-    def _finalists(self, subject: Subject) -> list[Candidate]:
-        timed = sorted((trial.latency_us, trial.id, trial) for trial in self.trials(subject) if trial.latency_us)
+    def _finalists(self, runnable: RunnableTask) -> list[Candidate]:
+        timed = sorted((trial.latency_us, trial.id, trial) for trial in self.trials(runnable) if trial.latency_us)
         done = self._unrecorded | {trial.id for *_, trial in timed if trial.confirmed}
         if len(timed) < 2 or timed[0][2].id in done:
             return []
         close = [
             trial for latency, _, trial in timed[: self._finalist_count] if latency <= _FINALIST_MARGIN * timed[0][0]
         ]
-        return [Candidate(subject, trial.workload, trial.schedule) for trial in close if trial.id not in done]
+        return [Candidate(runnable, trial.workload, trial.schedule) for trial in close if trial.id not in done]
 
-    @property
-    def _finalist_count(self) -> int:
-        return max(_LEAST_FINALISTS, math.ceil(_FINALISTS * self._options.trials))
-
-    async def _build(self, candidate: Candidate) -> Job | Failure:
-        subject, definition, schedule = candidate
-        if kept := self._fastest[subject].get(schedule):
+    async def _build(self, candidate: Candidate) -> TimingJob | Failure:
+        runnable, definition, schedule = candidate
+        if kept := self._fastest[runnable].get(schedule):
             return kept[1]
-        if subject not in self._checks:
-            check = self.prepare(self.backend.check, subject.task, definition, subject.inputs)
-            self._checks[subject] = asyncio.create_task(check)
+        if runnable not in self._checks:
+            check = self.prepare(self.backend.check, runnable.task, definition, runnable.inputs)
+            self._checks[runnable] = asyncio.create_task(check)
         try:
             binary = await self._builders.call(
                 self.backend.build, definition, schedule, timeout_s=self._options.timeout_s
@@ -164,10 +166,10 @@ class Profiler:
         except WorkerError as error:
             return Failure("build", f"it does not build: {error}")
         try:
-            return Job(binary, await self._checks[subject])
+            return TimingJob(binary, await self._checks[runnable])
         except WorkerError as error:
-            self.skipped[subject] = f"it has no reference to check its outputs against: {error}"
-            return Failure("build", self.skipped[subject])
+            self.skipped[runnable] = f"it has no reference to check its outputs against: {error}"
+            return Failure("build", self.skipped[runnable])
 
     async def prepare(self, function: Callable[..., T], *arguments: object) -> T:
         return await self._builders.call(function, *arguments, timeout_s=_PREPARING_TIMEOUTS * self._options.timeout_s)
@@ -178,7 +180,7 @@ class Profiler:
         self._store.add_trials(trials, replace=True)
         for result, trial in zip(results, trials, strict=True):
             if result.job and trial.latency_us:
-                fastest = self._fastest[result.candidate.subject]
+                fastest = self._fastest[result.candidate.runnable]
                 fastest[trial.schedule] = trial.latency_us, result.job
                 if len(fastest) > self._finalist_count:
                     del fastest[max(fastest, key=lambda schedule: fastest[schedule][0])]
@@ -186,25 +188,26 @@ class Profiler:
         self._show_progress()
 
     def _is_to_be_stored(self, result: Result[Candidate]) -> bool:
-        """Not a failure that is the task's or the machine's. Only wrong numbers take back a time that was stored."""
+        """A failure is stored only if it is the candidate's own. Only wrong outputs replace a stored time."""
         if not isinstance(result.outcome, Failure) or result.outcome.status == "wrong":
             return True
         _require_scratch()
-        subject, _, schedule = result.candidate
-        key = self._id(subject, schedule)
-        if subject not in self.skipped and not self._store.has_trial(key, timed=True):
+        runnable, _, schedule = result.candidate
+        key = self._id(runnable, schedule)
+        if runnable not in self.skipped and not self._store.has_trial(key, timed=True):
             return True
-        self._expected -= key not in self._done
+        if key not in self._done:
+            self._expected -= 1
         self._unrecorded.add(key)
         return False
 
     def _trial(self, result: Result[Candidate]) -> Trial:
-        (subject, definition, schedule), outcome, setup = result.candidate, result.outcome, self.backend.setup
-        timing = outcome if isinstance(outcome, Timing) else None
+        (runnable, definition, schedule), outcome, setup = result.candidate, result.outcome, self.backend.setup
+        timing = outcome if isinstance(outcome, RunTiming) else None
         status, error = outcome if isinstance(outcome, Failure) else ("ok", "")
         return Trial(
-            id=self._id(subject, schedule),
-            series=self._series(subject),
+            id=self._id(runnable, schedule),
+            series=self._series(runnable),
             device=self.device,
             host=json.dumps((result.host or self.backend.host)._asdict()),
             workload=definition,
@@ -214,8 +217,8 @@ class Profiler:
             provider=setup.provider,
             threads=setup.threads,
             tf32=setup.tf32,
-            task=subject.task.key,
-            description=subject.description,
+            task=runnable.task.key,
+            description=runnable.description,
             status=status,
             error=error,
             latency_us=timing.latency_us if timing else None,
@@ -225,11 +228,11 @@ class Profiler:
             measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
         )
 
-    def _series(self, subject: Subject) -> int:
-        return subject.series(self.backend.setup, self.backend.host)
+    def _series(self, runnable: RunnableTask) -> int:
+        return runnable.series(self.backend.setup, self.backend.host)
 
-    def _id(self, subject: Subject, schedule: str) -> int:
-        return digest(f"{self._series(subject)} {schedule}")
+    def _id(self, runnable: RunnableTask, schedule: str) -> int:
+        return digest(f"{self._series(runnable)} {schedule}")
 
     def _show_progress(self) -> None:
         if self._expected:

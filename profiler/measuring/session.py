@@ -5,14 +5,17 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
+from cdmpp.e2e.ir.graph import Node, Tensor
+from cdmpp.e2e.ir.task import Task
 from cdmpp.errors import DeviceError
-from cdmpp.profiler.measuring.backends.backend import Backend, backend_type
-from cdmpp.profiler.measuring.bench import Bench, LocalBench
+from cdmpp.profiler.measuring.backends import find_backend
+from cdmpp.profiler.measuring.backends.backend import Backend, Failure, TimingJob
+from cdmpp.profiler.measuring.bench import Bench, BenchLostError, LocalBench, outcomes_of
 from cdmpp.profiler.measuring.farm.client import Farm, Recruiter, RemoteBench
-from cdmpp.profiler.measuring.host import Host, Setup, detect_host, device_of
-from cdmpp.profiler.measuring.profiler import Options, Profiler
-from cdmpp.profiler.measuring.subjects import Subject
-from cdmpp.profiler.measuring.try_out import trivial_job, try_out
+from cdmpp.profiler.measuring.host import Host, Setup, device_of
+from cdmpp.profiler.measuring.profiler import ProfileOptions, Profiler
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask, runnable_task
+from cdmpp.profiler.measuring.timing import QUICK
 from cdmpp.profiler.measuring.workers.builders import Builders
 from cdmpp.profiler.measuring.workers.cores import holding
 from cdmpp.profiler.measuring.workers.process import START_S, Worker, WorkerError
@@ -24,25 +27,24 @@ from cdmpp.zoo.cpus import usable_cores
 @dataclass(frozen=True)
 class Session:
     setup: Setup
-    options: Options
+    options: ProfileOptions
     store: Store
     progress: Callable[[str, int, int], None]
     warn: Callable[[str], None]
     device: Device | None = None  # what the GPU is, where the catalogue does not tell
     farm: Farm | None = None
-    backend: type[Backend] | None = None  # in place of the runtime's own
 
-    async def profile(self, subjects: Sequence[Subject]) -> Profiler:
-        async with self.profiler(subjects) as profiler:
-            await profiler.profile(subjects)
+    async def profile(self, runnables: Sequence[RunnableTask]) -> Profiler:
+        async with self.profiler(runnables) as profiler:
+            await profiler.profile(runnables)
         return profiler
 
     @contextlib.asynccontextmanager
-    async def profiler(self, subjects: Sequence[Subject] | None = None) -> AsyncIterator[Profiler]:
-        """If the subjects are known and the store has them all, the device is not tried out."""
-        setup, cores, kind = self.setup, usable_cores(), self.backend or backend_type(self.setup.runtime)
+    async def profiler(self, runnables: Sequence[RunnableTask] | None = None) -> AsyncIterator[Profiler]:
+        """A profiler with its benches in service. The device is tried out, unless the store has all `runnables`."""
+        setup, cores, backend_type = self.setup, usable_cores(), find_backend(self.setup.runtime)
         async with contextlib.AsyncExitStack() as stack:
-            builders = stack.enter_context(contextlib.closing(Builders(cores, kind.prepare)))
+            builders = stack.enter_context(contextlib.closing(Builders(cores, backend_type.prepare)))
             bench: LocalBench | RemoteBench
             if self.farm:
                 recruiter = Recruiter(self.farm, setup, self.options.timeout_s, self.warn)
@@ -50,21 +52,21 @@ class Session:
             else:
                 await stack.enter_async_context(holding(cores, self.warn))
                 host, _ = await asyncio.gather(_detect(builders, setup), builders.start())
-                bench = LocalBench(kind(setup, host), cores, self.options.timeout_s, builders)
+                bench = LocalBench(backend_type(setup, host), cores, self.options.timeout_s, builders)
                 stack.callback(bench.close)
             if not (device := device_of(bench.host, setup, self.device, self.warn)):
                 gpu = f"{bench.host.gpu} with {bench.host.gpu_figures}"
                 raise DeviceError(f"The catalogue has no {gpu}. Describe it in a spec file, for --device.")
             if (self.options.parallel or 0) > bench.capacity:
                 self.warn(f"{bench.host.title} has room for {bench.capacity} at once, so --parallel is that.")
-            backend = kind(setup, bench.host, remote=self.farm is not None)
+            backend = backend_type(setup, bench.host, remote=self.farm is not None)
             profiler = Profiler(backend, builders, device, self.store, self.options, self.progress)
-            busy = subjects is None or profiler.has_work(subjects)
-            trivial = await trivial_job(backend, builders) if busy else None
+            busy = runnables is None or profiler.has_work(runnables)
+            trivial = await _trivial_job(backend, builders) if busy else None
 
             async def serve(bench: Bench) -> None:
                 if trivial:
-                    await try_out(bench, trivial)
+                    await _try_out(bench, trivial)
                 in_service.set()
                 await profiler.doppler.serve(bench)
 
@@ -82,12 +84,39 @@ async def host_of(setup: Setup, farm: Farm | None = None, warn: Callable[[str], 
     if farm:
         with contextlib.closing(Recruiter(farm, setup, START_S, warn)) as recruiter:
             return (await recruiter.next_bench()).host
-    with contextlib.closing(Worker()) as worker:
+    with contextlib.closing(Worker(prepare=find_backend(setup.runtime).prepare)) as worker:
         return await _detect(worker, setup)
 
 
 async def _detect(workers: Worker | Builders, setup: Setup) -> Host:
+    detect = find_backend(setup.runtime).detect_host
     try:
-        return await workers.call(detect_host, setup, len(usable_cores()), timeout_s=START_S)
+        return await workers.call(detect, setup, len(usable_cores()), timeout_s=START_S)
     except WorkerError as error:
         raise DeviceError(f"Cannot tell what this machine is: {error}.") from None
+
+
+async def _try_out(bench: Bench, trivial: TimingJob) -> None:
+    """Tell a machine's faults from a candidate's: if a trivial task fails, nothing may be stored as a failure."""
+    with contextlib.suppress(BenchLostError):  # The run finds that out again, and goes on with another.
+        outcomes = await outcomes_of(bench, [trivial] * min(2, bench.capacity), QUICK)
+        if len(failures := [x for x in outcomes if isinstance(x, Failure)]) == len(outcomes):
+            raise DeviceError(f"Even a trivial task fails on {bench.host.title}: {failures[0].message}.")
+
+
+async def _trivial_job(backend: Backend, builders: Builders) -> TimingJob:
+    try:
+        return await builders.call(_build_trivial, backend, timeout_s=START_S)
+    except WorkerError as error:
+        raise DeviceError(f"Even a trivial task does not build for {backend.host.title}: {error}.") from None
+
+
+def _build_trivial(backend: Backend) -> TimingJob:
+    """A convolution, since ONNX Runtime's CUDA provider looks for cuDNN only when it meets one."""
+    tensors = dict.fromkeys("xy", Tensor((1, 4, 4, 4), "float32")) | {"w": Tensor((4, 4, 1, 1), "float32")}
+    attributes = {"strides": (1, 1), "dilations": (1, 1), "pads": (0, 0, 0, 0), "groups": 1, "kernel": (1, 1)}
+    node = Node("y", "Conv", ("x", "w"), ("y",), attributes)
+    runnable = runnable_task(Task("conv", (node,), ("x", "w"), ("y",), tensors), {})
+    definition = backend.define(runnable.task, runnable.inputs)
+    binary = backend.build(definition, backend.first_schedule(definition))
+    return TimingJob(binary, backend.check(runnable.task, definition, runnable.inputs))

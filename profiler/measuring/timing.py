@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 # The standard error of a median is 1.25 deviations over the root of the count, and a deviation is 1.48 MADs.
 _MEDIAN_ERROR = 1.25 * 1.48
-_MOST_GROWTH = 100
+_MOST_GROWTH = 100  # of the calls in a repeat, from one try to the next
+_OVERSHOOT = 1.2  # A try aims this far past a repeat's length, so that it is seldom too short again.
 
 
 class Budget(NamedTuple):
@@ -25,16 +26,16 @@ CAREFUL = Budget(repeat_s=0.01, least_repeats=7, precision=0.005, most_s=0.2)
 WARM_UP = Budget(repeat_s=0, least_repeats=3, precision=1, most_s=1, least_s=0.2)
 
 
-class Timing(NamedTuple):
+class RunTiming(NamedTuple):
     repeats_us: tuple[float, ...]  # each of one call
-    share: float  # of the time that the repeats took, how much the median explains; a disturbance changes it
+    share: float  # the median times all calls, over the wall time of the repeats; a disturbance changes it
 
     @property
     def latency_us(self) -> float:
         return statistics.median(self.repeats_us)
 
 
-def repeat(run: Callable[[int], float], budget: Budget, clock: Callable[[], float] = time.perf_counter) -> Timing:
+def repeat(run: Callable[[int], float], budget: Budget, clock: Callable[[], float] = time.perf_counter) -> RunTiming:
     """`run` makes a number of calls of a program, and returns the seconds that they took on the device.
 
     The first call warms up. It counts only if it was long enough for a repeat, and the next one bears it out.
@@ -46,7 +47,7 @@ def repeat(run: Callable[[int], float], budget: Budget, clock: Callable[[], floa
 
     calls, cold, runs = 1, timed(1), [timed(1)]
     while (elapsed := runs[0][1]) < budget.repeat_s:
-        calls = math.ceil(calls * min(_MOST_GROWTH, 1.2 * budget.repeat_s / max(elapsed, 1e-9)))
+        calls = math.ceil(calls * min(_MOST_GROWTH, _OVERSHOOT * budget.repeat_s / max(elapsed, 1e-9)))
         runs = [timed(calls)]
     if calls == 1 and cold[0] <= runs[0][0] * (1 + 2 * budget.precision):
         runs.insert(0, cold)
@@ -56,7 +57,7 @@ def repeat(run: Callable[[int], float], budget: Budget, clock: Callable[[], floa
         repeats.append(seconds)
         spent += elapsed
     share = statistics.median(repeats) * calls * len(repeats) / spent
-    return Timing(tuple(seconds * 1e6 for seconds in repeats), share)
+    return RunTiming(tuple(seconds * 1e6 for seconds in repeats), share)
 
 
 def looped(call: Callable[[], object], calls: int, finish: Callable[[], object] = tuple) -> float:
@@ -69,8 +70,10 @@ def looped(call: Callable[[], object], calls: int, finish: Callable[[], object] 
 
 
 def _enough(repeats: list[float], spent: float, budget: Budget) -> bool:
-    if spent >= budget.most_s or spent < budget.least_s or len(repeats) < budget.least_repeats:
-        return spent >= budget.most_s
+    if spent >= budget.most_s:
+        return True
+    if spent < budget.least_s or len(repeats) < budget.least_repeats:
+        return False
     median = statistics.median(repeats)
     deviation = statistics.median(abs(seconds - median) for seconds in repeats)
     return _MEDIAN_ERROR * deviation / math.sqrt(len(repeats)) <= budget.precision * median

@@ -1,5 +1,6 @@
 """The weights for a real run: those that the model's files hold, and random ones in place of the rest."""
 
+import copy
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -11,27 +12,27 @@ from onnx import helper, numpy_helper
 
 from cdmpp.e2e.ir.graph import Graph, Tensor
 from cdmpp.e2e.lowering.to_onnx import UnwritableError
-from cdmpp.profiler.measuring.backends.onnxruntime import run_plainly
-from cdmpp.profiler.measuring.models import Model
+from cdmpp.profiler.measuring.models import RunnableModel
 from cdmpp.profiler.measuring.operands import Array, operands_of, weight_like
+from cdmpp.profiler.measuring.ort.sessions import run_plainly
 
-Origin = Literal["stored", "random", "mixed"]
+WeightOrigin = Literal["stored", "random", "mixed"]
 
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "string_data")
 _LEAST_WEIGHT = 17  # elements; a model without its weights still has its small constants
 
 
-class Stored(NamedTuple):
+class StoredWeights(NamedTuple):
     model: onnx.ModelProto
     outside: dict[str, Array]  # the initialisers whose values are not in `model`
     random: frozenset[str]  # those of them that no file has
 
-    def origin(self, *, more_random: bool) -> Origin:
+    def origin(self, *, more_random: bool) -> WeightOrigin:
         weights = {tensor.name for tensor in self.model.graph.initializer if prod(tensor.dims) >= _LEAST_WEIGHT}
         return "stored" if not (self.random or more_random) else "mixed" if weights - self.random else "random"
 
 
-def read_stored(model: Model) -> Stored:
+def read_stored(model: RunnableModel) -> StoredWeights:
     path = Path(model.label).expanduser()
     try:
         proto = onnx.ModelProto.FromString(path.read_bytes()) if path.is_file() else model.proto
@@ -45,16 +46,16 @@ def read_stored(model: Model) -> Stored:
             not external and any(field.name in _DATA_FIELDS for field, _ in tensor.ListFields())
         ):
             continue
-        try:
-            outside[tensor.name] = numpy_helper.to_array(_copy(tensor), str(path.parent))
+        try:  # Reading external data would leave it in the tensor, and so in the model.
+            outside[tensor.name] = numpy_helper.to_array(copy.deepcopy(tensor), str(path.parent))
         except (OSError, ValueError, onnx.checker.ValidationError):
             dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type).name
             outside[tensor.name] = weight_like(Tensor(tuple(tensor.dims), dtype)).array(seed)
             random.add(tensor.name)
-    return Stored(proto, outside, frozenset(random))
+    return StoredWeights(proto, outside, frozenset(random))
 
 
-def constants_of(model: Model, stored: Stored) -> tuple[dict[str, Array], Origin]:
+def constants_of(model: RunnableModel, stored: StoredWeights) -> tuple[dict[str, Array], WeightOrigin]:
     """The values of the constants that the model's kernels read, with the work on weights done ahead."""
     graph, unfolded = model.graph, model.unfolded
     inline = (tensor for tensor in stored.model.graph.initializer if tensor.name not in stored.outside)
@@ -76,8 +77,3 @@ def _worked_out(graph: Graph, values: dict[str, Array]) -> Array | None:
         return run_plainly(graph, [values[x] for x in graph.leaves])[0] if graph.nodes else values[graph.outputs[0]]
     except UnwritableError:
         return None
-
-
-def _copy(tensor: onnx.TensorProto) -> onnx.TensorProto:
-    """Reading external data leaves it in the tensor."""
-    return onnx.TensorProto.FromString(tensor.SerializeToString())

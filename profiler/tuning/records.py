@@ -14,7 +14,7 @@ _DECISIVE = ("kind", "arch", "mcpu", "num-cores")
 
 
 def open_database(folder: Path, target: str) -> Any:
-    """It is made if need be. Times from another target would mislead the search, and whoever reads it later."""
+    """The database is made if need be. One of another target is refused, as its times would mislead the search."""
     paths = [folder / WORKLOAD_FILE, folder / RECORD_FILE]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,4 +50,5 @@ def _end_last_line(path: Path) -> None:
             if last.startswith(b"["):
                 file.truncate(len(whole + end))
         else:
-            file.write(b"\n" * bool(last))
+            if last:
+                file.write(b"\n")

@@ -14,7 +14,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
-from cdmpp.profiler.measuring.backends.backend import Failure, Job, Outcome
+from cdmpp.profiler.measuring.backends.backend import Failure, RunOutcome, TimingJob
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.bench import LocalBench
 from cdmpp.profiler.measuring.checking import Check
@@ -23,7 +23,7 @@ from cdmpp.profiler.measuring.host import Setup, provider_name
 from cdmpp.profiler.measuring.operands import Operand
 from cdmpp.profiler.measuring.profiler import streamed
 from cdmpp.profiler.measuring.session import host_of
-from cdmpp.profiler.measuring.timing import Timing
+from cdmpp.profiler.measuring.timing import RunTiming
 from cdmpp.profiler.measuring.workers import process
 from cdmpp.profiler.measuring.workers.cores import holding
 from cdmpp.zoo.cpus import usable_cores
@@ -46,15 +46,15 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc]
         outcomes = process.run(self._measure(list(runner_inputs))) if runner_inputs else []
         return [
             LocalRunnerFuture(res=[time / 1e6 for time in outcome.repeats_us])
-            if isinstance(outcome, Timing)
+            if isinstance(outcome, RunTiming)
             else LocalRunnerFuture(error_message=f"{outcome.status}: {outcome.message}")
             for outcome in outcomes
         ]
 
-    async def _measure(self, inputs: list[Any]) -> list[Outcome]:
-        bench, outcomes = await self._bench(provider_name(str(inputs[0].device_type))), dict[int, Outcome]()
+    async def _measure(self, inputs: list[Any]) -> list[RunOutcome]:
+        bench, outcomes = await self._bench(provider_name(str(inputs[0].device_type))), dict[int, RunOutcome]()
 
-        async def build(number: int) -> Job | Failure:
+        async def build(number: int) -> TimingJob | Failure:
             return _job(inputs[number])
 
         def record(results: Sequence[Result[int]]) -> None:
@@ -76,7 +76,7 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc]
         return self._benches[provider]
 
 
-def _job(given: Any) -> Job | Failure:
+def _job(given: Any) -> TimingJob | Failure:
     """The builder leaves a tar archive of object files. Integers may be indices, so they are zeros."""
     packed = io.BytesIO()
     try:
@@ -88,7 +88,7 @@ def _job(given: Any) -> Job | Failure:
         return Failure("build", f"{given.artifact_path} is not the tar archive that LocalBuilder makes: {error}")
     types = [(tuple(map(int, info.shape)), str(info.dtype)) for info in given.args_info]
     operands = tuple(Operand(shape, dtype, *((0.1, 1) if "float" in dtype else (0, 0))) for shape, dtype in types)
-    return Job(packed.getvalue(), Check(operands, (), (), 0))
+    return TimingJob(packed.getvalue(), Check(operands, (), (), 0))
 
 
 def _close(benches: dict[str, LocalBench]) -> None:

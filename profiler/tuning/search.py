@@ -1,9 +1,9 @@
 """MetaSchedule's evolutionary search for each task in turn, scored by a cost model and measured by the profiler."""
 
-import time
+import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import tvm
 from tvm import s_tir
@@ -15,7 +15,7 @@ from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 from cdmpp.errors import DataError
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.profiler import Candidate, Profiler, streamed
-from cdmpp.profiler.measuring.subjects import Subject
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
 from cdmpp.profiler.measuring.workers.process import WorkerError
 from cdmpp.profiler.training.featurise import Progress
 from cdmpp.zoo.cpus import usable_cores
@@ -25,24 +25,21 @@ BATCH = 16  # candidates between two updates of the cost model
 # Making a candidate costs a twentieth of measuring it, so MetaSchedule's 512 for each generation would take longest.
 _STRATEGY = {"population_size": 48, "init_min_unmeasured": 16, "init_measured_ratio": 0.4, "genetic_num_iters": 3}
 _SEEDED = 6  # of the schedules that an estimate picks among, the best few open the search on a CPU
-_FAILED_S = 1e10
-
-
-class Improvement(NamedTuple):
-    moment: float  # on the monotonic clock
-    latency_us: float
-    trace: str
+_FAILED_S = 1e10  # MetaSchedule's time for a run that failed
+_SEEDS = range(20)  # to try for one valid schedule of a sketch
 
 
 class TaskSearch:
-    def __init__(self, subject: Subject, definition: str, profiler: Profiler, database: Any, cost_model: Any) -> None:
+    def __init__(
+        self, runnable: RunnableTask, definition: str, profiler: Profiler, database: Any, cost_model: Any
+    ) -> None:
         """The database's own records of the task count as trials, and teach the cost model."""
         assert isinstance(profiler.backend, TvmBackend)
-        self.subject, self._definition, self._profiler, self._cost_model = subject, definition, profiler, cost_model
+        self.runnable, self._definition, self._profiler, self._cost_model = runnable, definition, profiler, cost_model
         self._database, self._target = database, profiler.backend.target
         self._workload = database.commit_workload(module := load_workload(definition))
         self._arguments = ms.arg_info.ArgInfo.from_entry_func(module, remove_preproc=True)
-        self.improvements: list[Improvement] = []
+        self.best_us: float | None = None
         self.first_us: float | None = None
         self.exhausted, self.new, self.failed = False, 0, 0
         self._context: Any = None
@@ -52,43 +49,35 @@ class TaskSearch:
         self._tried = {sampling.trace_text(candidate.sch) for candidate in stored}
         self.trials = len(records)
         seconds = [fmean(map(float, record.run_secs or [_FAILED_S])) for record in records]
-        self._note(stored, [time * 1e6 if time < _FAILED_S else None for time in seconds])
-
-    @property
-    def best_us(self) -> float | None:
-        return self.improvements[-1].latency_us if self.improvements else None
+        self.learn_from(stored, [time * 1e6 if time < _FAILED_S else None for time in seconds])
 
     async def advance(self, most: int) -> None:
         """Measure one batch."""
         found = self._seeded() or self._evolved()
         fresh = {text: x for x in found if (text := sampling.trace_text(x.sch)) not in self._tried}
-        fresh, subject = dict(list(fresh.items())[:most]), self.subject
+        fresh, runnable = dict(list(fresh.items())[:most]), self.runnable
         self._tried |= fresh.keys()
-        await self._profiler.doppler.measure(streamed(Candidate(subject, self._definition, trace) for trace in fresh))
-        await self._profiler.confirm([subject])
-        self.exhausted = not fresh or subject in self._profiler.skipped
-        trials = {trial.schedule: trial for trial in self._profiler.trials(subject)}
+        await self._profiler.doppler.measure(streamed(Candidate(runnable, self._definition, trace) for trace in fresh))
+        await self._profiler.confirm([runnable])
+        self.exhausted = not fresh or runnable in self._profiler.skipped
+        trials = {trial.schedule: trial for trial in self._profiler.trials(runnable)}
         fresh = {trace: candidate for trace, candidate in fresh.items() if trace in trials}
         times = [trials[trace].latency_us for trace in fresh]
         for candidate, latency in zip(fresh.values(), times, strict=True):
             seconds, target = [latency / 1e6 if latency else _FAILED_S], tvm.target.Target(self._target)
             record = ms.database.TuningRecord(candidate.sch.trace, self._workload, seconds, target, self._arguments)
             self._database.commit_tuning_record(record)
-        self.trials, self.new, self.failed = (
-            self.trials + len(times),
-            self.new + len(times),
-            self.failed + times.count(None),
-        )
-        self._note(list(fresh.values()), times)
+        self.trials += len(times)
+        self.new += len(times)
+        self.failed += times.count(None)
+        self.learn_from(list(fresh.values()), times)
 
-    def _note(self, candidates: Sequence[Any], times: Sequence[float | None]) -> None:
+    def learn_from(self, candidates: Sequence[Any], times: Sequence[float | None]) -> None:
         timed = [(latency, candidate) for latency, candidate in zip(times, candidates, strict=True) if latency]
         if not timed:
             return
         self.first_us = self.first_us or timed[0][0]
-        latency, best = min(timed, key=lambda pair: pair[0])
-        if not self.best_us or latency < self.best_us:
-            self.improvements.append(Improvement(time.monotonic(), latency, sampling.trace_text(best.sch)))
+        self.best_us = min(self.best_us or math.inf, *(latency for latency, _ in timed))
         results = [ms.runner.RunnerResult([latency / 1e6], None) for latency, _ in timed]
         self._cost_model.update(self._bare, [candidate for _, candidate in timed], results)
 
@@ -97,7 +86,7 @@ class TaskSearch:
             return []
         try:
             schedules = [
-                program.tir() for program in seeded_programs(self.subject.task, self._profiler.device.sm_count)
+                program.tir() for program in seeded_programs(self.runnable.task, self._profiler.device.sm_count)
             ]
         except DataError:
             return []
@@ -120,25 +109,30 @@ class TaskSearch:
         strategy, module = ms.search_strategy.EvolutionarySearch(**_STRATEGY), load_workload(self._definition)
         generator = sampling.space_generator(self._target)
         context = sampling.tune_context(module, self._target, generator, strategy, len(usable_cores()))
-        drawn = ((sampling.applied(self._definition, sketch, (), seed) for seed in range(20)) for sketch in sketches)
+        drawn = ((sampling.applied(self._definition, sketch, (), seed) for seed in _SEEDS) for sketch in sketches)
         spaces = [space for draws in drawn if (space := next(filter(None, draws), None))]
         context.pre_tuning(2**30, BATCH, spaces, self._database, self._cost_model)
         return context
 
 
 async def tune(
-    subjects: Sequence[Subject], profiler: Profiler, database: Any, cost_model: Any, trials: int, progress: Progress
+    runnables: Sequence[RunnableTask],
+    profiler: Profiler,
+    database: Any,
+    cost_model: Any,
+    trials: int,
+    progress: Progress,
 ) -> list[TaskSearch]:
     """Each task gets a batch in turn, so a run that is stopped has improved them all."""
     searches = []
-    for subject in subjects:
+    for runnable in runnables:
         try:
-            definition = await profiler.prepare(profiler.backend.define, subject.task, subject.inputs)
+            definition = await profiler.prepare(profiler.backend.define, runnable.task, runnable.inputs)
             await profiler.prepare(profiler.backend.draw, definition, 0)  # If the task crashes TVM, then not here.
         except WorkerError as error:
-            profiler.skipped[subject] = str(error)
+            profiler.skipped[runnable] = str(error)
         else:
-            searches.append(TaskSearch(subject, definition, profiler, database, cost_model))
+            searches.append(TaskSearch(runnable, definition, profiler, database, cost_model))
     while open_ones := [search for search in searches if search.trials < trials and not search.exhausted]:
         for search in open_ones:
             done = sum(trials if x.exhausted else min(x.trials, trials) for x in searches)

@@ -12,9 +12,9 @@ from cdmpp.profiler.calibrating.matching import calibrated_for
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.farm.client import Farm
 from cdmpp.profiler.measuring.host import Setup
-from cdmpp.profiler.measuring.profiler import Options, Profiler
+from cdmpp.profiler.measuring.profiler import ProfileOptions, Profiler
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
 from cdmpp.profiler.measuring.session import Session
-from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.store import open_store
 from cdmpp.profiler.training.featurise import Progress
 from cdmpp.profiler.tuning.cost_model import CostModel
@@ -33,14 +33,14 @@ class Tuned:
 @dataclass(frozen=True)
 class Tuner:
     setup: Setup
-    options: Options
+    options: ProfileOptions
     method: str
     progress: Progress
     warn: Callable[[str], None]
     device: Device | None = None  # a calibrated one, or what the GPU is
     farm: Farm | None = None
 
-    async def run(self, subjects: Sequence[Subject], folder: Path) -> Tuned:
+    async def run(self, runnables: Sequence[RunnableTask], folder: Path) -> Tuned:
         torch.set_num_threads(1)
         gpu = self.device if self.device and not self.device.is_cpu else None
         with contextlib.ExitStack() as stack:
@@ -52,5 +52,5 @@ class Tuner:
                 database = open_database(folder, TvmBackend(self.setup, host).target)
                 device = self.device or calibrated_for(host, self.setup) or profiler.device
                 model = CostModel(device, method=self.method)
-                searches = await tune(subjects, profiler, database, model, self.options.trials, self.progress)
+                searches = await tune(runnables, profiler, database, model, self.options.trials, self.progress)
         return Tuned(searches, profiler, device)

@@ -2,7 +2,7 @@
 
 import time
 
-from cdmpp.profiler.measuring.backends.backend import Program
+from cdmpp.profiler.measuring.backends.backend import Executable
 from cdmpp.profiler.measuring.backends.onnxruntime import OnnxRuntimeBackend
 from cdmpp.profiler.measuring.timing import looped
 
@@ -14,4 +14,4 @@ class SlowToBuild(OnnxRuntimeBackend):
         if binary == b"bad":
             raise RuntimeError("no such engine")
         time.sleep(self.BUILD_S)
-        return Program(lambda calls: looped(tuple, calls), list, is_model=True)
+        return Executable(lambda calls: looped(tuple, calls), list, is_model=True)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from cdmpp.errors import DeviceError, suggestion
-from cdmpp.profiler.measuring.backends.backend import Job
-from cdmpp.profiler.measuring.bench import Bench, BenchLostError, Report
+from cdmpp.profiler.measuring.backends.backend import TimingJob
+from cdmpp.profiler.measuring.bench import Bench, BenchLostError, OnOutcome
 from cdmpp.profiler.measuring.farm import messages
 from cdmpp.profiler.measuring.farm.channel import CONNECT_S, Address, Channel, StrangerError, reason, within
 from cdmpp.profiler.measuring.farm.secret import read_secret
@@ -24,13 +24,8 @@ _TRIES_BEFORE_WARNING = 3  # The tracker may list a worker that has just died.
 
 
 class Farm(NamedTuple):
-    host: str  # of the tracker
-    port: int
+    tracker: Address
     key: str
-
-    @property
-    def tracker(self) -> Address:
-        return self.host, self.port
 
 
 class RemoteBench:
@@ -38,7 +33,7 @@ class RemoteBench:
         self.address, self.host, self.capacity = address, host, capacity
         self._channel, self._timeout_s = channel, timeout_s
 
-    async def time(self, jobs: Sequence[Job], budget: Budget, report: Report) -> None:
+    async def time(self, jobs: Sequence[TimingJob], budget: Budget, report: OnOutcome) -> None:
         request = messages.write_wave(jobs, budget)
         try:
             while "busy" in (answer := await self._channel.ask(request, self._timeout_s + _SLACK_S)):

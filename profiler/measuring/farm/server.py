@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from cdmpp.errors import DeviceError, Error
-from cdmpp.profiler.measuring.backends.backend import Outcome, backend_type
-from cdmpp.profiler.measuring.bench import LocalBench
+from cdmpp.profiler.measuring.backends import find_backend
+from cdmpp.profiler.measuring.bench import LocalBench, outcomes_of
 from cdmpp.profiler.measuring.farm import messages
 from cdmpp.profiler.measuring.farm.channel import CONNECT_S, Channel, reason, within
 from cdmpp.profiler.measuring.farm.client import Farm
@@ -120,11 +120,11 @@ class _Lender:
         setup, timeout_s = Setup(*rest[0]), rest[1]
         host = await host_of(setup)
         host = host._replace(name=f"{host.name}:{self._port}")  # A machine with several GPUs has a worker for each.
-        return LocalBench(backend_type(setup.runtime)(setup, host, remote=True), usable_cores(), timeout_s)
+        return LocalBench(find_backend(setup.runtime)(setup, host, remote=True), usable_cores(), timeout_s)
 
 
 class _BusyError(Exception):
-    pass
+    """Another run is timing on this machine's cores."""
 
 
 async def _time(bench: LocalBench, request: list[Any]) -> dict[str, Any]:
@@ -133,10 +133,8 @@ async def _time(bench: LocalBench, request: list[Any]) -> dict[str, Any]:
     def give_way(message: str) -> NoReturn:
         raise _BusyError(message)
 
-    outcomes: dict[int, Outcome] = {}
     try:
         async with holding(usable_cores(), give_way):
-            await bench.time(*messages.read_wave(request), outcomes.__setitem__)
+            return {"outcomes": await outcomes_of(bench, *messages.read_wave(request))}
     except _BusyError:
         return {"busy": True}
-    return {"outcomes": [outcomes[place] for place in sorted(outcomes)]}

@@ -49,7 +49,7 @@ def address_text(host: str, port: int) -> str:
 
 
 async def listed_workers(tracker: Address) -> dict[str, set[Address]]:
-    """By their keys."""
+    """The workers' addresses, by their keys."""
     workers: dict[str, set[Address]] = {}
     async with _connected(tracker) as ask:
         for entry in (await ask(_SUMMARY))[1]["server_info"]:
@@ -62,7 +62,7 @@ async def listed_workers(tracker: Address) -> dict[str, set[Address]]:
 async def stay_listed(
     tracker: Address, key: str, host: str | None, port: int, on_listed: Callable[[], None]
 ) -> NoReturn:
-    """Until the tracker goes. Without a host, the tracker lists the one that the worker comes from."""
+    """Register a worker until the tracker goes. Without a host, the tracker lists the address that it sees."""
     async with _connected(tracker) as ask:
         await ask(_UPDATE_INFO, {"key": f"server:{key}", "addr": (host, port)})
         on_listed()

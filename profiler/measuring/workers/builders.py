@@ -9,12 +9,12 @@ from cdmpp.profiler.measuring.workers.process import Worker, WorkerError
 
 T = TypeVar("T")
 
-_MOST = 32  # Each takes about 300 MB.
+_MOST_BUILDERS = 32  # Each takes about 300 MB.
 
 
 class Builders:
     def __init__(self, cores: Sequence[int], prepare: Callable[[], object]) -> None:
-        self._workers = [Worker([core], prepare) for core in cores[-_MOST:]]
+        self._workers = [Worker([core], prepare) for core in cores[-_MOST_BUILDERS:]]
         # A small run keeps to the workers that have started, and to the cores that are the last to time anything.
         self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
         for worker in self._workers:
@@ -40,7 +40,7 @@ class Builders:
 
     @contextlib.contextmanager
     def paused(self, cores: Collection[int] | None) -> Iterator[None]:
-        """Those on these cores, or all."""
+        """Pause the builders on these cores, or all of them."""
         with contextlib.ExitStack() as stack:
             for worker in self._workers:
                 if cores is None or worker.cores[0] in cores:

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
-import fcntl
-import os
+import itertools
+import platform
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TextIO
+
+from filelock import FileLock, Timeout
 
 from cdmpp.e2e.programs.ast_cache import cache_folder
+
+_POLL_S = 0.1
 
 
 @contextlib.asynccontextmanager
@@ -15,19 +18,13 @@ async def holding(cores: Sequence[int], on_wait: Callable[[str], object]) -> Asy
     """Two runs on the same cores would spoil each other's times, so the second waits. A lock ends with its process."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # A cache that cannot be written only loses this guard.
-            (folder := cache_folder() / "cores").mkdir(parents=True, exist_ok=True)
             for core in sorted(cores):
-                file = stack.enter_context((folder / f"{os.uname().nodename}-{core}").open("a"))
-                if not _locked(file):
-                    on_wait(f"Another run of cdmpp is timing on core {core}. This one starts when it ends.")
-                while not _locked(file):  # A blocking call would not let Ctrl-C through.
-                    await asyncio.sleep(0.1)
+                lock = FileLock(cache_folder() / "cores" / f"{platform.node()}-{core}")
+                for attempt in itertools.count():
+                    with contextlib.suppress(Timeout):  # A blocking call would not let Ctrl-C through.
+                        stack.enter_context(lock.acquire(blocking=False))
+                        break
+                    if attempt == 0:
+                        on_wait(f"Another run of cdmpp is timing on core {core}. This one starts when it ends.")
+                    await asyncio.sleep(_POLL_S)
         yield
-
-
-def _locked(file: TextIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

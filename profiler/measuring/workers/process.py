@@ -130,10 +130,10 @@ def _send_and_receive(connection: Connection, call: object) -> Any:
         return None
 
 
-def run(main: Coroutine[Any, Any, T], runner: Callable[[Coroutine[Any, Any, T]], T] = asyncio.run) -> T:
+def run(main: Coroutine[Any, Any, T]) -> T:
     """Of several tasks that fail together, the first one's error stands for all."""
     try:
-        return runner(main)
+        return asyncio.run(main)
     except BaseExceptionGroup as group:
         first: BaseException = group
         while isinstance(first, BaseExceptionGroup):

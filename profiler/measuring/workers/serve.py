@@ -41,7 +41,6 @@ def _serve(connection: Connection, cores: list[int]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)
-    sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would import it
     connection.send(None)
     reply: tuple[object, DeviceError | str | None]
     while True:

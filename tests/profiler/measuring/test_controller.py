@@ -8,11 +8,11 @@ import pytest
 
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import controller
-from cdmpp.profiler.measuring.backends.backend import Failure, Job
+from cdmpp.profiler.measuring.backends.backend import Failure, TimingJob
 from cdmpp.profiler.measuring.bench import BenchLostError
 from cdmpp.profiler.measuring.doppler import Doppler
 from cdmpp.profiler.measuring.profiler import streamed
-from cdmpp.profiler.measuring.timing import QUICK, Budget, Timing, repeat
+from cdmpp.profiler.measuring.timing import QUICK, Budget, RunTiming, repeat
 
 
 class FakeBench:
@@ -28,7 +28,7 @@ class FakeBench:
         await asyncio.sleep(0)
         for place, number in enumerate(self.waves[-1]):
             effect = self.effect(number, len(jobs))
-            report(place, effect if isinstance(effect, Failure) else Timing(((100 + number) * effect,), 1 / effect))
+            report(place, effect if isinstance(effect, Failure) else RunTiming(((100 + number) * effect,), 1 / effect))
 
     @property
     def degrees(self):
@@ -41,7 +41,7 @@ def measured(count, *benches, parallel=None, ending=BenchLostError):
     results = {}
 
     async def build(number):
-        return Job(number, None)
+        return TimingJob(number, None)
 
     async def serve(doppler, bench):
         with pytest.raises(ending):
@@ -113,7 +113,7 @@ def test_a_passing_disturbance_is_no_contention_since_it_does_not_come_back():
 def test_failures_that_only_company_causes_lower_the_degree_and_are_not_recorded():
     out_of_memory = Failure("error", "out of memory")
     bench = FakeBench(lambda number, degree: out_of_memory if degree > 4 and number % 3 == 0 else 1)
-    assert all(isinstance(result.outcome, Timing) for result in measured(1500, bench).values())
+    assert all(isinstance(result.outcome, RunTiming) for result in measured(1500, bench).values())
     assert max(bench.degrees[-100:]) <= 8
 
 
@@ -160,8 +160,8 @@ def test_an_unfit_bench_is_not_held_against_its_candidates():
 
 def test_each_side_of_the_median_has_its_own_spread():
     shares = [0.5, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9, 0.91, 1.2]
-    assert controller.outliers([Timing((1,), share) for share in shares]) == [8]
-    assert controller.outliers([Timing((time,), 1) for time in (1, 1, 1, 1000)]) == []
+    assert controller.outliers([RunTiming((1,), share) for share in shares]) == [8]
+    assert controller.outliers([RunTiming((time,), 1) for time in (1, 1, 1, 1000)]) == []
 
 
 def fake_repeat(seconds_of_a_call, budget=QUICK):

@@ -8,15 +8,16 @@ import shutil
 import signal
 import sqlite3
 import time
+from unittest import mock
 
 import psutil
 import pytest
 
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring.host import Setup
-from cdmpp.profiler.measuring.models import read_models, subjects_of
-from cdmpp.profiler.measuring.profiler import Options
+from cdmpp.profiler.measuring.models import read_models, runnable_tasks
+from cdmpp.profiler.measuring.profiler import ProfileOptions
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.workers import process as workers
 from cdmpp.profiler.measuring.workers.cores import holding
@@ -35,10 +36,13 @@ def store(tmp_path):
 
 def profile_with(backend, store, tasks, count):
     setup, path = Setup("tvm", "cpu", 1), products(store.with_name("m.onnx"), tasks)
-    subjects = subjects_of(read_models([str(path)], Sizes(), None, setup), "tvm")
-    with open_store(store, create=True) as opened:
-        session = Session(setup, Options(count, 1, timeout_s=4), opened, lambda *_: None, print, backend=backend)
-        return workers.run(session.profile(subjects))
+    runnables = runnable_tasks(read_models([str(path)], Sizes(), None, setup), "tvm")
+    with (
+        open_store(store, create=True) as opened,
+        mock.patch("cdmpp.profiler.measuring.session.find_backend", lambda _: backend),
+    ):
+        session = Session(setup, ProfileOptions(count, 1, timeout_s=4), opened, lambda *_: None, print)
+        return workers.run(session.profile(runnables))
 
 
 def test_a_candidate_that_crashes_hangs_or_is_wrong_is_recorded_and_the_run_goes_on(store):

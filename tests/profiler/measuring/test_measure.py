@@ -7,14 +7,14 @@ import onnx
 import pytest
 
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.profiler.measuring.backends.backend import Job, Program
+from cdmpp.profiler.measuring.backends import find_backend
+from cdmpp.profiler.measuring.backends.backend import Executable, TimingJob
 from cdmpp.profiler.measuring.backends.onnxruntime import OnnxRuntimeBackend
 from cdmpp.profiler.measuring.checking import Check
-from cdmpp.profiler.measuring.host import Setup, detect_host
+from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models
 from cdmpp.profiler.measuring.operands import arrays, operands_of
 from cdmpp.profiler.measuring.timing import QUICK
-from cdmpp.profiler.measuring.whole_model import Plan
 from cdmpp.zoo.networks import cnns
 from helpers import model, run_onnxruntime, with_random_weights
 from processes import products
@@ -27,8 +27,9 @@ STATIC = """g (float[1,6,8] x) => (float[1,48] y, float[1,3,8] z) {
 def ready(path, runtime, **sizes):
     setup = Setup(runtime, "cpu", 1)
     (read,) = read_models([str(path)], Sizes(**sizes), None, setup)
-    prepared = Plan(read, setup, detect_host(setup, 1)).ready()
-    prepared.program.run(1)
+    backend_type = find_backend(runtime)
+    prepared = backend_type(setup, backend_type.detect_host(setup, 1)).load_model(read, {})
+    prepared.executable.run(1)
     return prepared, dict(zip(read.graph.inputs, arrays(operands_of(read.graph, read.graph.inputs, {})), strict=True))
 
 
@@ -41,7 +42,7 @@ def test_what_is_timed_is_the_model_with_its_own_weights(tmp_path, runtime, exte
     prepared, feeds = ready(tmp_path / "m.onnx", runtime)
     assert prepared.weights == "stored"
     expected = run_onnxruntime(proto, feeds, [info.name for info in proto.graph.output])
-    for actual, wanted in zip(prepared.program.outputs(), expected.values(), strict=True):
+    for actual, wanted in zip(prepared.executable.outputs(), expected.values(), strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
 
 
@@ -50,12 +51,12 @@ def test_a_static_export_is_rebatched(tmp_path):
     prepared, feeds = ready(tmp_path / "m.onnx", "onnxruntime", batch=3)
     last = run_onnxruntime(proto, {"x": feeds["x"][2:]}, ["y"])["y"]
     assert prepared.rewritten
-    np.testing.assert_allclose(prepared.program.outputs()[0][2:], last, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(prepared.executable.outputs()[0][2:], last, rtol=1e-4, atol=1e-5)
 
 
 def test_missing_weights_are_random_and_keep_the_outputs_finite():
     prepared, _ = ready("zoo:mobilenet_v2", "onnxruntime")
-    (scores,) = prepared.program.outputs()
+    (scores,) = prepared.executable.outputs()
     assert prepared.weights == "random" and np.isfinite(scores).all() and scores.std() > 1e-3
 
 
@@ -98,6 +99,8 @@ def test_the_profiler_leaves_out_the_slow_first_runs_of_a_whole_model(monkeypatc
         time.sleep(0.02)
         return calls * (reported.pop() if reported else 0.02)
 
-    monkeypatch.setattr(OnnxRuntimeBackend, "load", lambda *_: Program(run, list, is_model=True))
-    timing = OnnxRuntimeBackend(setup, detect_host(setup, 1)).time(Job(b"", Check((), (), (), 0)), QUICK)
+    monkeypatch.setattr(OnnxRuntimeBackend, "load", lambda *_: Executable(run, list, is_model=True))
+    timing = OnnxRuntimeBackend(setup, OnnxRuntimeBackend.detect_host(setup, 1)).time(
+        TimingJob(b"", Check((), (), (), 0)), QUICK
+    )
     assert timing.latency_us == pytest.approx(20_000)

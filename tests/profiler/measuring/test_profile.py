@@ -11,8 +11,8 @@ from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.schedules.metaschedule.traces import replay_trace
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.checking import Check, sketch
-from cdmpp.profiler.measuring.host import Setup, detect_host
-from cdmpp.profiler.measuring.models import read_models, subjects_of
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.models import read_models, runnable_tasks
 from cdmpp.profiler.measuring.operands import arrays, operands_of
 from helpers import graph_of, model
 from processes import products, trials
@@ -100,8 +100,8 @@ def test_flags_that_cannot_apply(tmp_path, refusal, flags, message):
 
 def test_a_long_sum_in_fp16_is_not_wrong_for_its_order(saved):
     setup, path = Setup("tvm", "cpu", 1), saved(model("g (float[2,9000] x) => (float[2,9000] y) { y = Softmax(x) }"))
-    (softmax,) = subjects_of(read_models([str(path)], Sizes(), "fp16", setup), "tvm")
-    backend = TvmBackend(setup, detect_host(setup, 1))
+    (softmax,) = runnable_tasks(read_models([str(path)], Sizes(), "fp16", setup), "tvm")
+    backend = TvmBackend(setup, TvmBackend.detect_host(setup, 1))
     definition = backend.define(softmax.task, softmax.inputs)
     (exact,), (stalled,) = backend.references(softmax.task, definition, arrays(softmax.inputs))
     check = backend.check(softmax.task, definition, softmax.inputs)
@@ -119,9 +119,9 @@ def test_bf16_under_onnxruntime_is_refused_by_name_and_stores_no_failure(tmp_pat
 
 def test_a_task_that_metaschedules_tiling_fails_on_still_gets_schedules():
     setup = Setup("tvm", "cpu", 1)
-    subjects = subjects_of(read_models(["zoo:bert_base"], Sizes(), None, setup), "tvm")
-    (embedding,) = (subject for subject in subjects if "Gather" in subject.task.ops)
-    backend = TvmBackend(setup, detect_host(setup, 1))
+    runnables = runnable_tasks(read_models(["zoo:bert_base"], Sizes(), None, setup), "tvm")
+    (embedding,) = (runnable for runnable in runnables if "Gather" in runnable.task.ops)
+    backend = TvmBackend(setup, TvmBackend.detect_host(setup, 1))
     definition = backend.define(embedding.task, embedding.inputs)
     drawn = [backend.draw(definition, seed) for seed in (0, 1, 2, 3, 0)]
     assert drawn[0] == drawn[-1] and len(set(drawn) - {None}) > 1
@@ -130,8 +130,8 @@ def test_a_task_that_metaschedules_tiling_fails_on_still_gets_schedules():
 def test_a_program_calls_the_same_exp_as_one_that_tvm_links(saved):
     """The C library keeps a slower one for programs that name no version."""
     setup = Setup("tvm", "cpu", 1)
-    softmax = subjects_of(read_models([str(saved(CNN))], Sizes(), None, setup), "tvm")[-1]
-    backend = TvmBackend(setup, detect_host(setup, 1))
+    softmax = runnable_tasks(read_models([str(saved(CNN))], Sizes(), None, setup), "tvm")[-1]
+    backend = TvmBackend(setup, TvmBackend.detect_host(setup, 1))
     definition = backend.define(softmax.task, softmax.inputs)
     assert b"libm.so" in backend.build(definition, backend.first_schedule(definition))
 

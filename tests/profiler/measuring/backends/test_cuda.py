@@ -17,12 +17,11 @@ from cdmpp.errors import DeviceError, SkipError
 from cdmpp.profiler.calibrating.matching import ran_on
 from cdmpp.profiler.importing.log_devices import LogDevice, Target
 from cdmpp.profiler.measuring import nvidia
-from cdmpp.profiler.measuring.backends.backend import Job, Program
-from cdmpp.profiler.measuring.backends.tvm import TvmBackend
-from cdmpp.profiler.measuring.backends.tvm_model import compile_model
+from cdmpp.profiler.measuring.backends.backend import Executable, TimingJob
+from cdmpp.profiler.measuring.backends.tvm import TvmBackend, compile_model
 from cdmpp.profiler.measuring.checking import Check
-from cdmpp.profiler.measuring.host import Setup, detect_host, device_of
-from cdmpp.profiler.measuring.models import read_models, subjects_of
+from cdmpp.profiler.measuring.host import Setup, device_of
+from cdmpp.profiler.measuring.models import read_models, runnable_tasks
 from cdmpp.profiler.measuring.timing import Budget
 from cdmpp.zoo.lookup import find_device
 from helpers import model
@@ -39,30 +38,30 @@ def has_gpu():
 
 
 def gpu_host(name="", arch="sm_80", sms=0, mebibytes=0):
-    host = detect_host(Setup("tvm", "cpu", 1), 1)
+    host = TvmBackend.detect_host(Setup("tvm", "cpu", 1), 1)
     return host._replace(gpu=name, gpu_arch=arch, gpu_sms=sms, gpu_bytes=mebibytes * 2**20)
 
 
 @pytest.fixture(scope="module")
-def subjects():
+def runnables():
     """The smallest convolution, product, pooling and normalisation of two real networks."""
-    every = subjects_of(read_models(["zoo:resnet18", "zoo:bert_base"], Sizes(), None, CUDA), "tvm")
-    every.sort(key=lambda subject: -sum(tensor.size for tensor in subject.task.tensors.values()))
-    return list({subject.task.kind: subject for subject in every}.values())
+    every = runnable_tasks(read_models(["zoo:resnet18", "zoo:bert_base"], Sizes(), None, CUDA), "tvm")
+    every.sort(key=lambda runnable: -sum(tensor.size for tensor in runnable.task.tensors.values()))
+    return list({runnable.task.kind: runnable for runnable in every}.values())
 
 
 @pytest.mark.parametrize("arch", ["sm_70", "sm_80", "sm_90"])
-def test_cuda_source_builds_without_a_gpu(arch, subjects, tmp_path, monkeypatch):
+def test_cuda_source_builds_without_a_gpu(arch, runnables, tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")  # as on a machine without one
     backend = TvmBackend(CUDA, gpu_host(arch=arch), remote=True)
-    assert {subject.task.kind for subject in subjects} >= {"conv", "matmul", "pool", "rows", "pointwise"}
-    for subject in subjects:
-        definition = backend.define(subject.task, subject.inputs)
+    assert {runnable.task.kind for runnable in runnables} >= {"conv", "matmul", "pool", "rows", "pointwise"}
+    for runnable in runnables:
+        definition = backend.define(runnable.task, runnable.inputs)
         schedule = backend.first_schedule(definition)
         (kernels,) = backend.compile(definition, schedule).imports
         source = kernels.inspect_source()
         assert re.search(r'extern "C" __global__ void __launch_bounds__\(\d+\) main_kernel', source)
-        assert "threadIdx.x" in source and (subject.task.kind != "conv" or "__shared__" in source)
+        assert "threadIdx.x" in source and (runnable.task.kind != "conv" or "__shared__" in source)
     with zipfile.ZipFile(io.BytesIO(backend.build(definition, schedule))) as objects:
         assert any(b"__global__" in objects.read(name) for name in objects.namelist())
     nvcc = shutil.which("nvcc")
@@ -77,9 +76,9 @@ def test_convolutions_build_in_16_bits(dtype, tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
     text = "g (float[1,24,12,12] x, float[96,24,3,3] w) => (float[1,96,12,12] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
     onnx.save(model(text), tmp_path / "m.onnx")
-    (subject,) = subjects_of(read_models([str(tmp_path / "m.onnx")], Sizes(), dtype, CUDA), "tvm")
+    (runnable,) = runnable_tasks(read_models([str(tmp_path / "m.onnx")], Sizes(), dtype, CUDA), "tvm")
     backend = TvmBackend(CUDA, gpu_host(), remote=True)
-    definition = backend.define(subject.task, subject.inputs)
+    definition = backend.define(runnable.task, runnable.inputs)
     schedules = itertools.islice(filter(None, (backend.draw(definition, seed) for seed in range(200))), 4)
     sources = [backend.compile(definition, schedule).imports[0].inspect_source() for schedule in schedules]
     assert len(sources) == 4
@@ -122,12 +121,12 @@ def test_cupti_sums_the_activities_of_the_calls_alone(monkeypatch):
 
     class Watching(TvmBackend):
         def load(self, binary, inputs, outputs):
-            return Program(lambda calls: seen.add(bool(enabled)) or run(calls) or 1e-3, list, binary == b"model")
+            return Executable(lambda calls: seen.add(bool(enabled)) or run(calls) or 1e-3, list, binary == b"model")
 
     monkeypatch.setattr(nvidia, "kernel_clock", lambda: clock)
     for binary, recorded in [(b"kernel", True), (b"model", False)]:
         seen = set()
-        Watching(CUDA, gpu_host()).time(Job(binary, Check((), (), (), 0)), Budget(0, 1, 1, 0))
+        Watching(CUDA, gpu_host()).time(TimingJob(binary, Check((), (), (), 0)), Budget(0, 1, 1, 0))
         assert (seen, enabled) == ({recorded}, [])
 
 

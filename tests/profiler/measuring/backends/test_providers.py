@@ -13,12 +13,12 @@ import pytest
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring import nvidia
 from cdmpp.profiler.measuring.backends import onnxruntime as onnxruntime_backend
-from cdmpp.profiler.measuring.backends import tensorrt
-from cdmpp.profiler.measuring.backends.backend import Job, Program
+from cdmpp.profiler.measuring.backends.backend import Executable, TimingJob
 from cdmpp.profiler.measuring.bench import LocalBench
 from cdmpp.profiler.measuring.checking import Check
-from cdmpp.profiler.measuring.host import Setup, detect_host
-from cdmpp.profiler.measuring.timing import QUICK, Timing
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.ort import tensorrt
+from cdmpp.profiler.measuring.timing import QUICK, RunTiming
 from cdmpp.zoo.cpus import usable_cores
 from helpers import model
 from slow_engines import SlowToBuild
@@ -40,10 +40,10 @@ def load(monkeypatch, tmp_path):
         return types.SimpleNamespace(get_providers=lambda: PROVIDERS)
 
     def load(provider="tensorrt", tf32=False, size=8, dtype="float32", weight=1, run=float):
-        monkeypatch.setattr(onnxruntime_backend, "_bound", lambda *_: Program(run, list))
+        monkeypatch.setattr(onnxruntime_backend, "_bound", lambda *_: Executable(run, list))
         proto = model("g (float[n] x, float[1] w) => (float[n] y) { y = Mul(x, w) }")
         setup, weights = Setup("onnxruntime", provider, 1, tf32), {"w": np.full(1, weight, dtype)}
-        onnxruntime_backend.load_model(setup, proto, weights, {"x": np.zeros(size, dtype)}, wholly=True)
+        onnxruntime_backend.load_proto(setup, proto, weights, {"x": np.zeros(size, dtype)}, wholly=True)
         return dict(seen)
 
     monkeypatch.setenv("CDMPP_HOME", str(tmp_path))
@@ -103,9 +103,11 @@ def test_an_engine_is_kept_until_it_fails_or_the_cache_is_full(load, monkeypatch
 
 def test_a_build_does_not_count_against_the_timeout_of_a_run(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    backend = SlowToBuild(Setup("onnxruntime", "tensorrt", 1), detect_host(Setup("onnxruntime", "cpu", 1), 1))
+    backend = SlowToBuild(
+        Setup("onnxruntime", "tensorrt", 1), SlowToBuild.detect_host(Setup("onnxruntime", "cpu", 1), 1)
+    )
     outcomes = []
     with contextlib.closing(LocalBench(backend, usable_cores()[:1], timeout_s=SlowToBuild.BUILD_S / 2)) as bench:
         for binary in (b"good", b"bad"):
-            asyncio.run(bench.time([Job(binary, Check((), (), (), 0))], QUICK, lambda _, x: outcomes.append(x)))
-    assert isinstance(outcomes[0], Timing) and outcomes[1] == ("build", "no such engine")
+            asyncio.run(bench.time([TimingJob(binary, Check((), (), (), 0))], QUICK, lambda _, x: outcomes.append(x)))
+    assert isinstance(outcomes[0], RunTiming) and outcomes[1] == ("build", "no such engine")

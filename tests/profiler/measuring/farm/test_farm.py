@@ -12,7 +12,7 @@ import psutil
 import pytest
 from tvm import rpc
 
-from cdmpp.e2e.sizes import Sizes
+from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring.farm import client as farm_client
 from cdmpp.profiler.measuring.farm.channel import CONNECT_S, GREETING, Channel, within
@@ -21,8 +21,8 @@ from cdmpp.profiler.measuring.farm.messages import PROTOCOL
 from cdmpp.profiler.measuring.farm.secret import read_secret
 from cdmpp.profiler.measuring.farm.tracker import listed_workers
 from cdmpp.profiler.measuring.host import Setup
-from cdmpp.profiler.measuring.models import read_models, subjects_of
-from cdmpp.profiler.measuring.profiler import Options
+from cdmpp.profiler.measuring.models import read_models, runnable_tasks
+from cdmpp.profiler.measuring.profiler import ProfileOptions
 from cdmpp.profiler.measuring.session import Session
 from cdmpp.profiler.measuring.workers.cores import holding
 from cdmpp.profiler.store import open_store
@@ -139,7 +139,7 @@ def test_a_worker_serves_on_after_sessions_that_end_badly(tracker, tmp_path, cli
 def test_a_worker_gives_way_to_a_run_on_its_cores(tracker, tmp_path, monkeypatch):
     store, answers, call = tmp_path / "store.db", [], Channel.ask
     (model,) = read_models([str(products(tmp_path / "m.onnx", 1))], Sizes(), None, ORT)
-    farm = Farm(*split(tracker), "pc")
+    farm = Farm(split(tracker), "pc")
 
     async def watched(*arguments, **options):
         answers.append(answer := await call(*arguments, **options))
@@ -147,14 +147,14 @@ def test_a_worker_gives_way_to_a_run_on_its_cores(tracker, tmp_path, monkeypatch
 
     async def main(session):
         async with holding(usable_cores(), print):
-            run = asyncio.create_task(session.profile(subjects_of([model], ORT.runtime)))
+            run = asyncio.create_task(session.profile(runnable_tasks([model], ORT.runtime)))
             while answers.count({"busy": True}) < 2:
                 assert not (await asyncio.wait([run], timeout=0.1))[0]
         return await run
 
     monkeypatch.setattr(Channel, "ask", watched)
     with farm_workers(tracker, 1), open_store(store, create=True) as opened:
-        asyncio.run(main(Session(ORT, Options(1, None, 30), opened, lambda *_: None, pytest.fail, farm=farm)))
+        asyncio.run(main(Session(ORT, ProfileOptions(1, None, 30), opened, lambda *_: None, pytest.fail, farm=farm)))
     assert [trial.status for trial in trials(store).values()] == ["ok"]
 
 
@@ -202,7 +202,7 @@ def listed_by_a_stranger(tracker, key, address):
 
 
 def recruiter_for(tracker, key, warn=pytest.fail):
-    return contextlib.closing(Recruiter(Farm(*split(tracker), key), ORT, 30, warn))
+    return contextlib.closing(Recruiter(Farm(split(tracker), key), ORT, 30, warn))
 
 
 def test_a_plain_client_and_a_wrong_secret_are_turned_away_and_the_owner_is_served(

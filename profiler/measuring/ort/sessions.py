@@ -1,16 +1,21 @@
-"""Start a session on one of ONNX Runtime's providers, or say why the provider does not load."""
+"""Start ONNX Runtime's sessions: on a provider, with the reason if it does not load, or plainly for a reference."""
 
 import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from cdmpp.e2e.ir.graph import Graph
+from cdmpp.e2e.lowering.to_onnx import to_onnx
+from cdmpp.e2e.passes.convert import converted
 from cdmpp.errors import DeviceError
 from cdmpp.profiler.measuring.host import Setup, provider_name
+from cdmpp.profiler.measuring.operands import Array
 
 _STDERR = 2
+_ONLY_FATAL_ERRORS = 4
 _TF32_SWITCH = "NVIDIA_TF32_OVERRIDE"
 _LOGGED_ERROR = re.compile(r"\[E:onnxruntime:[^\]]*\] (?:.*\[ONNXRuntimeError\] : \d+ : \w+ : )?([^\n\x1b]+)")
 
@@ -60,3 +65,22 @@ def _first_error(log: IO[bytes]) -> str:
     log.seek(0)
     match = _LOGGED_ERROR.search(log.read().decode(errors="replace"))
     return match[1].rstrip(". ") if match else ""
+
+
+def session_options(threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _ONLY_FATAL_ERRORS
+    return options
+
+
+def run_plainly(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """The graph's outputs on the CPU, in fp32, and with no optimisation."""
+    import onnxruntime
+
+    graph, options = converted(graph, "fp32"), session_options(threads=1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    model = to_onnx(graph).SerializeToString()
+    feeds = {name: x.astype(graph.tensors[name].dtype) for name, x in zip(graph.leaves, inputs, strict=True)}
+    return list(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, feeds))

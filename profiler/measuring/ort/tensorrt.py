@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from filelock import FileLock
 
 from cdmpp.e2e.programs.ast_cache import cache_folder
 from cdmpp.profiler.measuring import nvidia
@@ -26,8 +27,6 @@ def engine_options(
 
     One process builds at a time, because TensorRT chooses its kernels by timing them.
     """
-    from filelock import FileLock
-
     root = cache_folder() / "tensorrt"
     folder = root / _key(setup, model, weights, feeds)
     has_fp16 = any(array.dtype == "float16" for array in feeds.values())
@@ -56,7 +55,7 @@ def _key(setup: Setup, model: onnx.ModelProto, weights: Mapping[str, Array], fee
 
 
 def _evict(root: Path, in_use: Path) -> None:
-    """The least recently used go first."""
+    """Keep the cache within its size. The engines that were used least recently go first."""
     others, total = [folder for folder in root.glob("*/") if folder != in_use], 0
     for folder in sorted(others, key=lambda folder: folder.stat().st_mtime_ns, reverse=True):
         total += sum(file.stat().st_size for file in folder.iterdir())

@@ -6,9 +6,9 @@ from collections import Counter
 from cdmpp.e2e.fusion.channel_blocks import with_reorders
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.runtimes import find_runtime
-from cdmpp.profiler.measuring.backends.channel_blocks import NCHWC
 from cdmpp.profiler.measuring.backends.onnxruntime import optimised_graph
-from cdmpp.profiler.measuring.models import Model
+from cdmpp.profiler.measuring.models import RunnableModel
+from cdmpp.profiler.measuring.ort.channel_blocks import NCHWC
 from cdmpp.profiler.measuring.weights import read_stored
 
 _VIEWS = ops.names("Flatten Identity Reshape Squeeze Unsqueeze")
@@ -23,7 +23,7 @@ _CLASSES = {
 }
 
 
-def expected_kernels(model: Model, block: int) -> Counter[str]:
+def expected_kernels(model: RunnableModel, block: int) -> Counter[str]:
     counts = Counter[str]()
     for task in with_reorders(find_runtime("onnxruntime").fuse(model.graph, block), model.graph.outputs, block):
         if task.layout == "blocked" and task.having(ops.names("BatchNormalization Conv")):
@@ -33,7 +33,7 @@ def expected_kernels(model: Model, block: int) -> Counter[str]:
     return counts
 
 
-def written_kernels(model: Model) -> Counter[str]:
+def written_kernels(model: RunnableModel) -> Counter[str]:
     """A Split counts once for each part, as the rules see it."""
     stored, counts = read_stored(model), Counter[str]()
     graph = optimised_graph(copy.deepcopy(stored.model), stored.outside).graph
@@ -42,5 +42,6 @@ def written_kernels(model: Model) -> Counter[str]:
         if node.op_type != "Shape" and not data.isdisjoint(node.input):
             data.update(node.output)
             kind = "blocked conv" if (node.domain, node.op_type) == (NCHWC, "Conv") else _CLASSES.get(node.op_type)
-            counts[kind or "pointwise"] += len(node.output) if node.op_type == "Split" else node.op_type not in _VIEWS
-    return +counts
+            if node.op_type not in _VIEWS:
+                counts[kind or "pointwise"] += len(node.output) if node.op_type == "Split" else 1
+    return counts

@@ -1,4 +1,4 @@
-"""The tasks of models, in the form in which they go to workers."""
+"""A task with a description of inputs that it can run on: the form in which it goes to a worker."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from cdmpp.profiler.store import digest
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class RunnableTask:
     task: Task  # with only its own tensors
     inputs: tuple[Operand, ...]
 
@@ -22,7 +22,7 @@ class Subject:
         large = [task.tensors[name] for name in task.inputs if len(task.tensors[name].shape) > 1]
         out = task.tensors[task.outputs[0]]
         shapes = ", ".join(format_shape(tensor.shape) for tensor in large or [task.tensors[x] for x in task.inputs])
-        layout = f", {task.layout}" * (task.layout not in ("", "plain"))
+        layout = "" if task.layout in ("", "plain") else f", {task.layout}"
         return f"{'+'.join(task.ops)} {shapes} to {format_shape(out.shape)} {out.dtype}{layout}"
 
     def series(self, setup: Setup, host: Host) -> int:
@@ -30,7 +30,7 @@ class Subject:
         return digest(f"{self.task.key} {host.kind} {setup.runtime} {setup.provider} {setup.threads} {setup.tf32}")
 
 
-def subject_of(task: Task, known: Mapping[str, Any]) -> Subject:
+def runnable_task(task: Task, known: Mapping[str, Any]) -> RunnableTask:
     names = [*task.inputs, *(name for node in task.nodes for name in node.outputs)]
     own = replace(task, tensors={name: task.tensors[name] for name in names})
-    return Subject(own, operands_of(own.graph, own.inputs, known))
+    return RunnableTask(own, operands_of(own.graph, own.inputs, known))
