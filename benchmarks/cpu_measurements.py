@@ -16,40 +16,40 @@ from random import Random
 from support.printing import quiet
 
 from cdmpp.e2e.schedules.metaschedule.cpu_tiles import seeded_trace
-from cdmpp.profiler.calibrating.pool import pool_subjects
-from cdmpp.profiler.measuring.host import Setup, block_of
-from cdmpp.profiler.measuring.profiler import Candidate, Options, Profiler
+from cdmpp.profiler.calibrating.pool import pool_tasks
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.profiler import Candidate, ProfileOptions, Profiler
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
 from cdmpp.profiler.measuring.session import Session
-from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.store import open_store
 
 _KEPT_HEAVY, _KEPT_LIGHT = 0.5, 0.35  # the shares of tasks that are measured, so as to reach more networks
 _UNGUIDED = 0.06  # the share of schedules with random decisions, such as a search starts from
 
 
-async def candidates(profiler: Profiler, subjects: Iterator[Subject], random: Random) -> AsyncIterator[Candidate]:
+async def candidates(profiler: Profiler, runnables: Iterator[RunnableTask], random: Random) -> AsyncIterator[Candidate]:
     backend = profiler.backend
-    for subject in subjects:
-        heavy = subject.task.kind in ("conv", "matmul")
+    for runnable in runnables:
+        heavy = runnable.task.kind in ("conv", "matmul")
         if random.random() > (_KEPT_HEAVY if heavy else _KEPT_LIGHT):
             continue
-        definition = await profiler.prepare(backend.define, subject.task, subject.inputs)
+        definition = await profiler.prepare(backend.define, runnable.task, runnable.inputs)
         if backend.setup.runtime == "onnxruntime":
-            yield Candidate(subject, definition, "")
+            yield Candidate(runnable, definition, "")
             continue
         for seed in random.sample(range(1000), 2 if heavy else 1):
             guided = random.random() > _UNGUIDED
             draw = (seeded_trace, definition, backend.setup.threads) if guided else (backend.draw, definition)
             if schedule := await profiler.prepare(*draw, seed):
-                yield Candidate(subject, definition, schedule)
+                yield Candidate(runnable, definition, schedule)
 
 
 async def main(store: Path, setup: Setup, minutes: float, first_seed: int) -> None:
     with open_store(store, create=True) as opened:
-        async with Session(setup, Options(1, 1, 10), opened, quiet, print).profiler() as profiler:
-            end, block = time.monotonic() + 60 * minutes, block_of(profiler.backend.host, setup)
-            subjects = pool_subjects(itertools.count(first_seed), setup, None, block)
-            in_time = itertools.takewhile(lambda _: time.monotonic() < end, subjects)
+        async with Session(setup, ProfileOptions(1, 1, 10), opened, quiet, print).profiler() as profiler:
+            end, block = time.monotonic() + 60 * minutes, profiler.backend.channel_block
+            runnables = pool_tasks(itertools.count(first_seed), setup, None, block)
+            in_time = itertools.takewhile(lambda _: time.monotonic() < end, runnables)
             await profiler.doppler.measure(candidates(profiler, in_time, Random(first_seed)))
     print(f"{len(profiler.measured):,} trials under {setup.runtime} on {profiler.device.name}")
 

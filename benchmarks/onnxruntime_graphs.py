@@ -6,14 +6,19 @@ Kernels are matched by their class. Views and the arithmetic on shapes count on 
 """
 
 import argparse
+import sys
+from pathlib import Path
 
 from support.cpu_networks import NETWORKS, dims_of, path_of
 from support.printing import print_table
 
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.profiler.measuring.host import Setup, block_of, detect_host
+from cdmpp.profiler.measuring.backends.onnxruntime import OnnxRuntimeBackend
+from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models
-from cdmpp.profiler.measuring.optimised import expected_kernels, written_kernels
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+from ort_kernels import expected_kernels, written_kernels  # type: ignore[import-not-found]
 
 
 def main() -> None:
@@ -21,7 +26,7 @@ def main() -> None:
     parser.add_argument("networks", nargs="?", choices=NETWORKS, default="test")
     names = NETWORKS[parser.parse_args().networks]
     setup, rows = Setup("onnxruntime", "cpu", 1), []
-    block = block_of(detect_host(setup, 1), setup)
+    block = OnnxRuntimeBackend(setup, OnnxRuntimeBackend.detect_host(setup, 1)).channel_block
     for name in names:
         (model,) = read_models([path := path_of(name)], Sizes(1, dims_of(path)), None, setup)
         ours, theirs = expected_kernels(model, block), written_kernels(model)

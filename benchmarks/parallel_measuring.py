@@ -20,14 +20,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.profiler.measuring.backends.backend import Job, Outcome
+from cdmpp.profiler.measuring.backends.backend import RunOutcome, TimingJob
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
 from cdmpp.profiler.measuring.bench import LocalBench
-from cdmpp.profiler.measuring.host import Setup, detect_host
-from cdmpp.profiler.measuring.models import read_models, subjects_of
-from cdmpp.profiler.measuring.profiler import Candidate, Options, streamed
+from cdmpp.profiler.measuring.host import Setup
+from cdmpp.profiler.measuring.models import read_models, runnable_tasks
+from cdmpp.profiler.measuring.profiler import Candidate, ProfileOptions, streamed
 from cdmpp.profiler.measuring.session import Session
-from cdmpp.profiler.measuring.timing import QUICK, Timing
+from cdmpp.profiler.measuring.timing import QUICK, RunTiming
 from cdmpp.profiler.measuring.workers.builders import Builders
 from cdmpp.profiler.store import open_store
 from cdmpp.zoo.cpus import usable_cores
@@ -45,33 +45,33 @@ class Run(NamedTuple):
 
 def draw_candidates(backend: TvmBackend, tasks: int, trials: int, seed: int) -> list[Candidate]:
     """The networks take turns to give a task at random, of those that have enough schedules."""
-    pools = [subjects_of([model], "tvm") for model in read_models(NETWORKS, Sizes(), None, SETUP)]
+    pools = [runnable_tasks([model], "tvm") for model in read_models(NETWORKS, Sizes(), None, SETUP)]
     random, candidates = Random(seed), list[Candidate]()
     while (count := len(candidates) // trials) < tasks:
         pool = pools[count % len(pools)]
-        subject = pool.pop(random.randrange(len(pool)))
-        definition, schedules = backend.define(subject.task, subject.inputs), dict[str, None]()
+        runnable = pool.pop(random.randrange(len(pool)))
+        definition, schedules = backend.define(runnable.task, runnable.inputs), dict[str, None]()
         for draw in range(4 * trials):
             if len(schedules) < trials and (schedule := backend.draw(definition, draw)):
                 schedules[schedule] = None
         if len(schedules) == trials:
-            print(f"  {subject.description}")
-            candidates += [Candidate(subject, definition, schedule) for schedule in schedules]
+            print(f"  {runnable.description}")
+            candidates += [Candidate(runnable, definition, schedule) for schedule in schedules]
     return candidates
 
 
 async def run_ours(candidates: Sequence[Candidate], trials: int, parallel: int | None) -> Run:
     """The time includes the references, the checks, the writes to the store, and confirming the best."""
-    subjects = list(dict.fromkeys(candidate.subject for candidate in candidates))
+    runnables = list(dict.fromkeys(candidate.runnable for candidate in candidates))
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "store.db"), create=True) as store:
-        session = Session(SETUP, Options(trials, parallel, 30), store, lambda *_: None, print)
-        async with session.profiler(subjects) as profiler:
+        session = Session(SETUP, ProfileOptions(trials, parallel, 30), store, lambda *_: None, print)
+        async with session.profiler(runnables) as profiler:
             start = time.perf_counter()
             await profiler.doppler.measure(streamed(candidates))
-            await profiler.confirm(subjects)
+            await profiler.confirm(runnables)
             seconds = time.perf_counter() - start
-        stored = {(subject, trial.schedule): trial for subject in subjects for trial in profiler.trials(subject)}
-    rows = [stored[candidate.subject, candidate.schedule] for candidate in candidates]
+        stored = {(runnable, trial.schedule): trial for runnable in runnables for trial in profiler.trials(runnable)}
+    rows = [stored[candidate.runnable, candidate.schedule] for candidate in candidates]
     note = f"{np.mean([row.contention is not None for row in rows]):.0%} ran in company"
     return Run(seconds, np.array([row.latency_us or np.nan for row in rows]), note)
 
@@ -80,19 +80,21 @@ async def back_to_back(
     backend: TvmBackend, candidates: Sequence[Candidate], serially: Callable[[slice], list[float]]
 ) -> None:
     """Each full wave runs between two serial timings of its candidates, which leaves the machine less time to drift."""
-    cores, definitions = usable_cores(), {candidate.subject: candidate.definition for candidate in candidates}
-    checks = {subject: backend.check(subject.task, text, subject.inputs) for subject, text in definitions.items()}
+    cores, definitions = usable_cores(), {candidate.runnable: candidate.definition for candidate in candidates}
+    checks = {runnable: backend.check(runnable.task, text, runnable.inputs) for runnable, text in definitions.items()}
     with contextlib.closing(Builders(cores, backend.prepare)) as builders:
         binaries = await asyncio.gather(*(builders.call(backend.build, *x[1:], timeout_s=300) for x in candidates))
-    jobs = [Job(binary, checks[candidate.subject]) for binary, candidate in zip(binaries, candidates, strict=True)]
+    jobs = [
+        TimingJob(binary, checks[candidate.runnable]) for binary, candidate in zip(binaries, candidates, strict=True)
+    ]
     before, ours, after = np.full((3, len(jobs)), np.nan)
     with contextlib.closing(LocalBench(backend, cores, timeout_s=30)) as bench:
         for first in range(0, len(jobs), bench.capacity):
-            wave, outcomes = slice(first, first + bench.capacity), dict[int, Outcome]()
+            wave, outcomes = slice(first, first + bench.capacity), dict[int, RunOutcome]()
             before[wave] = serially(wave)
             await bench.time(jobs[wave], QUICK, outcomes.__setitem__)
             after[wave] = serially(wave)
-            ours[wave] = [x.latency_us if isinstance(x, Timing) else np.nan for _, x in sorted(outcomes.items())]
+            ours[wave] = [x.latency_us if isinstance(x, RunTiming) else np.nan for _, x in sorted(outcomes.items())]
     print("\n| Back to back | Median difference | Median ratio | Within 5% |\n|---|--:|--:|--:|")
     print(f"| In waves against serial | {agreement(np.concatenate([ours / before, ours / after]))} |")
     print(f"| Serial against serial | {agreement(after / before)} |")
@@ -116,7 +118,7 @@ def main() -> None:
     from cdmpp.e2e.schedules.metaschedule.traces import replay_trace
 
     cores = len(usable_cores())
-    backend = TvmBackend(SETUP, detect_host(SETUP, cores))
+    backend = TvmBackend(SETUP, TvmBackend.detect_host(SETUP, cores))
     print(f"{backend.host.cpu} ({backend.host.llvm_cpu}), {cores} cores. The tasks:")
     candidates = draw_candidates(backend, options.tasks, options.trials, options.seed)
     modules = [replay_trace(definition, schedule).mod for _, definition, schedule in candidates]

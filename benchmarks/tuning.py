@@ -19,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
+from unittest import mock
 
 from support.printing import quiet, verdict
 
@@ -27,11 +28,11 @@ from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.programs.program import definition_of
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.profiler.measuring.backends.tvm import TvmBackend
-from cdmpp.profiler.measuring.host import Setup, detect_host
+from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models
-from cdmpp.profiler.measuring.profiler import Candidate, Options, streamed
+from cdmpp.profiler.measuring.profiler import Candidate, ProfileOptions, streamed
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask, runnable_task
 from cdmpp.profiler.measuring.session import Session
-from cdmpp.profiler.measuring.subjects import Subject, subject_of
 from cdmpp.profiler.store import open_store
 from cdmpp.zoo.cpus import this_cpu, usable_cores
 
@@ -42,7 +43,7 @@ SETUP = Setup("tvm", "cpu", len(usable_cores()))
 Result = tuple[float, int, float, str]  # its second, task, microseconds and trace
 
 
-def subjects(network: str) -> list[Subject]:
+def runnables(network: str) -> list[RunnableTask]:
     """The shapes with the most arithmetic in the network."""
     (model,) = read_models([f"zoo:{network}"], Sizes(), None, SETUP)
     work, first = Counter[Any](), dict[Any, Any]()
@@ -50,29 +51,39 @@ def subjects(network: str) -> list[Subject]:
         if task.kind in ("conv", "matmul"):
             work[nest := describe.shape_of(task).nest] += describe.macs(task)
             first.setdefault(nest, task)
-    return [subject_of(first[nest], model.known) for nest, _ in work.most_common(TASKS)]
+    return [runnable_task(first[nest], model.known) for nest, _ in work.most_common(TASKS)]
 
 
 def search(side: str, network: str, trials: int) -> dict[str, Any]:
-    tasks = subjects(network)
+    tasks = runnables(network)
     if side == "stock":
         import xgboost  # noqa: F401  # before the clock starts
         from support.stock_tuning import Stock
 
         from cdmpp.e2e.schedules.metaschedule.traces import load_workload
 
-        modules = [load_workload(definition_of(subject.task)) for subject in tasks]
-        target = TvmBackend(SETUP, detect_host(SETUP, SETUP.threads)).target
+        modules = [load_workload(definition_of(runnable.task)) for runnable in tasks]
+        target = TvmBackend(SETUP, TvmBackend.detect_host(SETUP, SETUP.threads)).target
         results = Stock(target, SETUP.threads, modules[-1], SETUP.threads).tune(modules, trials)
         return {"seconds": results[-1][0], "results": results}
+    from cdmpp.e2e.schedules.metaschedule.sampling import trace_text
+    from cdmpp.profiler.tuning.search import TaskSearch
     from cdmpp.profiler.tuning.session import Tuner
 
+    results, learn_from = [], TaskSearch.learn_from
+
+    def logged(self: TaskSearch, candidates: list[Any], times: list[float | None]) -> None:
+        second, task = time.monotonic() - start, tasks.index(self.runnable)
+        results.extend((second, task, us, trace_text(x.sch)) for x, us in zip(candidates, times, strict=True) if us)
+        learn_from(self, candidates, times)
+
     # From the shipped predictor, whatever has been calibrated.
-    tuner = Tuner(SETUP, Options(trials, None, 30), "moses", quiet, print, this_cpu())
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        searches = asyncio.run(tuner.run(tasks, Path(folder))).searches
-    results = [(x.moment - start, task, *x[1:]) for task, one in enumerate(searches) for x in one.improvements]
+    tuner, start = (
+        Tuner(SETUP, ProfileOptions(trials, None, 30), "moses", quiet, print, this_cpu()),
+        time.monotonic(),
+    )
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(TaskSearch, "learn_from", logged):
+        asyncio.run(tuner.run(tasks, Path(folder)))
     return {"seconds": time.monotonic() - start, "results": sorted(results)}
 
 
@@ -81,16 +92,16 @@ def leaders(results: list[Result]) -> list[Result]:
     return [x for i, x in enumerate(results) if all(x[2] < earlier[2] for earlier in results[:i] if earlier[1] == x[1])]
 
 
-async def timed_again(tasks: list[Subject], results: list[Result]) -> dict[tuple[int, str], float]:
+async def timed_again(tasks: list[RunnableTask], results: list[Result]) -> dict[tuple[int, str], float]:
     """The quicker of two passes, as a disturbance only ever adds time."""
     times: dict[tuple[int, str], float] = {}
     candidates = [Candidate(tasks[task], definition_of(tasks[task].task), trace) for _, task, _, trace in results]
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "trials.db"), create=True) as store:
-        async with Session(SETUP, Options(1, 1, 60), store, quiet, print).profiler() as profiler:
+        async with Session(SETUP, ProfileOptions(1, 1, 60), store, quiet, print).profiler() as profiler:
             for _ in range(2):
                 await profiler.doppler.measure(streamed(candidates), confirm=True)
-                for task, subject in enumerate(tasks):
-                    for trial in profiler.trials(subject):
+                for task, runnable in enumerate(tasks):
+                    for trial in profiler.trials(runnable):
                         key = task, trial.schedule
                         times[key] = min(times.get(key, math.inf), trial.latency_us or math.inf)
     return times
@@ -102,7 +113,7 @@ def bests(results: list[Result], times: dict[tuple[int, str], float], second: fl
 
 
 def compare(network: str, runs: dict[str, dict[str, Any]]) -> tuple[float, float]:
-    tasks, led = subjects(network), {side: leaders(runs[side]["results"]) for side in SIDES}
+    tasks, led = runnables(network), {side: leaders(runs[side]["results"]) for side in SIDES}
     times = asyncio.run(timed_again(tasks, sorted(led["stock"] + led["ours"], key=lambda result: result[1])))
     goal = sum(bests(led["stock"], times, math.inf))
     reached = {
@@ -112,8 +123,8 @@ def compare(network: str, runs: dict[str, dict[str, Any]]) -> tuple[float, float
     complete = next(x[0] for x in led["stock"] if math.isfinite(sum(bests(led["stock"], times, x[0]))))
     equal = max(min(run["seconds"] for run in runs.values()), complete)
     at_equal, final = ({side: bests(led[side], times, at) for side in SIDES} for at in (equal, math.inf))
-    for task, subject in enumerate(tasks):
-        print(f"  {subject.description}: " + ", ".join(f"{side} {final[side][task]:,.0f} us" for side in SIDES))
+    for task, runnable in enumerate(tasks):
+        print(f"  {runnable.description}: " + ", ".join(f"{side} {final[side][task]:,.0f} us" for side in SIDES))
     for side in SIDES:
         print(
             f"{network}, {side}: {runs[side]['seconds']:.0f} s in all, {reached[side]:.0f} s to stock's final latency,"

@@ -16,6 +16,7 @@ from cdmpp.errors import Error
 from cdmpp.output.quantities import format_duration, format_number
 from cdmpp.output.render import Column, Report, Section, show
 from cdmpp.predictor.settings import DEFAULT_METHOD, METHODS
+from cdmpp.profiler.measuring.backends import backend_names
 from cdmpp.result import FORMAT_VERSION
 from cdmpp.zoo.calibrated import Calibration, devices_folder
 from cdmpp.zoo.catalogue import Device
@@ -94,7 +95,7 @@ def _check_flags(name: str, flags: dict[str, Any]) -> None:
         raise Error(f"{name} is a file, and would be the device's name. Give a NAME ahead of --from.")
     if math.isnan(flags["minutes"]):
         raise Error("--minutes must be a number from 0.1 to 1440.")
-    if not flags["timings"] and flags["runtime"] == "vendor":
+    if not flags["timings"] and flags["runtime"] not in (None, *backend_names()):
         raise Error("cdmpp cannot run a vendor's engine. Time some models with it, and give --base and --from.")
     if flags["dtype"] in ("int8", "fp8"):
         raise Error(

@@ -123,3 +123,8 @@ class Steadiness:
     @property
     def is_steady(self) -> bool:
         return self.variation < self._threshold
+
+
+def use_one_thread() -> None:
+    """The network is too small for more to gain, and the other cores may be timing programs."""
+    torch.set_num_threads(1)

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
@@ -21,7 +20,7 @@ from cdmpp.e2e.pipeline import timeline
 from cdmpp.e2e.pricing.in_model import COLD
 from cdmpp.e2e.programs.ast_cache import cache_folder
 from cdmpp.e2e.runtimes import find_runtime
-from cdmpp.predictor.learning.adapt import Recipe
+from cdmpp.predictor.learning.adapt import Recipe, use_one_thread
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.calibrating import saving
@@ -36,12 +35,13 @@ from cdmpp.profiler.calibrating.correction import (
 from cdmpp.profiler.calibrating.learner import Learner
 from cdmpp.profiler.calibrating.rounds import Rounds
 from cdmpp.profiler.importing.store_csv import write_compressed
+from cdmpp.profiler.measuring.backends import find_backend
 from cdmpp.profiler.measuring.farm.client import Farm
-from cdmpp.profiler.measuring.host import Host, Setup, block_of
-from cdmpp.profiler.measuring.models import Model, subjects_of
-from cdmpp.profiler.measuring.profiler import Options, Profiler
+from cdmpp.profiler.measuring.host import Host, Setup
+from cdmpp.profiler.measuring.models import RunnableModel, runnable_tasks
+from cdmpp.profiler.measuring.profiler import ProfileOptions, Profiler
+from cdmpp.profiler.measuring.runnable_tasks import RunnableTask
 from cdmpp.profiler.measuring.session import Session
-from cdmpp.profiler.measuring.subjects import Subject
 from cdmpp.profiler.store import Store, digest, open_store
 from cdmpp.profiler.training.featurise import Progress
 from cdmpp.zoo.calibrated import Calibration
@@ -61,7 +61,7 @@ class Calibrator:
     setup: Setup
     dtype: str | None
     method: str
-    models: Sequence[Model]  # the user's own
+    models: Sequence[RunnableModel]  # the user's own
     progress: Progress
     warn: Callable[[str], None]
     spec: Device | None = None
@@ -69,9 +69,9 @@ class Calibrator:
 
     async def run(self, started: float, seconds: float) -> tuple[Device, Calibration]:
         """`started` is on the monotonic clock."""
-        torch.set_num_threads(1)  # The network is too small for more to gain.
+        use_one_thread()
         # One at a time: the other cores, and the caches, are as free as they will be for a model.
-        options = Options(_GPU_SCHEDULES if self.setup.runtime == "tvm" else 1, 1, _TIMEOUT_S)
+        options = ProfileOptions(_GPU_SCHEDULES if find_backend(self.setup.runtime).has_schedules else 1, 1, _TIMEOUT_S)
 
         def tick() -> None:
             self.progress("Calibrating (seconds)", min(int(time.monotonic() - started), int(seconds)), int(seconds))
@@ -82,7 +82,7 @@ class Calibrator:
                 host, device = profiler.backend.host, self._named(profiler.device, profiler.backend.host)
                 saving.kept_calibrations(self.folder, device, self.setup.runtime)
                 store.drop_trials([x.id for x in store.trials() if Host(**json.loads(x.host)).kind != host.kind])
-                wanted = self._wanted(host)
+                wanted = self._wanted(profiler.backend.channel_block)
                 learner = Learner(device, self.setup.runtime, Recipe(self.method), {x.task.key for x in wanted})
                 rounds = Rounds(profiler, store, learner, wanted, self.dtype)
                 ending = await rounds.run(started + seconds, tick)
@@ -102,7 +102,7 @@ class Calibrator:
             }
             calibration = Calibration(
                 None,
-                block_of(host, self.setup),
+                profiler.backend.channel_block,
                 {},
                 learner.interval(),
                 learner.error(),
@@ -111,7 +111,7 @@ class Calibrator:
                 about,
             )
             files = learner.files()
-            if self.setup.runtime == "tvm":  # Whole networks take too long to compile.
+            if not profiler.backend.probes_networks:
                 calibration = _summed(calibration, learner)
             else:
                 calibration = self._in_context(calibration, device, files, rounds, profiler)
@@ -140,25 +140,25 @@ class Calibrator:
         dtypes = dict.fromkeys(filter(None, ["fp32", self.dtype]), device.peak_tflops["fp32"])
         return replace(device, memory_gb=host.memory_gb or device.memory_gb, peak_tflops=dtypes)
 
-    def _wanted(self, host: Host) -> list[Subject]:
-        subjects = subjects_of(self.models, self.setup.runtime, block_of(host, self.setup))
-        return [subject for subject in subjects if subject.task.kind not in ("opaque", "routine")]
+    def _wanted(self, block: int) -> list[RunnableTask]:
+        runnables = runnable_tasks(self.models, self.setup.runtime, block)
+        return [runnable for runnable in runnables if runnable.task.kind not in ("opaque", "routine")]
 
     def _in_context(
         self, calibration: Calibration, device: Device, files: dict[str, bytes], rounds: Rounds, profiler: Profiler
     ) -> Calibration:
         """With the constants that turn the times of kernels alone into that of a model."""
 
-        def time_of(subject: Subject) -> float | None:
-            return next((trial.latency_us for trial in profiler.trials(subject)), None)
+        def time_of(runnable: RunnableTask) -> float | None:
+            return next((trial.latency_us for trial in profiler.trials(runnable)), None)
 
-        chains = {length: time for length, subject in rounds.chains.items() if (time := time_of(subject))}
+        chains = {length: time for length, runnable in rounds.chains.items() if (time := time_of(runnable))}
         if len(chains) < 2:
             return calibration
         constants = measured_overheads(chains, kernels_hold_call=not self.setup.on_nvidia)
         estimator = Estimator(find_runtime(self.setup.runtime), Predictor(self.folder, files), None, calibration)
         precision = estimator.runtime.precision(self.dtype, device)
-        timed = [(x.graph, time) for x in rounds.probes if (time := time_of(x.subject))]
+        timed = [(x.graph, time) for x in rounds.probes if (time := time_of(x.runnable))]
         models = [priced(timeline(Cutter(x), precision, estimator), estimator, time)[0] for x, time in timed]
         if not models:
             return replace(calibration, correction=constants)

@@ -4,10 +4,11 @@ import onnx
 import pytest
 
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.profiler.measuring.host import Setup, block_of, detect_host
+from cdmpp.profiler.measuring.backends.onnxruntime import OnnxRuntimeBackend
+from cdmpp.profiler.measuring.host import Setup
 from cdmpp.profiler.measuring.models import read_models
-from cdmpp.profiler.measuring.optimised import expected_kernels, written_kernels
 from helpers import model
+from ort_kernels import expected_kernels, written_kernels
 
 SETUP = Setup("onnxruntime", "cpu", 1)
 IMAGE, ROWS = "g (float[1,32,8,8] x) => (float[1,C,H,W] y)", "g (float[4,32] x) => (float[4,N] y)"
@@ -26,7 +27,9 @@ PATTERNS = {
 
 def kernels(path):
     (read,) = read_models([str(path)], Sizes(), None, SETUP)
-    return +expected_kernels(read, block_of(detect_host(SETUP, 1), SETUP)), written_kernels(read)
+    return +expected_kernels(
+        read, OnnxRuntimeBackend(SETUP, OnnxRuntimeBackend.detect_host(SETUP, 1)).channel_block
+    ), written_kernels(read)
 
 
 @pytest.mark.parametrize("name", PATTERNS)

@@ -16,7 +16,7 @@ from cdmpp.e2e.programs.ast_cache import cache_folder
 from cdmpp.profiler.calibrating import rounds, saving
 from cdmpp.profiler.calibrating.choosing import representatives
 from cdmpp.profiler.calibrating.correction import summing_factor
-from cdmpp.profiler.calibrating.pool import pool_subjects
+from cdmpp.profiler.calibrating.pool import pool_tasks
 from cdmpp.profiler.measuring.host import Setup
 from cdmpp.zoo.calibrated import devices_folder, read_calibrated
 from processes import Command, eventually, products, trials
@@ -134,9 +134,9 @@ def test_this_cpu_has_a_first_answer_that_is_marked(tmp_path, runtime):
 
 
 def test_kmeans_spreads_few_measurements_over_the_kinds_of_task():
-    pool = list(pool_subjects(range(8), Setup("onnxruntime", "cpu", 1), None, 8))
+    pool = list(pool_tasks(range(8), Setup("onnxruntime", "cpu", 1), None, 8))
     chosen = representatives(pool, 24, seed=0)
-    assert len(set(chosen)) == 24 and {subject.task.kind for subject in chosen} >= {
+    assert len(set(chosen)) == 24 and {runnable.task.kind for runnable in chosen} >= {
         "conv",
         "matmul",
         "rows",
