@@ -18,7 +18,7 @@ from cdmpp.errors import DeviceError, Error
 from cdmpp.predictor.trained import Predictor, is_part, shipped_for, shipped_predictor, spec_digest
 from cdmpp.zoo.calibrated import Calibration, read_calibrated
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.device import OTHER_VENDOR
+from cdmpp.zoo.device import FP16_FP32ACC, OTHER_VENDOR
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
 RULES_VERSION = 5
@@ -108,6 +108,8 @@ class Estimator:
         parts: list[object] = [self.basis, spec_digest(device), device.target]
         if device.fp16_fp32acc_tflops != device.peak_tflops.get("fp16"):
             parts.append(device.fp16_fp32acc_tflops)
+        if further := device.peak_tflops.keys() - device.figures()["peak_tflops"].keys() - {FP16_FP32ACC}:
+            parts.append([(name, device.peak_tflops[name]) for name in sorted(further)])
         if self.database:
             parts.append(self.database.fingerprint)
         if self.calibration:
