@@ -1,4 +1,4 @@
-"""Import tables of whole-model times, with the models that they name. docs/importing.md gives their columns."""
+"""Import tables of whole-model times, with the models that they name. docs/training.md gives their columns."""
 
 import functools
 import re

@@ -123,7 +123,7 @@ def test_every_path_is_a_guarded_output_or_known_to_be_only_read():
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_every_other_kind_of_file_is_refused_before_any_work(name, refusal, monkeypatch):
-    monkeypatch.setattr("cdmpp.estimating.model.Subject.__init__", lambda *_: pytest.fail("a model was opened"))
+    monkeypatch.setattr("cdmpp.estimating.model.OpenModel.__init__", lambda *_: pytest.fail("a model was opened"))
     before = contents()
     Path("out").mkdir()
     for other in before.keys() - set(FLAGS[name][1].split()):

@@ -71,4 +71,5 @@ def test_weights_can_be_stored_in_the_dtype(cli_json, toy_dtype):
 def test_a_peak_in_the_dtype_is_listed_and_leaves_the_part_what_it_was(cli_json, toy_dtype):
     assert cli_json("devices", "mine.toml")["devices"][0]["peak_tflops"]["toy"] == 1978
     mine, shipped = (cli_json("estimate", MODEL, "--device", name) for name in ("mine.toml", "h100"))
+    assert mine.pop("estimator_id") != shipped.pop("estimator_id")  # The peak can move an estimate.
     assert mine == shipped

@@ -25,7 +25,7 @@ def test_the_public_functions_have_a_keyword_for_each_setting(function):
 def test_new_settings_reach_flags_config_and_baseline_and_old_cases_still_match(project, cli_json):
     check = "check zoo:resnet18 --device t4 --baseline base.json"
     cli_json(*check.split(), "--update")
-    run = edited_copy(project, ("estimating/case.py", "\n    streams: ", NEW_SETTINGS))
+    run = edited_copy(project, ("e2e/case.py", "\n    streams: ", NEW_SETTINGS))
     run(f"{check} --switch --pick LEFT --word Any --update")
     (project / "cdmpp.toml").write_text(
         'baseline = "base.json"\nmodel = "zoo:resnet18"\ndevice = "t4"\n'
