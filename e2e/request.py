@@ -11,8 +11,8 @@ from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.loading.decoder import Decoder, cache_inputs
-from cdmpp.e2e.loading.load import Loaded, load, model_inputs
-from cdmpp.e2e.loading.rebatch import RebatchError
+from cdmpp.e2e.loading.load import Loaded, model_inputs
+from cdmpp.e2e.loading.network import load_network
 from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import converted
@@ -56,24 +56,6 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _load(network: Network, sizes: Sizes) -> Loaded:
-    """A module whose graph cannot be re-batched is exported again."""
-    try:
-        return load(network.model, sizes)
-    except RebatchError as error:
-        if network.export is None:
-            raise
-        change = error.change
-    try:
-        model = network.export(*change)
-    except ModelError as error:
-        message = f"The module cannot be re-batched from {change.old} to {change.new}, nor exported again. {error}"
-        raise RebatchError(message, change) from error
-    loaded = load(model, sizes)
-    note = f"The module was exported again, with its example inputs repeated to a batch of {change.new}."
-    return replace(loaded, assumptions=(*loaded.assumptions, note))
-
-
 class Graphs:
     """One network at the sizes that were last asked for. Further devices and dtypes then need no loading."""
 
@@ -87,7 +69,7 @@ class Graphs:
         key = repr((sizes, weight_dtype, native, passes))
         if (found := self._kept.pop(key, None)) is None:
             try:
-                loaded = _load(network, sizes)
+                loaded = load_network(network, sizes)
                 notes = (*loaded.assumptions, *weight_only_notes(network, weight_dtype, native))
                 graph = pack(loaded.graph, network, weight_dtype, native)
                 for graph_pass in passes:

@@ -212,6 +212,22 @@ class Conv(Window):
 
 
 @dataclass(frozen=True)
+class ConvGradient(Conv):
+    """A kernel of the backward pass. Its sizes are those of the forward convolution."""
+
+    stored_as = ("ConvGradient", *Conv.stored_as[1:], "of")
+
+    of: str = "input"  # or "weight"
+
+    @property
+    def forward(self) -> Conv:
+        return Conv(**{name: value for name, value in vars(self).items() if name != "of"})
+
+    def plain(self) -> Shape:
+        return self.forward.plain()
+
+
+@dataclass(frozen=True)
 class MatMul(Shape):
     stored_as = ("MatMul", "batch", "m", "n", "k", "residuals")
     kinds: ClassVar = {"matmul": True}

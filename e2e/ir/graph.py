@@ -45,6 +45,15 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class Operator:
+    """One call of a framework's operator. The nodes that it became share this object."""
+
+    name: str = ""  # as PyTorch dispatches it, such as "addmm". Empty where the model does not say.
+    phase: str | None = None  # in a training step: forward, backward or optimizer
+    within: "Operator | None" = None  # the call that launches this as a further kernel, such as a hidden copy
+
+
+@dataclass(frozen=True, eq=False)
 class Node:
     """An operator of `ops.py`. Operands that only fix a shape have become attributes, or the output's shape.
 
@@ -57,6 +66,7 @@ class Node:
     outputs: tuple[str, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     source_op: str = ""  # the operator as the model spells it
+    operator: Operator = field(default_factory=Operator)
 
     @property
     def output(self) -> str:

@@ -44,6 +44,7 @@ class Loaded:
     assumptions: tuple[str, ...]
     warnings: tuple[tuple[str, str], ...]  # each a code and a message
     traced: Traced
+    frozen: frozenset[str] = frozenset()  # the graph's constants that the model says are not trained
 
 
 def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:

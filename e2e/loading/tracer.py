@@ -9,6 +9,7 @@ import onnx
 
 from cdmpp.e2e import operators
 from cdmpp.e2e.ir import limits, ops
+from cdmpp.e2e.ir.graph import Operator
 from cdmpp.e2e.loading.sizes import Binding, Sizes, resolve
 from cdmpp.e2e.loading.wiring import Body, Wiring, domain_of
 from cdmpp.e2e.operators import loop_bounds
@@ -189,7 +190,7 @@ class Tracer:
                 attributes.append(onnx.AttributeProto())
                 attributes[-1].CopyFrom(frame.attributes[attribute.ref_attr_name])
                 attributes[-1].name = attribute.name
-        domain, origin = domain_of(proto.domain), frame.origin or SourceNode(frame.prefix + name, op_type)
+        domain, origin = domain_of(proto.domain), frame.origin or SourceNode(frame.prefix + name, op_type, Operator())
         inputs = [_look_up(frame, name) for name in sources]
         operator = domain, op_type, frame.opsets.get(domain, 1)
         return Site(self, origin, operator, inputs, outputs, attributes, frame)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from cdmpp.e2e.ir.graph import Node, format_shape
+from cdmpp.e2e.ir.graph import Node, Operator, format_shape
 from cdmpp.e2e.ir.limits import NodeCount
 from cdmpp.e2e.operators.draft import Draft
 from cdmpp.e2e.operators.onnx_inference import DTYPE_CODES, OPSET, Oracle, Signature, Type, Value
@@ -52,6 +52,7 @@ class SourceNode(NamedTuple):
 
     name: str
     op: str
+    operator: Operator
 
     def __str__(self) -> str:
         return f"'{self.name}' ({self.op})"
@@ -250,7 +251,7 @@ class Site:
     ) -> list[str]:
         constant = not attrs.get("varies") and all(self.draft.tensors[name].constant for name in inputs)
         names = [self.draft.add(*output, constant=constant) for output in outputs]
-        self.draft.add_node(Node(self.origin.name, op, tuple(inputs), tuple(names), attrs, self.origin.op))
+        self.draft.add_node(Node(self.origin.name, op, tuple(inputs), tuple(names), attrs, *self.origin[1:]))
         return names
 
     def _name(self, tensor: str | int) -> str:
