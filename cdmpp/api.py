@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from cdmpp.e2e.case import case_of
+from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.estimating.model import OpenModel, target_of
 from cdmpp.result import Estimate, Ranking
 from cdmpp.zoo.catalogue import Device
@@ -28,6 +29,11 @@ def estimate(
     database: str | os.PathLike[str] | None = None,
     explain: str | None = None,
     streams: int = 1,
+    autocast: bool = False,
+    layout: str = "nchw",
+    attention: str = "fused",
+    train: bool = False,
+    optimizer: str = "adam",
 ) -> Estimate:
     """Estimate how long `model` takes on `device`, or raise a subclass of `cdmpp.Error`.
 
@@ -36,7 +42,7 @@ def estimate(
     a calibrated device. The other arguments are the flags of `cdmpp estimate`.
     """
     case = case_of(locals())
-    target = target_of(device, runtime, predictor, database)
+    target = target_of(device, runtime_for(locals()), predictor, database)
     return OpenModel(model, example_inputs).run(target, case, strict=strict).estimate(explain=explain)
 
 
@@ -56,6 +62,11 @@ def rank(
     output_tokens: int | None = None,
     example_inputs: Any = None,
     streams: int = 1,
+    autocast: bool = False,
+    layout: str = "nchw",
+    attention: str = "fused",
+    train: bool = False,
+    optimizer: str = "adam",
     max_batch_under_ms: float | None = None,
     prices: str | os.PathLike[str] | Mapping[str, float] | None = None,
     sort: str | None = None,

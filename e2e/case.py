@@ -35,6 +35,22 @@ class Case(SizeFlags):
     weight_dtype: str | None = _setting("As if the weights were quantised.", "{} weights", weight_dtypes)
     prompt_tokens: int | None = _setting("Time a decoder on a prompt this long.  [default: 512]", "{} prompt tokens")
     output_tokens: int | None = _setting("Time a decoder making this many.  [default: 128]", "{} output tokens")
+    autocast: bool = _setting(
+        "With a 16-bit --dtype: keep fp32 weights, as PyTorch's mixed precision does.", "autocast", default=False
+    )
+    layout: str = _setting("PyTorch's memory format.  [default: nchw]", "{}", lambda: ("nchw", "nhwc"), "nchw")
+    attention: str = _setting(
+        "How PyTorch runs it, where the model does not say.  [default: fused]",
+        "{} attention",
+        lambda: ("fused", "plain"),
+        "fused",
+    )
+    train: bool = _setting(
+        "Time a training step. The runtime is then torch-eager by default.", "training", default=False
+    )
+    optimizer: str = _setting(
+        "Of a training step.  [default: adam]", "optimizer {}", lambda: ("sgd", "adam", "none"), "adam"
+    )
     streams: int = _setting(
         "Run up to this many independent kernels side by side.  [default: 1]", "{} streams", default=1
     )
@@ -94,7 +110,11 @@ def check_case(case: Case) -> None:
     for name, setting in SETTINGS.items():
         if (value := getattr(case, name)) is None:
             continue
+        if setting.kind is bool and not isinstance(value, bool):
+            raise ModelError(f"{name} must be true or false, not {value!r}.")
         if setting.kind is int:
             check_size(flag_of(name), value, 1)
         elif setting.choices and value not in list(setting.choices()):
             raise ModelError(f"Unknown {name.replace('_', ' ')} '{value}'. Choose from {', '.join(setting.choices())}.")
+    if case.optimizer != DEFAULTS["optimizer"] and not case.train:
+        raise ModelError("--optimizer applies only to --train.")

@@ -10,6 +10,7 @@ from cdmpp.e2e.fusion.channel_blocks import with_reorders
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
+from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.copy_outputs import copy_outputs
 from cdmpp.e2e.replay.memory import peak_memory
@@ -27,21 +28,21 @@ class Cut:
     def macs(self) -> dict[Task, int]:
         return {task: describe.macs(task) for task in self.flow}
 
-    def peak_memory(self, eight_bit: Collection[Task]) -> int:
+    def peak_memory(self, eight_bit: Collection[Task], *, in_order: bool) -> int:
         if (key := frozenset(eight_bit)) not in self._peaks:
-            self._peaks[key] = peak_memory(self.graph, self.tasks, key)
+            self._peaks[key] = peak_memory(self.graph, self.tasks, key, in_order=in_order)
         return self._peaks[key]
 
 
 class Cutter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._cuts: dict[tuple[str | None, str, int], Cut] = {}
+        self._cuts: dict[object, Cut] = {}
 
-    def cut(self, storage: str | None, runtime: Runtime, block: int) -> Cut:
-        if (key := (storage, runtime.name, block)) not in self._cuts:
+    def cut(self, storage: str | None, runtime: Runtime, block: int, passes: tuple[Pass, ...] = ()) -> Cut:
+        if (key := (storage, runtime.name, block, passes)) not in self._cuts:
             graph = converted(self._graph, storage)
-            for graph_pass in runtime.passes:
+            for graph_pass in passes:
                 graph = graph_pass(graph)
             tasks = runtime.fuse(graph, block)
             if all(task.kind == "view" for task in tasks):

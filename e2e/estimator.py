@@ -49,20 +49,26 @@ class Estimator:
         return self.runtime.channel_block(device)
 
     @property
+    def fit_name(self) -> str:
+        return self.runtime.fit_name or self.runtime.name
+
+    @property
     def fitted(self) -> Mapping[str, Any]:
         """What the predictor's card says of a fit on whole models under this runtime, if anything."""
-        return whole_model_fits(self.predictor).get(self.runtime.name, {})
+        return whole_model_fits(self.predictor).get(self.fit_name, {})
 
     @property
     def constants_fit(self) -> Mapping[str, Any]:
         """Constants describe the runtime, so the shipped ones serve a predictor whose card has none, or other ones."""
         if self.fitted.get("constants", {}).keys() == self.runtime.terms.keys():
             return self.fitted
-        return whole_model_fits(shipped_predictor()).get(self.runtime.name, {})
+        return whole_model_fits(shipped_predictor()).get(self.fit_name, {})
 
     @property
     def term_constants(self) -> Mapping[str, float]:
-        return dict(self.constants_fit.get("constants", {}))
+        starts = {name: term.start for name, term in self.runtime.terms.items()}
+        fitted = self.constants_fit.get("constants", {})
+        return starts | fitted if fitted.keys() == starts.keys() else starts
 
     def constants(self, device: Device) -> dict[str, float]:
         """All those of `pricing/in_model.py`'s formula."""
@@ -86,7 +92,7 @@ class Estimator:
         return self.predictor.card["runtimes"][self.runtime.pricer(device).head].get("reach", {})  # type: ignore[no-any-return]
 
     def interval(self, device: Device) -> Interval:
-        evidence, fitted = self.evidence(device), self.fitted
+        evidence, fitted = self.evidence(device), {} if device.is_cpu else self.fitted
         if device.is_cpu and not self.calibration and not self.measured(device):
             return Interval(UNCALIBRATED_CPU, UNCALIBRATED_CPU)
         kernels = self.predictor.interval(device, self.runtime.pricer(device).head)
@@ -110,6 +116,8 @@ class Estimator:
             parts.append(device.fp16_fp32acc_tflops)
         if further := device.peak_tflops.keys() - device.figures()["peak_tflops"].keys() - {FP16_FP32ACC}:
             parts.append([(name, device.peak_tflops[name]) for name in sorted(further)])
+        if self.runtime.is_pytorch:
+            parts.append(device.host_us_per_operator)
         if self.database:
             parts.append(self.database.fingerprint)
         if self.calibration:

@@ -9,10 +9,12 @@ from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision
+from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.pricing.in_model import CALL, GAP, kernels_of, table_of
 from cdmpp.e2e.pricing.interval import is_far
 from cdmpp.e2e.pricing.price import Price, price
 from cdmpp.e2e.replay.dispatch import dispatch, engine_of
+from cdmpp.e2e.replay.host import replay_issued
 from cdmpp.e2e.replay.memory import overlapped_memory
 from cdmpp.e2e.replay.queues import critical_path
 from cdmpp.e2e.replay.timeline import TimedKernel, Timeline
@@ -20,19 +22,27 @@ from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import is_quantised, measured_as
 
 
-def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams: int = 1) -> Timeline:
+def timeline(
+    cutter: Cutter, precision: Precision, estimator: Estimator, streams: int = 1, passes: tuple[Pass, ...] = ()
+) -> Timeline:
     device, runtime = precision.device, estimator.runtime
-    cut = cutter.cut(precision.storage, runtime, estimator.block(device))
+    cut = cutter.cut(precision.storage, runtime, estimator.block(device), passes)
     if device.sums_slower_in_fp32:
         precision = replace(precision, fp32_sums=runtime.sums_in_fp32(cut.flow, has_cache=precision.has_cache))
 
     pricer, constants = estimator.pricer(device), estimator.constants(device)
     prices = price(cut.flow, precision, pricer)
-    kernels = kernels_of(cut.flow, prices, precision.priced_device, pricer if runtime.terms else None)
-    times = table_of(kernels, runtime.terms, with_traits=bool(estimator.correction)).times_us(constants).tolist()
+    kernels = kernels_of(cut.flow, prices, precision.priced_device, pricer if runtime.unfuses_wide_attention else None)
+    table = table_of(kernels, runtime.terms_on(device), with_traits=bool(estimator.correction))
+    times = table.times_us(constants).tolist()
     prices = {x.task: replace(x.price, latency_us=time) for x, time in zip(kernels, times, strict=True)}
 
-    spans = dispatch(cut.flow, prices, device, streams, constants[GAP])
+    waits: dict[Task, float] = {}
+    if runtime.is_pytorch:
+        spans, waits = replay_issued(prices, times, table.host_us(constants).tolist(), constants[GAP])
+        prices |= {task: replace(prices[task], bound="host") for task in waits}
+    else:
+        spans = dispatch(cut.flow, prices, device, streams, constants[GAP])
     latency = max(span.end for span in spans.values()) + constants.get(CALL, 0)
     path, path_us = critical_path(cut.flow, spans, constants[GAP])
     critical, position = set(path), {task: i for i, task in enumerate(prices)}
@@ -40,7 +50,7 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
 
     converts = precision.products and is_quantised(precision.products)
     eight_bit = {task for task, cost in prices.items() if converts and is_quantised(cost.workload.dtype)}
-    memory = cut.peak_memory(eight_bit)
+    memory = cut.peak_memory(eight_bit, in_order=runtime.is_pytorch)
     if len(set(units.values())) > 1:
         memory = max(memory, overlapped_memory(cut.graph, cut.tasks, spans, eight_bit))
 
@@ -49,7 +59,17 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
     widened = (x.own for x in prices.values() if x.own and is_quantised(x.own) and not is_quantised(x.workload.dtype))
     return Timeline(
         kernels=tuple(
-            TimedKernel(x, prices[x], kernels[position[x]], start, end - start, units[x], x in critical, position[x])
+            TimedKernel(
+                x,
+                prices[x],
+                kernels[position[x]],
+                start,
+                end - start,
+                units[x],
+                x in critical,
+                position[x],
+                x.operator.phase,
+            )
             for x, (start, end, _) in spans.items()
         ),
         latency_us=latency,
@@ -61,6 +81,7 @@ def timeline(cutter: Cutter, precision: Precision, estimator: Estimator, streams
         fallback_share=fallback,
         unmeasured_share=unmeasured,
         widened=next(widened, None),
+        host_wait_us=sum(waits.values()),
         lower_fp16_peak=precision.fp32_sums,
     )
 

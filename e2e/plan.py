@@ -5,7 +5,6 @@ from typing import NamedTuple
 from cdmpp.e2e.loading.decoder import Decoder
 from cdmpp.e2e.loading.load import model_inputs
 from cdmpp.e2e.loading.sizes import Sizes, check_size
-from cdmpp.e2e.passes import Pass
 from cdmpp.errors import ModelError
 from cdmpp.zoo.networks.network import Network
 
@@ -19,7 +18,7 @@ class Phase(NamedTuple):
     name: str | None
     sizes: Sizes
     runs: int = 1
-    passes: tuple[Pass, ...] = ()
+    trains: bool = False
 
 
 class Plan(NamedTuple):
@@ -30,6 +29,16 @@ class Plan(NamedTuple):
 
 def inference_plan(sizes: Sizes) -> Plan:
     return Plan((Phase(None, sizes),))
+
+
+def training_plan(network: Network, sizes: Sizes, tokens: Tokens) -> Plan:
+    """One phase, since the backward pass reads what the forward pass left in memory."""
+    if network.decodes or tokens != (None, None):
+        raise ModelError(
+            "--train cannot apply to a decoder that is built for serving. Give it as hf:ORG/NAME or FILE.py:NAME."
+        )
+    note = "A step is the forward pass, a loss that reads each output once, the backward pass and the optimiser."
+    return Plan((Phase(None, sizes, trains=True),), (note,))
 
 
 def decoding_plan(network: Network, sizes: Sizes, tokens: Tokens) -> Plan:

@@ -14,13 +14,13 @@ from cdmpp.e2e.loading.decoder import Decoder, cache_inputs
 from cdmpp.e2e.loading.load import Loaded, model_inputs
 from cdmpp.e2e.loading.network import load_network
 from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind
-from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.quantise_weights import pack, weight_only_notes
+from cdmpp.e2e.passes.training.backward import TrainingStep
 from cdmpp.e2e.pipeline import timeline
-from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan
+from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan, training_plan
 from cdmpp.e2e.replay.timeline import Timeline, in_turn
-from cdmpp.errors import ModelError
+from cdmpp.errors import Error, ModelError
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import is_quantised
 from cdmpp.zoo.networks.network import Network
@@ -63,17 +63,15 @@ class Graphs:
         self._kept: dict[str, tuple[Loaded, Cutter] | ModelError] = {}
 
     def at(
-        self, network: Network, sizes: Sizes, weight_dtype: str | None, native: Sequence[str], passes: Sequence[Pass]
+        self, network: Network, sizes: Sizes, weight_dtype: str | None, native: Sequence[str], *, train: bool
     ) -> tuple[Loaded, Cutter]:
         """`native` are those of the 8-bit types of a checkpoint's products that the device has."""
-        key = repr((sizes, weight_dtype, native, passes))
+        key = repr((sizes, weight_dtype, native, train))
         if (found := self._kept.pop(key, None)) is None:
             try:
-                loaded = load_network(network, sizes)
+                loaded = load_network(network, sizes, train=train)
                 notes = (*loaded.assumptions, *weight_only_notes(network, weight_dtype, native))
                 graph = pack(loaded.graph, network, weight_dtype, native)
-                for graph_pass in passes:
-                    graph = graph_pass(graph)
                 found = replace(loaded, graph=graph, assumptions=notes), Cutter(graph)
             except ModelError as error:
                 found = error
@@ -104,7 +102,7 @@ class Request:
     @functools.cached_property
     def precision(self) -> Precision:
         network = self.network
-        precision = self.estimator.runtime.precision(self.case.dtype, self.device, network.dtype)
+        precision = self.estimator.runtime.precision(self.case, self.device, network.dtype)
         if not self.device.sums_slower_in_fp32:
             return precision
         return replace(precision, has_cache=network.decodes or bool(cache_inputs(model_inputs(network.model))))
@@ -112,6 +110,13 @@ class Request:
     def run(self) -> Outcome:
         check_case(self.case)
         tokens = self.case.prompt_tokens, self.case.output_tokens
+        runtime = self.estimator.runtime
+        if not runtime.is_pytorch and (flag := "--train" if self.case.train else self.case.autocast and "--autocast"):
+            raise Error(
+                f"{flag} applies to PyTorch, and not to {runtime.title}. Use --runtime torch-eager or torch-compile."
+            )
+        if self.case.train:
+            return self._follow(training_plan(self.network, self.sizes, tokens))
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
         if tokens != (None, None) or (self.network.decodes and not sized):
             return self._follow(decoding_plan(self.network, self.sizes, tokens))
@@ -141,8 +146,10 @@ class Request:
     def _time(self, phase: Phase) -> Outcome:
         wanted = sorted({form.activations for form in self.network.packed.values() if form.activations})
         native = [dtype for dtype in wanted if is_quantised(self.precision.dtype_of("matmul", dtype))]
-        loaded, cutter = self.graphs.at(self.network, phase.sizes, self.weight_dtype, native, phase.passes)
-        return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.case.streams))
+        loaded, cutter = self.graphs.at(self.network, phase.sizes, self.weight_dtype, native, train=phase.trains)
+        training = TrainingStep(self.case.optimizer, loaded.frozen) if phase.trains else None
+        passes = self.estimator.runtime.passes(self.case, training)
+        return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.case.streams, passes))
 
     def _generation(self, plan: Plan, prefill: Outcome, middle: Outcome, last: Outcome) -> Generation:
         assert plan.tokens

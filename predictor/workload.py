@@ -158,7 +158,7 @@ _WINDOW_FIELDS = ("batch", "channels", "size", "out", "kernel", "stride")
 
 @dataclass(frozen=True)
 class Conv(Window):
-    stored_as = ("Conv", *_WINDOW_FIELDS, "filters", "groups", "dilation", "residuals")
+    stored_as: ClassVar[tuple[str, ...]] = ("Conv", *_WINDOW_FIELDS, "filters", "groups", "dilation", "residuals")
     kinds: ClassVar = {"conv": True, "grouped-conv": True, "depthwise-conv": False}
 
     filters: int

@@ -25,7 +25,7 @@ STAGES = {
         api gate reports commands cli __main__ metaschedule""",
     "cdmpp.zoo": "dtypes catalogue cpus calibrated usable_memory lookup networks language_models",
     "cdmpp.predictor": "workload roofline ast heads inputs settings metrics trained learning",
-    "cdmpp.e2e": """ir kernels operators formats loading passes fusion lowering schedules programs pricing replay
+    "cdmpp.e2e": """ir kernels operators formats loading case passes fusion lowering schedules programs pricing replay
         runtimes cut estimator pipeline plan request transfer""",
     "cdmpp.profiler": """packing store sources ansor_workloads importing measuring training whole_models calibrating
         tuning""",

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,7 @@ class Device:
     driver_memory_mib: float | None = _optional()  # the total that CUDA or ROCm shows
     host_link_gbs: float | None = _optional()  # nominal, in one direction
     unified_memory: bool | None = _optional()
+    host_us_per_operator: float | None = _optional("Host time for an operator", "us", may_be_zero=True)
     peak_tflops: Mapping[str, float] = field(hash=False)  # by `peak_names`
     engines: Mapping[str, int] = field(default_factory=dict, hash=False)  # none, or the number of each kind
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -87,6 +88,9 @@ class Device:
     @property
     def memory_bytes(self) -> int:
         return int(self.memory_gb * 2**30)
+
+    def with_peak(self, dtype: str, tflops: float) -> "Device":
+        return replace(self, peak_tflops={**self.peak_tflops, dtype: tflops})
 
     def matrix_tflops(self, dtype: str) -> float:
         """The dense peak of matrix products. AMD's matrix cores run fp32 faster than its vector units."""

@@ -20,6 +20,7 @@ from cdmpp.commands.common import (
 )
 from cdmpp.commands.completion import complete_model
 from cdmpp.e2e.case import case_of
+from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.files.writing import write_text
 from cdmpp.output.quantities import format_bytes, format_change, format_count, format_number
 from cdmpp.output.render import Report, show
@@ -68,7 +69,7 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
     from cdmpp.estimating.model import OpenModel, target_of
 
     with without_torch():
-        target = target_of(*map(options.get, ("device", "runtime", "predictor")))
+        target = target_of(options["device"], runtime_for(options), options["predictor"])
         both = [OpenModel(old), OpenModel(new)]
         sides = [Side(opened, target, case_of(options), strict=options["strict"]) for opened in both]
         at_same_sizes(*sides)

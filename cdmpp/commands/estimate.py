@@ -22,7 +22,7 @@ from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
 from cdmpp.commands.outputs import Output
 from cdmpp.e2e.case import case_of
-from cdmpp.e2e.runtimes import find_runtime
+from cdmpp.e2e.runtimes import find_runtime, runtime_for
 from cdmpp.errors import some_of
 from cdmpp.files.writing import write_text
 from cdmpp.output.quantities import format_bytes, format_count, format_number, format_runs
@@ -72,7 +72,7 @@ def estimate(model: str, top: int, report: Path | None, trace: Path | None, form
     from cdmpp.estimating.model import OpenModel, target_of
 
     with without_torch():
-        target = target_of(*map(options.get, ("device", "runtime", "predictor", "database")))
+        target = target_of(options["device"], runtime_for(options), options["predictor"], options["database"])
         study = OpenModel(model).run(target, case_of(options), strict=options["strict"]).study(options["explain"])
     result = study.estimate
     if report:
@@ -98,13 +98,16 @@ def estimate_report(result: Estimate, top: int) -> Report:
     if "not-validated" in codes:
         evidence += "; never checked on a whole model of this kind"
     memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.usable_memory_bytes)} usable"
-    bounds = Counter[str]()
+    bounds, end_us = Counter[str](), 0.0
     for kernel in result.kernels:
-        bounds[kernel.bound] += kernel.total_us  # type: ignore[assignment]
+        waited_us = max(0, kernel.start_us - end_us) if kernel.bound == "host" else 0
+        bounds[kernel.bound] += kernel.total_us + waited_us * kernel.runs  # type: ignore[assignment]
+        end_us = kernel.start_us + kernel.latency_us
     shares = ", ".join(f"{time / bounds.total():.0%} {bound}" for bound, time in bounds.most_common())
     critical, used = sum(kernel.critical for kernel in result.kernels), len({x.unit for x in result.kernels})
     overlaps, units = used > 1, f", on {used} units" if used > 1 else ""
     whole_us = max(result.latency_ms * 1e3, bounds.total())  # Times that overlap add up to more than the latency.
+    runtime = find_runtime(result.runtime)
     facts = [
         ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
         *([("Range", f"widened for {widened}")] if widened else []),
@@ -115,7 +118,7 @@ def estimate_report(result: Estimate, top: int) -> Report:
         ("Work", f"{format_count(result.macs)} multiply-accumulates in {len(result.kernels)} kernels"),
         ("Bound by", shares),
         ("Critical path", f"{format_number(result.critical_path_ms)} ms through {critical} kernels{units}"),
-        ("Runtime", f"{result.runtime} ({find_runtime(result.runtime).title}; device time, no host copies)"),
+        ("Runtime", f"{result.runtime} ({runtime.title}; {runtime.timed_as}, no host copies)"),
         ("Dtype", dtype),
         ("Inputs", some_of(inputs, _INPUTS_SHOWN)),
         ("Evidence", evidence),

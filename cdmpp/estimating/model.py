@@ -11,14 +11,14 @@ from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
-from cdmpp.e2e.replay.timeline import TimedKernel
+from cdmpp.e2e.replay.timeline import TimedKernel, by_operator
 from cdmpp.e2e.request import Graphs, Outcome, Request
 from cdmpp.e2e.transfer import transfer_us
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
 from cdmpp.estimating import notices
 from cdmpp.estimating.costs import Cost
 from cdmpp.estimating.explanation import explained
-from cdmpp.predictor.workload import Conv, Pool
+from cdmpp.predictor.workload import Conv, ConvGradient, Pool
 from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.lookup import find_device
@@ -141,7 +141,9 @@ class Run:
         return Study(self.estimate(explain=explain), self.request.device, costs)
 
     def _named_kernels(self) -> dict[str, TimedKernel]:
-        return {f"{timed.task.kind}_{index}": timed for index, timed in enumerate(self.outcome.timeline.kernels)}
+        kernels = self.outcome.timeline.kernels
+        listed = by_operator(kernels) if self.request.estimator.runtime.is_pytorch else kernels
+        return {f"{timed.task.kind}_{index}": timed for index, timed in enumerate(listed)}
 
 
 def _ms(microseconds: float) -> float:
@@ -184,6 +186,8 @@ def _cost(name: str, timed: TimedKernel) -> Cost:
 def _shape_text(timed: TimedKernel) -> str:
     task = timed.task
     match shape := shape_of(task):
+        case ConvGradient():
+            text = f"{format_shape(shape.kernel)}, gradient of {format_shape(task.tensors[task.outputs[0]].shape)}"
         case Conv() | Pool():
             (node,) = task.having(ops.CONVOLUTIONS | ops.POOLS)
             source, out = (format_shape(task.tensors[name].shape) for name in (node.inputs[0], node.output))

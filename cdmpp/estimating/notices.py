@@ -22,7 +22,7 @@ _CLOSE_FIT = 0.1  # of the usable memory, either way
 def assumptions(request: Request, outcome: Outcome) -> Iterator[str]:
     run, precision, estimator = outcome.timeline, request.precision, request.estimator
     yield from (*request.network.assumptions, *outcome.loaded.assumptions, *precision.assumptions)
-    if precision.products is None and run.dtype == "tf32":
+    if precision.products is None and run.dtype == "tf32" and "matmul" in precision.tf32_kinds:
         yield "fp32 convolutions and matrix products run as tf32. --dtype fp32 turns that off."
     if run.widened:
         yield f"The model's {run.widened} kernels run in a wider type, as this device has no faster {run.widened}."
@@ -131,6 +131,8 @@ def _memory_assumptions(run: Timeline, device: Device) -> Iterator[str]:
 
 
 def _stream_use(request: Request, run: Timeline) -> str:
+    if request.estimator.runtime.is_pytorch:
+        return "PyTorch issues every kernel to one stream, so --streams changes nothing."
     if request.device.is_cpu:
         return "On a CPU each kernel takes every thread, so --streams changes nothing."
     if len({timed.unit for timed in run.kernels}) == 1:

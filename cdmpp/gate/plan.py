@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from cdmpp.e2e.case import DEFAULTS, Case, every_case, flag_of
 from cdmpp.e2e.loading.shared_flags import Flag
+from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.errors import Error
 from cdmpp.estimating.model import Target, device_of, target_of
 from cdmpp.gate.config import Config, Values
@@ -95,6 +96,6 @@ def _gates(values: Values, own: Values) -> Iterator[Gate]:
     for model in values["models"]:
         for case in cases:
             for device in values["devices"]:
-                target = target_of(device, values.get("runtime"), values.get("predictor"))
+                target = target_of(device, runtime_for(values), values.get("predictor"))
                 tolerance, budget = values.get("tolerance"), values.get("budget_ms")
                 yield Gate(model, target, case, values.get("strict", False), tolerance, budget, own_flags)

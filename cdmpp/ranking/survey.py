@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cdmpp.e2e.case import check_case, every_case, listed
 from cdmpp.e2e.loading.shared_flags import refuse_strays
 from cdmpp.e2e.loading.sizes import check_size
+from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.errors import DeviceError, Error, some_of
 from cdmpp.estimating.model import OpenModel, PathLike, Study, Target, device_of
 from cdmpp.interrupts import python_interrupts, sparing_new_processes
@@ -66,7 +67,7 @@ def survey(
     price_list = Prices() if prices is None else read_prices(prices)
     specs, named = _devices(devices, price_list), _models(models, example_inputs)
     each = studies and max(1, studies // len(named))
-    screen = Screen(specs, cases, runtime, predictor, strict, limit, batches, each)
+    screen = Screen(specs, cases, runtime_for({"runtime": runtime, **sweep}), predictor, strict, limit, batches, each)
     targets = screen.targets()
     if all(isinstance(target, Error) for target in targets):
         for error in targets:  # Only what is about one device may stay in its row.

@@ -39,6 +39,8 @@ CONTRACTIONS = CONVOLUTIONS | PRODUCTS
 LOWERED = POINTWISE | MOVES | ROWWISE | POOLS | CONTRACTIONS | ROUTINES
 # Any other operator, or a form of one that cannot be lowered. It gets a fallback price.
 OPAQUE = "Opaque"
+# A kernel of a training step that no model has. Its attributes state its `kind`, its `shape` and any `macs`.
+STATED = "Stated"
 
 # Vector instructions for each element, where that is not one. A special function takes four lanes' time.
 _COST = {"Gelu": 12, "Mish": 12, "Erf": 8, "Softplus": 8, "Tanh": 6, "Sigmoid": 6, "Elu": 6, "Selu": 6, "HardSwish": 4}

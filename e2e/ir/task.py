@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary
 
-from cdmpp.e2e.ir.graph import Graph, Node, Tensor
+from cdmpp.e2e.ir.graph import Graph, Node, Operator, Tensor
 
 Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
 # Whether images are in blocks of channels, or are moved into or out of them. Empty where the runtime has no blocks.
@@ -32,6 +32,11 @@ class Task:
     @property
     def node_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node.name for node in self.nodes))
+
+    @property
+    def operator(self) -> Operator:
+        """Under PyTorch, the call that it is."""
+        return self.nodes[0].operator
 
     @property
     def graph(self) -> Graph:

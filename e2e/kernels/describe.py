@@ -26,12 +26,14 @@ def node_macs(tensors: Mapping[str, Tensor], node: Node) -> int:
         return batch * prod(pixels) * tensors[node.inputs[1]].size
     if node.op == "Recurrence":
         return tensors[node.inputs[0]].size * tensors[node.output].shape[-1]
-    return 0
+    return int(node.attrs.get("macs", 0))
 
 
 @per_task
 def workload(task: Task, dtype: str) -> Workload:
     shape, extra, packing = shape_of(task), 0, 1.0
+    if task.nodes[0].op == ops.STATED:
+        return Workload(shape, dtype)
     if isinstance(shape, Attention):
         extra = (
             attention_traffic(task, _traffic_only(task).traffic, width_of(own_dtype(task) or "fp32")) - shape.traffic
@@ -80,6 +82,9 @@ def _epilogue_ops(task: Task) -> int:
 
 @per_task
 def shape_of(task: Task) -> Shape:
+    if task.nodes[0].op == ops.STATED:
+        stated: Shape = task.nodes[0].attrs["shape"]
+        return stated
     match task.kind:
         case "conv":
             (node,) = task.having(ops.CONVOLUTIONS)

@@ -1,7 +1,7 @@
 """Which dtype each kernel runs in, given the model, `--dtype` and the device."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cdmpp.e2e.ir.graph import FLOAT_DTYPES
 from cdmpp.e2e.ir.task import Kind
@@ -9,6 +9,8 @@ from cdmpp.errors import DeviceError, Error
 from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import DTYPES, is_quantised
+
+_PRODUCT_KINDS: tuple[Kind, ...] = ("conv", "matmul", "attention", "routine")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Precision:
     products: str | None  # of convolutions and matrix products; None follows the storage
     assumptions: tuple[str, ...] = ()
     tf32: bool = False  # fp32 products run as tf32
+    tf32_kinds: tuple[Kind, ...] = _PRODUCT_KINDS  # of those that do
+    stores_fp16: bool = False  # also where the device computes it no faster than fp32
     has_cache: bool = False  # the model's inputs are named as a KV cache is
     fp32_sums: bool = False  # fp16 products accumulate in fp32
 
@@ -25,22 +29,24 @@ class Precision:
     def priced_device(self) -> Device:
         """The device, with the fp16 peak that such products reach."""
         device = self.device
+        if self.stores_fp16 and "fp16" not in device.dtypes:
+            return device.with_peak("fp16", device.peak_tflops["fp32"])
         if not self.fp32_sums or not (peak := device.fp16_fp32acc_tflops):
             return device
-        return replace(device, peak_tflops={**device.peak_tflops, "fp16": peak})
+        return device.with_peak("fp16", peak)
 
     def dtype_of(self, kind: Kind, own: str) -> str:
         if is_quantised(own):  # a quantised model's own kernels stay so, unless another 8-bit type is asked for
             return self.products if self.products and is_quantised(self.products) else _fastest(own, self.device)
-        if own not in self.device.dtypes:
+        if own not in self.priced_device.dtypes:
             raise DeviceError(
                 f"The model is in {own}, which {self.device.name} lacks."
                 f" Ask for a converted model with --dtype: it has {', '.join(self.device.dtypes)}."
             )
-        if kind not in ("conv", "matmul", "attention", "routine"):
+        if kind not in _PRODUCT_KINDS:
             return own
         if self.products is None:
-            return "tf32" if own == "fp32" and self.tf32 else own
+            return "tf32" if own == "fp32" and self.tf32 and kind in self.tf32_kinds else own
         return own if kind in ("attention", "routine") and is_quantised(self.products) else self.products
 
 

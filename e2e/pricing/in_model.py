@@ -4,7 +4,7 @@
 
 Every constant has a name, and counts as zero if it is not given. A runtime's file lists its *terms*, whose constants
 are fitted on published times and shipped. *Traits* and *overheads* are the same under every runtime, and their
-constants are a calibrated device's own.
+constants are a calibrated device's own. Where a host issues the kernels, its time for each is a sum of terms too.
 """
 
 import math
@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cdmpp.e2e.ir.graph import Operator
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.price import Price
 from cdmpp.e2e.pricing.pricer import Pricer
@@ -33,6 +34,7 @@ GAP = "gap_us"  # between two kernels
 ALONE = "alone_us"  # of a run of one empty kernel, which each kernel's time alone includes
 COPY = "copy_us"  # for each part of a concatenation, which the fusion rules take as free and an engine may not
 COLD = "cold_us_per_mib"  # of weights that have left the cache since the last run
+HOST = "host-factor"  # not a time, but the logarithm of a factor on the host's
 
 _BEST_DRAM_EFFICIENCY = 0.9
 _CACHE_MIB = 16
@@ -53,6 +55,10 @@ class Kernel:
     @property
     def kind(self) -> str:
         return self.price.workload.shape.kind
+
+    @property
+    def operator(self) -> Operator:
+        return self.task.operator
 
     @property
     def alone_us(self) -> float:
@@ -102,6 +108,8 @@ class Term(NamedTuple):
     time_us: Callable[[Kernel], float]
     limits: tuple[float, float] = (0, math.inf)  # that its cause sets to the constant
     size: float = 1.0  # of a constant that would be no surprise
+    start: float = 0.0  # the constant before any fit
+    on_host: bool = False  # it is the host's time for issuing the kernel
 
     def of(self, kernel: Kernel) -> float:
         return self.time_us(kernel) if self.applies(kernel) else 0.0
@@ -115,6 +123,16 @@ class KernelTable(NamedTuple):
     terms: Mapping[str, Vector]
     traits: Mapping[str, Vector]
     overheads: Mapping[str, Vector]
+    host_terms: Mapping[str, Vector] = {}
+    stated_host_us: Vector | None = None  # None where no host issues the kernels
+
+    def host_us(self, constants: Constants) -> Vector:
+        stated = 0 * self.alone_us if self.stated_host_us is None else self.stated_host_us
+        return np.asarray((stated + _weighted(self.host_terms, constants)) * np.exp(constants.get(HOST, 0)))
+
+    def host_slopes(self, constants: Constants) -> dict[str, Vector]:
+        factor = np.exp(constants.get(HOST, 0))
+        return {name: values * factor for name, values in self.host_terms.items()} | {HOST: self.host_us(constants)}
 
     def times_us(self, constants: Constants) -> Vector:
         return np.asarray(self._own_us(constants) * self._factors(constants) + _weighted(self.overheads, constants))
@@ -143,8 +161,11 @@ def table_of(kernels: Sequence[Kernel], terms: Mapping[str, Term], *, with_trait
     alone = np.array([kernel.alone_us for kernel in kernels])
     floor = np.array([kernel.price.roof.floor if terms else 0 for kernel in kernels])
     columns = {name: np.array([term.of(kernel) for kernel in kernels], float) for name, term in terms.items()}
+    host_terms = {name: columns.pop(name) for name, term in terms.items() if term.on_host}
+    stated = [0 if x.operator.within else x.device.host_us_per_operator or 0 for x in kernels] if host_terms else None
+    table = KernelTable(alone, floor, columns, {}, {}, host_terms, None if stated is None else np.array(stated, float))
     if not with_traits:
-        return KernelTable(alone, floor, columns, {}, {})
+        return table
     traits: dict[str, Vector] = defaultdict(lambda: np.zeros(len(kernels)))
     for row, kernel in enumerate(kernels):
         for name, value in kernel.traits.items():
@@ -153,7 +174,7 @@ def table_of(kernels: Sequence[Kernel], terms: Mapping[str, Term], *, with_trait
     mib = np.array([kernel.weight_mib for kernel in kernels])
     cold = mib.sum() / (mib.sum() + _CACHE_MIB) * mib * _CACHE_MIB / (mib + _CACHE_MIB)
     copies = np.array([kernel.copies for kernel in kernels], float)
-    return KernelTable(alone, floor, columns, dict(traits), {COLD: cold, COPY: copies})
+    return table._replace(traits=dict(traits), overheads={COLD: cold, COPY: copies})
 
 
 def kernels_of(

@@ -14,12 +14,16 @@ from cdmpp.e2e.loading.packed_tensors import IDLE
 from cdmpp.e2e.replay.queues import Span
 
 
-def peak_memory(graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[Task] = ()) -> int:
-    """The lesser of two orders: level by level, or one branch at a time, the longest first.
+def peak_memory(
+    graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[Task] = (), *, in_order: bool = False
+) -> int:
+    """In the tasks' own order, or else in the better of that and one branch at a time, the longest first.
 
     Tasks in `eight_bit` hold their weights and outputs at a byte an element.
     """
     levels = list(tasks)
+    if in_order:
+        return _peak(graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(levels)}], eight_bit)
     backwards: nx.DiGraph[Task] = nx.DiGraph()
     backwards.add_nodes_from(reversed(levels))
     backwards.add_edges_from((reader, source) for source in reversed(levels) for reader in tasks.successors(source))

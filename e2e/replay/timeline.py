@@ -1,8 +1,10 @@
 """When each kernel of a model runs, and what they come to together."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from cdmpp.e2e.ir.graph import Operator
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.in_model import Kernel
 from cdmpp.e2e.pricing.interval import Interval
@@ -19,7 +21,7 @@ class TimedKernel:
     unit: str
     critical: bool
     position: int  # in the graph's own order, which neither names nor times change
-    phase: str | None = None  # the name of its part of the plan
+    phase: str | None = None  # the name of its part of the plan, or of a training step
     runs: int = 1
 
 
@@ -35,12 +37,33 @@ class Timeline:
     fallback_share: float
     unmeasured_share: float  # of the latency, in kinds of kernel and dtypes that were never timed on this device
     widened: str | None  # the model's own 8-bit type, if the device runs those kernels in a wider one
+    host_wait_us: float  # in which the device stands idle, because the host has not issued the next kernel
     lower_fp16_peak: bool  # fp16 products accumulate in fp32, and the device is slower at that
 
     @property
     def interval_us(self) -> tuple[float, float]:
         low, high = self.interval.factors
         return self.latency_us * low, self.latency_us * high
+
+
+def by_operator(kernels: Iterable[TimedKernel]) -> Iterator[TimedKernel]:
+    """One for each of PyTorch's calls, with the time and the work of the further kernels that run within it."""
+    calls: dict[tuple[Operator, str | None], list[TimedKernel]] = defaultdict(list)
+    for kernel in kernels:
+        operator = kernel.task.operator
+        calls[operator.within or operator, kernel.phase].append(kernel)
+    for own in calls.values():
+        main = next((kernel for kernel in own if not kernel.task.operator.within), own[0])
+        prices = [kernel.price for kernel in own]
+        price = replace(
+            main.price,
+            latency_us=sum(x.latency_us for x in prices),
+            programs=main.price.programs and tuple(program for x in prices for program in x.programs),
+            flops=sum(x.flops for x in prices),
+            bytes=sum(x.bytes for x in prices),
+            bound="host" if any(x.bound == "host" for x in prices) else main.price.bound,
+        )
+        yield replace(main, price=price, start_us=own[0].start_us, duration_us=price.latency_us)
 
 
 def in_turn(phases: Sequence[tuple[str | None, Timeline, int]]) -> Timeline:
@@ -61,6 +84,7 @@ def in_turn(phases: Sequence[tuple[str | None, Timeline, int]]) -> Timeline:
         critical_path_us=sum(part.critical_path_us * runs for _, part, runs in phases),
         macs=sum(part.macs * runs for _, part, runs in phases),
         peak_memory_bytes=max(part.peak_memory_bytes for _, part, _ in phases),
+        host_wait_us=sum(part.host_wait_us * runs for _, part, runs in phases),
         fallback_share=fallback / latency,
         unmeasured_share=unmeasured / latency,
     )

@@ -2,7 +2,8 @@
 
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from cdmpp.errors import Error
 
@@ -17,6 +18,12 @@ _PREFERRED = (DEFAULT_RUNTIME, "onnxruntime", "tvm")
 def runtime_names() -> list[str]:
     found = {module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__)} - {"runtime"}
     return [*_PREFERRED, *sorted(found.difference(_PREFERRED))]
+
+
+def runtime_for(arguments: Mapping[str, Any]) -> str | None:
+    """The one that a command's or a function's arguments name or imply. None leaves it to the device."""
+    implied = "torch-eager" if arguments.get("train") or arguments.get("autocast") else None
+    return arguments.get("runtime") or implied
 
 
 def find_runtime(name: str) -> "Runtime":

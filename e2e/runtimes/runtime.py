@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import networkx as nx
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion.partition import Partition
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
@@ -32,7 +33,7 @@ class Estimated(NamedTuple):
 class Runtime:
     name: ClassVar[str]  # that of its file, with hyphens
     title: ClassVar[str]  # for people
-    passes: ClassVar[tuple[Pass, ...]] = ()  # they run on the graph before fusion
+    timed_as: ClassVar[str] = "device time"
     rules: ClassVar[tuple[Callable[[Partition], None], ...]]  # of fusion, in order
     gpu_pricer: ClassVar[type[Pricer]]
     cpu_pricer: ClassVar[type[Pricer] | None] = None
@@ -40,6 +41,9 @@ class Runtime:
     takes_database: ClassVar[bool] = False
     terms: ClassVar[Mapping[str, Term]] = {}  # of `pricing/in_model.py`'s formula, fitted on whole models
     habits: ClassVar[Mapping[str, Term]] = {}  # further terms that a fit gives each source, and does not ship
+    fit_name: ClassVar[str] = ""  # of the runtime whose fit on whole models it shares, if any
+    unfuses_wide_attention: ClassVar[bool] = False  # 32-bit attention costs at least its three kernels
+    is_pytorch: ClassVar[bool] = False  # a host issues its operators in turn, and it can train
     can_be_measured: ClassVar[bool] = False  # the profiler has a back end for it
 
     def pricer(self, device: Device) -> type[Pricer]:
@@ -49,8 +53,16 @@ class Runtime:
         """Whether it can be estimated on a device that is not calibrated under it."""
         return self.cpu_pricer is not None if device.is_cpu else device.vendor != OTHER_VENDOR
 
-    def precision(self, dtype: str | None, device: Device, preferred: str | None = None) -> Precision:
-        return choose_precision(dtype, device, preferred, tf32=self.uses_tf32)
+    def precision(self, case: Case, device: Device, preferred: str | None = None) -> Precision:
+        return choose_precision(case.dtype, device, preferred, tf32=self.uses_tf32)
+
+    def passes(self, case: Case, training: Pass | None = None) -> tuple[Pass, ...]:
+        """They run on the graph before fusion. `training` makes it a training step."""
+        return ()
+
+    def terms_on(self, device: Device) -> Mapping[str, Term]:
+        """They were fitted on GPUs."""
+        return {} if device.is_cpu else self.terms
 
     def sums_in_fp32(self, tasks: Iterable[Task], *, has_cache: bool) -> bool:
         """Whether the fp16 products of this model accumulate in fp32, which GeForce cards run at half the rate."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion import rules
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.pricing.pricer import Scored
@@ -33,8 +34,8 @@ class Tvm(Runtime):
     takes_database = True
     can_be_measured = True
 
-    def precision(self, dtype: str | None, device: Device, preferred: str | None = None) -> Precision:
-        precision = super().precision(dtype, device, preferred)
+    def precision(self, case: Case, device: Device, preferred: str | None = None) -> Precision:
+        precision = super().precision(case, device, preferred)
         if precision.products == "tf32":
             raise Error("tf32 needs tensor cores, and no schedule of the tvm runtime uses them. Use --dtype fp32.")
         return precision

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion import rules
 from cdmpp.e2e.fusion.attention import fuse_attention
 from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import has_float64, without_float64
 from cdmpp.e2e.pricing.engine_terms import HABITS, TERMS
 from cdmpp.e2e.pricing.gpu_library import PaddingPricer
@@ -15,7 +17,6 @@ from cdmpp.zoo.catalogue import Device
 class Vendor(Runtime):
     name = "vendor"
     title = "a compiled engine"
-    passes = (without_float64,)
     rules = (
         fuse_attention,
         rules.fuse_epilogues,
@@ -30,9 +31,13 @@ class Vendor(Runtime):
     gpu_pricer = PaddingPricer
     terms = TERMS
     habits = HABITS
+    unfuses_wide_attention = True
 
     def has_basis(self, device: Device) -> bool:
         return not device.is_cpu
+
+    def passes(self, case: Case, training: Pass | None = None) -> tuple[Pass, ...]:
+        return (without_float64,)
 
     def sums_in_fp32(self, tasks: Iterable[Task], *, has_cache: bool) -> bool:
         """Engines for language models do. Such a model has attention that is causal, or has a cache."""

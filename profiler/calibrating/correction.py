@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.pricing.in_model import ALONE, CALL, COLD, COPY, GAP, Vector
+from cdmpp.e2e.pricing.in_model import ALONE, CALL, COLD, COPY, GAP, HOST, Vector
 from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.profiler.whole_models.problem import PricedModel, Problem, Unknown, moved
 
@@ -31,15 +31,19 @@ class Fit(NamedTuple):
 
 def priced(run: Timeline, estimator: Estimator, measured_us: float) -> tuple[PricedModel, float]:
     """The model under the runtime's own constants alone, and the time that the device's peak rates require."""
-    model = PricedModel.of(run, estimator.runtime.terms, measured_us, with_traits=True)
+    model = PricedModel.of(run, estimator.runtime.terms_on(run.kernels[0].alone.device), measured_us, with_traits=True)
     times = model.table.times_us(estimator.term_constants)
     arithmetic = np.minimum([kernel.price.roof.compute for kernel in run.kernels], times).sum()
-    return model._replace(table=model.table._replace(alone_us=times, terms={})), float(arithmetic)
+    host = model.table.host_us(estimator.term_constants) if model.table.host_terms else None
+    table = model.table._replace(alone_us=times, terms={}, host_terms={}, stated_host_us=host)
+    return model._replace(table=table), float(arithmetic)
 
 
 def fit_constants(models: Sequence[PricedModel], start: Mapping[str, float], prior: Prior) -> Fit:
     """A time constant moves only if `start` has it above zero and the prior names it."""
     traits = sorted({trait for model in models for trait in model.table.traits})
+    if models[0].table.stated_host_us is not None:
+        traits.append(HOST)
     spreads = {x: prior.spreads.get(x, prior.others) for x in traits} | {x: prior.spreads.get(x, 0) for x in _TIMES}
     unknowns = [
         Unknown(name, spread, pull=0.5, limits=(-_MOST_MOVE, _MOST_MOVE), logarithmic=name in _TIMES)

@@ -14,7 +14,7 @@ from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.loading.load import load
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.e2e.pricing.in_model import CALL, COPY, GAP
+from cdmpp.e2e.pricing.in_model import CALL, COPY, GAP, HOST
 from cdmpp.e2e.request import Request
 from cdmpp.errors import Error
 from cdmpp.predictor.metrics import error_summary
@@ -36,7 +36,7 @@ from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.networks.network import Network
 
 # `benchmarks/from_timings.py --validate` compares other widths on devices that are no Jetsons.
-PRIOR = Prior(noise=0.15, spreads={"all": 0.5, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.12)
+PRIOR = Prior(noise=0.15, spreads={"all": 0.5, HOST: 0.7, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.12)
 # Where `fp32` times may be of tf32 or of a quicker device, they move fp32 and leave the other dtypes to other times.
 _FP32_SPREAD_IN_DOUBT, _SPREAD_WITHOUT_TIMES = 2.0, 0.05
 _START_US = {CALL: 20.0, COPY: 0.3}

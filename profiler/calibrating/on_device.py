@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.pipeline import timeline
@@ -157,9 +158,10 @@ class Calibrator:
             return calibration
         constants = measured_overheads(chains, kernels_hold_call=not self.setup.on_nvidia)
         estimator = Estimator(find_runtime(self.setup.runtime), Predictor(self.folder, files), None, calibration)
-        precision = estimator.runtime.precision(self.dtype, device)
+        precision = estimator.runtime.precision(Case(dtype=self.dtype), device)
+        passes = estimator.runtime.passes(Case())
         timed = [(x.graph, time) for x in rounds.probes if (time := time_of(x.runnable))]
-        models = [priced(timeline(Cutter(x), precision, estimator), estimator, time)[0] for x, time in timed]
+        models = [priced(timeline(Cutter(x), precision, estimator, 1, passes), estimator, time)[0] for x, time in timed]
         if not models:
             return replace(calibration, correction=constants)
         cold = {COLD: 2**20 / device.bandwidth_gbs / 2e3} if device.is_cpu else {}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from cdmpp.e2e.case import DEFAULTS, SETTINGS
 from cdmpp.errors import DataError, suggestion
 from cdmpp.files.csv_reader import Table
 from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
@@ -13,6 +14,8 @@ from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
 TIME_COLUMNS = {"latency_ms": 1e3, "latency_us": 1.0}  # each with its unit in microseconds
 MODEL_COLUMNS = ("file", "model")  # Where a table has both, the second is only a label.
 _DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+# The column `precision` holds a dtype, or else how PyTorch used the one of `dtype`. tf32-conv is PyTorch's default.
+_PRECISIONS: dict[str, dict[str, Any]] = {"whole": {}, "autocast": {"autocast": True}, "tf32-conv": {"dtype": None}}
 _LONGEST_PATH = 255
 _LARGEST_NUMBER = 2**63
 
@@ -28,6 +31,10 @@ _SETTING_COLUMNS: dict[str, tuple[str, Callable[[str, _Count], Any]]] = {
     "shapes": ("shapes", lambda cell, count: read_shapes(cell, count)),
     "dtype": ("dtype", lambda cell, _: _dtype(cell)),
     "precision": ("dtype", lambda cell, _: _dtype(cell)),
+    "mode": ("train", lambda cell, _: _one_of(cell, "mode", ("infer", "inference", "train")) == "train"),
+    "layout": ("layout", lambda cell, _: _setting(cell, "layout")),
+    "attention": ("attention", lambda cell, _: _setting(cell, "attention")),
+    "optimizer": ("optimizer", lambda cell, _: _setting(cell, "optimizer")),
     "weight_dtype": ("weight_dtype", lambda cell, _: _dtype(cell, weight_dtypes())),
     "prompt_tokens": ("prompt_tokens", lambda cell, count: count(cell)),
     "output_tokens": ("output_tokens", lambda cell, count: count(cell)),
@@ -58,12 +65,16 @@ def read_latency_us(table: Table, cells: dict[str, str]) -> float:
 def read_settings(table: Table, cells: dict[str, str], only: Collection[str] = ()) -> dict[str, Any]:
     """The settings that the row states, or `only` some of them, by their names in an estimate's case."""
     settings: dict[str, Any] = {}
+    if (precision := cells.get("precision", "").lower()) in _PRECISIONS:
+        cells = cells | {"precision": ""}
     for column, (name, read) in _SETTING_COLUMNS.items():
         earlier = settings.get(name, {})
         if cells.get(column) and isinstance(earlier, dict) and (name in only or not only):
             value = read(cells[column], functools.partial(_count, table, column))
             settings[name] = earlier | value if earlier else value
-    return settings
+    return {
+        name: value for name, value in (settings | _PRECISIONS.get(precision, {})).items() if value != DEFAULTS[name]
+    }
 
 
 def read_shapes(text: str, size_of: _Count) -> dict[str, list[int]]:
@@ -96,6 +107,17 @@ def _number(table: Table, column: str, cell: str, *, whole: bool) -> float:
     if not 0 < value < _LARGEST_NUMBER or (whole and value % 1):
         raise DataError(f"{column} is '{cell}', and has to be a {'whole number' if whole else 'number'} above zero")
     return value
+
+
+def _one_of(cell: str, column: str, known: Collection[str]) -> str:
+    if cell.lower() not in known:
+        raise DataError(f"{column} is '{cell}', which is not one of {', '.join(known)}")
+    return cell.lower()
+
+
+def _setting(cell: str, name: str) -> str:
+    choices = SETTINGS[name].choices
+    return _one_of(cell, name, choices() if choices else ())
 
 
 def _dtype(cell: str, known: Collection[str] = DTYPES) -> str:

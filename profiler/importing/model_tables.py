@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path, PureWindowsPath
 
 from cdmpp.e2e.formats.sources import open_model
-from cdmpp.e2e.runtimes import DEFAULT_RUNTIME, runtime_names
+from cdmpp.e2e.runtimes import DEFAULT_RUNTIME, runtime_for, runtime_names
 from cdmpp.errors import Error, SkipError
 from cdmpp.files.csv_reader import Table
 from cdmpp.files.text import file_name, plain
@@ -18,7 +18,8 @@ from cdmpp.profiler.store import ModelTime, Store
 from cdmpp.zoo.catalogue import Device
 
 # No setting holds these columns, so a row with another value would be taken for a run that it was not.
-_ONLY_VALUES = {"mode": ("infer", "inference"), "gpus": ("1",)}
+_ONLY_VALUES = {"gpus": ("1",)}
+_RUNTIME_NAMES = {"eager": "torch-eager", "compile": "torch-compile"}
 _TRANSFER = dict.fromkeys(["yes", "true", "1"], True) | dict.fromkeys(["no", "false", "0", "unknown", ""], False)
 
 
@@ -36,7 +37,8 @@ def import_model_table(table: Table, name: str, folder: Path | None, store: Stor
         return digest
 
     def model_time(cells: dict[str, str]) -> ModelTime:
-        if (runtime := cells.get("runtime", "").lower() or DEFAULT_RUNTIME) not in runtimes:
+        runtime = cells.get("runtime", "").lower()
+        if runtime and (runtime := _RUNTIME_NAMES.get(runtime, runtime)) not in runtimes:
             raise SkipError(f"unknown runtime '{runtime}' (it is not one of {', '.join(runtimes)})")
         for column, values in _ONLY_VALUES.items():
             if cells.get(column, "").lower() not in ("", *values):
@@ -56,6 +58,7 @@ def import_model_table(table: Table, name: str, folder: Path | None, store: Stor
         model = _one_line(written.lower() if written.lower().startswith("zoo:") else PureWindowsPath(written).name)
         source, family, engine = (_one_line(cells.get(column, "")) for column in ("source", "family", "engine"))
         source, family = source or _one_line(name), family or _leading_letters(model)
+        runtime = runtime_for({"runtime": runtime, **settings}) or DEFAULT_RUNTIME
         return ModelTime(spec, runtime, model, graph, settings, latency, source, family, engine, transfer)
 
     # A list, so that the store is not locked while the models are read.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cdmpp.e2e.pricing.in_model import CALL, GAP, Vector
+from cdmpp.e2e.pricing.in_model import CALL, GAP, HOST, Vector
 from cdmpp.e2e.runtimes.runtime import Runtime
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import spec_digest
@@ -48,8 +48,12 @@ class Sample(NamedTuple):
 
 class RuntimeFit:
     def __init__(self, runtime: Runtime, samples: Sequence[Sample], start: Mapping[str, float] | None = None) -> None:
-        """Without a `start`, every constant starts from zero."""
-        self.runtime, self.samples, self.start = runtime, samples, dict.fromkeys(runtime.terms, 0.0) | dict(start or {})
+        """Without a `start`, every constant starts where its term does."""
+        self.runtime, self.samples, self.start = (
+            runtime,
+            samples,
+            {name: term.start for name, term in runtime.terms.items()} | dict(start or {}),
+        )
         self.measured = np.array([x.time.latency_us for x in samples])
         self.groups = {
             "source": np.array([x.time.source for x in samples]),
@@ -61,7 +65,8 @@ class RuntimeFit:
         merged = [x.model.merged() for x in samples]
         self._problem = Problem(merged, [self.start | x.given for x in samples])
         self._usual_us = {
-            name: term.size * np.array([model.table.terms[name].sum() for model in merged])
+            name: term.size
+            * np.array([np.sum({**model.table.terms, **model.table.host_terms}.get(name, 0)) for model in merged])
             for name, term in runtime.terms.items()
         }
         self.left_out_us = functools.cache(self._left_out_us)
@@ -92,6 +97,8 @@ class RuntimeFit:
         slower = {name: x.size for name, x in self.runtime.habits.items()} | {CALL: _SYNCHRONISED_CALL_US, TRANSFER: 1}
         for rows in () if self._is_own else self._sources(used):
             yield Unknown(FACTOR, 1, _FACTOR_PULL, _USUAL_FACTOR, rows=rows)
+            if self.runtime.is_pytorch:
+                yield Unknown(HOST, 1, _HABIT_PULL, _USUAL_HABIT, rows=rows)
             for name, term in self.runtime.terms.items():
                 yield Unknown(name, term.size, _HABIT_PULL, _USUAL_HABIT, rows=rows)
             for name, size in slower.items():

@@ -18,36 +18,75 @@ TRANSFER = "transfer"  # how many times a measurement holds the copies between h
 FACTOR = "factor"  # the logarithm of a factor on a whole measurement
 
 
+_SEGMENTS = 12  # that the kernels of one queue are merged into
+
+
 class PricedModel(NamedTuple):
     """A measured time, and all that the formula needs to estimate it."""
 
     table: KernelTable
     runs: Vector  # of each kernel
-    counts: Mapping[str, float]  # how often the run pays GAP and CALL, and the microseconds of TRANSFER
+    counts: Mapping[str, float]  # how often the run pays CALL, and the microseconds of TRANSFER
     measured_us: float
+    gaps: Vector  # after each kernel
+    queues: tuple[int, ...] = (0,)  # the first kernel of each phase, before which the device is idle
 
     @classmethod
     def of(
         cls, timeline: Timeline, terms: Mapping[str, Term], measured_us: float, *, with_traits: bool
     ) -> "PricedModel":
         phases = defaultdict(list)
-        for kernel in timeline.kernels:
-            phases[kernel.phase, kernel.runs].append(kernel.alone)
+        for kernel in timeline.kernels:  # The parts of a training step follow each other without a wait.
+            phases[None if kernel.task.operator.phase else kernel.phase, kernel.runs].append(kernel.alone)
         table = _stacked([table_of(kernels, terms, with_traits=with_traits) for kernels in phases.values()])
-        runs = np.concatenate([np.full(len(kernels), float(count)) for (_, count), kernels in phases.items()])
-        calls = sum(count for _, count in phases)
-        return cls(table, runs, {GAP: runs.sum() - calls, CALL: calls}, measured_us)
+        lengths, counts = np.array([len(kernels) for kernels in phases.values()]), [count for _, count in phases]
+        gaps, ends = np.ones(lengths.sum()), np.cumsum(lengths)
+        gaps[ends - 1] = 0
+        runs, queues = np.repeat(counts, lengths).astype(float), tuple((ends - lengths).tolist())
+        return cls(table, runs, {CALL: sum(counts)}, measured_us, gaps, queues)
 
     def total_us(self, constants: Mapping[str, float]) -> float:
+        device = (self.table.times_us(constants) + self.gaps * constants.get(GAP, 0)) * self.runs
+        host = self.table.host_us(constants) * self.runs
+        on_device, on_host = _longest_path(device, host, np.array(self.queues))
         rest = sum(count * constants.get(name, 0) for name, count in self.counts.items())
-        return float(self.runs @ self.table.times_us(constants) + rest)
+        return float(device @ on_device + host @ on_host + rest)
 
     def merged(self) -> "PricedModel":
-        """With all its kernels as one, which is quicker to fit. That is the same but for floors, and has no traits."""
-        alone = np.array([self.runs @ self.table.alone_us])
-        terms = {name: np.array([self.runs @ values]) for name, values in self.table.terms.items()}
-        floor = alone / 100  # A trial step may overshoot.
-        return self._replace(table=KernelTable(alone, floor, terms, {}, {}), runs=np.ones(1))
+        """With few kernels that each stand for many, which is quicker to fit. It has no traits and no floors."""
+        table, parts = self.table, _SEGMENTS if self.table.host_terms else 1
+        ends = [*self.queues[1:], len(self.runs)]
+        firsts = [
+            np.unique(np.linspace(a, b - 1, parts + 1)[:-1].astype(int)) for a, b in zip(self.queues, ends, strict=True)
+        ]
+        after = np.cumsum([len(own) for own in firsts])
+
+        def summed(values: Vector, *, on_host: bool = False) -> Vector:
+            """A segment can start once the host has issued the one before. Each queue gets an empty last one."""
+            sums = np.add.reduceat(values * self.runs, np.concatenate(firsts))
+            return np.insert(sums, np.r_[0, after[:-1]] if on_host else after, 0)
+
+        alone, stated = summed(table.alone_us), table.stated_host_us
+        table = KernelTable(
+            alone_us=alone,
+            floor_us=alone / 100,  # A trial step may overshoot.
+            terms={name: summed(values) for name, values in table.terms.items()},
+            traits={},
+            overheads={},
+            host_terms={name: summed(values, on_host=True) for name, values in table.host_terms.items()},
+            stated_host_us=None if stated is None else summed(stated, on_host=True),
+        )
+        queues = tuple((np.r_[0, after[:-1]] + np.arange(len(after))).tolist())
+        return self._replace(table=table, runs=np.ones(len(alone)), gaps=summed(self.gaps), queues=queues)
+
+
+def _longest_path(device_us: Vector, host_us: Vector, queues: NDArray[np.int64]) -> tuple[Mask, Mask]:
+    """A queue takes the host's time up to the kernel that the device last waits for, and the device's from there."""
+    lengths, places = np.diff(queues, append=len(device_us)), np.arange(len(device_us))
+    lead = np.cumsum(host_us - device_us) + device_us
+    is_longest = lead >= np.repeat(np.maximum.reduceat(lead, queues), lengths)
+    turn = np.repeat(np.minimum.reduceat(np.where(is_longest, places, len(places)), queues), lengths)
+    return places >= turn, places <= turn
 
 
 class Unknown(NamedTuple):
@@ -68,6 +107,10 @@ class Problem:
         self._table, self._runs = _stacked([x.table for x in models]), np.concatenate([x.runs for x in models])
         self._lengths = np.array([len(model.runs) for model in models])
         self._firsts = np.cumsum(self._lengths) - self._lengths
+        self._gaps = np.concatenate([model.gaps for model in models])
+        self._queues = np.concatenate(
+            [first + np.array(x.queues) for first, x in zip(self._firsts, models, strict=True)]
+        )
         self._counts, self._start = _columns([model.counts for model in models]), _columns(start)
         self._measured = np.array([model.measured_us for model in models])
 
@@ -101,14 +144,21 @@ class Problem:
     def _errors(self, constants: Mapping[str, Vector]) -> tuple[Vector, dict[str, Vector]]:
         """Each model's error of the logarithm, and how that moves with each constant."""
         by_kernel: Constants = {name: np.repeat(values, self._lengths) for name, values in constants.items()}
-        totals = self._summed(self._table.times_us(by_kernel))
+        table = self._table
+        device = (table.times_us(by_kernel) + self._gaps * by_kernel.get(GAP, 0)) * self._runs
+        host = table.host_us(by_kernel) * self._runs
+        on_device, on_host = _longest_path(device, host, self._queues)
+        totals = np.add.reduceat(device * on_device + host * on_host, self._firsts)
         totals += sum(counts * constants.get(name, 0) for name, counts in self._counts.items())
-        slopes = {name: self._summed(values) for name, values in self._table.slopes(by_kernel).items()} | self._counts
+        slopes = dict(self._counts)
+        for own, path in (
+            (table.slopes(by_kernel) | {GAP: self._gaps}, on_device),
+            (table.host_slopes(by_kernel), on_host),
+        ):
+            weights = path * self._runs
+            slopes |= {name: np.add.reduceat(values * weights, self._firsts) for name, values in own.items()}
         slopes = {name: values / totals for name, values in slopes.items()} | {FACTOR: np.ones(len(totals))}
         return np.log(totals / self._measured) + constants.get(FACTOR, 0), slopes
-
-    def _summed(self, by_kernel: Vector) -> Vector:
-        return np.add.reduceat(by_kernel * self._runs, self._firsts)
 
 
 def moved(start: Mapping[str, float], unknowns: Sequence[Unknown], values: Vector) -> dict[str, float]:
@@ -127,9 +177,14 @@ def _columns(rows: Sequence[Mapping[str, float]]) -> dict[str, Vector]:
 
 
 def _stacked(tables: Sequence[KernelTable]) -> KernelTable:
+    blanks = [0 * table.alone_us for table in tables]
+
     def joined(parts: Sequence[Mapping[str, Vector]]) -> dict[str, Vector]:
-        names, blanks = dict.fromkeys(name for part in parts for name in part), [0 * x.alone_us for x in tables]
+        names = dict.fromkeys(name for part in parts for name in part)
         return {name: np.concatenate([x.get(name, y) for x, y in zip(parts, blanks, strict=True)]) for name in names}
 
-    alone, floor, *columns = zip(*tables, strict=True)
-    return KernelTable(np.concatenate(alone), np.concatenate(floor), *map(joined, columns))
+    alone, floor, terms, traits, overheads, host_terms, stated = zip(*tables, strict=True)
+    columns = joined(terms), joined(traits), joined(overheads), joined(host_terms)
+    return KernelTable(
+        np.concatenate(alone), np.concatenate(floor), *columns, None if stated[0] is None else np.concatenate(stated)
+    )

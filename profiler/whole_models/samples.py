@@ -52,7 +52,9 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
     copies_us = transfer_us(network.model, outcome, device)
 
     def priced(timeline: Timeline) -> PricedModel:
-        model = PricedModel.of(timeline, {**runtime.terms, **runtime.habits}, time.latency_us, with_traits=False)
+        model = PricedModel.of(
+            timeline, {**runtime.terms_on(device), **runtime.habits}, time.latency_us, with_traits=False
+        )
         return model._replace(counts={**model.counts, TRANSFER: copies_us})
 
     roofline_us = sum(max(x.price.roof.compute, x.price.roof.memory) * x.runs for x in outcome.timeline.kernels)
@@ -69,9 +71,11 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
 
 
 def fits_of(samples: Iterable[Sample], predictor: Predictor) -> dict[str, RuntimeFit]:
-    """One for each runtime. It starts from the predictor's constants, unless those have seen one of these sources."""
+    """By `fit_name`. Each starts from the predictor's constants, unless those have seen one of these sources."""
     fits = {}
-    for name, own in sorted(grouped(samples, lambda sample: sample.time.runtime).items()):
+    for name, own in sorted(
+        grouped(samples, lambda x: Estimator(find_runtime(x.time.runtime), predictor).fit_name).items()
+    ):
         estimator = Estimator(find_runtime(name), predictor)
         is_seen = any(sample.time.source in fitted_sources(estimator) for sample in own)
         fits[name] = RuntimeFit(estimator.runtime, own, None if is_seen else estimator.term_constants)

@@ -17,7 +17,7 @@ from cdmpp.profiler.whole_models.samples import fits_of, fitted_sources
 _FEWEST_RANKED = 5  # different models, that one source timed in one way
 
 BREAKDOWNS: dict[str, Callable[[ModelTime], str]] = {
-    "runtime": lambda time: time.runtime,
+    "runtime": lambda time: f"{time.runtime}, training" if time.settings.get("train") else time.runtime,
     "source": lambda time: time.source,
     "device": lambda time: time.device.name,
     "dtype": lambda time: str(time.settings.get("dtype", "own")),

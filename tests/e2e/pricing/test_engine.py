@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import cdmpp
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.pricing.engine_terms import TERMS
@@ -31,7 +32,7 @@ ATTENTION = model("g (float[8,12,512,64] q) => (float[] y) { y = Attention(q, q,
 
 def kernels_in(proto, name, dtype):
     estimator = choose_estimator(device := find_device(name))
-    precision, pricer = estimator.runtime.precision(dtype, device), estimator.pricer(device)
+    precision, pricer = estimator.runtime.precision(Case(dtype=dtype), device), estimator.pricer(device)
     flow = Cutter(graph_of(proto)).cut(precision.storage, estimator.runtime, 0).flow
     return kernels_of(flow, price(flow, precision, pricer), device, pricer)
 

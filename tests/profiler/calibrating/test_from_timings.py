@@ -9,7 +9,7 @@ import pytest
 import cdmpp
 from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.loading.sizes import Sizes
-from cdmpp.e2e.pricing.in_model import CALL, COPY, GAP, KernelTable
+from cdmpp.e2e.pricing.in_model import CALL, COPY, KernelTable
 from cdmpp.profiler.calibrating.from_timings import fit_to_times
 from cdmpp.profiler.calibrating.timings import read_timings
 from cdmpp.profiler.whole_models.problem import PricedModel
@@ -193,7 +193,7 @@ def test_an_engine_that_copies_for_concatenations_is_learned():
     def network(kernels, each_us, copies):
         ones = np.ones(kernels)
         table = KernelTable(each_us * ones, 0 * ones, {}, {"all": ones}, {COPY: copies * ones})
-        return PricedModel(table, ones, {GAP: kernels - 1, CALL: 1}, kernels * (each_us + 1.5 + 10 * copies))
+        return PricedModel(table, ones, {CALL: 1}, kernels * (each_us + 1.5 + 10 * copies), ones)
 
     base, unseen = find_device(BASE), network(200, 20, 8)
     given = [network(20, 300, 0), network(50, 40, 0), network(100, 60, 0), network(30, 100, 0), network(120, 30, 4)]

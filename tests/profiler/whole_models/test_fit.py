@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cdmpp.e2e.pricing.engine_terms import TERMS
-from cdmpp.e2e.pricing.in_model import CALL, GAP, KernelTable
+from cdmpp.e2e.pricing.in_model import CALL, KernelTable
 from cdmpp.e2e.runtimes.vendor import RUNTIME as VENDOR
 from cdmpp.profiler.store import ModelTime
 from cdmpp.profiler.whole_models.fit import RuntimeFit, Sample
@@ -18,8 +18,10 @@ def rows(source, device, slowdown=1.0, depthwise=1.0, copies=0, stated=False):
         alone, transfer = np.array([1000.0 * i, 500.0 * (21 - i)]), 4000.0 * (i % 3)
         terms = dict.fromkeys((*VENDOR.terms, *VENDOR.habits), 0 * alone) | {"old-depthwise": alone * [0, 1]}
         measured = slowdown * (alone.sum() + depthwise * alone[1] + 30) + copies * transfer
-        counts = {GAP: 20, CALL: 1, TRANSFER: transfer}
-        model = PricedModel(KernelTable(alone, 0 * alone, terms, {}, {}), np.ones(2), counts, measured)
+        counts = {CALL: 1, TRANSFER: transfer}
+        model = PricedModel(
+            KernelTable(alone, 0 * alone, terms, {}, {}), np.ones(2), counts, measured, np.array([20.0, 0])
+        )
         time = ModelTime(find_device(device), "vendor", "", "", {}, measured, source, f"family{i % 2}", "", stated)
         yield Sample(time, model)
 
