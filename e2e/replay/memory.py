@@ -53,6 +53,9 @@ def _peak(
         for name, (first, last) in _lifetimes(graph, tasks, spans, copied).items():
             change[first] += (count := size(name))
             change[last] -= count
+        for task in (task for task in tasks if "workspace" in task.nodes[0].attrs):
+            change[spans[task].start] += (count := task.nodes[0].attrs["workspace"])
+            change[spans[task].end] -= count
         return max(accumulate(change[time] for time in sorted(change)))
 
     # Kernels may read one weight in several forms, as with a tied embedding table. The widest serves them all.

@@ -124,7 +124,9 @@ class _Gradients:
         self.parts: dict[str, list[str]] = defaultdict(list)  # of a tensor that was split
 
     def stored(self, name: str) -> str:
-        return self._tape.tensors[name].storage or name
+        """Only matrices count as tied. An exporter also merges vectors that happen to be equal."""
+        tensor = self._tape.tensors[name]
+        return tensor.storage if tensor.storage and len(tensor.shape) > 1 else name
 
     def add(self, layer: str, name: str, gradient: str) -> None:
         if earlier := self.sums.get(key := self.stored(name)):

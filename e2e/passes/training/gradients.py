@@ -231,6 +231,8 @@ def _convolution(tape: Tape, call: Call, dy: str) -> Gradients:
     forward = describe.shape_of(task)
     assert isinstance(forward, Conv)
     attrs = {"kind": "conv", "macs": describe.macs(task), "channels_last": main.attrs.get("channels_last", False)}
+    if not attrs["channels_last"]:  # The library works on a copy in a layout of its own.
+        attrs["workspace"] = tape.tensors[dy].bytes
     operator, found = first, []
     for name, of, other in ((x, "input", weight), (weight, "weight", x)):
         if name in tape.wanted:
