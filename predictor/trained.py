@@ -14,8 +14,11 @@ from numpy.typing import NDArray
 from cdmpp import zoo
 from cdmpp.errors import DataError
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION, to_width
+from cdmpp.predictor.gradients import FEATURES
 from cdmpp.predictor.inputs import INPUT_NAMES, FeatureNames, Inputs, Prediction
+from cdmpp.predictor.workload import ConvGradient
 from cdmpp.zoo.catalogue import Device, shipped_device
+from cdmpp.zoo.device import OTHER_VENDOR
 
 FORMAT_VERSION = 2
 NETWORK_FILE = "network.onnx"
@@ -47,6 +50,10 @@ class Predictor:
             }
         except (KeyError, TypeError):
             raise DataError(f"{folder / CARD_FILE} does not name the features of each head.") from None
+        if "gradients" in self.card and not _has_gradient_weights(self.card["gradients"]):
+            raise DataError(
+                f"The gradients' weights in {folder / CARD_FILE} are damaged, or from a later version of cdmpp."
+            )
 
     @property
     def runtimes(self) -> tuple[str, ...]:
@@ -55,6 +62,18 @@ class Predictor:
 
     def predict(self, inputs: Inputs) -> Prediction:
         return inputs.prediction(run_network(self._session, inputs.select(self.features[inputs.head])))
+
+    @property
+    def gradient_entry(self) -> Mapping[str, Any]:
+        """What its card says of convolutions' gradients. The shipped card serves a predictor that learned none."""
+        if not (entry := self.card.get("gradients") or shipped_predictor().card.get("gradients")):
+            raise DataError("The shipped predictor has learned no gradients. Run: cdmpp train --gradients")
+        return dict(entry)
+
+    @property
+    def gradient_fingerprint(self) -> str:
+        """A digest of the weights that price gradients. `fingerprint` covers only the network."""
+        return hashlib.sha256(json.dumps(self.gradient_entry["weights"], sort_keys=True).encode()).hexdigest()[:12]
 
     def measured(self, device: Device, runtime: str) -> dict[str, dict[str, int]]:
         """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""
@@ -73,6 +92,15 @@ class Predictor:
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         return onnxruntime.InferenceSession(self.network, options, providers=["CPUExecutionProvider"])
+
+
+def _has_gradient_weights(entry: Any) -> bool:
+    try:
+        weights = entry["weights"]
+        fits = [weights[vendor][of] for vendor in (*weights, OTHER_VENDOR) for of in ConvGradient.directions]
+        return all(name in FEATURES and 0 <= weight < np.inf for fit in fits for name, weight in fit.items())
+    except (KeyError, TypeError, AttributeError):
+        return False
 
 
 def format_1_features() -> Any:

@@ -158,7 +158,7 @@ _WINDOW_FIELDS = ("batch", "channels", "size", "out", "kernel", "stride")
 
 @dataclass(frozen=True)
 class Conv(Window):
-    stored_as = ("Conv", *_WINDOW_FIELDS, "filters", "groups", "dilation", "residuals")
+    stored_as: ClassVar[tuple[str, ...]] = ("Conv", *_WINDOW_FIELDS, "filters", "groups", "dilation", "residuals")
     kinds: ClassVar = {"conv": True, "grouped-conv": True, "depthwise-conv": False}
 
     filters: int
@@ -213,11 +213,19 @@ class Conv(Window):
 
 @dataclass(frozen=True)
 class ConvGradient(Conv):
-    """A kernel of the backward pass. Its sizes are those of the forward convolution."""
+    """A kernel of the backward pass. Its sizes are those of the forward convolution.
+
+    The network sees that convolution, and predictor/gradients.py gives a factor on its time.
+    """
 
     stored_as = ("ConvGradient", *Conv.stored_as[1:], "of")
+    directions: ClassVar = ("input", "weight")
 
-    of: str = "input"  # or "weight"
+    of: str = "input"  # one of `directions`
+
+    def __post_init__(self) -> None:
+        if self.of not in self.directions:
+            raise ValueError(f"A convolution has no gradient of '{self.of}'.")
 
     @property
     def forward(self) -> Conv:
@@ -396,8 +404,9 @@ class Pointwise(Shape):
         return Form()
 
 
-KINDS = tuple(kind for shape in _SHAPES.values() for kind in shape.kinds)
-MATRIX_KINDS = tuple(kind for shape in _SHAPES.values() for kind, on_matrix in shape.kinds.items() if on_matrix)
+_ON_MATRIX_UNITS = {kind: on_matrix for shape in _SHAPES.values() for kind, on_matrix in shape.kinds.items()}
+KINDS = tuple(_ON_MATRIX_UNITS)
+MATRIX_KINDS = tuple(kind for kind in KINDS if _ON_MATRIX_UNITS[kind])
 
 
 @dataclass(frozen=True)

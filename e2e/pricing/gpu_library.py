@@ -8,9 +8,11 @@ from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
 from cdmpp.e2e.programs.ast_cache import compact_asts
 from cdmpp.e2e.programs.program import Program, Reference
 from cdmpp.predictor.ast.compact import CompactAst
+from cdmpp.predictor.gradients import gradient_factors
 from cdmpp.predictor.heads import GPU_LIBRARY
 from cdmpp.predictor.inputs import Query, library_inputs
-from cdmpp.predictor.workload import Shape, Workload, canonical, reference_tiling
+from cdmpp.predictor.roofline import rooflines
+from cdmpp.predictor.workload import ConvGradient, Shape, Workload, canonical, reference_tiling
 from cdmpp.zoo.catalogue import Device
 
 
@@ -22,9 +24,16 @@ class GpuLibraryPricer(Pricer):
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
         workloads = list(dict.fromkeys(work for _, work in parts))
         queries = reference_queries([(canonical(work), device) for work in workloads])
+        times = dict(zip(workloads, self._times_us(queries), strict=True))
+        if gradients := [work for work in workloads if isinstance(work.shape, ConvGradient)]:
+            # The canonical form of a gradient is its forward convolution, so that is what has been priced so far.
+            factors = gradient_factors(self.predictor.gradient_entry["weights"], gradients, device).tolist()
+            roofs = rooflines(list(map(canonical, gradients)), device)
+            for work, factor, roof in zip(gradients, factors, roofs, strict=True):
+                times[work] = max(times[work] * factor, roof.floor)
         scored = {
-            work: [Scored(_reference(query.workload.shape), "reference", time)]
-            for work, query, time in zip(workloads, queries, self._times_us(queries), strict=True)
+            work: [Scored(_reference(query.workload.shape), "reference", times[work])]
+            for work, query in zip(workloads, queries, strict=True)
         }
         return [scored[work] for _, work in parts]
 

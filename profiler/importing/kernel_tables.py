@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from cdmpp.errors import DeviceError, SkipError
 from cdmpp.files.csv_reader import Table
-from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape
+from cdmpp.predictor.workload import Attention, Conv, ConvGradient, MatMul, Pair, Pointwise, Pool, Rows, Shape
 from cdmpp.profiler.importing.tally import Tally
 from cdmpp.profiler.store import Measurement, Store, record_id
 from cdmpp.zoo.catalogue import Device
@@ -15,6 +15,7 @@ from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 _ROW_PASSES = {"softmax": 2, "layernorm": 2, "rmsnorm": 1}
+_GRADIENTS = {"backward_data": "input", "backward_weights": "weight"}  # by the `pass` column
 _LARGEST_SIZE = 2**48
 
 
@@ -70,12 +71,11 @@ def _window(row: _Cells) -> tuple[int, int, Pair, Pair, Pair, Pair]:
 
 
 def _conv(row: _Cells) -> Shape:
-    if row.get("pass", "").lower() not in ("", "forward"):
-        raise SkipError("not a forward pass")
+    gradient_of = _GRADIENTS.get(row.word("pass", ("forward", *_GRADIENTS), "forward"))
     shape = Conv(*_window(row), row.size("c_out"), row.size("groups", 1), row.pair("dil", 1), row.residuals)
     if shape.channels % shape.groups or shape.filters % shape.groups:
         raise SkipError("groups does not divide the channels")
-    return shape
+    return ConvGradient(**vars(shape), of=gradient_of) if gradient_of else shape
 
 
 def _matmul(row: _Cells) -> Shape:

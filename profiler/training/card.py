@@ -13,6 +13,7 @@ from typing import Any
 from cdmpp.e2e.pricing.interval import reach_of
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION
+from cdmpp.predictor.gradients import FEATURES, LEAST_FACTOR, MOST_FACTOR
 from cdmpp.predictor.heads import GPU_LIBRARY, GPU_SCHEDULE
 from cdmpp.predictor.inputs import FeatureNames, Selection
 from cdmpp.predictor.settings import Settings
@@ -55,7 +56,15 @@ def with_kept_head(card: Mapping[str, Any], kept: Mapping[str, Any], folder: Pat
         "command": f"{card['command']} --keep-tvm {_shown(folder)}",
         "kept_from": kept.get("kept_from", kept.get("command", "cdmpp calibrate")),
         "runtimes": {**card["runtimes"], GPU_SCHEDULE: kept["runtimes"][GPU_SCHEDULE]},
-    }
+    } | ({"gradients": kept["gradients"]} if "gradients" in kept else {})
+
+
+def with_gradients(
+    card: Mapping[str, Any], entry: Mapping[str, Any], store: Path, out: Path, settings: Settings
+) -> dict[str, Any]:
+    flags = f"--seed {settings.seed} --rows {settings.rows} --gradients"
+    command = f"cdmpp train --store {_shown(store)} --out {_shown(out)} {flags}"
+    return {**card, "gradients": {"command": command, **entry}}
 
 
 def _shown(path: Path) -> str:
@@ -142,6 +151,48 @@ Every other pair of kind and dtype, and every other device, follows from the phy
 convolution counts as a matmul.
 
 {_table(["Runtime", "Device", "Kinds of kernel"], devices)}
+{_gradient_text(card["gradients"]) if "gradients" in card else ""}"""
+
+
+def _gradient_text(entry: Mapping[str, Any]) -> str:
+    fits = {f"{vendor}, {of}": fit for vendor, own in entry["weights"].items() for of, fit in own.items()}
+    weights = [[name, *(f"{fit.get(name, 0):.2f}" for fit in fits.values()), text] for name, text in FEATURES.items()]
+    sources = [
+        [name, s["project"], s["version"], s["licence"], f"{s['rows']:,}"] for name, s in entry["sources"].items()
+    ]
+    figures = {
+        "mape": "MAPE",
+        "median_ape": "Median error",
+        "bias": "Bias",
+        "mape_as_forward": "MAPE of 1",
+        "bias_as_forward": "Bias of 1",
+        "mape_of_constant": "MAPE of a constant",
+    }
+    errors = [[name, f"{e['records']:,}", *(f"{e[x]:.1%}" for x in figures)] for name, e in entry["errors"].items()]
+    return f"""
+## Gradients of convolutions
+
+The gradient of a convolution's input or weight takes the forward convolution's time, times a factor from \
+{LEAST_FACTOR:g} to {MOST_FACTOR:g}.
+The factor is a weighted sum of times from the spec sheet, over the forward convolution's. This command fitted the
+weights, and left the network as it was:
+
+    {" ".join(entry["command"].splitlines())}
+
+{_table(["Feature", *fits, "The time that it weighs"], weights)}
+
+They were fitted on gradients whose source also timed the forward convolution. Rows are those in the training split.
+
+{_table(["Source", "Project", "Version", "Licence", "Rows"], sources)}
+
+The devices were {", ".join(entry["devices"])}.
+On any other, the factors are an extrapolation that no measurement has checked.
+
+These are the errors of the factor alone, on workloads that were left out. The forward time's own error comes on top.
+The baselines are a factor of 1, and one constant for each vendor and direction. Bias is the median signed error. MAPE
+favours times that are too short, but a training step adds its kernels up, so the fit minimises the logarithm's error.
+
+{_table(["Gradients", "Records", *figures.values()], errors)}
 """
 
 

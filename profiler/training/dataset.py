@@ -13,6 +13,7 @@ from cdmpp.e2e.pricing.gpu_library import reference_queries
 from cdmpp.predictor.inputs import Selection, library_inputs, schedule_inputs, taken
 from cdmpp.predictor.learning.samples import Samples, make_twins
 from cdmpp.predictor.roofline import LAUNCH_CYCLES
+from cdmpp.predictor.workload import ConvGradient
 from cdmpp.profiler.sources import has_overhead, operand_sets
 from cdmpp.profiler.store import Measurement, ScheduleRecord, Trial, open_store
 from cdmpp.profiler.training.featurise import Progress, featurise
@@ -24,6 +25,7 @@ Numbers = NDArray[np.int64]
 Record = TypeVar("Record", Measurement, ScheduleRecord, Trial)
 
 NOT_CHOSEN = "beyond the budget of --rows"
+_GRADIENTS = "gradients of convolutions, which are fitted and scored apart from the network (--gradients)"
 _MOST_OVERHEAD = 0.2  # of a row's time
 _QUICKEST = 0.005  # the quantile of a harness's times that bounds its overhead
 _ANCHOR_WEIGHT = 3  # of rows that time NVIDIA's libraries without the launch, which are nearest to an engine
@@ -80,7 +82,10 @@ def load_datasets(
     with open_store(store) as opened:
         kernels, schedules = wanted(opened.measurements("vendor"), "vendor"), wanted(opened.schedules(), "tvm")
         timed = sorted((x for x in opened.trials() if x.latency_us and x.device.is_cpu), key=lambda trial: trial.id)
-    kernels, dropped = usable(kernels)
+    forward = [row for row in kernels if not isinstance(row.shape, ConvGradient)]
+    gradients = len(kernels) - len(forward)
+    kernels, dropped = usable(forward)
+    dropped += Counter({_GRADIENTS: gradients})
     available = len(kernels) + len(schedules)
     kernels, schedules = select_kernels(kernels, budget, seed), select_schedules(schedules, budget, seed)
     dropped += Counter({NOT_CHOSEN: available - len(kernels) - len(schedules)})

@@ -64,6 +64,14 @@ def select_kernels(rows: Sequence[Measurement], budget: int, seed: int) -> list[
     return chosen
 
 
+def select_gradients(rows: Sequence[Measurement], budget: int, seed: int) -> list[Measurement]:
+    """Share the budget equally among devices, dtypes and kinds. Within one, take records at random."""
+    groups = grouped(rows, lambda row: (row.device.name, row.dtype, row.shape.kind))
+    for members in groups.values():
+        members.sort(key=lambda row: draw(f"select {seed} {row.id}"))
+    return [row for members, quota in _shares(groups, budget) for row in members[:quota]]
+
+
 def select_schedules(rows: Sequence[ScheduleRecord], budget: int, seed: int) -> list[ScheduleRecord]:
     """Share the budget equally among tasks. Within one, take records at random."""
     if len(rows) <= budget:

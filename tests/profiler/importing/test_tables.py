@@ -5,7 +5,17 @@ import sqlite3
 
 import pytest
 
-from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, parse_shape, shape_key
+from cdmpp.predictor.workload import (
+    Attention,
+    Conv,
+    ConvGradient,
+    MatMul,
+    Pointwise,
+    Pool,
+    Rows,
+    parse_shape,
+    shape_key,
+)
 from cdmpp.profiler.store import open_store
 from helpers import ROOT
 
@@ -54,6 +64,14 @@ def test_tables_as_people_save_them(imported, content):
             "n,c_in,h,w,c_out,kh,kw,stride_h,stride_w,pad_h,pad_w,groups,epilogue",
             "2,8,9,10,16,3,1,2,1,1,0,4,add",
             Conv(2, 8, (9, 10), (5, 10), (3, 1), (2, 1), 16, 4, (1, 1), 1),
+        ),
+        *(
+            (
+                "n,c_in,h,w,c_out,kh,kw,pass",
+                f"2,8,9,9,16,3,3,{name}",
+                ConvGradient(2, 8, (9, 9), (7, 7), (3, 3), (1, 1), 16, of=of),
+            )
+            for name, of in (("backward_data", "input"), ("backward_weights", "weight"))
         ),
         ("op,n,c_in,h,w,kh,kw,stride_h,stride_w", "max,1,4,8,8,2,2,2,2", Pool(1, 4, (8, 8), (4, 4), (2, 2), (2, 2))),
         ("batch,q_len,kv_len,heads,kv_heads,head_dim,causal", "2,1,9,8,2,64,1", Attention(2, 8, 2, 1, 9, 64, 64, True)),
