@@ -36,6 +36,7 @@ _TRAINING_FLAGS = ("epochs", "members", "label", "cmd_weight")
     help="Train afresh on one side, and score the other. The last three split whole-model times.",
 )
 @click.option("--whole-models", is_flag=True, help="Score the whole-model times, though the store has kernels too.")
+@click.option("--gradients", is_flag=True, help="Score the backward convolutions. A --split fits only their factors.")
 @click.option("--device", metavar="D", help="Score only this device. Under --split device, it is the one left out.")
 @click.option("--tasks", type=click.IntRange(0), default=0, help="Fine-tune on this many of the left-out device.")
 @click.option(
@@ -53,6 +54,7 @@ def evaluate(
     predictor: str | None,
     split: str | None,
     whole_models: bool,
+    gradients: bool,
     device: str | None,
     tasks: int,
     sampling: str,
@@ -79,26 +81,33 @@ def evaluate(
         check_path(plot)
     name = None if device is None else stored_device(store, device) or find_device(device).name
     subject = None if afresh else predictor or "shipped"
-    run = {"store": str(store), "predictor": subject, "split": split, "device": name, "tasks": tasks}
-    if whole_models or split in _MODEL_SPLITS or (split is None and has_only_model_times(store, runtime)):
+    run: dict[str, Any] = {"store": str(store), "predictor": subject, "split": split, "device": name, "tasks": tasks}
+    only_models = split is None and not gradients and has_only_model_times(store, runtime)
+    if whole_models or split in _MODEL_SPLITS or only_models:
         from cdmpp.commands.evaluate_models import evaluate_models
 
         evaluate_models(run, runtime, plot, format_name)
         return
+    run["gradients"] = gradients
     trained = [shipped_predictor(SHIPPED), shipped_predictor(SHIPPED_FOR_CPUS)]
     trained = [] if afresh else trained if predictor is None else [Predictor(Path(predictor))]
     with progress_bars() as progress:
-        only = None if afresh else name
-        datasets, skipped = load_datasets(store, settings.rows, settings.seed, progress, runtime, only)
-        if trained:
+        if gradients:
+            from cdmpp.profiler.training.gradient_run import score_gradients
+
+            network = trained[0] if trained else shipped_predictor()
+            parts, skipped = score_gradients(store, network, split, name, settings, progress, afresh=afresh)
+        elif trained:
+            datasets, skipped = load_datasets(store, settings.rows, settings.seed, progress, runtime, name)
             parts = score_predictor(trained, datasets, split is not None, skipped)
         else:
             from cdmpp.profiler.training.holdout import Protocol, score_protocol
 
+            datasets, skipped = load_datasets(store, settings.rows, settings.seed, progress, runtime)
             parts = score_protocol(datasets, Protocol(str(split), name, tasks, sampling), settings, progress, skipped)
     if not parts:
         reasons = sorted(skipped.items(), key=lambda item: (item[0] == NOT_CHOSEN, -item[1]))
-        what = " ".join(filter(None, (runtime, "measurement", name and f"of {name}")))
+        what = " ".join(filter(None, (runtime, "gradient" if gradients else "measurement", name and f"of {name}")))
         why = "".join(f" Skipped {count:,}: {reason}." for reason, count in reasons[:2])
         raise DataError(f"{store} has no {what} that can be scored.{why}")
 
@@ -124,6 +133,10 @@ def _check_flags(split: str | None, afresh: bool) -> None:
         for parameter in context.command.params
         if context.get_parameter_source(str(parameter.name)) is not ParameterSource.DEFAULT
     }
+    if "gradients" in given:
+        others = [given[name] for name in ("whole_models", "runtime", "tasks", *_TRAINING_FLAGS) if name in given]
+        if others or split in _MODEL_SPLITS:
+            raise Error(f"{others[0] if others else f'--split {split}'} does not apply to --gradients.")
     if "whole_models" in given and split in _KERNEL_SPLITS:
         raise Error(f"--split {split} splits kernels. Whole models take source, family or chip.")
     if split in ("record", "device") and not afresh:
@@ -136,7 +149,7 @@ def _check_flags(split: str | None, afresh: bool) -> None:
         raise Error("--sampling applies to --tasks.")
     if math.isnan(context.params["cmd_weight"]):
         raise Error("--cmd must be a number from 0 to 100.")
-    if afresh:
+    if afresh and "gradients" not in given:
         require_extra("train", "--split")
 
 
@@ -161,7 +174,9 @@ def _report(outcomes: "Outcomes", run: dict[str, Any], skipped: Counter[str]) ->
         for column, groups in breakdown.items()
         if len(groups) > 1
     ]
-    subject = {None: "Fresh networks", "shipped": "The shipped predictor"}.get(run["predictor"], run["predictor"])
+    subject = {None: "Fresh factors" if run["gradients"] else "Fresh networks", "shipped": "The shipped predictor"}.get(
+        run["predictor"], run["predictor"]
+    )
     phrases = {"split": ", split by {}", "tasks": ", with {} tasks", "device": ", scored on {}"}
     protocol = "".join(phrase.format(run[key]) for key, phrase in phrases.items() if run[key])
     notes = [f"Skipped {count:,}: {reason}." for reason, count in skipped.most_common()]
