@@ -117,7 +117,7 @@ class Estimator:
         if further := device.peak_tflops.keys() - device.figures()["peak_tflops"].keys() - {FP16_FP32ACC}:
             parts.append([(name, device.peak_tflops[name]) for name in sorted(further)])
         if self.runtime.is_pytorch:
-            parts.append(device.host_us_per_operator)
+            parts += [device.host_us_per_operator, self.predictor.gradient_fingerprint]
         if self.database:
             parts.append(self.database.fingerprint)
         if self.calibration:

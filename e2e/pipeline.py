@@ -32,7 +32,7 @@ def timeline(
 
     pricer, constants = estimator.pricer(device), estimator.constants(device)
     prices = price(cut.flow, precision, pricer)
-    kernels = kernels_of(cut.flow, prices, precision.priced_device, pricer if runtime.unfuses_wide_attention else None)
+    kernels = kernels_of(cut.flow, prices, precision, pricer if runtime.unfuses_wide_attention else None)
     table = table_of(kernels, runtime.terms_on(device), with_traits=bool(estimator.correction))
     times = table.times_us(constants).tolist()
     prices = {x.task: replace(x.price, latency_us=time) for x, time in zip(kernels, times, strict=True)}

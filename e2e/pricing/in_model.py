@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from cdmpp.e2e.ir.graph import Operator
 from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.pricing.price import Price
 from cdmpp.e2e.pricing.pricer import Pricer
 from cdmpp.predictor.roofline import uses_tensor_cores
@@ -50,6 +51,7 @@ class Kernel:
     price: Price
     device: Device
     unfused_us: float = 0  # of attention: how much longer it takes as a product, a softmax and a product
+    halved_peak: bool = False  # the device's 16-bit products run at half the rate, because they sum in fp32
     copies: int = 0  # the parts of the concatenations in it, and in the views before it
 
     @property
@@ -178,9 +180,10 @@ def table_of(kernels: Sequence[Kernel], terms: Mapping[str, Term], *, with_trait
 
 
 def kernels_of(
-    tasks: Iterable[Task], prices: Mapping[Task, Price], device: Device, unfusing: Pricer | None
+    tasks: Iterable[Task], prices: Mapping[Task, Price], precision: Precision, unfusing: Pricer | None
 ) -> list[Kernel]:
     """`tasks` are in order, with the views. `unfusing` prices attention as three kernels too."""
+    device, halved = precision.priced_device, precision.fp32_sums
     unfused: dict[Task, float] = defaultdict(lambda: -device.launch_gap_us)
     if unfusing:
         parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
@@ -190,7 +193,7 @@ def kernels_of(
     for task in tasks:
         copies += sum(len(node.inputs) for node in task.nodes if node.op == "Concat")
         if cost := prices.get(task):
-            kernels.append(Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us), copies))
+            kernels.append(Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us), halved, copies))
             copies = 0
     return kernels
 

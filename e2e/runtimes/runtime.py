@@ -42,6 +42,7 @@ class Runtime:
     terms: ClassVar[Mapping[str, Term]] = {}  # of `pricing/in_model.py`'s formula, fitted on whole models
     habits: ClassVar[Mapping[str, Term]] = {}  # further terms that a fit gives each source, and does not ship
     fit_name: ClassVar[str] = ""  # of the runtime whose fit on whole models it shares, if any
+    constant_pull: ClassVar[float] = 0.0007  # in a fit, the weight of each constant's squared move against the error
     unfuses_wide_attention: ClassVar[bool] = False  # 32-bit attention costs at least its three kernels
     is_pytorch: ClassVar[bool] = False  # a host issues its operators in turn, and it can train
     can_be_measured: ClassVar[bool] = False  # the profiler has a back end for it

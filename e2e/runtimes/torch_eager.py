@@ -37,6 +37,7 @@ class TorchEager(Runtime):
     gpu_pricer = PaddingPricer
     cpu_pricer = CpuLibraryPricer
     terms = TERMS
+    constant_pull = 0.0001
     fit_name = name
     is_pytorch = True
 

@@ -67,6 +67,8 @@ def read_settings(table: Table, cells: dict[str, str], only: Collection[str] = (
     settings: dict[str, Any] = {}
     if (precision := cells.get("precision", "").lower()) in _PRECISIONS:
         cells = cells | {"precision": ""}
+        if cells.get("attention") == "":  # Such a table marks the models that call the fused kernel.
+            cells["attention"] = "plain"
     for column, (name, read) in _SETTING_COLUMNS.items():
         earlier = settings.get(name, {})
         if cells.get(column) and isinstance(earlier, dict) and (name in only or not only):

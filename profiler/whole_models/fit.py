@@ -27,7 +27,7 @@ FEWEST_SOURCES = 2  # that must bear on a constant. With fewer it cannot be told
 _SYNCHRONISED_CALL_US = 100.0  # the size at which the prior expects a source's wait for the device
 _BEARING_SHARE = 0.05  # of a row's time. A source bears on a constant if the term can be that much of one of its rows.
 # The priors, as weights of squares against the mean error of the logarithm.
-_CONSTANT_PULL, _HABIT_PULL, _FACTOR_PULL = 0.0007, 0.01, 0.05
+_HABIT_PULL, _FACTOR_PULL = 0.01, 0.05
 # A source that is further off than this pulls no harder. So a constant follows the median source, and not the mean.
 _USUAL_HABIT, _USUAL_FACTOR = 0.3, 0.15
 _SMOOTH = 0.05  # the error below which the loss is quadratic
@@ -93,7 +93,8 @@ class RuntimeFit:
         for name, sources in self.support(used).items():
             if len(sources) >= (1 if self._is_own else FEWEST_SOURCES):
                 term, start = self.runtime.terms[name], self.start[name]
-                yield Unknown(name, term.size, _CONSTANT_PULL, limits=(term.limits[0] - start, term.limits[1] - start))
+                limits = term.limits[0] - start, term.limits[1] - start
+                yield Unknown(name, term.size, self.runtime.constant_pull, limits=limits)
         slower = {name: x.size for name, x in self.runtime.habits.items()} | {CALL: _SYNCHRONISED_CALL_US, TRANSFER: 1}
         for rows in () if self._is_own else self._sources(used):
             yield Unknown(FACTOR, 1, _FACTOR_PULL, _USUAL_FACTOR, rows=rows)

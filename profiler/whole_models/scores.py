@@ -59,7 +59,9 @@ def taus(rows: Iterable[ScoredTime]) -> list[float]:
 
     def way(row: ScoredTime) -> str:
         time = row.sample.time
-        settings = sorted((name, value) for name, value in time.settings.items() if name not in ("dims", "shapes"))
+        settings = sorted(
+            (name, value) for name, value in time.settings.items() if name not in ("dims", "shapes", "attention")
+        )
         return repr((time.source, time.device.name, time.runtime, settings))
 
     found = [

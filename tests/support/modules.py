@@ -46,7 +46,11 @@ class Attention(nn.Module):
     def forward(self, x):
         batch, tokens, width = x.shape
         q, k, v = (part(x).view(batch, tokens, 4, -1).transpose(1, 2) for part in self.parts[:3])
-        y = functional.scaled_dot_product_attention(q, k, v) if self.fused else (q @ k.transpose(2, 3) * 0.25).softmax(-1) @ v
+        y = (
+            functional.scaled_dot_product_attention(q, k, v)
+            if self.fused
+            else (q @ k.transpose(2, 3) * 0.25).softmax(-1) @ v
+        )
         return self.parts[3](y.transpose(1, 2).reshape(batch, tokens, width))
 
 
@@ -110,7 +114,9 @@ def unet():
         return nn.Conv2d(read, written, 3, padding=1), nn.GroupNorm(4, written), nn.SiLU()
 
     inner = Dense(nn.MaxPool2d(2), *block(16, 32), *block(32, 32), nn.ConvTranspose2d(32, 16, 2, 2))
-    return nn.Sequential(*block(3, 16), inner, *block(32, 16), nn.Upsample(scale_factor=2), nn.Conv2d(16, 2, 1)), image()
+    return nn.Sequential(
+        *block(3, 16), inner, *block(32, 16), nn.Upsample(scale_factor=2), nn.Conv2d(16, 2, 1)
+    ), image()
 
 
 def perceptron():

@@ -49,6 +49,9 @@ class _Follower(Writer):
             call, order = self._convolution(call)
         elif kind == "matmul" and main.op in ops.PRODUCTS:
             call = self._product(call)
+        elif kind == "attention" and main.op == ops.STATED:  # Each gradient is laid out as its operand is.
+            for name, operand in zip(main.outputs, main.attrs["operands"], strict=True):
+                self._strides[name] = _dense(self._shape(name), self._whole_order(main.inputs[operand]))
         elif kind == "attention":
             order = _HEADS_INSIDE if is_image else None
         elif main.op in ops.NORMALISATIONS or call.operator.name == "layer_norm":
@@ -74,6 +77,10 @@ class _Follower(Writer):
         """Its axes that are longer than 1, the outermost first."""
         shape, strides = self._shape(name), self._strides_of(name)
         return tuple(sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -strides[axis]))
+
+    def _whole_order(self, name: str) -> Sizes:
+        order = self._order(name)
+        return *(axis for axis in range(len(self._shape(name))) if axis not in order), *order
 
     def _is_channels_last(self, name: str) -> bool:
         if len(shape := self._shape(name)) != len(_CHANNELS_LAST) or 0 in self._strides_of(name):
@@ -150,8 +157,7 @@ class _Follower(Writer):
         if call.operator.name == COPY:
             return call if "access" in main.attrs else self._marked_copy(call, main), main.attrs.get("order")
         full = [x for x in call.inputs if self._shape(x) == shape and 0 not in self._strides_of(x)]
-        leading = self._order(full[0]) if full else ()
-        order = (*(axis for axis in range(len(shape)) if axis not in leading), *leading)
+        leading, order = (self._order(full[0]), self._whole_order(full[0])) if full else ((), None)
         operands = [name for name in call.inputs if self.tensors[name].size > 1]
         if any(self._order(name)[-1:] != leading[-1:] for name in full):
             return call.marked(access="transposed"), order

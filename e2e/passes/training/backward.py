@@ -124,12 +124,13 @@ class _Gradients:
         self.parts: dict[str, list[str]] = defaultdict(list)  # of a tensor that was split
 
     def stored(self, name: str) -> str:
-        """Only matrices count as tied. An exporter also merges vectors that happen to be equal."""
-        tensor = self._tape.tensors[name]
-        return tensor.storage if tensor.storage and len(tensor.shape) > 1 else name
+        return self._tape.tensors[name].storage or name
 
     def add(self, layer: str, name: str, gradient: str) -> None:
-        if earlier := self.sums.get(key := self.stored(name)):
+        tensor = self._tape.tensors[name]
+        if (earlier := self.sums.get(key := self.stored(name))) and tensor.constant and len(tensor.shape) == 1:
+            self._tape.kept.append(self._tape.held(layer, earlier, "backward"))  # An exporter merges equal vectors.
+        elif earlier:
             gradient = self._tape.kernel(layer, "add", [earlier, gradient], self._tape.tensors[earlier], op="Add")
         self.sums[key] = gradient
 

@@ -231,8 +231,8 @@ def _convolution(tape: Tape, call: Call, dy: str) -> Gradients:
     forward = describe.shape_of(task)
     assert isinstance(forward, Conv)
     attrs = {"kind": "conv", "macs": describe.macs(task), "channels_last": main.attrs.get("channels_last", False)}
-    if not attrs["channels_last"]:  # The library works on a copy in a layout of its own.
-        attrs["workspace"] = tape.tensors[dy].bytes
+    if forward.window_area > 1 and not attrs["channels_last"]:  # The library works on copies in a layout of its own.
+        attrs["workspace"] = tape.tensors[dy].bytes + tape.tensors[x].bytes
     operator, found = first, []
     for name, of, other in ((x, "input", weight), (weight, "weight", x)):
         if name in tape.wanted:
@@ -287,8 +287,9 @@ def _attention(tape: Tape, call: Call, dy: str) -> Gradients:
     assert isinstance(forward, Attention)
     shape = replace(forward, batch=ceil(_ATTENTION_WORK * forward.batch))
     outputs = tuple(tape.tensor(call.main.name, tape.tensors[x].shape, tape.tensors[x].dtype) for x in names)
-    attrs = {"kind": "attention", "shape": shape, "macs": 2 * describe.macs(task)}
     operator, inputs = _backward_of(call), (dy, *call.inputs, call.output)
+    attrs = {"kind": "attention", "shape": shape, "macs": 2 * describe.macs(task)}
+    attrs["operands"] = tuple(map(inputs.index, names))
     tape.nodes.append(Node(call.main.name, ops.STATED, inputs, outputs, attrs, operator.name, operator))
     yield from zip(names, outputs, strict=True)
 

@@ -34,7 +34,7 @@ def kernels_in(proto, name, dtype):
     estimator = choose_estimator(device := find_device(name))
     precision, pricer = estimator.runtime.precision(Case(dtype=dtype), device), estimator.pricer(device)
     flow = Cutter(graph_of(proto)).cut(precision.storage, estimator.runtime, 0).flow
-    return kernels_of(flow, price(flow, precision, pricer), device, pricer)
+    return kernels_of(flow, price(flow, precision, pricer), precision, pricer)
 
 
 @pytest.mark.parametrize(
