@@ -56,7 +56,7 @@ def pack_network(network: Network) -> bytes:
     """A line of JSON, with the fields of `Network` that are set, and then the ONNX model without its weights."""
     defaults = Network._field_defaults
     fields = {name: getattr(network, name) for name in defaults if getattr(network, name) != defaults[name]}
-    fields.pop("export", None)  # Only a live PyTorch module has this function.
+    fields.pop("module", None)  # The model that it was traced to is kept, and none of its code.
     fields["idle"] = list(network.idle.items())  # Its keys are not text.
     model = read_binary(io.BytesIO(network.model.SerializeToString())).SerializeToString(deterministic=True)
     return zlib.compress(json.dumps(fields, sort_keys=True).encode() + b"\n" + model)

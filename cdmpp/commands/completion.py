@@ -1,5 +1,8 @@
 """`cdmpp completion`, and what the shell offers for devices and models."""
 
+import re
+from pathlib import Path
+
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
@@ -33,7 +36,19 @@ def complete_device(ctx: click.Context, param: click.Parameter, typed: str) -> l
     return [CompletionItem(before + comma + x, help=titles[x]) for x in names] or [CompletionItem(typed, "file")]
 
 
+def _functions(path: str) -> list[str]:
+    """The public functions of a Python file, which is read and not run."""
+    try:
+        text = Path(path).expanduser().read_text(errors="replace")
+    except (OSError, RuntimeError):
+        return []
+    return re.findall(r"^def ([^\W_]\w*)", text, re.MULTILINE)
+
+
 def complete_model(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    path, colon, start = typed.rpartition(":")
+    if colon and path.lower().endswith(".py"):
+        return [CompletionItem(f"{path}:{name}") for name in _functions(path) if name.startswith(start)]
     if not typed.lower().startswith("zoo:"):
         return [CompletionItem(typed, "file")]
     from cdmpp.zoo.networks.network import NETWORKS

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from cdmpp.commands.kinds import FileKind
+from cdmpp.e2e.formats.names import file_of
 from cdmpp.errors import DataError
 from cdmpp.files.writing import is_stream
 
@@ -61,7 +62,8 @@ def _check_parameters(parameters: Iterable[click.Parameter], values: Mapping[str
 
 def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Path | None]) -> None:
     """No output may land on an input, or on another output. A command calls this for the paths of a config."""
-    paths = (os.path.expanduser(name) for name in inputs if name)  # noqa: PTH111 (pathlib's raises on an unknown user)
+    files = (file_of(os.fspath(name)) for name in inputs if name)
+    paths = (os.path.expanduser(name) for name in files)  # noqa: PTH111 (pathlib's raises on an unknown user)
     taken = {_identity(path): "an input" for path in paths if os.path.exists(path)}  # noqa: PTH110
     for flag, path in outputs.items():
         if path and not is_stream(path):

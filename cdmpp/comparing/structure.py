@@ -16,6 +16,7 @@ from onnx import AttributeProto, TensorProto, numpy_helper
 
 from cdmpp.e2e.ir.ops import names
 from cdmpp.e2e.loading.wiring import Body, Wiring, domain_of
+from cdmpp.e2e.operators.pytorch import STRUCTURE
 from cdmpp.zoo.networks.network import Network
 
 _MOST_VALUES = 64  # of a constant that may hold sizes
@@ -42,7 +43,10 @@ class Structure:
         # For each operator, the attributes and constant operands that its nodes have.
         self.settings = defaultdict[str, set[str]](set)
         formats = sorted((form.dtype, form.bits, form.activations or "") for form in network.packed.values())
-        self.digest = digest(self._body(network.model.graph, {}, 0), formats)
+        body = self._body(network.model.graph, {}, 0)
+        # A module goes by the operators that it called, since an upgrade may translate them differently.
+        calls = next((entry.value for entry in network.model.metadata_props if entry.key == STRUCTURE), None)
+        self.digest = digest(calls or body, formats)
 
     def _body(self, body: Body, outer: Mapping[str, _Tensor], depth: int) -> str:
         nodes, _, stated, outputs, _ = self._wiring.live(body)

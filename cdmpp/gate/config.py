@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.e2e.case import SETTINGS, Setting, listed
+from cdmpp.e2e.formats.names import has_no_file
 from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import DataError, DeviceError
 from cdmpp.files.documents import Document, DocumentError, Place, folded, key_of
@@ -148,7 +149,7 @@ class _Reader:
         return os.path.normpath(path)
 
     def _model(self, value: object) -> str:
-        return text if (text := _text(value)).lower().startswith("zoo:") else self._located(value)
+        return text if has_no_file(text := _text(value)) else self._located(value)
 
     def _device(self, value: object) -> Device:
         try:

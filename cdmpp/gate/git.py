@@ -1,16 +1,21 @@
 """Models as they were at a git revision. Nothing is checked out, and nothing is fetched."""
 
+import io
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path, PurePosixPath
 
+from cdmpp.e2e.formats.python_file import PythonFile
 from cdmpp.errors import ModelError
 from cdmpp.zoo.language_models.quantisation import SIDE_FILES
 
 _CONFIG = "config.json"
+_CODE_SUFFIXES = (".py", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt")
+_LARGEST_CODE_FILE = 1 << 20  # bytes
 _LONGEST_POINTER = 1024  # bytes, by the specification of Git LFS
 _POINTER = re.compile(
     rb"version https://git-lfs\S+\s.*^oid sha256:([0-9a-f]{64})\s+size (\d+)", re.DOTALL | re.MULTILINE
@@ -31,6 +36,22 @@ def model_at(revision: str, model: str, folder: Path) -> Path | None:
         for side_file in SIDE_FILES:
             tree.copy(name.with_name(side_file), folder / side_file)
     return folder / name.name
+
+
+def code_at(revision: str, path: str, function: str, folder: Path) -> PythonFile | None:
+    """Copy a revision's Python code, and the settings that it may read, into an empty folder. None without the file.
+
+    The old file may import any part of the project, and has to get that part as it was then.
+    """
+    file = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+    tree = _tree_at(revision, file.parent)
+    name = tree.former_name(tree.name_of(file))
+    tree.copy_all(_CODE_SUFFIXES, folder)
+    if not (folder / name).is_file():
+        return None
+    places = [Path(place).resolve() for place in (".", *sys.path)]
+    roots = [folder / place.relative_to(tree.top) for place in places if place.is_relative_to(tree.top)]
+    return PythonFile(folder / name, function, (*roots, folder), newer=tree.top)
 
 
 def _start(folder: Path, *arguments: str) -> "subprocess.Popen[bytes]":
@@ -97,6 +118,23 @@ class _Tree:
             target.unlink()
             target.symlink_to(self._lfs_object(name, pointer[1].decode(), int(pointer[2])))
         return True
+
+    def copy_all(self, suffixes: tuple[str, ...], folder: Path) -> None:
+        """The small files with these suffixes. A link becomes a copy of what it leads to within the revision."""
+        names = []
+        for entry in filter(None, _git(self.top, "ls-tree", "-r", "-l", "-z", self.commit).split("\0")):
+            fields, _, name = entry.partition("\t")
+            is_small = (size := fields.split()[-1]).isdecimal() and int(size) <= _LARGEST_CODE_FILE
+            if is_small and name.endswith(suffixes) and "\n" not in name and ".." not in name.split("/"):
+                names.append(name)
+        asked = os.fsencode("".join(f"{self.commit}:{name}\n" for name in names))
+        answers = io.BytesIO(_start(self.top, "cat-file", "--batch", "--follow-symlinks").communicate(asked)[0])
+        for name in names:
+            *kinds, length = answers.readline().split() or [b""]
+            content = answers.read(int(length) + 1)[:-1] if length.isdigit() else b""
+            if kinds[-1:] == [b"blob"]:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
 
     def _lfs_object(self, name: PurePosixPath, oid: str, size: int) -> Path:
         store = _git(self.top, "config", "--path", "lfs.storage", may_fail=True) or "lfs"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e.case import DEFAULTS, Case, every_case, flag_of
+from cdmpp.e2e.formats.names import HUB
 from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.errors import Error
 from cdmpp.estimating.model import Target, device_of, target_of
@@ -38,6 +39,8 @@ def place_of(model: str) -> str:
     """The same for every path to the model. A link to a model is a model of its own: it can be pointed elsewhere."""
     if model.lower().startswith("zoo:"):
         return "zoo:" + re.sub(r"[\W_]+", "_", model[4:].lower())
+    if model.lower().startswith(HUB):
+        return model.lower()
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
     return os.path.join(os.path.realpath(folder), name)  # noqa: PTH118
 

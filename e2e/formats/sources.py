@@ -2,18 +2,22 @@
 
 import os
 import sys
+from pathlib import Path
 
 import onnx
 
 from cdmpp.e2e.formats.files import read_model
+from cdmpp.e2e.formats.names import HUB, ZOO, split_function
+from cdmpp.e2e.formats.python_file import PythonFile
+from cdmpp.e2e.formats.torch_import import require
 from cdmpp.errors import ModelError
 from cdmpp.zoo.networks.network import Network, find_network
 
 
-def open_model(model: object, example_inputs: object = None) -> tuple[str, Network]:
-    """The model's label, and the model."""
+def open_model(model: object, example_inputs: object = None, *, may_run_code: bool = False) -> tuple[str, Network]:
+    """The model's label, and the model. `may_run_code` is for a name that the user gave, and that no table did."""
     if _is_a(model, "torch.nn", "Module"):
-        from cdmpp.e2e.formats.torch_module import module_network
+        from cdmpp.e2e.formats.pytorch.module import module_network
 
         return type(model).__name__, module_network(model, example_inputs)  # type: ignore[arg-type]
     if example_inputs is not None:
@@ -24,12 +28,35 @@ def open_model(model: object, example_inputs: object = None) -> tuple[str, Netwo
         return "IRModule", Network(read_relax_module(model))
     if isinstance(model, onnx.ModelProto):
         return str(model.graph.name or "model"), Network(model)
-    if isinstance(model, str) and model.lower().startswith("zoo:"):
-        return model, find_network(model[len("zoo:") :])
+    if isinstance(model, str) and model.lower().startswith(ZOO):
+        return model, find_network(model[len(ZOO) :])
+    if isinstance(model, str) and model.lower().startswith(HUB):
+        require(model, "torch", "transformers")
+        from cdmpp.e2e.formats.pytorch.hub import hub_network
+
+        return model, hub_network(model[len(HUB) :])
+    if isinstance(model, PythonFile):
+        return str(model), _run(model, may_run_code)
     if isinstance(model, str | os.PathLike):
-        return os.fspath(model), read_model(model)
+        path, function = split_function(label := os.fspath(model))
+        if function:
+            return label, _run(PythonFile(Path(path).expanduser(), function, (Path.cwd(),)), may_run_code)
+        if path.lower().endswith(".py"):
+            raise ModelError(
+                f"{path} is Python code. Write {path}:NAME, for a function that gives a module and inputs."
+            )
+        return label, read_model(model)
     kinds = "a path, an onnx.ModelProto, a torch.nn.Module or a tvm.IRModule"
     raise ModelError(f"The model must be {kinds}, not {type(model).__name__}.")
+
+
+def _run(file: PythonFile, may_run_code: bool) -> Network:
+    if not may_run_code:
+        raise ModelError(f"{file} is Python code, which cdmpp does not run for a table. Name an ONNX export of it.")
+    require(str(file), "torch")
+    from cdmpp.e2e.formats.pytorch.function import function_network
+
+    return function_network(file)
 
 
 def _is_a(model: object, module: str, name: str) -> bool:

@@ -1,9 +1,8 @@
 """From an ONNX model and the user's sizes to a graph."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from cdmpp.e2e.ir.limits import LimitError
 from cdmpp.e2e.loading.fold_weights import fold_weights, shared_inputs, weight_inputs
 from cdmpp.e2e.loading.packed_tensors import pack_activations
 from cdmpp.e2e.loading.rebatch import RebatchError, is_time_major, rebatch
-from cdmpp.e2e.loading.shared_flags import Flag, refuse_strays, skipping_strays
 from cdmpp.e2e.loading.sizes import BatchHint, Binding, OpenSizeError, Sizes, batch_axes, bind, check_names, names_batch
 from cdmpp.e2e.loading.tracer import Tracer, check_text, opsets_of
 from cdmpp.e2e.loading.wiring import Wiring
@@ -23,7 +21,6 @@ from cdmpp.e2e.operators.data_dependent import Guesses
 from cdmpp.e2e.operators.onnx_inference import Type, Value, read_type
 from cdmpp.e2e.operators.site import Frame, MismatchError, ReshapeError
 from cdmpp.errors import ModelError, some_of
-from cdmpp.zoo.networks.network import Network
 
 _MOST_RETRIES = 6  # of guessed sizes
 _BATCH_SECOND = BatchHint(axis=1)
@@ -231,17 +228,6 @@ def _finished(reading: _Reading) -> Loaded:
         if names := list(dict.fromkeys(node.source_op for node in unruled)):
             assumptions.append(f"Operators that fall back are taken to keep its items apart: {some_of(names, 3)}.")
     return Loaded(graph, binding.batch, tuple(assumptions), tuple(traced.guesses.warnings()), traced)
-
-
-def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
-    """Each network takes the sizes whose names it has. A name that none of them has is an error."""
-    strays: list[dict[Flag, str]] = [{} for _ in networks]
-    loaded = [
-        skipping_strays(partial(load, network.model), replace(sizes, defaults=network.default_dims), own)
-        for network, own in zip(networks, strays, strict=True)
-    ]
-    refuse_strays(strays)
-    return loaded
 
 
 def trace(wiring: Wiring, types: Mapping[str, Type], binding: Binding, sizes: Sizes) -> Traced:

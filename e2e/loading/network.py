@@ -1,27 +1,80 @@
-"""Load a network at the user's sizes, making it anew where it is a module."""
+"""Load a network at the user's sizes. A module is traced again at those sizes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from cdmpp.e2e.loading.load import Loaded, load
-from cdmpp.e2e.loading.rebatch import RebatchError
-from cdmpp.e2e.loading.sizes import Sizes
+import onnx
+
+from cdmpp.e2e.loading.fold_weights import fold_weights
+from cdmpp.e2e.loading.load import Loaded, load, model_inputs, trace
+from cdmpp.e2e.loading.module_sizes import batched_input, module_sizes
+from cdmpp.e2e.loading.rebatch import is_time_major
+from cdmpp.e2e.loading.shared_flags import Flag, refuse_strays, skipping_strays
+from cdmpp.e2e.loading.sizes import Binding, Sizes
+from cdmpp.e2e.loading.wiring import Wiring
+from cdmpp.e2e.operators import pytorch as marks
 from cdmpp.errors import ModelError
-from cdmpp.zoo.networks.network import Network
+from cdmpp.zoo.networks.network import LiveModule, Network
 
 
 def load_network(network: Network, sizes: Sizes, *, train: bool = False) -> Loaded:
-    """A module whose graph cannot be re-batched is exported again."""
-    try:
-        return load(network.model, sizes)
-    except RebatchError as error:
-        if network.export is None:
-            raise
-        change = error.change
-    try:
-        model = network.export(*change)
-    except ModelError as error:
-        message = f"The module cannot be re-batched from {change.old} to {change.new}, nor exported again. {error}"
-        raise RebatchError(message, change) from error
-    loaded = load(model, sizes)
-    note = f"The module was exported again, with its example inputs repeated to a batch of {change.new}."
-    return replace(loaded, assumptions=(*loaded.assumptions, note))
+    """With `train`, a module is traced in training mode. The graph is still its forward pass alone."""
+    if network.module:
+        loaded, model = _load_module(network, network.module, sizes, train)
+    else:
+        loaded, model = load(network.model, sizes), network.model
+    return replace(loaded, frozen=_frozen(model, loaded)) if model.producer_name == marks.PRODUCER else loaded
+
+
+def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
+    """Each network takes the sizes whose names it has. A name that none of them has is an error."""
+    strays: list[dict[Flag, str]] = [{} for _ in networks]
+    loaded = [
+        skipping_strays(partial(load_network, network), replace(sizes, defaults=network.default_dims), own)
+        for network, own in zip(networks, strays, strict=True)
+    ]
+    refuse_strays(strays)
+    return loaded
+
+
+def _load_module(network: Network, module: LiveModule, sizes: Sizes, train: bool) -> tuple[Loaded, onnx.ModelProto]:
+    wanted = module_sizes(module, sizes, _batch_axis(network, module))
+    errors = []
+    for shapes in wanted.candidates:
+        try:
+            traced = network if shapes == module.shapes and not train else module.trace(shapes, train)
+        except ModelError as error:
+            errors.append(error)
+            continue
+        notes = [note for note in traced.assumptions if note not in network.assumptions]
+        loaded = _load_static(traced.model)
+        return replace(loaded, batch=wanted.batch, assumptions=(*wanted.assumptions, *notes)), traced.model
+    raise errors[0]
+
+
+def _load_static(model: onnx.ModelProto) -> Loaded:
+    """A traced model's inputs are all data, and have their final shapes. An export may have weights among them."""
+    if model.producer_name != marks.PRODUCER:
+        return load(model, Sizes())
+    inputs = model_inputs(model)
+    shapes = {name: typed.static or () for name, typed in inputs.items()}
+    traced = trace(Wiring(model), inputs, Binding(shapes, {}, 1, None, False, []), Sizes())
+    return Loaded(fold_weights(traced.graph), 1, (), tuple(traced.guesses.warnings()), traced)
+
+
+def _batch_axis(network: Network, module: LiveModule) -> int:
+    name = batched_input(module)
+    if name is None or not module.may_be_time_major:
+        return 0
+    graph = _load_static(network.model).graph
+    return 1 if is_time_major(graph, name if name in graph.inputs else graph.inputs[0]) else 0
+
+
+def _frozen(model: onnx.ModelProto, loaded: Loaded) -> frozenset[str]:
+    """The constants that no trained weight goes into."""
+    trained = {x.name for x in model.graph.initializer if any(entry.key == marks.TRAINED for entry in x.metadata_props)}
+    for node in loaded.traced.graph.nodes:
+        if node.operator.name != "detach" and not trained.isdisjoint(node.inputs):
+            trained.update(node.outputs)
+    return frozenset(name for name, tensor in loaded.graph.tensors.items() if tensor.constant and name not in trained)

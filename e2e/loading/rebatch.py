@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph, Node, Tensor
@@ -14,18 +13,8 @@ _MOST_SOURCES_DROPPED = 8
 Axes = Mapping[str, int]  # inputs that are known to hold the batch, each with its axis
 
 
-class BatchChange(NamedTuple):
-    old: int
-    new: int
-    axis: int  # of the first input that has a batch
-
-
 class RebatchError(ModelError):
     """The graph cannot take the batch that is asked for, though another export of the model may."""
-
-    def __init__(self, message: str, change: BatchChange) -> None:
-        super().__init__(message)
-        self.change = change
 
 
 class _MixedError(Exception):
@@ -45,8 +34,7 @@ def rebatch(graph: Graph, old: int, new: int, known: Axes, results: Sequence[str
         fault = "is not known to keep" if error.node.op == ops.OPAQUE else "does not keep"
         raise RebatchError(
             f"The model was exported for a batch of {old} and cannot be re-batched: the node '{error.node.name}'"
-            f" ({error.node.source_op}) {fault} the batch's items apart. Export it with an open batch dimension.",
-            BatchChange(old, new, next(iter(known.values()))),
+            f" ({error.node.source_op}) {fault} the batch's items apart. Export it with an open batch dimension."
         ) from None
     tensors, nodes = dict(graph.tensors), []
     for node in graph.nodes:

@@ -9,7 +9,7 @@ import onnx
 
 from cdmpp.e2e import operators
 from cdmpp.e2e.ir import limits, ops
-from cdmpp.e2e.ir.graph import Operator
+from cdmpp.e2e.loading.origins import Origins
 from cdmpp.e2e.loading.sizes import Binding, Sizes, resolve
 from cdmpp.e2e.loading.wiring import Body, Wiring, domain_of
 from cdmpp.e2e.operators import loop_bounds
@@ -30,7 +30,7 @@ class Tracer:
     def __init__(self, wiring: Wiring, sizes: Sizes, binding: Binding, guesses: Guesses) -> None:
         self.draft, self.oracle, self.guesses = Draft(), Oracle(), guesses
         self.resized = binding.resized  # The shapes in the file are then stale.
-        self.visits = limits.NodeCount()
+        self.visits, self._origins = limits.NodeCount(), Origins()
         self._wiring, self._dims, self._given = wiring, binding.dims, sizes.shapes
         self._batch, self._batched = binding.exported_batch or binding.batch, binding.batch_axes
 
@@ -190,7 +190,7 @@ class Tracer:
                 attributes.append(onnx.AttributeProto())
                 attributes[-1].CopyFrom(frame.attributes[attribute.ref_attr_name])
                 attributes[-1].name = attribute.name
-        domain, origin = domain_of(proto.domain), frame.origin or SourceNode(frame.prefix + name, op_type, Operator())
+        domain, origin = domain_of(proto.domain), frame.origin or self._origins.of(proto, name, frame.prefix)
         inputs = [_look_up(frame, name) for name in sources]
         operator = domain, op_type, frame.opsets.get(domain, 1)
         return Site(self, origin, operator, inputs, outputs, attributes, frame)

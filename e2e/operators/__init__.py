@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Mapping
 
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.operators.pytorch import DOMAIN as PYTORCH
 from cdmpp.e2e.operators.site import Rule, Site
 
 RELAY, RELAX = "tvm.relay", "tvm.relax"
@@ -16,6 +17,7 @@ MODULES = {
     ),
     "com.microsoft": ("ort.floats", "ort.attention", "ort.quantised"),
     "com.microsoft.nchwc": ("ort.nchwc",),
+    PYTORCH: ("pytorch",),
     RELAY: ("tvm.relay",),
     RELAX: ("tvm.relax",),
 }  # fmt: skip

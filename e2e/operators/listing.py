@@ -8,6 +8,7 @@ import onnx
 from cdmpp.e2e import operators
 from cdmpp.e2e.operators import plugins
 from cdmpp.e2e.operators.plugins.quantised import FP4
+from cdmpp.e2e.operators.pytorch import DOMAIN as PYTORCH
 
 _SHAPE_ONLY = {"Unique"}  # Their rules only settle a shape.
 _INTRODUCTION = """\
@@ -51,7 +52,7 @@ def page() -> str:
         **{
             f"`{domain}`: lowered, and any other falls back": operators.rules(domain)
             for domain in operators.MODULES
-            if domain and not domain.startswith("tvm.")
+            if domain not in ("", operators.RELAY, operators.RELAX, PYTORCH)
         },
         "Relay and Relax: lowered, and any other falls back": relay & relax,
         "Relay only": relay - relax,

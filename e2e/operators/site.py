@@ -53,6 +53,7 @@ class SourceNode(NamedTuple):
     name: str
     op: str
     operator: Operator
+    layer: str = ""  # the path of the PyTorch module that it is in
 
     def __str__(self) -> str:
         return f"'{self.name}' ({self.op})"
@@ -251,7 +252,8 @@ class Site:
     ) -> list[str]:
         constant = not attrs.get("varies") and all(self.draft.tensors[name].constant for name in inputs)
         names = [self.draft.add(*output, constant=constant) for output in outputs]
-        self.draft.add_node(Node(self.origin.name, op, tuple(inputs), tuple(names), attrs, *self.origin[1:]))
+        name, source_op, operator, layer = self.origin
+        self.draft.add_node(Node(layer or name, op, tuple(inputs), tuple(names), attrs, source_op, operator, name))
         return names
 
     def _name(self, tensor: str | int) -> str:

@@ -1,7 +1,7 @@
 """The reference networks that `zoo:NAME` stands for."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx
@@ -18,6 +18,18 @@ class Packed(NamedTuple):
     activations: str | None = None  # the 8-bit type that its product runs in, on a device that has it
 
 
+class LiveModule(NamedTuple):
+    """A PyTorch module in this process. No file or store keeps it."""
+
+    # Traces it at these shapes of its inputs, and in training mode or not.
+    trace: Callable[[Mapping[str, Sequence[int]], bool], "Network"]
+    shapes: Mapping[str, tuple[int, ...]]  # of the example inputs
+    integers: frozenset[str]  # the inputs that are not floats
+    reads_sequences: bool  # it has one of PyTorch's recurrent or attention layers
+    may_be_time_major: bool  # such a layer takes the batch on its second axis
+    has_bags: bool  # it has an EmbeddingBag
+
+
 class Network(NamedTuple):
     model: onnx.ModelProto
     default_dims: Mapping[str, int] = {}
@@ -28,8 +40,7 @@ class Network(NamedTuple):
     assumptions: tuple[str, ...] = ()
     warnings: tuple[tuple[str, str], ...] = ()  # each a code and a message
     packed: Mapping[str, Packed] = {}  # by the names of the weights, which the model itself has as floats
-    # Exports it again, given the old batch, the new one, and the axis of the first input that holds it.
-    export: Callable[[int, int, int], onnx.ModelProto] | None = None
+    module: LiveModule | None = None  # that it was traced from
     spared: tuple[str, ...] = ()  # the weights that quantisers leave in floats, and so --weight-dtype does
     # The elements of weights that are loaded but never read, by their form. None is floats.
     idle: Mapping[Packed | None, int] = {}

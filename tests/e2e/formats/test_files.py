@@ -269,7 +269,7 @@ def test_a_module_is_traced_where_onnxscript_is_missing(monkeypatch):
     ("given", "inputs", "message"),
     [
         (Net, None, "needs example_inputs"),
-        (Net, torch.zeros(1, 5, 8, 8), "PyTorch cannot export Net"),
+        (Net, torch.zeros(1, 5, 8, 8), "Net cannot run on these inputs at conv"),
         (lambda: "zoo:resnet18", torch.zeros(1), "applies only to a torch.nn.Module"),
     ],
 )

@@ -2,7 +2,8 @@ import onnx
 import pytest
 
 import cdmpp
-from cdmpp.e2e.loading.load import load, load_several
+from cdmpp.e2e.loading.load import load
+from cdmpp.e2e.loading.network import load_several
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.errors import ModelError
 from cdmpp.zoo.networks import cnns, transformers

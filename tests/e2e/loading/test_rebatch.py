@@ -201,8 +201,8 @@ class Similarity(torch.nn.Module):
         return images.relu() @ texts.relu().T
 
 
-def test_a_module_that_mixes_its_items_is_exported_again():
+def test_a_module_that_mixes_its_items_is_traced_again():
     examples = {"images": torch.zeros(2, 8), "texts": torch.zeros(2, 8)}
     result = cdmpp.estimate(Similarity(), "t4", example_inputs=examples, batch=5)
     assert (result.batch, result.macs) == (5, 5 * 5 * 8)
-    assert any("exported again" in line for line in result.assumptions)
+    assert not any("re-batched" in line for line in result.assumptions)
