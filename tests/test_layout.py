@@ -30,7 +30,7 @@ STAGES = {
     "cdmpp.profiler": """packing store sources ansor_workloads importing measuring training whole_models calibrating
         tuning""",
 }
-MAY_IMPORT_TORCH = ("cdmpp.predictor.learning.", "cdmpp.e2e.formats.torch_module")
+MAY_IMPORT_TORCH = ("cdmpp.predictor.learning.", "cdmpp.e2e.formats.pytorch.")
 
 
 def dotted(path):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from cdmpp.commands import kinds
 from cdmpp.commands.completion import complete_device
 from cdmpp.commands.outputs import Output
 from cdmpp.e2e.case import SETTINGS, Choices, flag_of
+from cdmpp.e2e.formats.torch_import import without_torch as without_torch
 from cdmpp.e2e.runtimes import runtime_names
 from cdmpp.errors import some_of
 from cdmpp.files.text import plain
@@ -225,19 +225,6 @@ def warn_once(notices: Iterable[tuple[str, Notice]]) -> None:
         warn(f"{some_of(models[message], 2)}: {message}")
     if len(models) > _MOST_WARNINGS:
         warn(f"{len(models) - _MOST_WARNINGS:,} more warnings are in --format json.")
-
-
-@contextlib.contextmanager
-def without_torch() -> Iterator[None]:
-    """TVM imports torch wherever it is installed, which takes seconds and serves no estimate."""
-    if "torch" in sys.modules:
-        yield
-        return
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["torch"]
 
 
 @contextlib.contextmanager

@@ -66,7 +66,8 @@ _INPUTS_SHOWN = 4
 def estimate(model: str, top: int, report: Path | None, trace: Path | None, format_name: str, **options: Any) -> None:
     """Estimate how long MODEL takes on a device.
 
-    MODEL is a file (ONNX, Relay text, Relax JSON, or a Llama-style config.json), or zoo:NAME with one of resnet18,
+    MODEL is a file (ONNX, Relay text, Relax JSON, or a Llama-style config.json), FILE.py:NAME for a function
+    that returns a PyTorch module and its inputs, hf:ORG/NAME for a Hub model, or zoo:NAME with one of resnet18,
     resnet50, mobilenet_v2, bert_base, vit_b_16 and gpt2.
     """
     from cdmpp.estimating.model import OpenModel, target_of

@@ -63,7 +63,7 @@ class Study:
 
 class OpenModel:
     def __init__(self, model: Any, example_inputs: Any = None, label: str | None = None) -> None:
-        own_label, self.network = open_model(model, example_inputs)
+        own_label, self.network = open_model(model, example_inputs, may_run_code=True)
         self.label = label or own_label
         self.strays: dict[Flag, str] = {}  # the flags that name nothing in this model, each with its message
         self._graphs = Graphs()

@@ -10,6 +10,7 @@ from typing import Any
 
 from cdmpp.comparing.basis import Basis
 from cdmpp.e2e.case import DEFAULTS, SETTINGS, Case
+from cdmpp.e2e.formats.names import has_no_file
 from cdmpp.e2e.runtimes import DEFAULT_RUNTIME
 from cdmpp.errors import DataError
 from cdmpp.estimating.costs import Cost
@@ -74,7 +75,7 @@ class Baseline:
     def written(self, model: str) -> str:
         """How the file names a model, so that the folder that a check runs in does not matter."""
         place = place_of(model)
-        return place if place.startswith("zoo:") else Path(os.path.relpath(place, self._folder)).as_posix()
+        return place if has_no_file(place) else Path(os.path.relpath(place, self._folder)).as_posix()
 
     def find(self, wanted: Entry, model: str) -> Entry | None:
         """A baseline that was moved still serves, if its paths count from the current folder or from one above it."""
@@ -85,7 +86,7 @@ class Baseline:
         for folder in (self._folder, Path.cwd(), *self._folder.parents):
             for entry in alike:
                 path = file_name(entry.model.strip().replace("\\", "/"))
-                found = path.lower() if place.startswith("zoo:") else place_of(str(folder / path)).lower()
+                found = path.lower() if has_no_file(place) else place_of(str(folder / path)).lower()
                 own = self._folder / path
                 if found == place and (not os.path.lexists(own) or place_of(str(own)) == place_of(model)):
                     return entry

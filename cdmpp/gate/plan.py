@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cdmpp.e2e.case import DEFAULTS, Case, every_case, flag_of
+from cdmpp.e2e.formats.names import HUB
 from cdmpp.e2e.loading.shared_flags import Flag
 from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.errors import Error
@@ -39,6 +40,8 @@ def place_of(model: str) -> str:
     """The same for every path to the model. A link to a model is a model of its own: it can be pointed elsewhere."""
     if model.lower().startswith("zoo:"):
         return "zoo:" + re.sub(r"[\W_]+", "_", model[4:].lower())
+    if model.lower().startswith(HUB):
+        return model.lower()
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
     return os.path.join(os.path.realpath(folder), name)  # noqa: PTH118
 

@@ -67,6 +67,7 @@ class Node:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     source_op: str = ""  # the operator as the model spells it
     operator: Operator = field(default_factory=Operator)
+    source_name: str = ""  # the model's own name for it. `name` is a module's path where the model gives that.
 
     @property
     def output(self) -> str:

@@ -27,7 +27,7 @@ class Task:
 
     @property
     def ops(self) -> tuple[str, ...]:
-        return tuple(op for _, op in dict.fromkeys((node.name, node.source_op) for node in self.nodes))
+        return tuple(op for _, op in dict.fromkeys((x.source_name or x.name, x.source_op) for x in self.nodes))
 
     @property
     def node_names(self) -> tuple[str, ...]:

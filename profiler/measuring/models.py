@@ -8,7 +8,8 @@ import onnx
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.fusion.channel_blocks import with_reorders
 from cdmpp.e2e.ir.graph import Graph
-from cdmpp.e2e.loading.load import Loaded, load_several
+from cdmpp.e2e.loading.load import Loaded
+from cdmpp.e2e.loading.network import load_several
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.operators.onnx_inference import Value
 from cdmpp.e2e.passes.convert import converted
@@ -48,7 +49,7 @@ def read_models(names: Iterable[str], sizes: Sizes, dtype: str | None, setup: Se
         raise Error(
             f"--dtype tf32 cannot apply: {setup.runtime} does not run it on {setup.provider}. Use --dtype fp32."
         )
-    opened = [open_model(name) for name in names]
+    opened = [open_model(name, may_run_code=True) for name in names]
     loaded = load_several([network for _, network in opened], sizes)
     return [model_of(*source, one, dtype) for source, one in zip(opened, loaded, strict=True)]
 
