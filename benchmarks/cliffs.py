@@ -1,6 +1,6 @@
 """Look for estimates that fall as the work grows, or rise as a device gets better.
 
-    python benchmarks/cliffs.py
+    python benchmarks/cliffs.py [--runtime R] [--train] [--device D,D] [--dtype T,T]
 
 A fall is from any size to any larger one. Alignment explains it if the larger size is a multiple of a higher power of
 two, up to 32; a batch, an image or a chain has no such excuse. The exit code is 1 if a target is missed.
@@ -121,14 +121,16 @@ def sweeps() -> Iterator[Sweep]:
         yield from (Sweep("chain length", f"{x} x {batch}", CHAINS, partial(_chain, x, batch)) for x in CHAIN_STARTS)
 
 
-def falls(sweep: Sweep, devices: Sequence[str], dtypes: Sequence[str]) -> Iterator[tuple[float, bool, str]]:
+def falls(
+    sweep: Sweep, devices: Sequence[str], dtypes: Sequence[str], **settings: Any
+) -> Iterator[tuple[float, bool, str]]:
     """For each pair of sizes: the fall, whether alignment explains it, and where it is."""
     times: dict[tuple[str, str], dict[int, float]] = {}
     for size in sorted(set(sweep.sizes)):
         model, keywords = sweep.case(size)
-        for row in cdmpp.rank(model, devices, dtype=dtypes, **keywords):
+        for row in cdmpp.rank(model, devices, dtype=dtypes, **keywords, **settings):
             if row.latency_ms:
-                times.setdefault((row.device, row.case.rpartition(" ")[2]), {})[size] = row.latency_ms
+                times.setdefault((row.device, next(x for x in dtypes if x in row.case)), {})[size] = row.latency_ms
     for (device, dtype), own in times.items():
         for small, large in combinations(own, 2):
             explained = sweep.kind in ALIGNED and gcd(large, 32) > gcd(small, 32)
@@ -152,12 +154,12 @@ BETTER: Mapping[str, Callable[[Device, float], Device]] = {
 }
 
 
-def rises(figure: str, name: str, networks: Sequence[str] = NETWORKS) -> Iterator[tuple[float, str]]:
+def rises(figure: str, name: str, networks: Sequence[str] = NETWORKS, **settings: Any) -> Iterator[tuple[float, str]]:
     specs = [replace(BETTER[figure](find_device(name), gain), name=str(gain), aliases=()) for gain in GAINS]
     # Turing's peaks say whether a card has tensor cores. A spec that loses them that way is no better one.
     specs = [spec for spec in specs if uses_tensor_cores(spec, "fp16") == uses_tensor_cores(find_device(name), "fp16")]
     times: dict[tuple[str, str], dict[float, float]] = {}
-    for row in cdmpp.rank([f"zoo:{x}" for x in networks], specs, batch=(1, 32), dtype=DTYPES):
+    for row in cdmpp.rank([f"zoo:{x}" for x in networks], specs, batch=(1, 32), dtype=DTYPES, **settings):
         if row.latency_ms:
             times.setdefault((row.model, row.case), {})[float(row.device)] = row.latency_ms
     for (model, case), own in times.items():
@@ -165,11 +167,11 @@ def rises(figure: str, name: str, networks: Sequence[str] = NETWORKS) -> Iterato
             yield own[more] / own[less] - 1, f"{model}, {name}, {case}, {less:g} to {more:g} times"
 
 
-def main() -> int:
+def main(devices: Sequence[str], dtypes: Sequence[str], **settings: Any) -> int:
     found: dict[tuple[str, bool], tuple[float, str]] = {}
     pairs = Counter[tuple[str, bool]]()
     for sweep in sweeps():
-        for fall, explained, where in falls(sweep, DEVICES, DTYPES):
+        for fall, explained, where in falls(sweep, devices, dtypes, **settings):
             key = sweep.kind, explained
             found[key] = max(found.get(key, (-inf, "")), (fall, where))
             pairs[key] += 1
@@ -178,7 +180,7 @@ def main() -> int:
         for (kind, explained), (fall, where) in sorted(found.items())
     )
     print_table(["Sweep", "Better aligned", "Worst case", "Pairs", "Largest fall"], rows, labels=3)
-    worst = {figure: max(rise for name in DEVICES for rise in rises(figure, name)) for figure in BETTER}
+    worst = {figure: max(rise for name in devices for rise in rises(figure, name, **settings)) for figure in BETTER}
     rows = ([figure, where, f"{max(rise, 0):.1%}"] for figure, (rise, where) in worst.items())
     print_table(["More of", "Worst case", "Largest rise"], rows, labels=2)
     steepest = max(fall for (_, explained), (fall, _) in found.items() if not explained)
@@ -192,5 +194,10 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
-    sys.exit(main())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--runtime")
+    parser.add_argument("--train", action="store_true")
+    parser.add_argument("--device", default=",".join(DEVICES))
+    parser.add_argument("--dtype", default=",".join(DTYPES))
+    args = parser.parse_args()
+    sys.exit(main(args.device.split(","), args.dtype.split(","), runtime=args.runtime, train=args.train))

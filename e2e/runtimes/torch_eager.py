@@ -95,7 +95,8 @@ class TorchEager(Runtime):
 
 
 def _is_folded(graph: Graph) -> bool:
-    return any(_FOLDED_NAME.search(x) for node in graph.nodes if node.op == "Conv" for x in node.inputs[2:])
+    convolutions = [node for node in graph.nodes if node.op == "Conv"]
+    return any("batch_norm" in x.operator.name or _FOLDED_NAME.search("".join(x.inputs[2:])) for x in convolutions)
 
 
 def _may_be_folded(graph: Graph) -> bool:

@@ -185,7 +185,8 @@ def _is_view(node: Node) -> bool:
 
 def _as_run(node: Node, layer: str, operator: Operator, tensors: dict[str, Tensor]) -> Node:
     """To an engine a copy and a dropout are nothing, so the graph has them as reshapes."""
-    node = replace(node, name=layer, source_op=operator.name, operator=operator)
+    attrs = {**node.attrs, "detached": True} if node.operator.name == "detach" else node.attrs
+    node = replace(node, name=layer, source_name=layer, attrs=attrs, source_op=operator.name, operator=operator)
     if node.op == "Reshape" and operator.name == "dropout":
         tensors[mask := f"{node.output} (mask)"] = Tensor(tensors[node.output].shape, "bool")
         return replace(node, op="Mul", outputs=(node.output, mask))

@@ -87,7 +87,8 @@ def _in_phase(call: Call, phases: dict[Operator | None, Operator | None]) -> Cal
 def _forward(tape: Tape, call: Call) -> Call:
     """Write the call as it runs in training."""
     main, tensors = call.main, tape.tensors
-    is_wanted = not tape.wanted.isdisjoint(call.inputs) and main.op not in _NOT_DIFFERENTIABLE
+    stops = main.op in _NOT_DIFFERENTIABLE or main.attrs.get("detached")
+    is_wanted = not stops and not tape.wanted.isdisjoint(call.inputs)
     if main.op == "BatchNormalization":
         counter = tape.tensor(main.name, (), "int64", constant=True)
         tape.kept.append(tape.node(main.name, Operator("add", FORWARD), "Add", [counter], tensors[counter]))
