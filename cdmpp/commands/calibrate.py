@@ -38,7 +38,7 @@ _STOPS = {"time": "the time was spent", "steady": "more measuring no longer move
 @click.option(
     "--runtime",
     type=click.Choice(runtime_names(), case_sensitive=False),
-    help="What runs the models.  [default: onnxruntime; with --from, the base's]",
+    help="What runs the models.  [default: onnxruntime; with --from, the table's or the base's]",
 )
 @click.option("--minutes", type=click.FloatRange(0.1, 1440), default=10, metavar="M", help="The budget.  [default: 10]")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="Cores to run on.  [default: all]")
@@ -136,12 +136,13 @@ def _from_timings(name: str, folder: Path, flags: dict[str, Any]) -> tuple[Devic
     from cdmpp.predictor.metrics import error_summary
     from cdmpp.profiler.calibrating import saving
     from cdmpp.profiler.calibrating.from_timings import calibrate_from
-    from cdmpp.profiler.calibrating.timings import read_entries
+    from cdmpp.profiler.calibrating.timings import read_entries, runtime_of
 
     base = find_device(flags["base"])
-    estimator, device = choose_estimator(base, flags["runtime"]), replace(base, name=name, aliases=())
+    device = replace(base, name=name, aliases=())
     with without_torch():
         entries = read_entries([*flags["timings"], *map(Path, flags["more"])], warn)
+        estimator = choose_estimator(base, runtime_of(entries, flags["runtime"]))
         calibration, rows = calibrate_from(entries, base, estimator, warn)
     own = estimator.calibration and estimator.calibration.predictor
     files = saving.files_in(base.folder / own) if base.folder and own else {}
@@ -165,7 +166,7 @@ def _report(
     timings = [
         {"model": timing.written, "line": timing.line, "measured_ms": round(timing.latency_us / 1e3, 6)}
         | {"before_ms": round(before / 1e3, 6), "left_out_ms": round(left_out / 1e3, 6)}
-        | {"file": str(path), "dtype": timing.dtype}
+        | {"file": str(path), "dtype": timing.dtype, "settings": dict(timing.settings)}
         for (path, timing, _), before, left_out in rows
     ]
     before = error_summary([row.before_us for row in rows], times) if rows else about["error_before"]
@@ -210,16 +211,17 @@ def _report(
 
 
 def _measuring_facts(calibration: Calibration) -> list[tuple[str, str]]:
-    from cdmpp.e2e.pricing.in_model import GAP
+    from cdmpp.e2e.pricing.in_model import GAP, HOST
     from cdmpp.profiler.measuring.host import Host, Setup
 
-    about, gap = calibration.about, calibration.correction.get(GAP)
+    about, gap, host = calibration.about, calibration.correction.get(GAP), calibration.correction.get(HOST)
     return [
         (
             "Measured",
             f"{about['measured']:,} kernels ({about['failed']:,} more failed), until {_STOPS[about['stopped']]}",
         ),
         *([("Overhead", f"{format_number(gap)} us for each kernel")] if gap else []),
+        *([("Host's time", f"{math.exp(host):.2f} times the usual for each operator")] if host else []),
         ("Method", about["method"]),
         *running.setup_facts(Setup(**calibration.setup or {}), Host(**calibration.host or {})),
     ]

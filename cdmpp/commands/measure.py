@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,10 @@ import click
 
 import cdmpp
 from cdmpp.commands import running
-from cdmpp.commands.common import format_option, warn, without_torch
+from cdmpp.commands.common import format_option, options_of, warn, without_torch
+from cdmpp.e2e.case import Case, case_of, check_case, flag_of
 from cdmpp.e2e.ir.graph import format_shape
-from cdmpp.e2e.runtimes import find_runtime
+from cdmpp.e2e.runtimes import find_runtime, runtime_for
 from cdmpp.errors import Error, ModelError, some_of
 from cdmpp.output.quantities import format_number
 from cdmpp.output.render import Report, show
@@ -19,6 +21,7 @@ from cdmpp.profiler.measuring.backends import find_backend
 from cdmpp.result import FORMAT_VERSION, Estimate
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.cpus import THIS_CPU, this_cpu
+from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 
 if TYPE_CHECKING:
@@ -26,12 +29,14 @@ if TYPE_CHECKING:
     from cdmpp.profiler.measuring.models import RunnableModel
     from cdmpp.profiler.measuring.whole_model import MeasuredModel
 
+_PYTORCH_SETTINGS = ("autocast", "layout", "attention", "train", "optimizer")
 _WEIGHTS = {"stored": "the model's own", "random": "random", "mixed": "the model's own, and random where it has none"}
 
 
 @click.command(short_help="Really run a model here, beside its estimate.")
 @click.argument("model")
 @running.run_options("onnxruntime", "all, or 1 with --store")
+@options_of(*_PYTORCH_SETTINGS)
 @click.option("--device", metavar="D", help="Show the estimate for it.  [default: this machine, if it is known]")
 @click.option(
     "--store",
@@ -61,7 +66,8 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
 
     given = find_device(flags["device"]) if flags["device"] else None
     runtime = flags["runtime"] if running.is_given("runtime") else "tvm" if flags["database"] else None
-    flags = running.as_calibrated(flags, given, runtime)
+    flags = running.as_calibrated(flags, given, runtime_for(flags | {"runtime": runtime}))
+    case = _checked_case(flags)
     setup = running.setup_on_all_cores(
         flags["runtime"], flags | {"threads": flags["threads"] or (1 if store else None)}, None
     )
@@ -70,7 +76,9 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
         flag = "--store" if store else "--database"
         raise Error(f"{flag} holds TVM's schedules, which {backend_type.title} does not run. Use --runtime tvm.")
     with without_torch():
-        (read,) = read_models([model], Sizes(flags["batch"], flags["dims"], flags["shapes"]), flags["dtype"], setup)
+        sizes = Sizes(flags["batch"], flags["dims"], flags["shapes"])
+        (read,) = read_models([model], sizes, "fp32" if case.autocast else case.dtype, setup)
+    read = replace(read, case=case)
     host, warnings, schedules = running.run(host_of(setup)), dict(read.warnings), dict[str, str]()
     here = calibrated_for(host, setup) or (device_of(host, setup, None, warn) if host.gpu else None)
     device = this_cpu(setup.threads) if given and given.name == THIS_CPU and not given.folder else given or here
@@ -94,10 +102,24 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
         warn(message)
 
 
+def _checked_case(flags: dict[str, Any]) -> Case:
+    check_case(case := case_of(flags))
+    runtime = find_runtime(flags["runtime"])
+    if not runtime.is_pytorch and (name := next((x for x in _PYTORCH_SETTINGS if x in case.settings()), None)):
+        raise Error(
+            f"{flag_of(name)} applies to PyTorch, and not to {runtime.title}."
+            " Use --runtime torch-eager or torch-compile."
+        )
+    if case.autocast and (not case.dtype or DTYPES[case.dtype].bits != 16):
+        raise Error("--autocast needs a 16-bit --dtype: fp16 or bf16.")
+    return case
+
+
 def _estimate(model: str, device: Device, flags: dict[str, Any], warnings: dict[str, str]) -> Estimate | None:
     from cdmpp.profiler.calibrating.matching import calibration_of
 
     options = {name: flags[name] for name in ("batch", "dims", "shapes", "dtype", "strict", "database")}
+    options |= {name: flags[name] for name in _PYTORCH_SETTINGS if flags[name]}
     has_basis = find_runtime(flags["runtime"]).has_basis(device) or calibration_of(device, flags["runtime"])
     try:
         with without_torch():
@@ -122,6 +144,8 @@ def _report(
     low, high = deciles[0] / 1e3, deciles[-1] / 1e3
     inputs = {name: model.graph.tensors[name] for name in model.graph.inputs}
     shapes = {name: tensor.shape for name, tensor in inputs.items() if not tensor.constant}
+    stated = model.case.settings()
+    settings = {name: stated[name] for name in ("dtype", *_PYTORCH_SETTINGS) if name in stated}
     error = estimate.latency_ms / median - 1 if estimate and comparable else None
     data = {
         "format_version": FORMAT_VERSION,
@@ -132,6 +156,7 @@ def _report(
         "repeats": len(repeats),
         "batch": model.batch,
         "inputs": shapes,
+        "settings": settings,
         "weights": measured.weights,
         "rewritten": measured.rewritten,
         **running.setup_fields(backend.setup, backend.host),
@@ -151,9 +176,13 @@ def _report(
         ("Inputs", some_of([f"{name} {format_shape(shape)}" for name, shape in shapes.items()], 4)),
         ("Weights", _WEIGHTS[measured.weights]),
     ]
+    if settings.keys() - {"dtype"}:
+        facts.append(("Settings", ", ".join(Case(**settings).words())))
     notes = list(model.assumptions)
     if measured.rewritten and backend.rewriting_note:
         notes.append(backend.rewriting_note)
-    flat = {name: value for name, value in data.items() if name not in ("format_version", "inputs", "warnings")}
+    flat = {
+        name: value for name, value in data.items() if name not in ("format_version", "inputs", "settings", "warnings")
+    }
     record = flat | {"host": backend.host.title}
     return Report(data=data, records=[record], title=f"{model.label} on this machine", facts=facts, notes=notes)

@@ -66,7 +66,9 @@ def setup_of(runtime: str, provider: str, threads: int, dtype: str | None) -> "S
     from cdmpp.profiler.measuring.host import Setup, provider_name
 
     setup = Setup(runtime, provider_name(provider), threads)
-    return setup._replace(tf32=setup.on_nvidia and find_backend(runtime).runs_tf32(dtype))
+    if not setup.on_nvidia or not (backend := find_backend(runtime)).runs_tf32(dtype):
+        return setup
+    return setup._replace(tf32=True, tf32_convolutions_only=backend.default_tf32_is_for_convolutions and not dtype)
 
 
 def setup_on_all_cores(runtime: str, flags: Mapping[str, Any], farm: "Farm | None") -> "Setup":
@@ -148,5 +150,5 @@ def setup_facts(setup: "Setup", host: "Host") -> list[tuple[str, str]]:
     if not host.gpu:
         runtime += f", {counted(setup.threads, 'thread')}"
     elif setup.tf32:
-        runtime += ", fp32 as tf32"
+        runtime += ", fp32 convolutions as tf32" if setup.tf32_convolutions_only else ", fp32 as tf32"
     return [("Runtime", runtime), ("Host", host.title)]

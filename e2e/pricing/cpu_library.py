@@ -50,10 +50,14 @@ _STAND_INS = {"matmul": "matmul", "rows": "softmax", "pointwise": "arithmetic"}
 class CpuLibraryPricer(Pricer):
     head = CPU_LIBRARY
 
+    @staticmethod
+    def call_of(task: Task, work: Workload) -> LibraryCall:
+        return call_of(task, work)
+
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
         if not parts:
             return []
-        inputs = call_inputs([call_of(*part) for part in parts], [device] * len(parts))
+        inputs = call_inputs([self.call_of(*part) for part in parts], [device] * len(parts))
         return [[Scored(None, "library", time)] for time in self.predictor.predict(inputs).latency_us.tolist()]
 
 
@@ -95,9 +99,7 @@ def _function(task: Task, main: Node, work: Workload) -> str:
     if task.layout in ("to-blocks", "from-blocks"):
         return task.layout
     if main.op == "Conv" and isinstance(shape, Conv):
-        if shape.groups == 1 and shape.channels < _FEWEST_BLOCKED:
-            return "first-conv"
-        return "1x1-conv" if shape.kind == "conv" and shape.kernel == (1, 1) else shape.kind
+        return convolution_function(shape)
     if main.op in ops.PRODUCTS:
         return "packed-matmul" if task.tensors[main.inputs[1]].constant else "matmul"
     if main.op in ops.REDUCTIONS:
@@ -109,6 +111,12 @@ def _function(task: Task, main: Node, work: Workload) -> str:
     if task.having(ops.names("BatchNormalization")):
         return "batch-norm"
     return "silu" if spelt_out and main.op == "Sigmoid" else _FUNCTION_OF.get(main.op, "transcendental")
+
+
+def convolution_function(shape: Conv) -> str:
+    if shape.groups == 1 and shape.channels < _FEWEST_BLOCKED:
+        return "first-conv"
+    return "1x1-conv" if shape.kind == "conv" and shape.kernel == (1, 1) else shape.kind
 
 
 def _pools_globally(task: Task, node: Node) -> bool:

@@ -32,9 +32,10 @@ class Fit(NamedTuple):
 def priced(run: Timeline, estimator: Estimator, measured_us: float) -> tuple[PricedModel, float]:
     """The model under the runtime's own constants alone, and the time that the device's peak rates require."""
     model = PricedModel.of(run, estimator.runtime.terms_on(run.kernels[0].alone.device), measured_us, with_traits=True)
-    times = model.table.times_us(estimator.term_constants)
+    constants = {name: estimator.correction.get(name, value) for name, value in estimator.term_constants.items()}
+    times = model.table.times_us(constants)
     arithmetic = np.minimum([kernel.price.roof.compute for kernel in run.kernels], times).sum()
-    host = model.table.host_us(estimator.term_constants) if model.table.host_terms else None
+    host = model.table.host_us(constants) if model.table.host_terms else None
     table = model.table._replace(alone_us=times, terms={}, host_terms={}, stated_host_us=host)
     return model._replace(table=table), float(arithmetic)
 
@@ -76,6 +77,19 @@ def measured_overheads(chains: Mapping[int, float], *, kernels_hold_call: bool) 
     (short, short_us), (long, long_us) = sorted(chains.items())
     gap = max(0.0, (long_us - short_us) / (long - short))
     return {CALL: short_us, ALONE: short_us if kernels_hold_call else 0, GAP: gap}
+
+
+def host_overheads(chains: Mapping[int, float], long_chain: PricedModel, gap_us: float) -> dict[str, float]:
+    """As `measured_overheads`, where a host issues a GPU's kernels. It cannot keep up with empty ones, so it is timed.
+
+    The kernels were timed back to back, and so each one's time holds a gap.
+    """
+    (short, short_us), (long, long_us) = sorted(chains.items())
+    host_us, expected = (long_us - short_us) / (long - short), long_chain.table.host_us({})
+    constants = {CALL: max(0.0, short_us - float(expected[0])), ALONE: gap_us, GAP: gap_us}
+    if len(expected) < long or host_us <= 0:  # A compiler fuses the chain.
+        return constants
+    return constants | {CALL: max(0.0, short_us - host_us), HOST: float(np.log(host_us / expected.mean()))}
 
 
 def summing_factor(estimated: Vector, measured: Vector) -> float:

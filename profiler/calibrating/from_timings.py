@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdmpp.e2e.case import Case
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.ir.graph import Graph
@@ -58,8 +57,7 @@ class _Priced(NamedTuple):
 
 def priced_timing(timing: Timing, base: Device, estimator: Estimator) -> tuple[PricedModel, float]:
     _, network = open_model(timing.model)
-    case = Case(timing.sizes.batch, timing.sizes.dims, timing.sizes.shapes, timing.dtype)
-    return priced(Request(network, case, base, estimator).run().timeline, estimator, timing.latency_us)
+    return priced(Request(network, timing.case, base, estimator).run().timeline, estimator, timing.latency_us)
 
 
 def _graph(network: Network, timing: Timing) -> Graph:
@@ -81,7 +79,7 @@ def calibrate_from(
     least = _LEAST_INTERVAL if len(models) >= _FEWEST_FOR_INTERVAL else estimator.interval(base).usual
     rows = [
         {"model": x.written, "batch": x.sizes.batch, "dims": x.sizes.dims, "shapes": x.sizes.shapes, "dtype": x.dtype}
-        | {"latency_ms": round(x.latency_us / 1e3, 6)}
+        | {"latency_ms": round(x.latency_us / 1e3, 6), "settings": dict(x.settings)}
         for x in timings
     ]
     calibration = Calibration(
@@ -135,6 +133,13 @@ def _within_reach(
 ) -> tuple[list[_Priced], bool]:
     """The rows to fit, and whether their fp32 is in doubt. A wrong label would speed up every dtype's estimates."""
     has_tf32 = "tf32" in base.dtypes and estimator.runtime.uses_tf32
+    if has_tf32 and estimator.runtime.is_pytorch:  # What follows guesses at trtexec's default, which is not PyTorch's.
+        has_tf32 = False
+        if said := next((row.entry for row in rows if _is_said_to_be_fp32(row.entry)), None):
+            warn(
+                f"{said.place} is taken as fp32 throughout. By default PyTorch runs convolutions as tf32: for that,"
+                " leave the dtype out, or write tf32-conv in a column named precision."
+            )
     as_tf32 = [
         _priced(_in_dtype(row.entry, "tf32"), base, estimator) if has_tf32 and _is_said_to_be_fp32(row.entry) else row
         for row in rows
@@ -196,7 +201,7 @@ def refitted(estimator: Estimator, device: Device) -> Estimator:
         with contextlib.suppress(Error, LookupError, TypeError):  # `about` is not checked when the device is read.
             if (model := str(row["model"]).lower()).startswith("zoo:"):
                 sizes = Sizes(row["batch"], row["dims"], row["shapes"])
-                timing = Timing(0, model, model, sizes, row["dtype"], row["latency_ms"] * 1e3)
+                timing = Timing(0, model, model, sizes, row["dtype"], row["latency_ms"] * 1e3, row.get("settings", {}))
                 models.append(priced_timing(timing, device, plain)[0])
                 timings.append(timing)
     if not models:

@@ -17,9 +17,11 @@ import numpy as np
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.pipeline import timeline
-from cdmpp.e2e.pricing.in_model import COLD
+from cdmpp.e2e.pricing.in_model import COLD, HOST
 from cdmpp.e2e.programs.ast_cache import cache_folder
+from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.e2e.runtimes import find_runtime
 from cdmpp.predictor.learning.adapt import Recipe, use_one_thread
 from cdmpp.predictor.metrics import error_summary
@@ -28,6 +30,7 @@ from cdmpp.profiler.calibrating import saving
 from cdmpp.profiler.calibrating.correction import (
     Prior,
     fit_constants,
+    host_overheads,
     interval_of,
     measured_overheads,
     priced,
@@ -50,7 +53,7 @@ from cdmpp.zoo.catalogue import Device
 
 MEASUREMENTS_FILE = "measurements.csv.xz"
 
-_PRIOR = Prior(noise=0.06, spreads={"all": 0.3, COLD: 1.0}, others=0.1)
+_PRIOR = Prior(noise=0.06, spreads={"all": 0.3, COLD: 1.0, HOST: 0.3}, others=0.1)
 _FEWEST_PROBES = 8  # for their errors to set the interval
 _GPU_SCHEDULES, _TIMEOUT_S = 3, 10
 
@@ -160,8 +163,17 @@ class Calibrator:
         estimator = Estimator(find_runtime(self.setup.runtime), Predictor(self.folder, files), None, calibration)
         precision = estimator.runtime.precision(Case(dtype=self.dtype), device)
         passes = estimator.runtime.passes(Case())
-        timed = [(x.graph, time) for x in rounds.probes if (time := time_of(x.runnable))]
-        models = [priced(timeline(Cutter(x), precision, estimator, 1, passes), estimator, time)[0] for x, time in timed]
+
+        def timeline_of(graph: Graph) -> Timeline:
+            return timeline(Cutter(graph), precision, estimator, 1, passes)
+
+        timed = [(timeline_of(x.graph), time) for x in rounds.probes if (time := time_of(x.runnable))]
+        if estimator.runtime.is_pytorch and self.setup.on_nvidia:
+            longest, _ = priced(timeline_of(rounds.chains[max(chains)].task.graph), estimator, chains[max(chains)])
+            learned = _learned_terms(estimator, [run for run, _ in timed])
+            constants = host_overheads(chains, longest, device.launch_gap_us) | learned
+            estimator = replace(estimator, calibration=replace(calibration, correction=learned))
+        models = [priced(run, estimator, time)[0] for run, time in timed]
         if not models:
             return replace(calibration, correction=constants)
         cold = {COLD: 2**20 / device.bandwidth_gbs / 2e3} if device.is_cpu else {}
@@ -169,6 +181,13 @@ class Calibrator:
         about: dict[str, Any] = {**calibration.about, "network_error": error_summary(fit.left_out_us, measured)}
         interval = interval_of(fit.left_out_us, measured) if len(models) >= _FEWEST_PROBES else calibration.interval
         return replace(calibration, correction=fit.constants, interval=interval, about=about)
+
+
+def _learned_terms(estimator: Estimator, runs: Sequence[Timeline]) -> dict[str, float]:
+    """Zero for each of the runtime's terms that such kernels have: the adapted predictor holds their cost already."""
+    kernels = [kernel.alone for run in runs for kernel in run.kernels]
+    terms = estimator.runtime.terms.items()
+    return {name: 0.0 for name, term in terms if not term.on_host and any(map(term.of, kernels))}
 
 
 def _summed(calibration: Calibration, learner: Learner) -> Calibration:

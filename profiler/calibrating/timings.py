@@ -3,17 +3,20 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.loading.sizes import Sizes
+from cdmpp.e2e.runtimes import runtime_for, runtime_names
 from cdmpp.errors import DataError, Error
 from cdmpp.files.csv_reader import Table, parse_table
 from cdmpp.files.text import decode, file_name
 from cdmpp.profiler.calibrating.trtexec import Run, Types, read_runs
 from cdmpp.profiler.importing.model_rows import (
     MODEL_COLUMNS,
+    RUNTIME_NAMES,
     TIME_COLUMNS,
     locate_model,
     read_latency_us,
@@ -30,6 +33,12 @@ class Timing(NamedTuple):
     sizes: Sizes
     dtype: str | None
     latency_us: float
+    settings: Mapping[str, Any] = {}  # the others of its case that are not at their defaults
+    runtime: str | None = None  # if the table says
+
+    @property
+    def case(self) -> Case:
+        return Case(self.sizes.batch, self.sizes.dims, self.sizes.shapes, self.dtype, **self.settings)
 
 
 class Entry(NamedTuple):
@@ -62,6 +71,19 @@ def read_entries(paths: Sequence[Path], warn: Callable[[str], None]) -> list[Ent
     for message in timeless:
         warn(f"{message} It is left out.")
     return entries
+
+
+def runtime_of(entries: Sequence[Entry], given: str | None) -> str | None:
+    """The one that the times are of: as --runtime or the rows say, or their settings imply. None leaves it open."""
+    stated = {entry.timing.runtime: entry for entry in reversed(entries) if entry.timing.runtime}
+    for runtime, entry in stated.items():
+        if given and runtime != given:
+            raise DataError(f"{entry.place} is a time under {runtime}, but --runtime is {given}.")
+    if len(stated) > 1:
+        found = " and ".join(f"{runtime} ({stated[runtime].place})" for runtime in sorted(stated))
+        raise DataError(f"There are times under {found}. Calibrate each runtime from its own rows, under one name.")
+    implied = (runtime_for(entry.timing.settings) for entry in entries)
+    return given or next(iter(stated), None) or next(filter(None, implied), None)
 
 
 def read_timings(path: Path) -> list[Timing]:
@@ -137,6 +159,9 @@ def _rows(table: Table, path: Path) -> Iterator[Timing]:
 
 def _timing(table: Table, line: int, cells: dict[str, str], folder: Path) -> Timing:
     written, latency_us = written_model(cells), read_latency_us(table, cells)
-    stated = read_settings(table, cells, only=("batch", "dims", "shapes", "dtype"))
-    sizes = Sizes(stated.get("batch"), stated.get("dims", {}), stated.get("shapes", {}))
-    return Timing(line, written, locate_model(file_name(written), folder), sizes, stated.get("dtype"), latency_us)
+    stated, runtime = read_settings(table, cells), cells.get("runtime", "").lower()
+    if runtime and (runtime := RUNTIME_NAMES.get(runtime, runtime)) not in runtime_names():
+        raise DataError(f"runtime is '{runtime}', which is not one of {', '.join(runtime_names())}")
+    sizes = Sizes(stated.pop("batch", None), stated.pop("dims", {}), stated.pop("shapes", {}))
+    model, dtype = locate_model(file_name(written), folder), stated.pop("dtype", None)
+    return Timing(line, written, model, sizes, dtype, latency_us, stated, runtime or None)

@@ -66,7 +66,7 @@ class LocalBench:
         """Whether the job can now be timed."""
         worker = self._workers[place]
         try:
-            if seconds := self._backend.setup.engine_build_s:
+            if seconds := self._backend.build_on_device_s(self._backend.setup):
                 await worker.call(self._backend.preload, job, timeout_s=seconds)
         except WorkerError as error:
             worker.close()

@@ -26,6 +26,11 @@ class Setup(NamedTuple):
     provider: str  # as `provider_name` gives it
     threads: int
     tf32: bool = False  # whether an NVIDIA GPU may run fp32 products as tf32
+    tf32_convolutions_only: bool = False  # as is PyTorch's default
+
+    def runs_tf32(self, kind: str) -> bool:
+        """For a task of this kind."""
+        return self.tf32 and (kind == "conv" or not self.tf32_convolutions_only)
 
     @property
     def on_nvidia(self) -> bool:

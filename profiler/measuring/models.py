@@ -1,10 +1,11 @@
 """A model as it is to be run: read, sized and converted, with what it takes to find its weights."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 
+from cdmpp.e2e.case import Case
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.fusion.channel_blocks import with_reorders
 from cdmpp.e2e.ir.graph import Graph
@@ -32,6 +33,8 @@ class RunnableModel:
     converted: bool
     assumptions: tuple[str, ...]
     warnings: tuple[tuple[str, str], ...]  # each a code and a message
+    frozen: frozenset[str] = frozenset()  # constants that are not trained
+    case: Case = field(default_factory=Case)  # how PyTorch is to run it
 
     @property
     def quantised(self) -> bool:
@@ -65,14 +68,19 @@ def model_of(label: str, network: Network, loaded: Loaded, dtype: str | None) ->
         converted=graph.tensors != loaded.graph.tensors,
         assumptions=(*network.assumptions, *loaded.assumptions),
         warnings=(*network.warnings, *loaded.warnings),
+        frozen=loaded.frozen,
     )
 
 
 def runnable_tasks(models: Iterable[RunnableModel], runtime: str, block: int = 0) -> list[RunnableTask]:
     """The distinct tasks that launch a kernel."""
     runnables: dict[str, RunnableTask] = {}
+    chosen = find_runtime(runtime)
     for model in models:
-        for task in with_reorders(find_runtime(runtime).fuse(model.graph, block), model.graph.outputs, block):
+        graph = model.graph
+        for graph_pass in chosen.passes(model.case):
+            graph = graph_pass(graph)
+        for task in with_reorders(chosen.fuse(graph, block), graph.outputs, block):
             if task.kind != "view" and task.key not in runnables:
                 runnables[task.key] = runnable_task(task, model.known)
     return list(runnables.values())

@@ -216,7 +216,7 @@ class Profiler:
             runtime=setup.runtime,
             provider=setup.provider,
             threads=setup.threads,
-            tf32=setup.tf32,
+            tf32=setup.runs_tf32(runnable.task.kind),
             task=runnable.task.key,
             description=runnable.description,
             status=status,

@@ -27,7 +27,8 @@ class RunnableTask:
 
     def series(self, setup: Setup, host: Host) -> int:
         """Trials with the same number are comparable, so one run can go on where another stopped."""
-        return digest(f"{self.task.key} {host.kind} {setup.runtime} {setup.provider} {setup.threads} {setup.tf32}")
+        tf32 = setup.runs_tf32(self.task.kind)
+        return digest(f"{self.task.key} {host.kind} {setup.runtime} {setup.provider} {setup.threads} {tf32}")
 
 
 def runnable_task(task: Task, known: Mapping[str, Any]) -> RunnableTask:

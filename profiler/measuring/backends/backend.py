@@ -65,6 +65,8 @@ class Backend(ABC):
     pool_most_macs: ClassVar[float] = 3e9
     pool_most_bytes: ClassVar[int] = 2**27
     probes_networks: ClassVar[bool] = True  # calibration also times whole networks, each as one opaque task
+    default_tf32_is_for_convolutions: ClassVar[bool] = False  # Without --dtype, matrix products then run as fp32.
+    times_kernels_itself: ClassVar[bool] = False  # on a GPU, and so needs no CUPTI
 
     setup: Setup
     host: Host
@@ -109,6 +111,11 @@ class Backend(ABC):
         """How many channels the runtime keeps together in memory, or 0."""
         return 0
 
+    @staticmethod
+    def build_on_device_s(setup: Setup) -> float:
+        """How long `preload` may take, or 0 if a job needs none."""
+        return setup.engine_build_s
+
     def draw(self, definition: str, seed: int) -> str | None:
         """A schedule, which is the same for the same seed. None if this draw is not valid."""
         return ""
@@ -139,7 +146,7 @@ class Backend(ABC):
         executable = self._loaded(job)
         if executable.is_model:
             repeat(executable.run, WARM_UP)
-        if self.setup.on_nvidia and not executable.is_model:
+        if self.setup.on_nvidia and not executable.is_model and not self.times_kernels_itself:
             clock = nvidia.kernel_clock()
             with clock.recording():
                 timing = repeat(functools.partial(clock.seconds, executable.run), budget)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from cdmpp.errors import DeviceError, suggestion
+from cdmpp.profiler.measuring.backends import find_backend
 from cdmpp.profiler.measuring.backends.backend import TimingJob
 from cdmpp.profiler.measuring.bench import Bench, BenchLostError, OnOutcome
 from cdmpp.profiler.measuring.farm import messages
@@ -73,7 +74,8 @@ class Recruiter:
                     self._first = host
                     for why in self._left_out.values():
                         self._warn_left_out(why)
-                wave_s = self._timeout_s + answer["capacity"] * self._setup.engine_build_s  # Engines build in turn.
+                build_s = find_backend(self._setup.runtime).build_on_device_s(self._setup)
+                wave_s = self._timeout_s + answer["capacity"] * build_s  # Engines build in turn.
                 return RemoteBench(address, channel, host, answer["capacity"], wave_s)
             self._leave_out(
                 address,

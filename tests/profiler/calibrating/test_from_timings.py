@@ -134,7 +134,7 @@ def test_a_damaged_or_newer_folder_is_refused_and_kept(tmp_path, cli_json, refus
 )
 def test_a_table_as_people_save_it(tmp_path, data):
     (tmp_path / "t.csv").write_bytes(data)
-    rows = [timing[2:] for timing in read_timings(tmp_path / "t.csv")]
+    rows = [timing[2:6] for timing in read_timings(tmp_path / "t.csv")]
     assert rows == [("zoo:resnet18", Sizes(1), "fp16", 2500), ("zoo:gpt2", Sizes(8), "fp32", 1250750)]
 
 
@@ -214,3 +214,48 @@ def test_a_forgotten_name_does_not_cost_a_table(project, refusal):
     for name in ("a.csv", "b.csv"):
         (project / name).write_text(CLEAN)
     assert "b.csv is a file" in refusal("calibrate", "--base", BASE, "--from", "a.csv", "b.csv")
+
+
+PYTORCH_ROWS = {
+    "train,sgd,fp16,autocast,nhwc,": {"train": True, "optimizer": "sgd", "dtype": "fp16", "autocast": True},
+    "infer,,fp32,tf32-conv,nhwc,": {},
+    "train,,fp16,whole,nhwc,plain": {"train": True, "dtype": "fp16", "attention": "plain"},
+}
+
+
+def test_a_rows_settings_are_honoured_and_stored_for_a_refit(tmp_path, cli_json):
+    def estimates(device):
+        options = {"batch": 32, "runtime": "torch-compile", "layout": "nhwc"}
+        return np.array(
+            [cdmpp.estimate("zoo:resnet18", device, **options, **x).latency_ms for x in PYTORCH_ROWS.values()]
+        )
+
+    before, folder = estimates("a10"), tmp_path / "mine"
+    rows = (f"zoo:resnet18,32,compile,{cells},{1.5 * time}" for cells, time in zip(PYTORCH_ROWS, before, strict=True))
+    header = "model,batch,runtime,mode,optimizer,dtype,precision,layout,attention,latency_ms"
+    (tmp_path / "t.csv").write_text("\n".join([header, *rows]))
+    result = cli_json("calibrate", "mine", "--base", "a10", "--from", tmp_path / "t.csv", "--out", folder)
+    assert result["runtime"] == "torch-compile"
+    np.testing.assert_allclose([row["before_ms"] for row in result["timings"]], before, rtol=0.01)
+    np.testing.assert_allclose(fresh := estimates(folder), 1.5 * before, rtol=0.1)
+
+    data = json.loads((folder / "device.json").read_text())
+    data["runtimes"]["torch-compile"]["about"]["basis"] = "older"
+    data["runtimes"]["torch-compile"]["correction"]["all"] -= 1
+    (folder / "device.json").write_text(json.dumps(data))
+    np.testing.assert_allclose(estimates(folder), fresh, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        (["eager,", "compile,"], (), "There are times under torch-compile"),
+        (["eager,"], ("--runtime", "vendor"), "is a time under torch-eager, but --runtime is vendor"),
+        ([",train"], ("--runtime", "vendor"), "line 2: --train applies to PyTorch"),
+        (["jax,"], (), "line 2: runtime is 'jax'"),
+    ],
+)
+def test_rows_of_another_runtime_are_refused(tmp_path, refusal, rows, flags, message):
+    lines = ["model,latency_ms,runtime,mode", *(f"zoo:resnet18,5,{row}" for row in rows)]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    assert message in refusal("calibrate", "mine", "--base", "a10", "--from", tmp_path / "t.csv", *flags)

@@ -25,7 +25,7 @@ sys.modules["tvm"] = sys.modules["tvm_ffi"] = None
 
 @pytest.mark.parametrize("name", ["vendor", "backend", "nothing"])
 def test_an_unknown_name_is_an_error(name):
-    with pytest.raises(Error, match=f"'{name}'. Choose from onnxruntime, tvm"):
+    with pytest.raises(Error, match=f"'{name}'. Choose from onnxruntime, torch-compile, torch-eager, tvm"):
         find_backend(name)
 
 
