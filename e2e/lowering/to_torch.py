@@ -109,7 +109,7 @@ class _Writer:
         return fx.Proxy(self.code.get_attr(name), self._tracer)
 
     def affine(self, nodes: Collection[Node], size: int) -> list[Proxy] | None:
-        """The scale and the shift that these nodes apply after a normalisation, each as a vector of this size, or None."""
+        """The scale and the shift that these nodes apply after a normalisation: each a vector, or None."""
         names = [name for node in nodes for name in node.inputs if name in self.constants]
         if [node.op for node in nodes] != ["Mul", "Add"][: len(nodes)] or len(names) != len(nodes):
             return None

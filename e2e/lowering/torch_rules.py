@@ -93,9 +93,9 @@ def _divide(o: Operands) -> Proxy:
 def _clip(o: Operands) -> Proxy:
     bounds: dict[str, Any] = {name: o.attrs.get(name) for name in ("min", "max")}
     given = dict(zip(o.attrs.get("operands", ()), o.node.inputs[1:], strict=True))
-    if all(o.number(name) is not None for name in given.values()):
-        return torch.clamp(o.x, **bounds | {bound: o.number(name) for bound, name in given.items()})
-    return torch.clamp(o.x, **bounds | {bound: o.proxy(name) for bound, name in given.items()})
+    are_numbers = all(o.number(name) is not None for name in given.values())  # PyTorch takes no mixture.
+    bounds |= {bound: o.number(name) if are_numbers else o.proxy(name) for bound, name in given.items()}
+    return torch.clamp(o.x, **bounds)
 
 
 def _hard_sigmoid(o: Operands) -> Proxy:
