@@ -31,6 +31,11 @@ STAGES = {
         tuning""",
 }
 MAY_IMPORT_TORCH = ("cdmpp.predictor.learning.", "cdmpp.e2e.formats.pytorch.")
+MAY_IMPORT_TORCH += (
+    "cdmpp.e2e.lowering.to_torch",
+    "cdmpp.e2e.lowering.torch_rules",
+    "cdmpp.profiler.measuring.torch_steps",
+)
 
 
 def dotted(path):

@@ -90,6 +90,10 @@ def _option_of(name: str) -> Callable[[Command], Command]:
     return option(type=_Choice(setting.choices) if setting.choices else str.lower)
 
 
+def options_of(*settings: str) -> Callable[[Command], Command]:
+    return together(*map(_option_of, settings))
+
+
 def _size(text: str) -> int | str:
     return int(text) if re.fullmatch("[0-9]{1,18}", text) else text
 

@@ -176,7 +176,7 @@ TERMS = {
         _ANY,
         size=0.3,
     ),
-    "light": Term(
+    "light-operator": Term(
         "The time of an eager kernel that is bound by memory: it finds part of its input in L2, or works in place",
         lambda kernel: _is_light(kernel) and not _is_generated(kernel),
         _alone,

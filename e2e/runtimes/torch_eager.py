@@ -16,7 +16,7 @@ from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.pytorch.autocast import Autocast
 from cdmpp.e2e.passes.pytorch.operators import FindOperators
 from cdmpp.e2e.passes.pytorch.strides import PlaceCopies
-from cdmpp.e2e.pricing.cpu_library import CpuLibraryPricer
+from cdmpp.e2e.pricing.cpu_pytorch import PyTorchCpuPricer
 from cdmpp.e2e.pricing.gpu_library import PaddingPricer
 from cdmpp.e2e.pricing.pytorch_terms import TERMS
 from cdmpp.e2e.runtimes.runtime import Estimated, Runtime
@@ -35,11 +35,12 @@ class TorchEager(Runtime):
     title = "eager PyTorch"
     timed_as = "wall time of a step"
     gpu_pricer = PaddingPricer
-    cpu_pricer = CpuLibraryPricer
+    cpu_pricer = PyTorchCpuPricer
     terms = TERMS
     constant_pull = 0.0001
     fit_name = name
     is_pytorch = True
+    can_be_measured = True
 
     def precision(self, case: Case, device: Device, preferred: str | None = None) -> Precision:
         dtype = case.dtype

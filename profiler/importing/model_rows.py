@@ -13,6 +13,7 @@ from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
 
 TIME_COLUMNS = {"latency_ms": 1e3, "latency_us": 1.0}  # each with its unit in microseconds
 MODEL_COLUMNS = ("file", "model")  # Where a table has both, the second is only a label.
+RUNTIME_NAMES = {"eager": "torch-eager", "compile": "torch-compile"}
 _DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 # The column `precision` holds a dtype, or else how PyTorch used the one of `dtype`. tf32-conv is PyTorch's default.
 _PRECISIONS: dict[str, dict[str, Any]] = {"whole": {}, "autocast": {"autocast": True}, "tf32-conv": {"dtype": None}}
@@ -62,8 +63,8 @@ def read_latency_us(table: Table, cells: dict[str, str]) -> float:
     return _number(table, column, without_unit, whole=False) * TIME_COLUMNS[column]
 
 
-def read_settings(table: Table, cells: dict[str, str], only: Collection[str] = ()) -> dict[str, Any]:
-    """The settings that the row states, or `only` some of them, by their names in an estimate's case."""
+def read_settings(table: Table, cells: dict[str, str]) -> dict[str, Any]:
+    """The settings that the row states, by their names in an estimate's case."""
     settings: dict[str, Any] = {}
     if (precision := cells.get("precision", "").lower()) in _PRECISIONS:
         cells = cells | {"precision": ""}
@@ -71,7 +72,7 @@ def read_settings(table: Table, cells: dict[str, str], only: Collection[str] = (
             cells["attention"] = "plain"
     for column, (name, read) in _SETTING_COLUMNS.items():
         earlier = settings.get(name, {})
-        if cells.get(column) and isinstance(earlier, dict) and (name in only or not only):
+        if cells.get(column) and isinstance(earlier, dict):
             value = read(cells[column], functools.partial(_count, table, column))
             settings[name] = earlier | value if earlier else value
     return {

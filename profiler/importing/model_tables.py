@@ -11,7 +11,13 @@ from cdmpp.errors import Error, SkipError
 from cdmpp.files.csv_reader import Table
 from cdmpp.files.text import file_name, plain
 from cdmpp.profiler.importing.kernel_tables import row_device
-from cdmpp.profiler.importing.model_rows import locate_model, read_latency_us, read_settings, written_model
+from cdmpp.profiler.importing.model_rows import (
+    RUNTIME_NAMES,
+    locate_model,
+    read_latency_us,
+    read_settings,
+    written_model,
+)
 from cdmpp.profiler.importing.tally import Tally
 from cdmpp.profiler.packing import graph_digest, pack_network
 from cdmpp.profiler.store import ModelTime, Store
@@ -19,7 +25,6 @@ from cdmpp.zoo.catalogue import Device
 
 # No setting holds these columns, so a row with another value would be taken for a run that it was not.
 _ONLY_VALUES = {"gpus": ("1",)}
-_RUNTIME_NAMES = {"eager": "torch-eager", "compile": "torch-compile"}
 _TRANSFER = dict.fromkeys(["yes", "true", "1"], True) | dict.fromkeys(["no", "false", "0", "unknown", ""], False)
 
 
@@ -38,7 +43,7 @@ def import_model_table(table: Table, name: str, folder: Path | None, store: Stor
 
     def model_time(cells: dict[str, str]) -> ModelTime:
         runtime = cells.get("runtime", "").lower()
-        if runtime and (runtime := _RUNTIME_NAMES.get(runtime, runtime)) not in runtimes:
+        if runtime and (runtime := RUNTIME_NAMES.get(runtime, runtime)) not in runtimes:
             raise SkipError(f"unknown runtime '{runtime}' (it is not one of {', '.join(runtimes)})")
         for column, values in _ONLY_VALUES.items():
             if cells.get(column, "").lower() not in ("", *values):

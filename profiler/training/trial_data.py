@@ -16,6 +16,7 @@ from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.loading.load import load
 from cdmpp.e2e.loading.sizes import Sizes
 from cdmpp.e2e.pricing.cpu_library import call_of
+from cdmpp.e2e.pricing.cpu_pytorch import pytorch_call_of
 from cdmpp.e2e.pricing.gpu_library import reference_queries
 from cdmpp.e2e.programs.program import Scheduled
 from cdmpp.errors import Error
@@ -25,6 +26,7 @@ from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.trained import Predictor
 from cdmpp.predictor.workload import Workload, canonical
 from cdmpp.profiler.measuring.backends.onnxruntime import about_task
+from cdmpp.profiler.measuring.task_text import is_task_text, read_task
 from cdmpp.profiler.store import ScheduleRecord, Trial
 from cdmpp.profiler.training.featurise import Progress, featurise
 from cdmpp.zoo.catalogue import Device, by_name
@@ -54,7 +56,8 @@ def featurised(trials: Sequence[Trial], progress: Progress, dropped: Counter[str
     dropped += Counter({"not a single kernel of ONNX Runtime's": len(trials) - len(found)})
     kept, works = [trial for trial, _ in found], [_workload(task, trial) for trial, task in found]
     if not kept or kept[0].device.is_cpu:
-        calls = [call_of(task, work) for (_, task), work in zip(found, works, strict=True)]
+        as_call = pytorch_call_of if kept and is_task_text(kept[0].workload) else call_of
+        calls = [as_call(task, work) for (_, task), work in zip(found, works, strict=True)]
         return Featurised(kept, functools.partial(call_inputs, calls))
     cases = [(canonical(work), trial.device) for work, trial in zip(works, kept, strict=True)]
     queries = reference_queries(cases, lambda programs: featurise(programs, progress)[0])
@@ -92,6 +95,9 @@ def identity_of(trial: Trial) -> tuple[str, str]:
 def stored_task(definition: str) -> Task | None:
     """None for a whole network, a routine, or what cannot be read."""
     try:
+        if is_task_text(definition):
+            task = read_task(definition)
+            return task if task.kind in (*_KERNELS, "attention") and describe.own_dtype(task) else None
         model = onnx.ModelProto.FromString(base64.b64decode(definition))
         if (about := about_task(model))["kind"] not in _KERNELS:
             return None

@@ -252,6 +252,8 @@ def _layer_norm(finder: _Finder, mean: Node) -> Found:
     readers = finder.graph.consumers[centred.output] if centred else []
     if not centred or centred.inputs[0] != mean.inputs[0] or [node.op for node in readers] != ["Pow", "Div"]:
         return None
+    if len(finder.tensors[mean.inputs[0]].shape) - 1 not in mean.attrs["axes"]:  # PyTorch's takes the last axes.
+        return None
     rest = finder.chain(readers[0], "ReduceMean Add Sqrt Div")
     return ("layer_norm", finder.with_scale_and_shift([mean, centred, readers[0], *rest])) if rest else None
 

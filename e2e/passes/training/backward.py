@@ -23,7 +23,7 @@ class TrainingStep:
     frozen: frozenset[str] = frozenset()  # constants that are not trained
 
     def __call__(self, graph: Graph) -> Graph:
-        tape, parameters = Tape(graph), _parameters(graph, self.frozen)
+        tape, parameters = Tape(graph), trained_weights(graph, self.frozen)
         tape.wanted.update(parameters)
         phases: dict[Operator | None, Operator | None] = {None: None}
         calls = [_forward(tape, _in_phase(call, phases)) for call in calls_of(graph)]
@@ -48,7 +48,7 @@ class TrainingStep:
         return tape.graph([*tape.kept, *held, *step(tape, self.optimizer, pairs)])
 
 
-def _parameters(graph: Graph, frozen: Collection[str]) -> list[str]:
+def trained_weights(graph: Graph, frozen: Collection[str]) -> list[str]:
     """The float constants but single numbers, a batch norm's statistics, and masks."""
     fixed = set(frozen)
     for node in graph.nodes:

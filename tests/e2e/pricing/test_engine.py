@@ -12,8 +12,11 @@ from cdmpp.e2e.estimator import choose_estimator
 from cdmpp.e2e.pricing.engine_terms import TERMS
 from cdmpp.e2e.pricing.in_model import kernels_of, table_of
 from cdmpp.e2e.pricing.price import price
+from cdmpp.e2e.runtimes import find_runtime, runtime_names
 from cdmpp.predictor.trained import SHIPPED, shipped_predictor
+from cdmpp.predictor.workload import KINDS
 from cdmpp.zoo.catalogue import catalogue
+from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.lookup import find_device
 from helpers import graph_of, model
 from networks import mlp
@@ -148,3 +151,8 @@ def test_a_convolution_with_few_weights_starts_about_as_quickly_as_a_product():
 def test_two_groups_cost_little_more_than_alone(time_of):
     case = kernels_in(conv(2), "t4", "fp16")
     assert time_of(case, **{"old-grouped": 3}) < 1.2 * time_of(case)
+
+
+@pytest.mark.parametrize("runtime", runtime_names())
+def test_no_term_has_the_name_of_a_calibrations_trait(runtime):
+    assert {*KINDS, *DTYPES, "all", "light", "short", "memory-bound", "residual"} - {"rows", "attention"} & find_runtime(runtime).terms.keys() == set()  # fmt: skip
