@@ -112,7 +112,7 @@ def test_repeats_are_kept_a_model_is_kept_once_and_a_second_import_adds_nothing(
         ("relu.relay,t4,0,,,,", "above zero"),
         ("relu.relay,t4,1e308,,,,", "above zero"),
         ("relu.relay,t4,1,,1.5,,", "whole number"),
-        ("relu.relay,t4,1,,,train,", "mode is not infer"),
+        ("relu.relay,t4,1,,,serve,", "is not one of infer"),
         ("relu.relay,t4,1,,,,partly", "includes_transfer is not"),
         ("relu.relay,t4", "number of cells"),
     ],
