@@ -225,12 +225,12 @@ def step_of(architecture: Architecture, experiment: Experiment, place: str) -> C
 
 def captured(step: Callable[[], object]) -> Callable[[], object]:
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):  # PyTorch asks for a warm-up on a side stream.
+    # PyTorch asks for a warm-up on a side stream. This also restores the stream, which a failed capture does not.
+    with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(_WARM_UP_STEPS):
             step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
     return graph.replay
 
 
@@ -382,7 +382,9 @@ def campaign(args: argparse.Namespace, place: str) -> None:
             print(*experiment[:4], found.get("latency_ms") or found.get("error") or "profiled", flush=True)
             gc.collect()
             if place == "cuda":
-                torch.cuda.synchronize()  # It ends the run if the GPU's context is broken, and later cases stay to do.
+                # These end the run if a case broke the GPU's generator or context, and later cases stay to do.
+                torch.rand(1, device=place)
+                torch.cuda.synchronize()
                 torch.cuda.empty_cache()
 
 

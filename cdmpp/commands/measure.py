@@ -12,6 +12,7 @@ import cdmpp
 from cdmpp.commands import running
 from cdmpp.commands.common import format_option, options_of, warn, without_torch
 from cdmpp.e2e.case import Case, case_of, check_case, flag_of
+from cdmpp.e2e.formats.names import is_module
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.runtimes import find_runtime, runtime_for
 from cdmpp.errors import Error, ModelError, some_of
@@ -52,7 +53,8 @@ _WEIGHTS = {"stored": "the model's own", "random": "random", "mixed": "the model
 def measure(model: str, store: Path | None, seconds: float, format_name: str, **flags: Any) -> None:
     """Run MODEL on this machine and print the median time, beside the estimate where the device is known.
 
-    The inputs are random, and so are the weights that the model lacks.
+    The inputs are random, and so are the weights that the model lacks. A PyTorch module, FILE.py:NAME or hf:ORG/NAME,
+    runs as it is, by default under torch-eager. That of a file keeps its example inputs.
     """
     running.require_posix()
     from cdmpp.e2e.loading.sizes import Sizes
@@ -65,8 +67,7 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     from cdmpp.profiler.store import open_store
 
     given = find_device(flags["device"]) if flags["device"] else None
-    runtime = flags["runtime"] if running.is_given("runtime") else "tvm" if flags["database"] else None
-    flags = running.as_calibrated(flags, given, runtime_for(flags | {"runtime": runtime}))
+    flags = running.as_calibrated(flags, given, _asked_runtime(model, flags))
     case = _checked_case(flags)
     setup = running.setup_on_all_cores(
         flags["runtime"], flags | {"threads": flags["threads"] or (1 if store else None)}, None
@@ -100,6 +101,15 @@ def measure(model: str, store: Path | None, seconds: float, format_name: str, **
     show(_report(backend, read, measured, estimate, comparable, warnings), format_name)
     for message in warnings.values():
         warn(message)
+
+
+def _asked_runtime(model: str, flags: dict[str, Any]) -> str | None:
+    """The one that the flags or the model name or imply. None leaves it to the device's calibration."""
+    if running.is_given("runtime"):
+        return str(flags["runtime"])
+    if flags["database"]:
+        return "tvm"
+    return "torch-eager" if is_module(model) else runtime_for(flags | {"runtime": None})
 
 
 def _checked_case(flags: dict[str, Any]) -> Case:

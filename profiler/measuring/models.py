@@ -36,6 +36,7 @@ class RunnableModel:
     warnings: tuple[tuple[str, str], ...]  # each a code and a message
     frozen: frozenset[str] = frozenset()  # constants that are not trained
     case: Case = field(default_factory=Case)  # how PyTorch is to run it
+    module_shapes: Mapping[str, tuple[int, ...]] | None = None  # of the inputs, if `label` names a PyTorch module
 
     @property
     def quantised(self) -> bool:
@@ -70,6 +71,7 @@ def model_of(label: str, network: Network, loaded: Loaded, dtype: str | None) ->
         assumptions=(*network.assumptions, *loaded.assumptions),
         warnings=(*network.warnings, *loaded.warnings),
         frozen=loaded.frozen,
+        module_shapes=loaded.module_shapes,
     )
 
 

@@ -1,5 +1,6 @@
 """Run any PyTorch module as people do, step by step, on the CPU or with CUDA. Only workers import this."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -47,13 +48,13 @@ def configure(setup: Setup) -> None:
         torch.backends.cuda.matmul.allow_tf32 = setup.runs_tf32("matmul")
 
 
-def step_of(
-    module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[str, Any], case: Case, setup: Setup, compiled: bool
-) -> Callable[[], Any]:
-    """One inference or training step, which returns the module's outputs. The module is moved and converted."""
-    configure(setup)
-    dtype = _TORCH_DTYPES[DTYPES[case.dtype].storage] if case.dtype else None
-    stored = torch.float32 if case.autocast else dtype
+def _dtype_of(case: Case) -> torch.dtype | None:
+    return _TORCH_DTYPES[DTYPES[case.dtype].storage] if case.dtype else None
+
+
+def placement(case: Case, setup: Setup) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that gives a weight or an input the device, dtype and layout to run in."""
+    stored = torch.float32 if case.autocast else _dtype_of(case)
     layout = torch.channels_last if case.layout == "nhwc" else torch.preserve_format
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,7 +63,18 @@ def step_of(
         own_layout = layout if tensor.dim() == _IMAGE_RANK else torch.preserve_format
         return tensor.to(setup.provider, stored, memory_format=own_layout)
 
-    module._apply(placed).train(case.train)  # `Module.to` fails on a 5-D weight under channels last.
+    return placed
+
+
+def step_of(
+    module: torch.nn.Module, args: Sequence[Any], keywords: Mapping[str, Any], case: Case, setup: Setup, compiled: bool
+) -> Callable[[], Any]:
+    """One inference or training step, which returns the module's outputs. The module is moved and converted."""
+    configure(setup)
+    dtype, placed = _dtype_of(case), placement(case, setup)
+    module._apply(placed)  # `Module.to` fails on a 5-D weight under channels last.
+    with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
+        module.train(case.train)
     args, keywords = pytree.tree_map_only(torch.Tensor, placed, (tuple(args), dict(keywords)))
     forward: Callable[..., Any] = module
     if compiled:
@@ -124,17 +136,25 @@ def kernel_executable(step: Callable[[], Any], setup: Setup) -> Executable:
     plain = model_executable(step, setup)._replace(is_model=False)
     if not setup.on_nvidia:
         return plain
-    copies, graph = math.ceil(_GRAPH_S / plain.run(1)), torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):  # PyTorch asks for a warm-up on a side stream.
         looped(step, _CALLS_BEFORE_CAPTURE, torch.cuda.synchronize)
-    with torch.cuda.graph(graph):
+    # An eager call is mostly host time, so a first graph has to tell how many calls fill one.
+    copies = math.ceil(_GRAPH_S / plain.run(1))
+    copies = math.ceil(_GRAPH_S / _replayed(step, copies)(1))
+    return plain._replace(run=_replayed(step, copies))
+
+
+def _replayed(step: Callable[[], Any], copies: int) -> Callable[[int], float]:
+    """An `Executable.run` that replays a CUDA graph of this many steps."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         looped(step, copies)
+    looped(graph.replay, 1, torch.cuda.synchronize)  # The first replay also uploads the graph.
 
     def run(calls: int) -> float:
         replays = math.ceil(calls / copies)
         return looped(graph.replay, replays, torch.cuda.synchronize) * calls / (replays * copies)
 
-    return plain._replace(run=run)
+    return run
 
 
 @torch.no_grad()

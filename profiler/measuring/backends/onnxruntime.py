@@ -36,7 +36,7 @@ _LEAST_BLOCK = 8  # channels
 class OnnxRuntimeBackend(Backend):
     title = "ONNX Runtime"
     blocking_providers = ("cpu",)
-    rewriting_note = "ONNX Runtime cannot take the file as it is asked for, so it ran cdmpp's rewriting of it."
+    rewriting_note = "ONNX Runtime cannot take this model as it is, so it ran cdmpp's rewriting of it."
 
     @staticmethod
     def prepare() -> None:
@@ -117,7 +117,8 @@ class OnnxRuntimeBackend(Backend):
                 shape = tuple(size if isinstance(size, int) else 1 for size in typed.shape or ())
                 feeds[name] = Operand(shape, typed.dtype).array(0)
         executable = load_proto(self.setup, stored.model, stored.outside, {x: feeds[x] for x in inputs}, wholly=False)
-        return LoadedModel(executable, stored.origin(more_random=bool(weight_inputs)), rewritten=False)
+        is_module = model.module_shapes is not None  # Its ONNX is cdmpp's trace of it.
+        return LoadedModel(executable, stored.origin(more_random=bool(weight_inputs)), rewritten=is_module)
 
 
 BACKEND = OnnxRuntimeBackend

@@ -1,4 +1,4 @@
-"""Eager PyTorch as a back end: each task, or whole model, becomes a module that issues its operators."""
+"""Eager PyTorch as a back end: a module runs as it is, and a task or a model file is translated into one."""
 
 import importlib
 import importlib.util
@@ -89,8 +89,13 @@ class TorchEagerBackend(Backend):
     def load_model(self, model: RunnableModel, schedules: Mapping[str, str]) -> LoadedModel:
         """PyTorch itself makes the casts, the copies and the backward pass that an estimate has to foresee."""
         from cdmpp.e2e.lowering.to_torch import from_numpy, to_torch
-        from cdmpp.profiler.measuring.torch_steps import model_executable, step_of
+        from cdmpp.profiler.measuring.own_modules import build_module
+        from cdmpp.profiler.measuring.torch_steps import model_executable, placement, step_of
 
+        if model.module_shapes is not None:
+            own = build_module(model.label, model.module_shapes, placement(model.case, self.setup))
+            step = step_of(own.module, own.args, own.keywords, model.case, self.setup, self.compiles)
+            return LoadedModel(model_executable(step, self.setup), own.weights, rewritten=False)
         case, (constants, origin) = model.case, constants_of(model, read_stored(model))
         graph = FindOperators(fused_attention=case.attention != "plain")(model.graph)
         module = to_torch(graph, constants, set(trained_weights(graph, model.frozen)) if case.train else ())

@@ -132,7 +132,7 @@ def test_a_gpus_kernel_is_timed_without_its_host(monkeypatch):
 
     @contextlib.contextmanager
     def capture(graph):
-        state.capturing = True
+        state.capturing, state.captured = True, 0
         yield
         state.capturing = False
 
@@ -142,6 +142,7 @@ def test_a_gpus_kernel_is_timed_without_its_host(monkeypatch):
     monkeypatch.setattr("cdmpp.profiler.measuring.timing.time", SimpleNamespace(perf_counter=lambda: state.now))
     kernel, whole = torch_steps.kernel_executable(step, CUDA), torch_steps.model_executable(step, CUDA)
     np.testing.assert_allclose([kernel.run(1), kernel.run(100), whole.run(2)], [3e-6, 300e-6, 40e-6])
+    assert state.captured == 167  # enough to fill half a millisecond on the GPU
 
 
 @pytest.mark.parametrize("runtime", ["torch-eager", "torch-compile"])
