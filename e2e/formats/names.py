@@ -16,5 +16,10 @@ def split_function(model: str) -> tuple[str, str]:
     return (found[1], found[2]) if found else (model, "")
 
 
+def is_module(model: str) -> bool:
+    """Whether the name stands for a PyTorch module."""
+    return model.lower().startswith(HUB) or bool(split_function(model)[1])
+
+
 def file_of(model: str) -> str:
     return split_function(model)[0]

@@ -40,7 +40,7 @@ def open_model(model: object, example_inputs: object = None, *, may_run_code: bo
     if isinstance(model, str | os.PathLike):
         path, function = split_function(label := os.fspath(model))
         if function:
-            return label, _run(PythonFile(Path(path).expanduser(), function, (Path.cwd(),)), may_run_code)
+            return label, _run(python_file_of(label), may_run_code)
         if path.lower().endswith(".py"):
             raise ModelError(
                 f"{path} is Python code. Write {path}:NAME, for a function that gives a module and inputs."
@@ -48,6 +48,11 @@ def open_model(model: object, example_inputs: object = None, *, may_run_code: bo
         return label, read_model(model)
     kinds = "a path, an onnx.ModelProto, a torch.nn.Module or a tvm.IRModule"
     raise ModelError(f"The model must be {kinds}, not {type(model).__name__}.")
+
+
+def python_file_of(name: str) -> PythonFile:
+    path, function = split_function(name)
+    return PythonFile(Path(path).expanduser(), function, (Path.cwd(),))
 
 
 def _run(file: PythonFile, may_run_code: bool) -> Network:

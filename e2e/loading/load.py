@@ -42,6 +42,7 @@ class Loaded:
     warnings: tuple[tuple[str, str], ...]  # each a code and a message
     traced: Traced
     frozen: frozenset[str] = frozenset()  # the graph's constants that the model says are not trained
+    module_shapes: dict[str, tuple[int, ...]] | None = None  # of a PyTorch module's inputs, as it was traced
 
 
 def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:

@@ -48,7 +48,7 @@ def _load_module(network: Network, module: LiveModule, sizes: Sizes, train: bool
             errors.append(error)
             continue
         notes = [note for note in traced.assumptions if note not in network.assumptions]
-        loaded = _load_static(traced.model)
+        loaded = replace(_load_static(traced.model), module_shapes=shapes)
         return replace(loaded, batch=wanted.batch, assumptions=(*wanted.assumptions, *notes)), traced.model
     raise errors[0]
 

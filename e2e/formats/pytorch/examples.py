@@ -69,10 +69,14 @@ class Examples:
         return torch.empty_permuted(shape, example.dim_order(), dtype=example.dtype, device="meta")
 
     def repeated(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        """`resized`, within the limit on what an estimate may allocate."""
+        if not self.tensors[name].is_meta and self.tensors[name].shape != tuple(shape):
+            check_bytes(self.on_meta(name, shape))
+        return self.resized(name, shape)
+
+    def resized(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         """The example's values, cut or repeated to fill this shape."""
         values = self.tensors[name].detach()
-        if not values.is_meta and values.shape != tuple(shape):
-            check_bytes(self.on_meta(name, shape))
         for axis, (old, new) in enumerate(zip(values.shape, shape, strict=True)):
             if old != new:
                 values = values.index_select(axis, torch.arange(new, device=values.device) % old)

@@ -31,19 +31,19 @@ def function_network(file: PythonFile) -> Network:
 def _network(file: PythonFile) -> Network:
     """The meta device is tried first. Some code cannot be built or run there, such as code that reads a weight."""
     try:
-        module, inputs = _built(file, on_meta=True)
+        module, inputs = build_from_file(file, on_meta=True)
     except ModelError:
-        return module_network(*_built(file, on_meta=False))
+        return module_network(*build_from_file(file, on_meta=False))
     if sum(weight.nbytes for weight in module.parameters()) > _MOST_REAL_BYTES:
         return module_network(module, inputs, may_export=False)
     with contextlib.suppress(ModelError):
         network = module_network(module, inputs, may_export=False)
         if not network.assumptions:  # It read no values of its inputs.
             return network
-    return module_network(*_built(file, on_meta=False))
+    return module_network(*build_from_file(file, on_meta=False))
 
 
-def _built(file: PythonFile, *, on_meta: bool) -> tuple[torch.nn.Module, Any]:
+def build_from_file(file: PythonFile, *, on_meta: bool) -> tuple[torch.nn.Module, Any]:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # Random examples may steer the module, and a check must repeat.

@@ -12,7 +12,7 @@ import torch
 import transformers
 from huggingface_hub import errors, hf_hub_download
 
-from cdmpp.e2e.formats.pytorch.module import module_network, reason_of
+from cdmpp.e2e.formats.pytorch.module import Shapes, module_network, reason_of
 from cdmpp.errors import ModelError
 from cdmpp.files.text import decode
 from cdmpp.zoo.networks.network import Network
@@ -39,6 +39,18 @@ def hub_network(name: str) -> Network:
     if any(x.is_floating_point() for x in inputs.values()):
         notes.append(f"Unless --shape or --dim says otherwise, each item is: {listed}.")
     return network._replace(assumptions=(*notes, *network.assumptions))
+
+
+def random_module(name: str, shapes: Shapes) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """The module of `hub_network` with random weights, and random inputs of these shapes."""
+    module, _ = _built(_fetch_config(name), label := f"hf:{name}", device="cpu")
+    inputs = {}
+    for key, example in _example_inputs(module, label).items():
+        if example.is_floating_point():
+            inputs[key] = torch.randn(shapes[key], dtype=example.dtype)
+        else:
+            inputs[key] = torch.randint(module.config.get_text_config().vocab_size, shapes[key])
+    return module, inputs
 
 
 def _fetch_config(name: str) -> dict[str, Any]:
@@ -73,7 +85,7 @@ def _without_kernels(stated: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_kernels(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _built(stated: dict[str, Any], label: str) -> tuple[Any, list[str]]:
+def _built(stated: dict[str, Any], label: str, device: str = "meta") -> tuple[Any, list[str]]:
     """Only classes of the installed transformers are looked up, so `auto_map` is never followed."""
     kind, notes = stated.get("model_type"), []
     if not isinstance(kind, str):
@@ -91,7 +103,7 @@ def _built(stated: dict[str, Any], label: str) -> tuple[Any, list[str]]:
             part.use_cache = False
     wanted = next(iter(config.architectures or ()), "")
     head = getattr(transformers, wanted, None)
-    with torch.device("meta"):
+    with torch.device(device):
         if isinstance(head, type) and issubclass(head, transformers.PreTrainedModel):
             return head._from_config(config), notes
         if wanted:
