@@ -23,7 +23,8 @@ def eager_tasks(graph: Graph) -> "nx.DiGraph[Task]":
 def inductor_tasks(graph: Graph) -> "nx.DiGraph[Task]":
     fuser = _Fuser(graph)
     for call in calls_of(graph):
-        fuser.add(call)
+        if not call.main.attrs.get("was_folded"):  # Inductor computes positions and masks where it reads them.
+            fuser.add(call)
     fuser.close_all()
     return _task_graph(graph, fuser.kernels)
 

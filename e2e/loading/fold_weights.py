@@ -156,13 +156,15 @@ def _is_bias(operand: Tensor, largest: Tensor) -> bool:
     return operand.size < largest.size or len(operand.shape) < len(largest.shape)
 
 
-def fold_weights(graph: Graph, weights: Collection[str] = ()) -> Graph:
-    """The graph without the nodes that read only constants, which these inputs now are too."""
+def fold_weights(graph: Graph, weights: Collection[str] = (), kept: Collection[Node] = ()) -> Graph:
+    """The graph without the nodes that read only constants, which these inputs now are too. `kept` nodes stay."""
     tensors = dict(graph.tensors) | {name: replace(graph.tensors[name], constant=True) for name in weights}
     nodes = []
     for node in graph.nodes:
-        if node.attrs.get("varies") or not all(tensors[name].constant for name in node.inputs):
+        if node.attrs.get("varies") or node in kept or not all(tensors[name].constant for name in node.inputs):
             nodes.append(node)
+            if kept:  # The tracer took whatever follows from such a node for a constant.
+                tensors |= {x: replace(tensors[x], constant=False) for x in node.outputs if tensors[x].size}
         else:
             tensors |= {name: _derived(node, tensors[name], [tensors[x] for x in node.inputs]) for name in node.outputs}
     return Graph(tuple(nodes), tensors, graph.inputs, graph.outputs)

@@ -11,6 +11,7 @@ import onnx
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.limits import LimitError
+from cdmpp.e2e.loading.constant_calls import FoldedCall
 from cdmpp.e2e.loading.fold_weights import fold_weights, shared_inputs, weight_inputs
 from cdmpp.e2e.loading.packed_tensors import pack_activations
 from cdmpp.e2e.loading.rebatch import RebatchError, is_time_major, rebatch
@@ -41,7 +42,8 @@ class Loaded:
     assumptions: tuple[str, ...]
     warnings: tuple[tuple[str, str], ...]  # each a code and a message
     traced: Traced
-    frozen: frozenset[str] = frozenset()  # the graph's constants that the model says are not trained
+    frozen: frozenset[str] | None = None  # the graph's constants that are not trained, if the model says so
+    folded_calls: tuple[FoldedCall, ...] = ()  # of a traced module
 
 
 def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:

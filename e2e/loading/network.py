@@ -6,6 +6,7 @@ from functools import partial
 
 import onnx
 
+from cdmpp.e2e.loading.constant_calls import folded_calls, work_on_trained_weights
 from cdmpp.e2e.loading.fold_weights import fold_weights
 from cdmpp.e2e.loading.load import Loaded, load, model_inputs, trace
 from cdmpp.e2e.loading.module_sizes import batched_input, module_sizes
@@ -24,7 +25,7 @@ def load_network(network: Network, sizes: Sizes, *, train: bool = False) -> Load
         loaded, model = _load_module(network, network.module, sizes, train)
     else:
         loaded, model = load(network.model, sizes), network.model
-    return replace(loaded, frozen=_frozen(model, loaded)) if model.producer_name == marks.PRODUCER else loaded
+    return _as_pytorch_runs_it(model, loaded, train) if model.producer_name == marks.PRODUCER else loaded
 
 
 def load_several(networks: Sequence[Network], sizes: Sizes) -> list[Loaded]:
@@ -71,10 +72,22 @@ def _batch_axis(network: Network, module: LiveModule) -> int:
     return 1 if is_time_major(graph, name if name in graph.inputs else graph.inputs[0]) else 0
 
 
-def _frozen(model: onnx.ModelProto, loaded: Loaded) -> frozenset[str]:
-    """The constants that no trained weight goes into."""
+def _as_pytorch_runs_it(model: onnx.ModelProto, loaded: Loaded, train: bool) -> Loaded:
+    """Add what only a traced module says: which weights are trained, and which calls read no input."""
+    graph, unfolded, trained = loaded.graph, loaded.traced.graph, _trained(model, loaded)
+    is_as_traced = graph.inputs == unfolded.inputs and all(
+        graph.tensors[x] == unfolded.tensors[x] for x in graph.inputs
+    )
+    if train and is_as_traced:  # A stored trace may have been re-batched.
+        graph = fold_weights(unfolded, kept=work_on_trained_weights(unfolded, trained))
+    frozen = frozenset(name for name, tensor in graph.tensors.items() if tensor.constant and name not in trained)
+    return replace(loaded, graph=graph, frozen=frozen, folded_calls=folded_calls(graph, model))
+
+
+def _trained(model: onnx.ModelProto, loaded: Loaded) -> set[str]:
+    """The trained weights, and the tensors that they go into."""
     trained = {x.name for x in model.graph.initializer if any(entry.key == marks.TRAINED for entry in x.metadata_props)}
     for node in loaded.traced.graph.nodes:
         if node.operator.name != "detach" and not trained.isdisjoint(node.inputs):
             trained.update(node.outputs)
-    return frozenset(name for name, tensor in loaded.graph.tensors.items() if tensor.constant and name not in trained)
+    return trained

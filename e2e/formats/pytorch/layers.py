@@ -177,6 +177,8 @@ def _attention_result(a: Arguments) -> torch.Tensor:
         a.attn_mask.expand(*lead, tokens, key.shape[-2])  # It raises if the mask is for other sizes.
     if len(lead) != 2 or query.is_contiguous():
         return torch.empty(*lead, tokens, width, dtype=query.dtype, device="meta")
+    if query.dim() == 4 and query.stride(2) > query.stride(0) > 0:  # The tokens are outermost, and stay so.
+        return torch.empty(tokens, *lead, width, dtype=query.dtype, device="meta").permute(1, 2, 0, 3)
     return torch.empty(lead[0], tokens, lead[1], width, dtype=query.dtype, device="meta").transpose(1, 2)
 
 

@@ -21,6 +21,7 @@ _COMPARISONS |= {"ge": "GreaterOrEqual"}
 _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "prod": "ReduceProd", "amax": "ReduceMax", "max": "ReduceMax"}
 _REDUCTIONS |= {"amin": "ReduceMin", "min": "ReduceMin", "any": "ReduceMax", "all": "ReduceMin"}
 _REDUCTIONS |= {"logsumexp": "ReduceLogSumExp"}
+_LOSS_REDUCTIONS = ("none", "mean", "sum")  # by PyTorch's numbers for them
 
 
 def _input(w: Writer, a: Arguments) -> str:
@@ -142,6 +143,19 @@ def _weight_norm(w: Writer, a: Arguments) -> str:
     return w.op("Mul", a.v, w.op("Div", a.g, w.op("ReduceL2", a.v, axes)))
 
 
+def _squared_error(w: Writer, a: Arguments) -> str:
+    error = w.op("Sub", _input(w, a), w.cast(a.target, a.result.dtype))
+    squares = w.op("Mul", error, error)
+    return w.op(f"Reduce{_LOSS_REDUCTIONS[a.reduction].title()}", squares, keepdims=0) if a.reduction else squares
+
+
+def _likelihood_loss(w: Writer, a: Arguments) -> list[str]:
+    if a.self.dim() < 2:
+        raise UntranslatedError
+    loss = w.op("NegativeLogLikelihoodLoss", a.self, a.target, a.weight, reduction=_LOSS_REDUCTIONS[a.reduction])
+    return [loss, w.filled((), 1, a.self.dtype)]  # with the total weight, which the gradient reads
+
+
 def _finite(w: Writer, a: Arguments) -> str:
     largest = torch.finfo(a.result.dtype).max
     numbers = w.op("Where", w.op("IsNaN", a.self), _number(w, a, a.nan or 0), a.self)
@@ -168,6 +182,7 @@ TRANSLATIONS: dict[str, Translation] = {
     **dict.fromkeys(["fmod", "remainder"], _remainder),
     **dict.fromkeys(["isinf", "isnan", "isneginf", "isposinf"], _is_special),
     **dict.fromkeys(["linalg_vector_norm", "norm"], _norm),
+    **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _likelihood_loss),
     **dict.fromkeys(["std", "std_mean", "var", "var_mean"], _variance),
     "_prelu_kernel": lambda w, a: w.op("PRelu", a.self, a.weight),
     "_weight_norm": _weight_norm,
@@ -186,6 +201,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "log_sigmoid": lambda w, a: w.op("Neg", w.op("Softplus", w.op("Neg", a.self))),
     "logical_not": lambda w, a: _from_boolean(w, a, w.op("Not", w.cast(a.self, torch.bool))),
     "masked_fill": lambda w, a: w.op("Where", a.mask, w.cast(a.value, a.result.dtype), a.self),
+    "mse_loss": _squared_error,
     "nan_to_num": _finite,
     "pow": lambda w, a: w.op("Pow", _input(w, a), w.cast(a.exponent, a.result.dtype)),
     "rsqrt": lambda w, a: w.op("Reciprocal", w.op("Sqrt", _input(w, a))),

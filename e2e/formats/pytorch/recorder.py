@@ -25,6 +25,8 @@ _KEPT_WHOLE = {*layers.RESULTS, "batch_norm", "group_norm", "instance_norm", "la
 _KEPT_WHOLE |= {"_weight_norm", "embedding_bag", "log_sigmoid", "log_softmax"}
 _PUBLIC_NAMES = {"_convolution": "convolution", "_softmax": "softmax", "_safe_softmax": "softmax"}
 _PUBLIC_NAMES |= {"_log_softmax": "log_softmax"}
+# Autograd saves other tensors for these when they work in place, so their names then keep the underscore.
+_TRAINED_OTHERWISE_IN_PLACE = {"celu", "elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "silu"}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -200,7 +202,9 @@ class Recorder(TorchDispatchMode):
         limits.check_nodes(len(writer.graph.node))
         for tensor in inputs:
             self._name_of(tensor)  # Views that a write has made stale are taken again, ahead of this operator.
-        writer.begin(_PUBLIC_NAMES.get(a.aten, a.aten.strip("_") if "__" in a.aten else a.aten), self._layer(inputs))
+        aten = _PUBLIC_NAMES.get(a.aten, a.aten.strip("_") if "__" in a.aten else a.aten)
+        is_marked = writer.train and schema.written and aten in _TRAINED_OTHERWISE_IN_PLACE
+        writer.begin(f"{aten}_" if is_marked else aten, self._layer(inputs))
         names = self._translated(schema.translation, a, inputs, results)
         if writer.train and not torch.is_grad_enabled() and not schema.written:
             writer.begin("detach", self.path[-1])

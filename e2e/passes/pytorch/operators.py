@@ -44,8 +44,17 @@ class FindOperators:
             if (pattern := _PATTERNS.get(node.op)) and finder.is_unnamed(node) and (found := pattern(finder, node)):
                 finder.claim(*found)
         for nodes in finder.calls.values():
-            finder.claim_kernels([node for node in nodes if node not in finder.owner])
+            for part in _dispatched_apart([node for node in nodes if node not in finder.owner]):
+                finder.claim_kernels(part)
         return finder.graph_in_calls()
+
+
+def _dispatched_apart(nodes: list[Node]) -> list[list[Node]]:
+    """An export's cross-entropy is two calls, and the gradient of both reads what the first one wrote."""
+    for place, node in enumerate(nodes, 1):
+        if (node.op, node.source_op) == ("LogSoftmax", "SoftmaxCrossEntropyLoss"):
+            return [nodes[:place], nodes[place:]]
+    return [nodes]
 
 
 class _Finder:
@@ -179,13 +188,15 @@ class _Finder:
 
 
 def _is_view(node: Node) -> bool:
+    if node.attrs.get("varies") and node.op == "Expand":  # random numbers
+        return False
     in_place = node.op == "Concat" and node.attrs.get("in_place")
     return bool(in_place) or (node.op in _VIEWS and node.operator.name not in (COPY, "contiguous", "dropout"))
 
 
 def _as_run(node: Node, layer: str, operator: Operator, tensors: dict[str, Tensor]) -> Node:
     """To an engine a copy and a dropout are nothing, so the graph has them as reshapes."""
-    attrs = {**node.attrs, "detached": True} if node.operator.name == "detach" else node.attrs
+    attrs = {**node.attrs, "called_as": node.operator.name} if node.operator.name else node.attrs
     node = replace(node, name=layer, source_name=layer, attrs=attrs, source_op=operator.name, operator=operator)
     if node.op == "Reshape" and operator.name == "dropout":
         tensors[mask := f"{node.output} (mask)"] = Tensor(tensors[node.output].shape, "bool")
@@ -200,7 +211,7 @@ def _name_of(call: Call) -> str:
     if main.op == "InstanceNormalization" and len(call.nodes) > 1:
         return "group_norm"
     if main.operator.name and main.op not in (*ops.CONVOLUTIONS, "BatchNormalization"):
-        return {"contiguous": COPY, "linear": "addmm"}.get(main.operator.name, main.operator.name)
+        return {"contiguous": COPY, "linear": "addmm"}.get(main.operator.name, main.operator.name.removesuffix("_"))
     op = main.op if len(call.nodes) == 1 or call.kind != "pointwise" else main.source_op
     return _NAMES.get(op) or re.sub("(?<=[a-z])(?=[A-Z])", "_", op.removeprefix("Reduce")).lower()
 

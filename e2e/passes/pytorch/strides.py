@@ -10,11 +10,12 @@ from math import prod
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph, Node, Operator
-from cdmpp.e2e.passes.pytorch.calls import COPY, Call, Writer, calls_of, is_float
+from cdmpp.e2e.passes.pytorch.calls import ATTENTION, COPY, Call, Writer, calls_of, is_float
 
 Sizes = tuple[int, ...]
 _CHANNELS_LAST = (0, 2, 3, 1)  # an order of axes, the outermost first
 _HEADS_INSIDE = (0, 2, 1, 3)  # as fused attention writes its output
+_TIME_MAJOR = (2, 0, 1, 3)  # as it does for the operands of nn.MultiheadAttention
 _KEEP_FORMAT = ops.POOLS | ops.names("BatchNormalization Concat Pad Resize")
 
 
@@ -49,11 +50,13 @@ class _Follower(Writer):
             call, order = self._convolution(call)
         elif kind == "matmul" and main.op in ops.PRODUCTS:
             call = self._product(call)
-        elif kind == "attention" and main.op == ops.STATED:  # Each gradient is laid out as its operand is.
+        elif kind == "attention" and main.op == ops.STATED:  # Each gradient is laid out as its operand, batch first.
             for name, operand in zip(main.outputs, main.attrs["operands"], strict=True):
-                self._strides[name] = _dense(self._shape(name), self._whole_order(main.inputs[operand]))
+                own = self._whole_order(source := main.inputs[operand])
+                own = (0, *(axis for axis in own if axis)) if self._is_time_major(source) else own
+                self._strides[name] = _dense(self._shape(name), own)
         elif kind == "attention":
-            order = _HEADS_INSIDE if is_image else None
+            order = _TIME_MAJOR if any(map(self._is_time_major, call.inputs)) else _HEADS_INSIDE
         elif main.op in ops.NORMALISATIONS or call.operator.name == "layer_norm":
             for name in self._large_inputs(call):
                 call = self._dense_input(call, name, None, hidden=True)
@@ -88,6 +91,11 @@ class _Follower(Writer):
         wanted = tuple(axis for axis in _CHANNELS_LAST if shape[axis] > 1)
         return self._order(name) == wanted and (self._channels_last or wanted != tuple(sorted(wanted)))
 
+    def _is_time_major(self, name: str) -> bool:
+        """Whether an operand of attention has its tokens outside its batch."""
+        shape, strides = self._shape(name), self._strides_of(name)
+        return len(shape) == len(_TIME_MAJOR) and shape[0] > 1 and strides[0] > 0 and self._order(name)[0] > 1
+
     def _large_inputs(self, call: Call) -> list[str]:
         size = self.tensors[call.output].size
         return [name for name in call.inputs if self.tensors[name].size == size and not self.tensors[name].constant]
@@ -120,7 +128,7 @@ class _Follower(Writer):
         elif node.op == "Reshape" and node.inputs[0] in self._strides:
             if viewed := _viewed(shape, strides, out):
                 self._strides[node.output] = viewed
-            elif out:
+            elif out and node.attrs.get("called_as") != ATTENTION:  # Its kernel reads shared heads where they are.
                 call = self._copied(call, node.inputs[0])
         self.keep(call)
 

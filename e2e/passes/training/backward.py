@@ -15,12 +15,14 @@ from cdmpp.e2e.passes.training.optimizers import step
 from cdmpp.errors import ModelError
 
 _NOT_DIFFERENTIABLE = ops.names("Ceil Floor Round Sign")
+# These activations overwrite the input that their gradient reads, so autograd copies it first.
+_COPY_THEIR_INPUT = ops.names("hardsigmoid_ hardswish_ hardtanh_ mish_ silu_")
 
 
 @dataclass(frozen=True)
 class TrainingStep:
     optimizer: str
-    frozen: frozenset[str] = frozenset()  # constants that are not trained
+    frozen: frozenset[str] | None = None  # the constants that are not trained, if the model says so
 
     def __call__(self, graph: Graph) -> Graph:
         tape, parameters = Tape(graph), trained_weights(graph, self.frozen)
@@ -39,7 +41,9 @@ class TrainingStep:
                     gradients.parts[call.inputs[0]].append(gradient)
                 else:
                     for name, own in gradients_of(tape, call, gradient):
-                        gradients.add(call.main.name, name, own)
+                        gradients.add(call.main.name, tape.originals.get(name, name), own)
+        for name in list(gradients.parts):  # weights that were split
+            gradients.join_parts(graph.consumers[name][0].name, name)
 
         # A tied weight is read in several forms, and has one gradient.
         trained = {gradients.stored(name): name for name in parameters if gradients.stored(name) in gradients.sums}
@@ -48,9 +52,25 @@ class TrainingStep:
         return tape.graph([*tape.kept, *held, *step(tape, self.optimizer, pairs)])
 
 
-def trained_weights(graph: Graph, frozen: Collection[str]) -> list[str]:
-    """The float constants but single numbers, a batch norm's statistics, and masks."""
-    fixed = set(frozen)
+def trained_weights(graph: Graph, frozen: Collection[str] | None) -> list[str]:
+    fixed = _seemingly_fixed(graph) if frozen is None else frozen
+    return [
+        name
+        for name in graph.leaves
+        if (tensor := graph.tensors[name]).constant and is_float(tensor) and not tensor.packed
+        if name not in fixed and tensor.storage not in fixed
+    ]
+
+
+def _seemingly_fixed(graph: Graph) -> set[str]:
+    """An export's single numbers, batch norm statistics, masks, and rotary tables, which many layers multiply by."""
+    fixed = set()
+    for name in graph.leaves:
+        tensor, readers = graph.tensors[name], [node.op for node in graph.consumers.get(name, ())]
+        is_number = tensor.size == 1 and ops.CONTRACTIONS.isdisjoint(readers)
+        is_table = tensor.size > max(tensor.shape, default=1) and len(readers) > 1 and set(readers) == {"Mul"}
+        if is_number or is_table:
+            fixed.add(name)
     for node in graph.nodes:
         if node.op == "BatchNormalization":
             fixed.update(node.inputs[3:])
@@ -67,12 +87,7 @@ def trained_weights(graph: Graph, frozen: Collection[str]) -> list[str]:
             fixed.update(node.inputs)
         elif node.op == "InstanceNormalization" and node.operator.name == "group_norm":
             fixed.update(node.inputs[1:])
-    return [
-        name
-        for name in graph.leaves
-        if (tensor := graph.tensors[name]).constant and is_float(tensor) and tensor.size > 1 and not tensor.packed
-        if name not in fixed and tensor.storage not in fixed
-    ]
+    return fixed
 
 
 def _in_phase(call: Call, phases: dict[Operator | None, Operator | None]) -> Call:
@@ -87,7 +102,8 @@ def _in_phase(call: Call, phases: dict[Operator | None, Operator | None]) -> Cal
 def _forward(tape: Tape, call: Call) -> Call:
     """Write the call as it runs in training."""
     main, tensors = call.main, tape.tensors
-    stops = main.op in _NOT_DIFFERENTIABLE or main.attrs.get("detached")
+    is_random = main.op == ops.OPAQUE and main.attrs.get("varies")
+    stops = main.op in _NOT_DIFFERENTIABLE or is_random or main.attrs.get("called_as") == "detach"
     is_wanted = not stops and not tape.wanted.isdisjoint(call.inputs)
     if main.op == "BatchNormalization":
         counter = tape.tensor(main.name, (), "int64", constant=True)
@@ -100,6 +116,11 @@ def _forward(tape: Tape, call: Call) -> Call:
     elif main.op == "MaxPool" and is_wanted and len(call.nodes) == 1:
         indices = tape.tensor(main.name, tensors[main.output].shape, "int64")
         call = Call((replace(main, outputs=(main.output, indices)),))
+    elif is_wanted and main.attrs.get("called_as") in _COPY_THEIR_INPUT:
+        x = call.inputs[0]
+        call = call.reading(x, copy := tape.node(main.name, Operator("copy", FORWARD), "Cast", [x], tensors[x]))
+        tape.wanted.add(copy)
+        tape.originals[copy] = x
     if is_wanted:
         tape.wanted.update(name for node in call.nodes for name in node.outputs if is_float(tensors[name]))
     tape.keep(call)
@@ -107,12 +128,11 @@ def _forward(tape: Tape, call: Call) -> Call:
 
 
 def _loss_gradient(tape: Tape, name: str) -> str:
-    """The loss is taken to read an output once, and its gradient to be written once."""
+    """The loss is taken to read an output once, and its gradient to be written once. A single number is the loss."""
     output = tape.tensors[name]
-    axes = tuple(range(len(output.shape)))
-    loss = tape.node(
-        "loss", Operator("mean", FORWARD), "ReduceMean" if axes else "Mul", [name], Tensor((), output.dtype), axes=axes
-    )
+    if not (axes := tuple(range(len(output.shape)))):
+        return tape.tensor("loss", (), output.dtype, constant=True)
+    loss = tape.node("loss", Operator("mean", FORWARD), "ReduceMean", [name], Tensor((), output.dtype), axes=axes)
     return tape.kernel("loss", "div", [loss], output)
 
 
@@ -135,21 +155,28 @@ class _Gradients:
             gradient = self._tape.kernel(layer, "add", [earlier, gradient], self._tape.tensors[earlier], op="Add")
         self.sums[key] = gradient
 
+    def join_parts(self, layer: str, name: str) -> None:
+        if parts := self.parts.pop(name, None):
+            self.add(layer, name, self._tape.kernel(layer, "cat", parts, self._tape.tensors[name], op="Concat"))
+
     def take(self, call: Call) -> str | None:
         """That of the call's output. Of several outputs, the largest that has one stands for all."""
         tape, outputs = self._tape, [name for node in call.nodes for name in node.outputs]
         for name in outputs:
-            if parts := self.parts.pop(name, None):
-                self.add(
-                    call.main.name, name, tape.kernel(call.main.name, "cat", parts, tape.tensors[name], op="Concat")
-                )
+            self.join_parts(call.main.name, name)
         found = [self.sums.pop(name) for name in outputs if name in self.sums]
         return max(found, key=lambda name: tape.tensors[name].size, default=None)
 
     def is_part_of_a_split(self, call: Call) -> bool:
         """Slices that take a tensor apart exactly. Their gradients are joined by one kernel."""
-        if call.kind != "view" or call.main.op != "Slice" or (source := call.inputs[0]) not in self._graph.producer:
+        if call.kind != "view" or call.main.op != "Slice":
             return False
+        if call.main.attrs.get("called_as") in (
+            "select",
+            "slice",
+        ):  # Each fills a whole gradient, and those are summed.
+            return False
+        source = call.inputs[0]
         slices = [node for node in self._graph.consumers[source] if node.op == "Slice"]
         tensors = self._graph.tensors
         return len(slices) > 1 and sum(tensors[node.output].size for node in slices) == tensors[source].size

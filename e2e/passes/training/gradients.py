@@ -9,7 +9,7 @@ from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Graph, Node, Operator, Tensor
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
-from cdmpp.e2e.passes.pytorch.calls import COPY, VIEW, Call, Writer
+from cdmpp.e2e.passes.pytorch.calls import ATTENTION, COPY, VIEW, Call, Writer
 from cdmpp.predictor.workload import Attention, Conv, ConvGradient, MatMul, Pointwise
 
 FORWARD, BACKWARD = "forward", "backward"
@@ -17,6 +17,7 @@ Gradients = Iterator[tuple[str, str]]  # each input of a call, with its gradient
 
 # The others save their input.
 _SAVE_OUTPUT = ops.names("Exp LogSoftmax Reciprocal Relu Sigmoid Softmax Sqrt Tanh")
+_SAVE_OUTPUT_IN_PLACE = ops.names("celu_ elu_ leaky_relu_")
 # The calls of a gradient that autograd composes of plain operators. The last one reads the incoming gradient.
 _COMPOSED = {"pow": 3, "sqrt": 2, "rsqrt": 3, "reciprocal": 3, "erf": 5, "abs": 2, "sin": 2, "cos": 3}
 _ATTENTION_WORK = 2.5  # A fused backward kernel has five products, one of them for the scores anew, against two.
@@ -27,6 +28,7 @@ class Tape(Writer):
         super().__init__(graph)
         self.wanted: set[str] = set()  # the tensors that need a gradient
         self.kept: list[str] = []  # further outputs of the step
+        self.originals: dict[str, str] = {}  # of the copies that autograd makes to save a tensor
 
     def kernel(self, layer: str, name: str, inputs: Sequence[str], like: Tensor, op: str = "Mul", **attrs: Any) -> str:
         return self.node(layer, Operator(name, BACKWARD), op, inputs, like, **attrs)
@@ -96,6 +98,9 @@ def _view(tape: Tape, call: Call, dy: str) -> Gradients:
         yield from _concatenation(tape, call, dy)
     elif node.op == "Slice":
         yield x, _scattered(tape, node, Operator("slice_backward", BACKWARD), x, [dy])
+    elif node.op == "Expand" and node.attrs.get("called_as") == ATTENTION:  # It sums over shared heads itself.
+        attention = next((x.operator for x in reversed(tape.nodes) if x.attrs.get("kind") == "attention"), None)
+        yield x, tape.summed_to(node.name, dy, x, attention and _further(attention))
     else:
         yield x, tape.summed_to(node.name, dy, x)
 
@@ -160,6 +165,7 @@ def _elementwise(tape: Tape, call: Call, dy: str) -> Gradients:
         yield from _moves(tape, call, dy)
         return
     saves_output = main.op in _SAVE_OUTPUT and len(call.nodes) == 1
+    saves_output |= main.attrs.get("called_as") in _SAVE_OUTPUT_IN_PLACE
     saved = [call.output] if saves_output else [name for name in call.inputs if tape.tensors[name].size > 1]
     for name in tape.needing(call.inputs):
         factors = saved
