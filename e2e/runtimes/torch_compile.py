@@ -8,6 +8,7 @@ from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.pytorch.strides import PlaceCopies
+from cdmpp.e2e.runtimes.runtime import Estimated
 from cdmpp.e2e.runtimes.torch_eager import TorchEager
 
 
@@ -21,6 +22,10 @@ class TorchCompile(TorchEager):
 
     def fuse(self, graph: Graph, block: int = 0) -> "nx.DiGraph[Task]":
         return inductor_tasks(graph)
+
+    def unvalidated(self, estimated: Estimated, general: list[str]) -> list[str]:
+        trains = any(kernel.phase == "backward" for kernel in estimated.timeline.kernels)
+        return [*general, "compiled training"] if trains else general
 
 
 RUNTIME = TorchCompile()

@@ -94,6 +94,10 @@ class TorchEager(Runtime):
                 " this estimate is too quick. Give the module, as FILE.py:NAME, or export without constant folding.",
             )
 
+    def unvalidated(self, estimated: Estimated, general: list[str]) -> list[str]:
+        gradients = {kernel.task.kind for kernel in estimated.timeline.kernels if kernel.phase == "backward"}
+        return [*general, "training with fused attention"] if "attention" in gradients else general
+
 
 def _is_folded(graph: Graph) -> bool:
     convolutions = [node for node in graph.nodes if node.op == "Conv"]
