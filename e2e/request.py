@@ -15,6 +15,7 @@ from cdmpp.e2e.loading.load import Loaded, model_inputs
 from cdmpp.e2e.loading.network import load_network
 from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind
 from cdmpp.e2e.passes.convert import converted
+from cdmpp.e2e.passes.pytorch.folded_calls import IssueFoldedCalls
 from cdmpp.e2e.passes.quantise_weights import pack, weight_only_notes
 from cdmpp.e2e.passes.training.backward import TrainingStep
 from cdmpp.e2e.pipeline import timeline
@@ -149,6 +150,8 @@ class Request:
         loaded, cutter = self.graphs.at(self.network, phase.sizes, self.weight_dtype, native, train=phase.trains)
         training = TrainingStep(self.case.optimizer, loaded.frozen) if phase.trains else None
         passes = self.estimator.runtime.passes(self.case, training)
+        if loaded.folded_calls and self.estimator.runtime.is_pytorch:
+            passes = IssueFoldedCalls(loaded.folded_calls), *passes
         return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.case.streams, passes))
 
     def _generation(self, plan: Plan, prefill: Outcome, middle: Outcome, last: Outcome) -> Generation:

@@ -34,7 +34,7 @@ class RunnableModel:
     converted: bool
     assumptions: tuple[str, ...]
     warnings: tuple[tuple[str, str], ...]  # each a code and a message
-    frozen: frozenset[str] = frozenset()  # constants that are not trained
+    frozen: frozenset[str] | None = None  # the constants that are not trained, if the model says so
     case: Case = field(default_factory=Case)  # how PyTorch is to run it
     module_shapes: Mapping[str, tuple[int, ...]] | None = None  # of the inputs, if `label` names a PyTorch module
 
