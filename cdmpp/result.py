@@ -91,6 +91,11 @@ class Estimate:
     warnings: tuple[Notice, ...]
     kernels: tuple[Kernel, ...] = field(repr=False)
     explanation: tuple[ExplainedProgram, ...] = field(repr=False)
+    gpus: int = 1
+    kv_dtype: str | None = None
+    tokens_per_s: float | None = None
+    ttft_interval_ms: tuple[float, float] | None = None
+    tpot_interval_ms: tuple[float, float] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """What `--format json` prints."""

@@ -35,6 +35,8 @@ class Case(SizeFlags):
     weight_dtype: str | None = _setting("As if the weights were quantised.", "{} weights", weight_dtypes)
     prompt_tokens: int | None = _setting("Time a decoder on a prompt this long.  [default: 512]", "{} prompt tokens")
     output_tokens: int | None = _setting("Time a decoder making this many.  [default: 128]", "{} output tokens")
+    kv_dtype: str | None = _setting("The type of a decoder's KV cache.", "{} cache", DTYPES.keys)
+    gpus: int = _setting("Split the model over this many, by tensor parallelism.  [default: 1]", "{} GPUs", default=1)
     autocast: bool = _setting(
         "With a 16-bit --dtype: keep fp32 weights, as PyTorch's mixed precision does.", "autocast", default=False
     )

@@ -65,6 +65,8 @@ class Device:
     driver_memory_mib: float | None = _optional()  # the total that CUDA or ROCm shows
     host_link_gbs: float | None = _optional()  # nominal, in one direction
     unified_memory: bool | None = _optional()
+    link_gbs: float | None = _optional("Links to its peers", "GB/s")  # all together, in one direction. None is PCIe.
+    peer_link_gbs: float | None = _optional("Link to one peer", "GB/s")  # where no switch joins them
     host_us_per_operator: float | None = _optional("Host time for an operator", "us", may_be_zero=True)
     peak_tflops: Mapping[str, float] = field(hash=False)  # by `peak_names`
     engines: Mapping[str, int] = field(default_factory=dict, hash=False)  # none, or the number of each kind

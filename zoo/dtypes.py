@@ -17,6 +17,7 @@ DTYPES = {
     "bf16": DType(16, "bfloat16", measured_as="fp16"),
     "int8": DType(8, "int8", measured_as="int8", quantised=True),
     "fp8": DType(8, "float8_e4m3fn", measured_as="fp8", quantised=True),
+    "fp4": DType(4, "float4_e2m1fn", measured_as="fp4", quantised=True),
 }
 
 
@@ -31,9 +32,10 @@ def weight_dtypes() -> dict[str, WeightDType]:
     return dict(sorted({"int4": WeightDType(4 + 16 / 128, "int4"), **own}.items()))
 
 
-def width_of(dtype: str) -> int:
+def width_of(dtype: str) -> float:
     """The bytes of an element."""
-    return DTYPES[dtype].bits // 8
+    bits = DTYPES[dtype].bits
+    return bits / 8 if bits % 8 else bits // 8
 
 
 def is_quantised(dtype: str) -> bool:

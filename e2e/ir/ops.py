@@ -41,6 +41,8 @@ LOWERED = POINTWISE | MOVES | ROWWISE | POOLS | CONTRACTIONS | ROUTINES
 OPAQUE = "Opaque"
 # A kernel of a training step that no model has. Its attributes state its `kind`, its `shape` and any `macs`.
 STATED = "Stated"
+# Traffic between GPUs. Each is a kernel of the kind "collective", with the attribute `gpus`.
+COLLECTIVES = names("AllGather AllReduce")
 
 # Vector instructions for each element, where that is not one. A special function takes four lanes' time.
 _COST = {"Gelu": 12, "Mish": 12, "Erf": 8, "Softplus": 8, "Tanh": 6, "Sigmoid": 6, "Elu": 6, "Selu": 6, "HardSwish": 4}

@@ -9,7 +9,9 @@ from weakref import WeakKeyDictionary
 
 from cdmpp.e2e.ir.graph import Graph, Node, Operator, Tensor
 
-Kind = Literal["conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque"]
+Kind = Literal[
+    "conv", "matmul", "attention", "rows", "pool", "pointwise", "routine", "view", "opaque", "experts", "collective"
+]
 # Whether images are in blocks of channels, or are moved into or out of them. Empty where the runtime has no blocks.
 BlockLayout = Literal["", "plain", "blocked", "to-blocks", "from-blocks"]
 Arguments = TypeVarTuple("Arguments")

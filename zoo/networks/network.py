@@ -44,6 +44,9 @@ class Network(NamedTuple):
     spared: tuple[str, ...] = ()  # the weights that quantisers leave in floats, and so --weight-dtype does
     # The elements of weights that are loaded but never read, by their form. None is floats.
     idle: Mapping[Packed | None, int] = {}
+    # A layer that repeats is written once. For the prefix of its nodes' names, those of all the layers that it stands
+    # for, its own first, such as {"layers.0.": ("layers.0.", "layers.1.")}. Each has weights and a cache of its own.
+    repeats: Mapping[str, tuple[str, ...]] = {}
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {
