@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.device import FP16_FP32ACC, OTHER_VENDOR
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
-RULES_VERSION = 5
+RULES_VERSION = 6
 # The shipped predictor knows one CPU, so no measurement says how far off another is. This range is assumed.
 UNCALIBRATED_CPU = (0.5, 2.0)
 
@@ -40,7 +40,10 @@ class Estimator:
     @property
     def has_stale_correction(self) -> bool:
         """Whether it was fitted, on whole-model times alone, to the estimates of another version."""
-        return bool((made := self.calibration) and not made.setup and made.about.get("basis") != self.basis)
+        return bool((made := self.calibration) and not made.setup and made.about.get("basis") != self._calibrated_basis)
+
+    def for_decoding(self) -> "Estimator":
+        return replace(self, runtime=self.runtime.for_decoding())
 
     def block(self, device: Device) -> int:
         """How many channels the runtime keeps together, or 0."""
@@ -103,6 +106,11 @@ class Estimator:
         if evidence != "whole-model" and device.vendor not in fitted["vendors"]:
             return Interval(widest(kernels, fitted["interval"][evidence]), kernels, evidence)
         return Interval(tuple(fitted["interval"][evidence]), kernels, None if evidence == "whole-model" else evidence)
+
+    @property
+    def _calibrated_basis(self) -> str:
+        """A calibration is of the runtime by its name, whatever the model."""
+        return replace(self, runtime=find_runtime(self.runtime.name)).basis
 
     @property
     def basis(self) -> str:

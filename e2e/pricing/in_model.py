@@ -7,6 +7,7 @@ are fitted on published times and shipped. *Traits* and *overheads* are the same
 constants are a calibrated device's own. Where a host issues the kernels, its time for each is a sum of terms too.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,8 +40,19 @@ HOST = "host-factor"  # not a time, but the logarithm of a factor on the host's
 
 _BEST_DRAM_EFFICIENCY = 0.9
 _CACHE_MIB = 16
+_EMBEDDING_KERNELS = 32  # among the first this many, a model looks its tokens up
 _LEAST_SHARE = 0.1  # of a kernel's time, that is left when ALONE is taken off
 _FAMILIES = {"rows": "light", "pool": "light", "pointwise": "light", "attention": "matmul"}
+
+
+class Step(NamedTuple):
+    """The sizes of a language model's pass."""
+
+    batch: int = 1
+    tokens: int = 1  # that are new, in each request
+
+
+_ONE_TOKEN = Step()
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,8 @@ class Kernel:
     unfused_us: float = 0  # of attention: how much longer it takes as a product, a softmax and a product
     halved_peak: bool = False  # the device's 16-bit products run at half the rate, because they sum in fp32
     copies: int = 0  # the parts of the concatenations in it, and in the views before it
+    step: Step = _ONE_TOKEN
+    is_first: bool = False  # of its pass
 
     @property
     def kind(self) -> str:
@@ -164,7 +178,11 @@ def table_of(kernels: Sequence[Kernel], terms: Mapping[str, Term], *, with_trait
     floor = np.array([kernel.price.roof.floor if terms else 0 for kernel in kernels])
     columns = {name: np.array([term.of(kernel) for kernel in kernels], float) for name, term in terms.items()}
     host_terms = {name: columns.pop(name) for name, term in terms.items() if term.on_host}
-    stated = [0 if x.operator.within else x.device.host_us_per_operator or 0 for x in kernels] if host_terms else None
+    stated = (
+        [(x.device.host_us_per_operator or 0) if x.operator.name and not x.operator.within else 0 for x in kernels]
+        if host_terms
+        else None
+    )
     table = KernelTable(alone, floor, columns, {}, {}, host_terms, None if stated is None else np.array(stated, float))
     if not with_traits:
         return table
@@ -189,13 +207,22 @@ def kernels_of(
         parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
         for (task, _), (scored,) in zip(parts, unfusing.score(parts, device), strict=True):
             unfused[task] += scored.latency_us + device.launch_gap_us
-    kernels, copies = [], 0
+    kernels, copies, step = list[Kernel](), 0, _step_of(prices)
     for task in tasks:
         copies += sum(len(node.inputs) for node in task.nodes if node.op == "Concat")
         if cost := prices.get(task):
-            kernels.append(Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us), halved, copies))
+            kernels.append(
+                Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us), halved, copies, step, not kernels)
+            )
             copies = 0
     return kernels
+
+
+def _step_of(tasks: Iterable[Task]) -> Step:
+    """The first matrix of integers that a model reads holds its tokens, or their positions."""
+    tensors = (task.tensors[name] for task in itertools.islice(tasks, _EMBEDDING_KERNELS) for name in task.inputs)
+    tokens = (x for x in tensors if x.dtype in ("int64", "int32") and len(x.shape) > 1 and not x.constant)
+    return next((Step(*tensor.shape[:2]) for tensor in tokens), _ONE_TOKEN)
 
 
 def _unfused(workload: Workload) -> tuple[Workload, ...]:

@@ -18,6 +18,7 @@ from cdmpp.e2e.schedules.metaschedule.database import Database
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.device import OTHER_VENDOR
+from cdmpp.zoo.usable_memory import usable_memory_bytes
 
 
 class Estimated(NamedTuple):
@@ -44,11 +45,21 @@ class Runtime:
     fit_name: ClassVar[str] = ""  # of the runtime whose fit on whole models it shares, if any
     constant_pull: ClassVar[float] = 0.0007  # in a fit, the weight of each constant's squared move against the error
     unfuses_wide_attention: ClassVar[bool] = False  # 32-bit attention costs at least its three kernels
-    is_pytorch: ClassVar[bool] = False  # a host issues its operators in turn, and it can train
+    is_pytorch: ClassVar[bool] = False  # its kernels are PyTorch's operators, and it can train
+    has_host: ClassVar[bool] = False  # a host issues its kernels in turn, and its time counts
+    only_decodes: ClassVar[bool] = False  # it runs nothing but language models
+    prompt_piece: ClassVar[int | None] = None  # the most tokens of prompts whose activations it holds at once
     can_be_measured: ClassVar[bool] = False  # the profiler has a back end for it
 
     def pricer(self, device: Device) -> type[Pricer]:
         return self.cpu_pricer if device.is_cpu and self.cpu_pricer else self.gpu_pricer
+
+    def for_decoding(self) -> "Runtime":
+        """What runs a language model under this name."""
+        return self
+
+    def usable_bytes(self, device: Device) -> int:
+        return usable_memory_bytes(device)
 
     def has_basis(self, device: Device) -> bool:
         """Whether it can be estimated on a device that is not calibrated under it."""

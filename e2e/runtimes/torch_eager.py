@@ -40,6 +40,7 @@ class TorchEager(Runtime):
     constant_pull = 0.0001
     fit_name = name
     is_pytorch = True
+    has_host = True
     can_be_measured = True
 
     def precision(self, case: Case, device: Device, preferred: str | None = None) -> Precision:

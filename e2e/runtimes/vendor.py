@@ -1,6 +1,7 @@
 """A compiled engine of the device's vendor, such as a current TensorRT."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar
 
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion import rules
@@ -10,6 +11,8 @@ from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import has_float64, without_float64
 from cdmpp.e2e.pricing.engine_terms import HABITS, TERMS
 from cdmpp.e2e.pricing.gpu_library import PaddingPricer
+from cdmpp.e2e.pricing.in_model import Term
+from cdmpp.e2e.pricing.serving_terms import terms_of
 from cdmpp.e2e.runtimes.runtime import Estimated, Runtime
 from cdmpp.zoo.catalogue import Device
 
@@ -39,6 +42,9 @@ class Vendor(Runtime):
     def passes(self, case: Case, training: Pass | None = None) -> tuple[Pass, ...]:
         return (without_float64,)
 
+    def for_decoding(self) -> Runtime:
+        return _SERVING
+
     def sums_in_fp32(self, tasks: Iterable[Task], *, has_cache: bool) -> bool:
         """Engines for language models do. Such a model has attention that is causal, or has a cache."""
         attention = [task for task in tasks if task.kind == "attention"]
@@ -53,4 +59,20 @@ class Vendor(Runtime):
             yield "A language model's fp16 products accumulate in fp32, which this device runs at a lower peak."
 
 
-RUNTIME = Vendor()
+class VendorServing(Vendor):
+    """Its engine for language models, such as TensorRT-LLM. The other serving engines build on this."""
+
+    terms = terms_of(Vendor.name)
+    habits: ClassVar[Mapping[str, Term]] = {}
+    fit_name = "vllm"
+    constant_pull = 0.0002
+    prompt_piece = 8192
+
+    def for_decoding(self) -> Runtime:
+        return self
+
+    def unvalidated(self, estimated: Estimated, general: list[str]) -> list[str]:
+        return [what for what in general if what not in ("language model decoding", "weight-only quantisation")]
+
+
+RUNTIME, _SERVING = Vendor(), VendorServing()

@@ -168,6 +168,7 @@ def _recognise_table(data: bytes, label: str) -> tuple[Table | None, Format]:
     if table and not lacking_columns(table)[1]:  # A table of kernels may name the model that each came from.
         return table, "table"
     models = parse_table(data, label, list(TIME_COLUMNS), with_one_of=MODEL_COLUMNS)
+    models = models or parse_table(data, label, ["metric"], with_one_of=MODEL_COLUMNS)
     return (models, "models") if models else (table, "table")
 
 

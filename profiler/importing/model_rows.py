@@ -12,9 +12,11 @@ from cdmpp.files.csv_reader import Table
 from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
 
 TIME_COLUMNS = {"latency_ms": 1e3, "latency_us": 1.0}  # each with its unit in microseconds
-MODEL_COLUMNS = ("file", "model")  # Where a table has both, the second is only a label.
+METRICS = ("latency_ms", "ttft_ms", "tpot_ms")  # what a column `value` may hold, as the column `metric` says
+MODEL_COLUMNS = ("file", "model", "config")  # Where a table has both, the second is only a label.
 RUNTIME_NAMES = {"eager": "torch-eager", "compile": "torch-compile"}
 _DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+_DTYPE_NAMES |= {"nvfp4": "fp4"}
 # The column `precision` holds a dtype, or else how PyTorch used the one of `dtype`. tf32-conv is PyTorch's default.
 _PRECISIONS: dict[str, dict[str, Any]] = {"whole": {}, "autocast": {"autocast": True}, "tf32-conv": {"dtype": None}}
 _LONGEST_PATH = 255
@@ -32,6 +34,8 @@ _SETTING_COLUMNS: dict[str, tuple[str, Callable[[str, _Count], Any]]] = {
     "shapes": ("shapes", lambda cell, count: read_shapes(cell, count)),
     "dtype": ("dtype", lambda cell, _: _dtype(cell)),
     "precision": ("dtype", lambda cell, _: _dtype(cell)),
+    "gpus": ("gpus", lambda cell, count: count(cell)),
+    "kv_dtype": ("kv_dtype", lambda cell, _: _dtype(cell)),
     "mode": ("train", lambda cell, _: _one_of(cell, "mode", ("infer", "inference", "train")) == "train"),
     "layout": ("layout", lambda cell, _: _setting(cell, "layout")),
     "attention": ("attention", lambda cell, _: _setting(cell, "attention")),
@@ -50,10 +54,11 @@ def written_model(cells: dict[str, str]) -> str:
 
 
 def locate_model(model: str, folder: Path) -> str:
-    """A path counts from the table's folder, from `graphs/` in that, or else from the current folder."""
+    """A path counts from the table's folder, from `graphs/` or `configs/` in that, or else from the current folder."""
     if model.lower().startswith("zoo:"):
         return model.lower()
-    places = (place / name for name in (model, model.replace("\\", "/")) for place in (folder, folder / "graphs"))
+    names = model, model.replace("\\", "/"), f"{model}.json"
+    places = (place / name for name in names for place in (folder, folder / "graphs", folder / "configs"))
     return next((str(path) for path in places if len(model) < _LONGEST_PATH and path.exists()), model)
 
 
@@ -61,6 +66,15 @@ def read_latency_us(table: Table, cells: dict[str, str]) -> float:
     column = next(name for name in TIME_COLUMNS if name in table.columns)
     without_unit = re.sub(rf"(?i)\s*{column[-2:]}$", "", cells.get(column, ""))
     return _number(table, column, without_unit, whole=False) * TIME_COLUMNS[column]
+
+
+def read_metric(table: Table, cells: dict[str, str]) -> tuple[str, float]:
+    """Which of an estimate's times the row gives, and that time in microseconds."""
+    if "value" not in table.columns or not TIME_COLUMNS.keys().isdisjoint(table.columns):
+        return METRICS[0], read_latency_us(table, cells)
+    return _one_of(cells.get("metric", ""), "metric", METRICS), _number(
+        table, "value", cells["value"], whole=False
+    ) * 1e3
 
 
 def read_settings(table: Table, cells: dict[str, str]) -> dict[str, Any]:

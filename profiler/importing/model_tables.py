@@ -12,9 +12,10 @@ from cdmpp.files.csv_reader import Table
 from cdmpp.files.text import file_name, plain
 from cdmpp.profiler.importing.kernel_tables import row_device
 from cdmpp.profiler.importing.model_rows import (
+    METRICS,
     RUNTIME_NAMES,
     locate_model,
-    read_latency_us,
+    read_metric,
     read_settings,
     written_model,
 )
@@ -23,8 +24,7 @@ from cdmpp.profiler.packing import graph_digest, pack_network
 from cdmpp.profiler.store import ModelTime, Store
 from cdmpp.zoo.catalogue import Device
 
-# No setting holds these columns, so a row with another value would be taken for a run that it was not.
-_ONLY_VALUES = {"gpus": ("1",)}
+_ENGINES = {"vllm": "vllm", "sglang": "vllm", "llama.cpp": "llama-cpp"}  # They name the runtime, where no column does.
 _TRANSFER = dict.fromkeys(["yes", "true", "1"], True) | dict.fromkeys(["no", "false", "0", "unknown", ""], False)
 
 
@@ -45,24 +45,20 @@ def import_model_table(table: Table, name: str, folder: Path | None, store: Stor
         runtime = cells.get("runtime", "").lower()
         if runtime and (runtime := RUNTIME_NAMES.get(runtime, runtime)) not in runtimes:
             raise SkipError(f"unknown runtime '{runtime}' (it is not one of {', '.join(runtimes)})")
-        for column, values in _ONLY_VALUES.items():
-            if cells.get(column, "").lower() not in ("", *values):
-                raise SkipError(f"{column} is not {values[0]}")
         if (transfer := _TRANSFER.get(cells.get("includes_transfer", "").lower())) is None:
             raise SkipError("includes_transfer is not yes, no or unknown")
         spec = device_named(cells.get("device", ""))
         try:
-            written, settings, latency = (
-                written_model(cells),
-                read_settings(table, cells),
-                read_latency_us(table, cells),
-            )
+            written, settings = written_model(cells), read_settings(table, cells)
+            metric, latency = read_metric(table, cells)
+            settings |= {} if metric == METRICS[0] else {"metric": metric}
             graph = graph_of(written)
         except Error as error:
             raise SkipError(str(error).rstrip(".")) from None
         model = _one_line(written.lower() if written.lower().startswith("zoo:") else PureWindowsPath(written).name)
         source, family, engine = (_one_line(cells.get(column, "")) for column in ("source", "family", "engine"))
         source, family = source or _one_line(name), family or _leading_letters(model)
+        runtime = runtime or _ENGINES.get(engine.lower().partition(" ")[0], "")
         runtime = runtime_for({"runtime": runtime, **settings}) or DEFAULT_RUNTIME
         return ModelTime(spec, runtime, model, graph, settings, latency, source, family, engine, transfer)
 

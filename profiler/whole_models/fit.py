@@ -38,6 +38,8 @@ class Sample(NamedTuple):
     model: PricedModel
     interval: tuple[float, float] = (1, 1)  # the factors that a user is told
     roofline_us: float = 0  # what the peak rates and the bandwidth alone require
+    fits: bool = True  # the device's memory
+    fit_name: str = ""  # of the fit that its estimate belongs to
     as_new_chip: PricedModel | None = None  # the same, if its chip were new to the predictor
 
     @property

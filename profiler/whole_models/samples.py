@@ -47,18 +47,31 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
     runtime, device = estimator.runtime, time.device
     if not runtime.has_basis(device) or runtime.pricer(device).head not in estimator.predictor.runtimes:
         raise Error(f"the predictor has no basis for the {runtime.name} runtime on {device.name}")
-    request = Request(network, Case(**time.settings), device, estimator, graphs)
-    outcome = request.run()
+    settings = dict(time.settings)
+    metric = settings.pop("metric", None)
+    request = Request(network, Case(**settings), device, estimator, graphs)
+    outcome, runtime = request.run(), request.estimator.runtime
+    if metric and not outcome.generation:
+        raise Error(f"only a language model's request has {metric}")
     copies_us = transfer_us(network.model, outcome, device)
 
     def priced(timeline: Timeline) -> PricedModel:
+        if metric == "ttft_ms":
+            timeline = replace(timeline, kernels=tuple(x for x in timeline.kernels if x.phase == "prefill"))
+        elif metric == "tpot_ms":
+            steps = tuple(replace(x, runs=1) for x in timeline.kernels if x.phase == "decode")
+            if not (timeline := replace(timeline, kernels=steps)).kernels:
+                raise Error("tpot_ms needs at least 2 output tokens")
         model = PricedModel.of(
             timeline, {**runtime.terms_on(device), **runtime.habits}, time.latency_us, with_traits=False
         )
         return model._replace(counts={**model.counts, TRANSFER: copies_us})
 
     roofline_us = sum(max(x.price.roof.compute, x.price.roof.memory) * x.runs for x in outcome.timeline.kernels)
-    sample = Sample(time, priced(outcome.timeline), outcome.timeline.interval.factors, roofline_us)
+    fits = outcome.timeline.peak_memory_bytes <= runtime.usable_bytes(device)
+    sample = Sample(
+        time, priced(outcome.timeline), outcome.timeline.interval.factors, roofline_us, fits, request.estimator.fit_name
+    )
     if not as_new_chip:
         return sample
     # The predictor knows a chip by its target. A spec sheet still names that, so the runtime's terms go on reading it.
@@ -73,9 +86,7 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
 def fits_of(samples: Iterable[Sample], predictor: Predictor) -> dict[str, RuntimeFit]:
     """By `fit_name`. Each starts from the predictor's constants, unless those have seen one of these sources."""
     fits = {}
-    for name, own in sorted(
-        grouped(samples, lambda x: Estimator(find_runtime(x.time.runtime), predictor).fit_name).items()
-    ):
+    for name, own in sorted(grouped(samples, lambda sample: sample.fit_name).items()):
         estimator = Estimator(find_runtime(name), predictor)
         is_seen = any(sample.time.source in fitted_sources(estimator) for sample in own)
         fits[name] = RuntimeFit(estimator.runtime, own, None if is_seen else estimator.term_constants)
