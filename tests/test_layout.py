@@ -35,6 +35,7 @@ MAY_IMPORT_TORCH += (
     "cdmpp.e2e.lowering.to_torch",
     "cdmpp.e2e.lowering.torch_rules",
     "cdmpp.profiler.measuring.torch_steps",
+    "cdmpp.profiler.measuring.own_modules",
 )
 
 

@@ -7,7 +7,7 @@ from cdmpp.zoo.catalogue import Device
 _MIB = 2**20
 
 # The share of the nameplate size that a driver offers, rounded down from the catalogue's parts.
-_OFFERED = 0.98
+_OFFERED = 0.975
 _OFFERED_WITH_INLINE_ECC = 0.91  # GDDR up to GDDR6 keeps its check bits in a sixteenth of the memory. HBM does not.
 _OFFERED_IF_UNIFIED = 0.93  # Firmware keeps the rest.
 _LEAST_PLAUSIBLE = 0.8

@@ -68,7 +68,7 @@ def test_a_spec_without_a_link_gets_that_of_its_generation(name):
 
 def test_only_geforce_parts_accumulate_in_fp32_at_half_the_rate():
     ratios = {x.name: x.fp16_fp32acc_tflops / x.peak_tflops["fp16"] for x in catalogue() if "fp16" in x.dtypes}
-    halved = dict.fromkeys(["rtx-3080", "rtx-3090", "rtx-4090", "rtx-5090"], 0.5)
+    halved = dict.fromkeys(["rtx-2080-ti", "rtx-3080", "rtx-3090", "rtx-4090", "rtx-5090"], 0.5)
     assert {name: ratio for name, ratio in ratios.items() if ratio != 1} == halved
     assert find_device("k80").fp16_fp32acc_tflops is None
 

@@ -86,7 +86,7 @@ def test_every_field_of_a_network_is_packed_and_no_weight_is():
     fields = {"default_dims": {"seq": 3}, "decodes": True, "most_tokens": 9, "dtype": "fp16", "weight_dtype": "int4"}
     fields |= {"assumptions": ("a",), "warnings": (("code", "b"),), "packed": {"w": int4}, "spared": ("v",)}
     fields |= {"idle": {None: 1, int4: 2}}
-    assert {*fields, "model", "export"} == set(Network._fields)
+    assert {*fields, "model", "module"} == set(Network._fields)
     packed = pack_network(Network(dense, **fields))
     assert len(packed) < 1000
     assert unpack_network(packed) == Network(open_model("data/graphs/Dense2_b.onnx")[1].model, **fields)

@@ -197,7 +197,7 @@ def test_jetsons_with_one_chip_are_not_one_machine():
         ("h200-nvl.log", None),
         ("rtx-3090-ti.log", None),
         ("laptop_rtx4090.log", None),
-        ("rtx-pro-6000-blackwell-max-q.log", None),
+        ("rtx-pro-6000-blackwell-max-q.log", "rtx-pro-6000-max-q"),
         ("a100-mig-1g.log", None),
     ],
 )
