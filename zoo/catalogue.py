@@ -11,8 +11,8 @@ from cdmpp.zoo.spec import parse_spec_file
 
 # What is ranked unless devices are named: parts that are sold or rented today, one for each chip and power class.
 CURRENT = (
-    *("b200-sxm", "h200-sxm", "h100-sxm", "a100-sxm4-80gb", "a30", "rtx-pro-6000-server", "l40s", "a10", "l4", "t4"),
-    *("rtx-5090", "rtx-4090", "mi300x", "mi210", "jetson-agx-orin", "jetson-orin-nano"),
+    *("b300", "b200-sxm", "h200-sxm", "h100-sxm", "a100-sxm4-80gb", "a30", "rtx-pro-6000-server", "l40s", "a10"),
+    *("l4", "t4", "rtx-5090", "rtx-4090", "mi355x", "mi300x", "mi210", "jetson-agx-orin", "jetson-orin-nano"),
 )
 
 

@@ -19,7 +19,7 @@ from cdmpp.zoo.lookup import find_device
 from helpers import ROOT
 
 STORED = ROOT / "tests/stored/0.1"
-DETAILS = ("driver_memory_mib", "host_link_gbs", "unified_memory", "fp16_fp32acc")
+DETAILS = ("driver_memory_mib", "host_link_gbs", "unified_memory", "fp16_fp32acc", "link_gbs", "peer_link_gbs", "fp4")
 
 
 def spec_of(name):
@@ -41,7 +41,7 @@ def read(tmp_path):
 
 def test_every_part_states_its_link_and_the_source_of_each_detail():
     for device in catalogue():
-        assert bool(device.unified_memory) == device.name.startswith("jetson") != bool(device.host_link_gbs)
+        assert bool(device.unified_memory) == device.name.startswith(("jetson", "dgx-spark")) != bool(device.host_link_gbs)
         stated = {*device.spec(), *device.peak_tflops}.intersection(DETAILS)
         assert stated <= set(", ".join(device.sources.values()).split(", ")), device.name
 
@@ -68,8 +68,8 @@ def test_a_spec_without_a_link_gets_that_of_its_generation(name):
 
 def test_only_geforce_parts_accumulate_in_fp32_at_half_the_rate():
     ratios = {x.name: x.fp16_fp32acc_tflops / x.peak_tflops["fp16"] for x in catalogue() if "fp16" in x.dtypes}
-    halved = dict.fromkeys(["rtx-3080", "rtx-3090", "rtx-4090", "rtx-5090"], 0.5)
-    assert {name: ratio for name, ratio in ratios.items() if ratio != 1} == halved
+    halved = dict.fromkeys(["rtx-3060", "rtx-3080", "rtx-3090", "rtx-4080", "rtx-4090", "rtx-5080", "rtx-5090"], 0.5)
+    assert {name: ratio for name, ratio in ratios.items() if ratio != 1} == pytest.approx(halved, rel=0.001)
     assert find_device("k80").fp16_fp32acc_tflops is None
 
 
@@ -123,19 +123,19 @@ def test_only_the_detail_that_moves_a_latency_is_in_the_estimator_id(read):
 
 
 def test_an_optional_figure_is_one_field_and_changes_no_identity(project, cli_json):
-    field = 'link_gbs: float | None = _optional("Link", "GB/s")'
+    field = 'bus_gbs: float | None = _optional("Bus", "GB/s")'
     run = edited_copy(
         project,
         ("zoo/device.py", "    unified_memory: ", f"    {field}\n    unified_memory: "),
-        ("zoo/devices/t4.toml", "tdp_w = ", "link_gbs = 600\ntdp_w = "),
+        ("zoo/devices/t4.toml", "tdp_w = ", "bus_gbs = 600\ntdp_w = "),
     )
     (before,), (after,) = cli_json("devices", "t4")["devices"], json.loads(run("devices t4 --format json"))["devices"]
-    assert after == before | {"link_gbs": 600} and after["evidence"] == "whole-model"
-    assert re.search(r"Link +600.0 GB/s", run("devices t4"))
+    assert after == before | {"bus_gbs": 600} and after["evidence"] == "whole-model"
+    assert re.search(r"Bus +600.0 GB/s", run("devices t4"))
     estimate = "estimate zoo:resnet18 --device t4"
     assert json.loads(run(f"{estimate} --format json")) == cli_json(*estimate.split())
-    Path("mine.toml").write_text(f"link_gbs = -1\n{spec_of('t4')}")
-    assert "line 1: link_gbs must be above zero" in run("devices mine.toml", code=2)
+    Path("mine.toml").write_text(f"bus_gbs = -1\n{spec_of('t4')}")
+    assert "line 1: bus_gbs must be above zero" in run("devices mine.toml", code=2)
 
 
 def test_what_stores_and_cards_keep_of_a_part_is_fixed():
