@@ -20,6 +20,32 @@ DTYPES = {
     "fp4": DType(4, "float4_e2m1fn", measured_as="fp4", quantised=True),
 }
 
+# The two kinds of fp4 run on the same units, and differ in their scales.
+_KINDS = {"nvfp4": "fp4", "mxfp4": "fp4"}
+# The elements that share an 8-bit scale. Plain fp4 is NVFP4.
+SCALED_BLOCKS = {"fp4": 16, "nvfp4": 16, "mxfp4": 32}
+BLOCK_SCALE_BITS = 8
+
+
+def dtype_names() -> tuple[str, ...]:
+    """What a user may call a dtype."""
+    return *DTYPES, *_KINDS
+
+
+def computed_as(name: str) -> str:
+    """The entry of `DTYPES` for one of `dtype_names`."""
+    return _KINDS.get(name, name)
+
+
+def stored_bits(name: str) -> float:
+    """Of an element in memory, with its share of the scales."""
+    scales = BLOCK_SCALE_BITS / SCALED_BLOCKS[name] if name in SCALED_BLOCKS else 0.0
+    return DTYPES[computed_as(name)].bits + scales
+
+
+def storage_of(name: str) -> str:
+    return DTYPES[computed_as(name)].storage
+
 
 class WeightDType(NamedTuple):
     bits: float  # of an element, with its share of the scales
@@ -28,7 +54,7 @@ class WeightDType(NamedTuple):
 
 def weight_dtypes() -> dict[str, WeightDType]:
     """What weights can be quantised to. No kernel computes in int4, which has an fp16 scale for each 128 elements."""
-    own = {name: WeightDType(float(x.bits), x.storage) for name, x in DTYPES.items() if x.quantised}
+    own = {name: WeightDType(stored_bits(name), storage_of(name)) for name in dtype_names() if is_quantised(name)}
     return dict(sorted({"int4": WeightDType(4 + 16 / 128, "int4"), **own}.items()))
 
 
@@ -39,7 +65,7 @@ def width_of(dtype: str) -> float:
 
 
 def is_quantised(dtype: str) -> bool:
-    return DTYPES[dtype].quantised
+    return DTYPES[computed_as(dtype)].quantised
 
 
 def measured_as(dtype: str) -> str:

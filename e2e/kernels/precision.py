@@ -1,14 +1,14 @@
 """Which dtype each kernel runs in, given the model, `--dtype` and the device."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cdmpp.e2e.ir.graph import FLOAT_DTYPES
 from cdmpp.e2e.ir.task import Kind
 from cdmpp.errors import DeviceError, Error
 from cdmpp.predictor.roofline import uses_tensor_cores
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.dtypes import DTYPES, is_quantised
+from cdmpp.zoo.dtypes import DTYPES, computed_as, dtype_names, is_quantised
 
 _PRODUCT_KINDS: tuple[Kind, ...] = ("conv", "matmul", "attention", "routine")
 
@@ -24,6 +24,12 @@ class Precision:
     stores_fp16: bool = False  # also where the device computes it no faster than fp32
     has_cache: bool = False  # the model's inputs are named as a KV cache is
     fp32_sums: bool = False  # fp16 products accumulate in fp32
+    spares_layers: bool = False  # the graph itself says which products are quantised, as a language model's does
+
+    @property
+    def quantises_all_products(self) -> bool:
+        """Whether the engine does, though the graph has them in floats."""
+        return bool(self.products and is_quantised(self.products)) and not self.spares_layers
 
     @functools.cached_property
     def priced_device(self) -> Device:
@@ -36,7 +42,7 @@ class Precision:
         return device.with_peak("fp16", peak)
 
     def dtype_of(self, kind: Kind, own: str) -> str:
-        if is_quantised(own):  # a quantised model's own kernels stay so, unless another 8-bit type is asked for
+        if is_quantised(own):  # a quantised model's own kernels stay so, unless another narrow type is asked for
             return self.products if self.products and is_quantised(self.products) else _fastest(own, self.device)
         if own not in self.priced_device.dtypes:
             raise DeviceError(
@@ -44,6 +50,8 @@ class Precision:
                 f" Ask for a converted model with --dtype: it has {', '.join(self.device.dtypes)}."
             )
         if kind not in _PRODUCT_KINDS:
+            return own
+        if self.spares_layers:
             return own
         if self.products is None:
             return "tf32" if own == "fp32" and self.tf32 and kind in self.tf32_kinds else own
@@ -62,8 +70,19 @@ def _fastest(narrow: str, device: Device) -> str:
 
 
 def check_dtype(dtype: str | None) -> None:
-    if dtype not in (None, *DTYPES):
-        raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(DTYPES)}.")
+    if dtype not in (None, *dtype_names()):
+        raise Error(f"Unknown dtype '{dtype}'. Choose from {', '.join(dtype_names())}.")
+
+
+def for_language_model(precision: Precision) -> Precision:
+    """Quantisers of language models convert only the products of the layers."""
+    if not precision.quantises_all_products:
+        return precision
+    note = (
+        f"The layers' matrix products run in {precision.products}. Attention, the output layer, any routers and the"
+        f" rest run in {precision.storage}."
+    )
+    return replace(precision, spares_layers=True, assumptions=(note, *precision.assumptions[1:]))
 
 
 def choose_precision(dtype: str | None, device: Device, preferred: str | None = None, *, tf32: bool) -> Precision:
@@ -74,6 +93,7 @@ def choose_precision(dtype: str | None, device: Device, preferred: str | None = 
     if dtype is None:
         return Precision(device, None, None, tf32=tf32 and "tf32" in device.dtypes)
     check_dtype(dtype)
+    dtype = computed_as(dtype)
     if dtype not in device.dtypes:
         raise DeviceError(f"{device.name} ({device.title}) has no {dtype}. It has {', '.join(device.dtypes)}.")
     if not is_quantised(dtype):

@@ -17,7 +17,7 @@ def pack_activations(graph: Graph) -> Graph:
     for node in graph.nodes:
         data = [tensors[name] for name in (node.inputs if node.op == "Concat" else node.inputs[:1])]
         if node.op == "Dequantize" and is_narrow(data[0].dtype):
-            forms = {(data[0].dtype, float(bits_of(data[0].dtype)))}
+            forms = {(data[0].dtype, data[0].packed_bits or float(bits_of(data[0].dtype)))}
         else:
             forms = {(x.packed, x.packed_bits) for x in data if node.op in ops.MOVES or node.op == "MaxPool"}
         if node.output not in exposed and len(forms) == 1 and (form := forms.pop())[0]:

@@ -7,7 +7,6 @@ import onnx
 
 from cdmpp.e2e import operators
 from cdmpp.e2e.operators import plugins
-from cdmpp.e2e.operators.plugins.quantised import FP4
 from cdmpp.e2e.operators.pytorch import DOMAIN as PYTORCH
 
 _SHAPE_ONLY = {"Unique"}  # Their rules only settle a shape.
@@ -39,7 +38,7 @@ def page() -> str:
     has_body = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}  # type: ignore[attr-defined]
     defined = set(filter(operators.by_definition, has_body)) - ruled - resolved
     relay, relax = operators.rules("tvm.relay").keys(), operators.rules("tvm.relax").keys()
-    anywhere = plugins.RULES.keys() - plugins.PLAIN_NAMES - {*FP4}
+    anywhere = plugins.RULES.keys() - plugins.PLAIN_NAMES
     domains = ", ".join(f"`{name}`" for name in plugins.DOMAINS if name)
     sections = {
         "ONNX: resolved while loading": resolved,
@@ -48,7 +47,6 @@ def page() -> str:
         "ONNX Runtime's additions to the standard domain: lowered": ruled - standard,
         "Plugins of TensorRT, MMDeploy and MMCV: lowered, in any domain": anywhere,
         f"Plugins in {domains} or no domain: lowered": plugins.PLAIN_NAMES,
-        "Plugins for fp4: refused": FP4,
         **{
             f"`{domain}`: lowered, and any other falls back": operators.rules(domain)
             for domain in operators.MODULES

@@ -24,7 +24,7 @@ def quantise_dynamically(s: Site, x: str) -> list[str]:
 
 
 def _scaled(s: Site, op: str, x: str, factors: list[str], axis: int, block: int, dtype: str) -> str:
-    shape, factors = s.shape(x), [_uncast(s, name) for name in factors if name]
+    shape, factors = s.shape(x), [as_bytes(s, _uncast(s, name)) for name in factors if name]
     if block and shape[axis] % block == 0:
         axis %= len(shape)
         blocks = s.reshape(x, *shape[:axis], shape[axis] // block, block, *shape[axis + 1 :])
@@ -46,6 +46,11 @@ def _scaled(s: Site, op: str, x: str, factors: list[str], axis: int, block: int,
     if key not in s.draft.conversions:
         s.draft.conversions[key] = s.primitive(op, [x, *factors], shape, dtype)
     return s.draft.conversions[key]
+
+
+def as_bytes(s: Site, scale: str) -> str:
+    """An e8m0 scale is a bare exponent, which the operators that rearrange it take only as a byte."""
+    return s.primitive("Reshape", [scale], s.shape(scale), "uint8") if "e8m0" in s.dtype(scale) else scale
 
 
 def _uncast(s: Site, name: str) -> str:

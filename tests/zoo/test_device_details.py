@@ -41,7 +41,9 @@ def read(tmp_path):
 
 def test_every_part_states_its_link_and_the_source_of_each_detail():
     for device in catalogue():
-        assert bool(device.unified_memory) == device.name.startswith(("jetson", "dgx-spark")) != bool(device.host_link_gbs)
+        assert (
+            bool(device.unified_memory) == device.name.startswith(("jetson", "dgx-spark")) != bool(device.host_link_gbs)
+        )
         stated = {*device.spec(), *device.peak_tflops}.intersection(DETAILS)
         assert stated <= set(", ".join(device.sources.values()).split(", ")), device.name
 

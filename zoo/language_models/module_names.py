@@ -23,6 +23,8 @@ _NESTED_BODIES = (
 _NESTED_HEADS = ("language_model.lm_head", "language_model.output", "llm.lm_head", "thinker.lm_head")
 _MERGED_INTO = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
 _MERGED_INTO |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
+_ROUTED_EXPERT = re.compile(r"(.*)\.mlp\.experts\.(\d+)\.(gate_proj|up_proj|down_proj)")
+_MIXTRAL_MATRICES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 # The same for the layers of image and audio encoders, for their parts, and for the projector into the decoder.
 _IMAGE_LAYERS = (
@@ -57,6 +59,10 @@ class Module(NamedTuple):
     def class_name(self) -> str:
         return "Embedding" if self.path == EMBEDDING else "Linear"
 
+    @property
+    def is_routed_expert(self) -> bool:
+        return "experts" in self.path.split(".")
+
 
 def module_at(path: str, *, nested: bool, merged: Collection[str]) -> Module:
     """`merged` are the modules in which the family's checkpoints hold several projections."""
@@ -64,7 +70,20 @@ def module_at(path: str, *, nested: bool, merged: Collection[str]) -> Module:
         return Module(path, (*_HEADS, *_NESTED_HEADS) if nested else _HEADS)
     parent, _, leaf = path.rpartition(".")
     own = f"{parent}.{_MERGED_INTO[leaf]}" if _MERGED_INTO.get(leaf) in merged else path
-    return Module(path, tuple(body + own for body in ((*_BODIES, *_NESTED_BODIES) if nested else _BODIES)))
+    bodies = (*_BODIES, *_NESTED_BODIES) if nested else _BODIES
+    return Module(path, tuple(body + name for body in bodies for name in (own, *_other_expert_names(path))))
+
+
+def _other_expert_names(path: str) -> list[str]:
+    """Mixtral and Llama 4 name a routed expert otherwise, and some checkpoints hold a layer's experts in one tensor."""
+    if not (match := _ROUTED_EXPERT.fullmatch(path)):
+        return []
+    layer, index, leaf = match.groups()
+    return [
+        f"{layer}.block_sparse_moe.experts.{index}.{_MIXTRAL_MATRICES[leaf]}",
+        f"{layer}.feed_forward.experts.{index}.{leaf}",
+        *(f"{layer}.{block}.experts.{_MERGED_INTO.get(leaf, leaf)}" for block in ("mlp", "feed_forward")),
+    ]
 
 
 def encoder_module(index: int, part: str, *, audio: bool) -> Module:

@@ -10,6 +10,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from cdmpp.errors import ModelError
+from cdmpp.zoo.dtypes import BLOCK_SCALE_BITS, SCALED_BLOCKS, computed_as
 from cdmpp.zoo.language_models.module_names import EMBEDDING, OUTPUT_LAYER, Module, ModuleList, Syntax, compiled
 from cdmpp.zoo.language_models.section import ConfigSection
 from cdmpp.zoo.networks.network import Packed
@@ -18,7 +19,7 @@ from cdmpp.zoo.networks.network import Packed
 # AutoGPTQ's and AutoAWQ's.
 SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
-_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+_BITS = {"int4": 4, "int8": 8, "fp8": 8, "nvfp4": 4, "mxfp4": 4}
 _GROUP = 128  # the weights that share a scale, unless the config says otherwise
 _BNB_BLOCK = 64
 _MLX_GROUP = 64
@@ -34,7 +35,7 @@ class Scheme:
     rows: int | None = 1  # and the outputs that do
     scale_bits: float = 16
     zero_points: bool = False  # each as wide as a weight
-    activations: str | None = None  # the 8-bit type that the layer's input is quantised to
+    activations: str | None = None  # the type that the layer's input is quantised to
 
     def packed(self, inputs: int, outputs: int) -> Packed:
         bits = _BITS[self.dtype]
@@ -42,6 +43,8 @@ class Scheme:
         overhead = self.scale_bits + (bits if self.zero_points else 0)
         return Packed(self.dtype, bits + overhead * scales / (inputs * outputs), self.activations)
 
+
+_NVFP4, _MXFP4 = (Scheme(kind, SCALED_BLOCKS[kind], scale_bits=BLOCK_SCALE_BITS) for kind in ("nvfp4", "mxfp4"))
 
 Schemes = Callable[[Module], Scheme | None]
 
@@ -62,11 +65,13 @@ def read_quantisation(config: ConfigSection, side_files: Mapping[str, Mapping[st
     schemes = _READERS[method](stated)
     syntax: Syntax = _SYNTAX.get(method, "regex")
     skipped = ModuleList((name for key in _SKIP_KEYS for name in stated.names(key)), syntax, stated.label)
+    # Transformers and vLLM keep only the routed experts of such a model in MXFP4, whatever else the config lists.
+    only_experts = method == "mxfp4" and any(key.endswith("experts") for key in config)
 
     @functools.cache
     def scheme_of(module: Module) -> Scheme | None:
         spared = (method in _DECODER_ONLY and not module.in_decoder) or module in skipped
-        return None if spared else schemes(module)
+        return None if spared or (only_experts and not module.is_routed_expert) else schemes(module)
 
     return Quantisation(scheme_of, _cache_dtype(stated))
 
@@ -100,7 +105,7 @@ def _method(stated: ConfigSection) -> str:
 def _unpriced(stated: ConfigSection, what: str) -> ModelError:
     return ModelError(
         f"{stated.label} describes a checkpoint that is quantised with {what}, which cdmpp cannot price."
-        " It prices weights in int4, int8 and fp8. For those, give the unquantised config with --weight-dtype."
+        " It prices weights in int4, int8, fp8, nvfp4 and mxfp4. For those, give the unquantised config with --weight-dtype."
     )
 
 
@@ -224,6 +229,8 @@ def _narrow_type(arguments: ConfigSection, what: str) -> str:
     """Of compressed-tensors' description of weights, of activations or of a cache."""
     bits, kind = arguments.get("num_bits", 8), arguments.word("type") or "int"
     dtype = f"{'fp' if kind == 'float' else kind}{bits}"
+    if dtype == "fp4":
+        return "mxfp4" if arguments.limit("group_size") == _MXFP4.group else "nvfp4"
     if dtype not in _BITS or (_BITS[dtype] < 8 and what != "weights"):
         raise _unpriced(arguments, f"{what} in {dtype:.40}")
     return dtype
@@ -233,7 +240,14 @@ def _group_scheme(group: ConfigSection) -> Scheme | None:
     if not (weights := group.section("weights")):
         return None
     dtype, inputs = _narrow_type(weights, "weights"), group.section("input_activations")
-    activations = _narrow_type(inputs, "activations") if inputs and inputs.get("num_bits") != 16 else None
+    activations = computed_as(_narrow_type(inputs, "activations")) if inputs and inputs.get("num_bits") != 16 else None
+    if dtype in SCALED_BLOCKS:
+        return Scheme(
+            dtype,
+            weights.limit("group_size", SCALED_BLOCKS[dtype]),
+            scale_bits=BLOCK_SCALE_BITS,
+            activations=activations,
+        )
     scheme = Scheme(dtype, weights.limit("group_size"), activations=activations)
     if weights.word("strategy") == "block":
         rows, size = _block(weights, "block_structure")
@@ -248,8 +262,6 @@ def _compressed_tensors(stated: ConfigSection) -> Schemes:
     """A module's own name goes before a pattern, and that before its class."""
     if (sparsity := stated.section("sparsity_config").word("format")) not in ("", "dense"):
         raise _unpriced(stated, f"the sparse format {sparsity:.40}")
-    if "fp4" in stated.word("format"):
-        raise _unpriced(stated, f"the format {stated.word('format'):.40}")
     groups = stated.section("config_groups")
     ranked: tuple[Rules, Rules, Rules] = [], [], []
     for key in groups:
@@ -281,6 +293,14 @@ _ALGORITHMS = {
     "W4A16_AWQ": Scheme("int4", _GROUP),
     "W4A16_GPTQ": Scheme("int4", _GROUP),
     "W4A8_AWQ": Scheme("int4", _GROUP, activations="fp8"),
+    "NVFP4": replace(_NVFP4, activations="fp4"),
+    "NVFP4_AWQ": replace(_NVFP4, activations="fp4"),
+    "W4A8_NVFP4_FP8": replace(_NVFP4, activations="fp8"),
+    "W4A16_NVFP4": _NVFP4,
+    "MXFP4": replace(_MXFP4, activations="fp4"),
+    "W4A8_MXFP4_FP8": replace(_MXFP4, activations="fp8"),
+    "W4A8_MXFP4_MXFP8": replace(_MXFP4, activations="fp8"),
+    "W4A16_MXFP4": _MXFP4,
 }
 
 
@@ -292,6 +312,8 @@ def _algorithm(stated: ConfigSection) -> Scheme | None:
         raise _unpriced(stated, f"Model Optimizer's {name:.40}")
     if scheme.dtype == "int4" and scheme.group:
         return replace(scheme, group=stated.limit("group_size", _GROUP), zero_points=bool(stated.get("has_zero_point")))
+    if scheme.dtype in SCALED_BLOCKS:
+        return replace(scheme, group=stated.limit("group_size", SCALED_BLOCKS[scheme.dtype]))
     return scheme
 
 
@@ -318,7 +340,7 @@ def _cache_dtype(stated: ConfigSection) -> str | None:
     # The fp8 method says only how it finds the cache's scales.
     if name.startswith(("fp8", "float8")) or name in ("static", "dynamic"):
         return "fp8"
-    if name != "int8":
+    if name not in ("int8", *SCALED_BLOCKS):
         raise _unpriced(stated, f"a KV cache in {name:.40}")
     return name
 
@@ -334,9 +356,10 @@ _READERS: dict[str, Callable[[ConfigSection], Schemes]] = {
     "gptq": _gptq,
     "mlx": _mlx,
     "modelopt": _model_optimizer,
+    "mxfp4": lambda stated: _in_layers(_MXFP4),
 }
 # These leave image and audio encoders alone, whether or not they list them.
-_DECODER_ONLY = ("awq", "exl2", "exl3", "gptq", "mlx", "modelopt")
+_DECODER_ONLY = ("awq", "exl2", "exl3", "gptq", "mlx", "modelopt", "mxfp4")
 _SYNTAX: dict[str, Syntax] = {"compressed-tensors": "prefixed regex", "modelopt": "glob"}
 _ALIASES = dict.fromkeys(("gptq_marlin", "marlin", "auto-round", "auto_round", "intel/auto-round"), "gptq")
 _ALIASES |= dict.fromkeys(("compressed_tensors", "sparseml"), "compressed-tensors")

@@ -10,14 +10,18 @@ from cdmpp.e2e.ir.graph import is_narrow
 from cdmpp.e2e.operators import quantised
 from cdmpp.e2e.operators.onnx_inference import dtype_name
 from cdmpp.e2e.operators.ort.floats import channels_first, channels_last, embed, expert_shapes, mixture_of_experts
-from cdmpp.e2e.operators.quantised import dequantise, qlinear_conv, quantise, quantise_dynamically
+from cdmpp.e2e.operators.quantised import as_bytes, dequantise, qlinear_conv, quantise, quantise_dynamically
 from cdmpp.e2e.operators.recurrent import recurrent
 from cdmpp.e2e.operators.site import Rule, Site, UnsupportedError
 from cdmpp.predictor.workload import ceil_div
+from cdmpp.zoo.dtypes import storage_of
 
 
-def _unpack(s: Site, stored: Sequence[str], shape: Sequence[int], bits: int, block: int) -> str:
-    """A weight from its bytes, and the scales and perhaps zero points of the blocks along its last axis."""
+def _unpack(s: Site, stored: Sequence[str], shape: Sequence[int], bits: int, block: int, dtype: str = "") -> str:
+    """A weight from its bytes, and the scales and perhaps zero points of the blocks along its last axis.
+
+    The bytes hold unsigned integers, unless `dtype` names another type.
+    """
     (data, scales, zeros), rows, width = stored, prod(shape[:-1]), shape[-1]
     blocks = ceil_div(width, block)
     if not 1 <= bits <= 8 or s.size(data) not in (rows * ceil_div(n * bits, 8) for n in (width, blocks * block)):
@@ -26,10 +30,11 @@ def _unpack(s: Site, stored: Sequence[str], shape: Sequence[int], bits: int, blo
         raise s.mismatch(f"the scales do not suit blocks of {block}")
 
     def narrow(x: str, count: int) -> str:
-        dtype = f"uint{bits}" if s.dtype(x) == "uint8" else s.dtype(x)
-        return s.primitive("Reshape", [x], (rows, blocks, count), dtype)
+        own = (dtype or f"uint{bits}") if s.dtype(x) == "uint8" else s.dtype(x)
+        return s.primitive("Reshape", [x], (rows, blocks, count), own)
 
-    factors = s.reshape(scales, rows, blocks, 1), narrow(zeros, 1) if zeros else s.const(2 ** (bits - 1), "uint8")
+    zero = narrow(zeros, 1) if zeros else s.const(2 ** (bits - 1), "uint8")
+    factors = s.reshape(as_bytes(s, scales), rows, blocks, 1), zero
     floats = s.dtype() if "float" in s.dtype() else s.dtype(scales)
     weight = s.reshape(dequantise(s, narrow(data, block), *factors, dtype=floats), rows, blocks * block)
     return s.reshape(weight if width % block == 0 else s.slice(weight, 1, 0, width), *shape)
@@ -65,13 +70,16 @@ def _quantised_moe(s: Site) -> str:
     stored = [[s.input(2 + 3 * i), s.input(3 + 3 * i), s.input(11 + i)] for i in range(3)]
     fp8, default = s.attr("quant_type") == "fp8", s.attr("expert_weight_bits", 4)
     bits = [8 if fp8 else s.attr(f"fc{i}_expert_weight_bits", default) for i in (1, 2, 3)]
+    dtype = storage_of("fp4") if "fp4" in s.attr("quant_type", "int") else ""
     shapes = expert_shapes(s, [s.size(x) * 8 // n if x else 0 for (x, _, _), n in zip(stored, bits, strict=True)])
 
     def weight(i: int) -> str:
         data, scales, _ = stored[i]
         if fp8:  # Its scales are too few to matter.
             return dequantise(s, data, s.const(1, "float32"), dtype=s.dtype())
-        return _unpack(s, stored[i], shapes[i], bits[i], prod(shapes[i]) // s.size(scales))
+        if not scales or not 0 < s.size(scales) <= prod(shapes[i]):
+            raise s.mismatch("the experts' scales are missing, or do not suit their weights")
+        return _unpack(s, stored[i], shapes[i], bits[i], prod(shapes[i]) // s.size(scales), dtype)
 
     return mixture_of_experts(s, [stored[i][0] and weight(i) for i in range(3)], [s.input(i) for i in (4, 7, 10)])
 

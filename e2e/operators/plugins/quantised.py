@@ -9,11 +9,13 @@ from cdmpp.e2e.ir.graph import is_narrow
 from cdmpp.e2e.operators.onnx_inference import dtype_name
 from cdmpp.e2e.operators.quantised import dequantise, linear, quantise
 from cdmpp.e2e.operators.site import Rule, Site
-from cdmpp.errors import ModelError
+from cdmpp.zoo.dtypes import SCALED_BLOCKS, storage_of
 
 _FP8 = "float8_e4m3fn"
 _FP8_LARGEST = 448.0
 _MX_BLOCK = 32
+_FP4 = storage_of("fp4")
+_FP4_LARGEST = 6.0
 
 
 def _scales(s: Site, block: int) -> tuple[str, int, int]:
@@ -45,23 +47,29 @@ def _standard_dequantise(s: Site) -> str:
     return _dequantise("int4", s) if "float" in s.dtype() and not is_narrow(s.dtype()) else linear(s)
 
 
-def _quantise_blocks(s: Site) -> list[str]:
+def _quantise_blocks(s: Site, dtype: str, largest: float, block: int, scale_dtype: str) -> list[str]:
     """Each block gets a scale of one byte from its largest value."""
-    shape, axis, block = s.shape(), s.axis(-1), s.attr("block_size", _MX_BLOCK)
+    shape, axis, block = s.shape(), s.axis(-1), s.attr("block_size", block)
     blocks = s.reshape(s.inputs[0], *shape[:axis], shape[axis] // block, block, *shape[axis + 1 :])
-    scale = s.op("Div", s.op("ReduceMax", s.op("Abs", blocks), [axis + 1], keepdims=0), _FP8_LARGEST)
-    return [quantise(s, s.inputs[0], scale, axis=axis, block=block, dtype=_FP8), s.cast(scale, "uint8")]
+    scale = s.op("Div", s.op("ReduceMax", s.op("Abs", blocks), [axis + 1], keepdims=0), largest)
+    return [quantise(s, s.inputs[0], scale, axis=axis, block=block, dtype=dtype), s.cast(scale, scale_dtype)]
 
 
-def _refuse_fp4(s: Site) -> str:
-    raise ModelError(f"The node {s.origin} quantises to fp4, which cdmpp cannot price.")
+_to_mxfp8 = partial(_quantise_blocks, dtype=_FP8, largest=_FP8_LARGEST, block=_MX_BLOCK, scale_dtype="uint8")
+_to_nvfp4 = partial(_quantise_blocks, dtype=_FP4, largest=_FP4_LARGEST, block=SCALED_BLOCKS["nvfp4"], scale_dtype=_FP8)
 
 
-FP4 = ("TRT_FP4DynamicQuantize", "TRT_FP4QDQ")
+def _through_nvfp4(s: Site) -> str:
+    """It marks a weight that is still in floats."""
+    values, scales = _to_nvfp4(s)
+    return dequantise(s, values, scales, axis=-1, block=s.attr("block_size", SCALED_BLOCKS["nvfp4"]), dtype=s.dtype())
+
+
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(FP4, _refuse_fp4),
     "DequantizeLinear": _standard_dequantise,
     "QuantizeLinear": linear,
+    "TRT_FP4DynamicQuantize": _to_nvfp4,
+    "TRT_FP4QDQ": _through_nvfp4,
     "TRT_FP8DequantizeLinear": partial(_dequantise, _FP8),
     "TRT_FP8QuantizeLinear": partial(_quantise, _FP8),
     "TRT_INT4DequantizeLinear": partial(_dequantise, "int4"),
@@ -69,5 +77,5 @@ RULES: dict[str, Rule] = {
     "TRT_INT8DequantizeLinear": partial(_dequantise, "int8"),
     "TRT_INT8QuantizeLinear": partial(_quantise, "int8"),
     "TRT_MXFP8DequantizeLinear": partial(_dequantise, _FP8, block=_MX_BLOCK),
-    **dict.fromkeys(["TRT_MXFP8DynamicQuantize", "TRT_MXFP8QuantizeLinear"], _quantise_blocks),
+    **dict.fromkeys(["TRT_MXFP8DynamicQuantize", "TRT_MXFP8QuantizeLinear"], _to_mxfp8),
 }

@@ -208,11 +208,6 @@ def test_fp8_in_blocks_keeps_a_byte_for_each_weight_and_block():
     assert found.peak_memory_bytes - product(*FP8).peak_memory_bytes == pytest.approx(2048 * 1024 / 32, rel=0.1)
 
 
-def test_fp4_is_refused_by_name():
-    with pytest.raises(ModelError, match=r"TRT_FP4QDQ\) quantises to fp4"):
-        product("w = trt.TRT_FP4QDQ<block_size = 16>(f)")
-
-
 def test_a_plugin_of_another_form_falls_back_on_its_stated_shape():
     inputs, body = SCORED.replace("B", "1"), "y = EfficientNMS_TRT(boxes, scores)"
     assert cdmpp.estimate(plugin_model(inputs, body, "float[1,1] y"), "t4").fallback_share == 1

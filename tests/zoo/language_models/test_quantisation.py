@@ -6,6 +6,9 @@ import pytest
 
 import cdmpp
 from cdmpp.zoo.language_models.decoder import from_config
+from cdmpp.zoo.language_models.module_names import module_at
+from cdmpp.zoo.language_models.quantisation import read_quantisation
+from cdmpp.zoo.language_models.section import ConfigSection
 from helpers import SHARED, needs_shared, shared_rows
 
 CONFIG = {
@@ -23,6 +26,7 @@ PROJECTIONS = [f"self_attn.{part}_proj" for part in "qkvo"] + ["mlp.gate_up_proj
 IN_LAYERS = {f"layers.{i}.{name}" for i in (0, 1) for name in PROJECTIONS}
 FP8, INT8 = ({"num_bits": 8, "type": kind} for kind in ("float", "int"))
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 
 
 def compressed(weights, inputs=None, **more):
@@ -58,6 +62,11 @@ def checkpoint(tmp_path):
         ({"load_in_8bit": True, "load_in_4bit": False, "bnb_4bit_quant_type": "fp4"}, "int8", 8 + 32 / 1024, None),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8", 8 + 32 / 2**20, "fp8"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8", 8 + 32 / 128**2, "fp8"),
+        ({"quant_method": "mxfp4"}, "mxfp4", 4.25, None),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", 4.5, "fp4"),
+        ({"quant_algo": "W4A8_MXFP4_FP8"}, "mxfp4", 4.25, "fp8"),
+        (compressed(NVFP4, NVFP4, format="nvfp4-pack-quantized"), "nvfp4", 4.5, "fp4"),
+        (compressed(NVFP4 | {"group_size": 32}, format="mxfp4-pack-quantized"), "mxfp4", 4.25, None),
         ({"quant_method": "fbgemm_fp8"}, "fp8", 8 + 32 / 1024, "fp8"),
         (compressed(INT4), "int4", 4 + 16 / 64, None),
         (compressed(INT4 | {"symmetric": False}, FP8), "int4", 4 + 20 / 64, "fp8"),
@@ -229,15 +238,14 @@ def test_files_beside_a_config_describe_its_checkpoint(checkpoint, tmp_path, cli
 @pytest.mark.parametrize(
     ("quantisation", "message"),
     [
-        ({"quant_method": "mxfp4"}, "the method mxfp4, which cdmpp cannot price"),
+        ({"quant_method": "hqq"}, "the method hqq, which cdmpp cannot price"),
         ({"quant_method": "aqlm", "bits": 4}, "the method aqlm"),
         ({"level": 3}, "a method that it does not name"),
         ({"quant_method": "gptq", "bits": 3}, "gptq at 3 bits"),
         ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "weights in mx_fp"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "a KV cache in nvfp4"),
-        (compressed(INT4 | {"type": "float"}), "weights in fp4"),
-        (compressed(INT4 | {"type": "float"}, format="nvfp4-pack-quantized"), "nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP6"}, "MXFP6"),
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": "INT4"}, "a KV cache in int4"),
+        (compressed(FP8 | {"num_bits": 6}), "weights in fp6"),
         (compressed(INT4, INT4), "activations in int4"),
         (compressed(FP8, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(FP8, ignore=["re:("]), "is no regular expression"),
@@ -269,3 +277,23 @@ def test_reported_configs(cli_json, name):
     (case,) = (row for row in shared_rows("models/reported/cases.csv") if row["name"] == name)
     result = cli_json("estimate", SHARED / "models/reported" / case["file"], "--device", "a100", *case["args"].split())
     assert result[case["field"]] == pytest.approx(float(case["expected"]), rel=float(case["tolerance"]))
+
+
+KIMI_IGNORES = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+
+
+@pytest.mark.parametrize(
+    "quantisation",
+    [
+        {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"]},
+        {"quant_method": "mxfp4"},
+        compressed(INT4, ignore=KIMI_IGNORES),
+        compressed(INT4) | {"config_groups": {"g": {"targets": [r"re:.*block_sparse_moe.*w\d"], "weights": INT4}}},
+    ],
+)
+def test_a_checkpoint_may_quantise_only_its_routed_experts(quantisation):
+    config = ConfigSection({"num_local_experts": 8, "quantization_config": quantisation}, "config")
+    scheme_of = read_quantisation(config, {}).scheme_of
+    routed = ["layers.1.mlp.experts.0.gate_proj", "layers.1.mlp.experts.7.down_proj"]
+    others = ["layers.1.self_attn.q_proj", "layers.0.mlp.up_proj", "layers.1.mlp.shared_experts.up_proj", "lm_head"]
+    assert [path for path in routed + others if scheme_of(module_at(path, nested=True, merged=()))] == routed
