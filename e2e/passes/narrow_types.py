@@ -33,6 +33,8 @@ class NarrowTypes:
         if self.kv_dtype:
             graph = with_cache_dtype(graph, self.kv_dtype, cache_inputs(model_inputs(network.model)))
         notes = [] if self.layers else weight_only_notes(network, self.weight_dtype, self.native)
+        if self.kv_dtype and self.kv_dtype == network.kv_dtype:
+            notes.append(f"The KV cache is in {self.kv_dtype}, as the checkpoint says.")
         return replace(loaded, graph=graph, assumptions=(*loaded.assumptions, *notes))
 
 
