@@ -70,7 +70,7 @@ def test_a_spec_without_a_link_gets_that_of_its_generation(name):
 
 def test_only_geforce_parts_accumulate_in_fp32_at_half_the_rate():
     ratios = {x.name: x.fp16_fp32acc_tflops / x.peak_tflops["fp16"] for x in catalogue() if "fp16" in x.dtypes}
-    halved = dict.fromkeys(["rtx-3060", "rtx-3080", "rtx-3090", "rtx-4080", "rtx-4090", "rtx-5080", "rtx-5090"], 0.5)
+    halved = dict.fromkeys((f"rtx-{x}" for x in ("2080-ti", 3060, 3080, 3090, 4080, 4090, 5080, 5090)), 0.5)
     assert {name: ratio for name, ratio in ratios.items() if ratio != 1} == pytest.approx(halved, rel=0.001)
     assert find_device("k80").fp16_fp32acc_tflops is None
 

@@ -19,7 +19,7 @@ from cdmpp.zoo.dtypes import DTYPES
 # RE reorders, FU fuses, AN annotates, PR is a pragma, CA computes at, CI inlines, and CHR and CHW add caches.
 AnsorStep = list[Any]
 
-_TYPES_BY_BITS = {32: "float32", 16: "float16", 8: "int8"}
+_TYPES_BY_BITS = {32: "float32", 16: "float16", 8: "int8", 4: "int8"}  # Ansor has nothing under a byte.
 _MAX_INPUTS = 4
 _VECTORIZE, _VTHREAD, _BLOCK, _THREAD = 2, 4, 5, 6
 _WARP = 32
