@@ -105,7 +105,7 @@ def _method(stated: ConfigSection) -> str:
 def _unpriced(stated: ConfigSection, what: str) -> ModelError:
     return ModelError(
         f"{stated.label} describes a checkpoint that is quantised with {what}, which cdmpp cannot price."
-        " It prices weights in int4, int8, fp8, nvfp4 and mxfp4. For those, give the unquantised config with --weight-dtype."
+        " It prices weights in int4, int8, fp4 and fp8. For those, give the unquantised config with --weight-dtype."
     )
 
 
