@@ -35,7 +35,7 @@ def with_cache_dtype(graph: Graph, dtype: str, cache_inputs: Collection[str]) ->
 
     tensors, stored = dict(graph.tensors), set(past)
     nodes: list[Node] = []
-    converted = {}
+    converted: dict[str, str] = {}
     if not packed:  # The kernels that make the entries write them in this width.
         stored |= new
     for node in graph.nodes:

@@ -61,7 +61,7 @@ class OnnxRuntimeBackend(Backend):
     @property
     def channel_block(self) -> int:
         if self.setup.provider in self.blocking_providers and "x86_64" in self.host.system:
-            return max(self.host.vector_bytes // width_of("fp32"), _LEAST_BLOCK)
+            return max(int(self.host.vector_bytes // width_of("fp32")), _LEAST_BLOCK)
         return 0
 
     def define(self, task: Task, inputs: Sequence[Operand]) -> str:
