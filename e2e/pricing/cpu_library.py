@@ -65,7 +65,7 @@ def call_of(task: Task, work: Workload) -> LibraryCall:
     """`work` is the task's, or one part of a routine's."""
     if task.kind == "routine":
         nest = work.shape.nest
-        written = prod(nest[:3]) * width_of(work.dtype)
+        written = int(prod(nest[:3]) * width_of(work.dtype))
         return LibraryCall(_STAND_INS[work.shape.kind], False, work, work.bytes - written, 0, written, nest.n)
     main = _main_node(task)
     weights = sum(task.tensors[name].bytes for name in task.inputs if task.tensors[name].constant)

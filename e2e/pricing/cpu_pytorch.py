@@ -41,7 +41,7 @@ def _attention(shape: Attention, work: Workload) -> LibraryCall:
     batch, queries, _, _ = shape.nest
     keys = ceil_div(shape.scores, batch * queries)  # A causal kernel skips the hidden ones.
     product = MatMul(batch, queries, keys, shape.head_dim + shape.value_dim + _SOFTMAX_DEPTH)
-    written = batch * queries * shape.value_dim * (width := width_of(work.dtype))
+    written = int(batch * queries * shape.value_dim * (width := width_of(work.dtype)))
     stand_in = Workload(product, work.dtype, epilogue_ops=ops.vector_cost("Exp"))
     return LibraryCall("matmul", False, stand_in, max(0, work.bytes - written), 0, written, keys, width=width)
 
