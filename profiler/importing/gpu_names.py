@@ -20,6 +20,8 @@ def describes(words: set[str], device: Device) -> bool:
     own = words_of(
         " ".join([device.name, device.title, *device.aliases, device.architecture, f"{device.memory_gb:g}gb"])
     )
+    if "nvl" in own - words:  # A plain H100 or H200 is never the NVL card.
+        return False
     if "sxm" not in own:
         own.add("pcie")
     return bool(words) and words <= own
