@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 from cdmpp.e2e.loading.shared_flags import SizeFlags
 from cdmpp.e2e.loading.sizes import Sizes, check_size, check_sizes
 from cdmpp.errors import Error, ModelError
-from cdmpp.zoo.dtypes import DTYPES, weight_dtypes
+from cdmpp.zoo.dtypes import dtype_names, weight_dtypes
 
 Choices = Callable[[], Collection[str]]
 
@@ -31,11 +31,11 @@ def _setting(help_text: str, words: str, choices: Choices | None = None, default
 
 @dataclass(frozen=True)
 class Case(SizeFlags):
-    dtype: str | None = _setting("As if the model were converted to it.", "{}", DTYPES.keys)
+    dtype: str | None = _setting("As if the model were converted to it.", "{}", dtype_names)
     weight_dtype: str | None = _setting("As if the weights were quantised.", "{} weights", weight_dtypes)
     prompt_tokens: int | None = _setting("Time a decoder on a prompt this long.  [default: 512]", "{} prompt tokens")
     output_tokens: int | None = _setting("Time a decoder making this many.  [default: 128]", "{} output tokens")
-    kv_dtype: str | None = _setting("The type of a decoder's KV cache.", "{} cache", DTYPES.keys)
+    kv_dtype: str | None = _setting("The type of a decoder's KV cache.", "{} cache", dtype_names)
     gpus: int = _setting("Split the model over this many, by tensor parallelism.  [default: 1]", "{} GPUs", default=1)
     autocast: bool = _setting(
         "With a 16-bit --dtype: keep fp32 weights, as PyTorch's mixed precision does.", "autocast", default=False

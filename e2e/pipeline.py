@@ -48,7 +48,7 @@ def timeline(
     critical, position = set(path), {task: i for i, task in enumerate(prices)}
     units = {task: f"{engine_of(prices[task], device)} {span.unit}" for task, span in spans.items()}
 
-    converts = precision.products and is_quantised(precision.products)
+    converts = precision.quantises_all_products
     eight_bit = {task for task, cost in prices.items() if converts and is_quantised(cost.workload.dtype)}
     memory = cut.peak_memory(eight_bit, in_order=runtime.is_pytorch)
     if len(set(units.values())) > 1:

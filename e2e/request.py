@@ -9,21 +9,20 @@ from dataclasses import dataclass, field, replace
 from cdmpp.e2e.case import Case, check_case
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
-from cdmpp.e2e.kernels.precision import Precision
+from cdmpp.e2e.kernels.precision import Precision, for_language_model
 from cdmpp.e2e.loading.decoder import Decoder, cache_inputs
 from cdmpp.e2e.loading.load import Loaded, model_inputs
 from cdmpp.e2e.loading.network import load_network
 from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind
 from cdmpp.e2e.passes.convert import converted
+from cdmpp.e2e.passes.narrow_types import NarrowTypes, narrow_types
 from cdmpp.e2e.passes.pytorch.folded_calls import IssueFoldedCalls
-from cdmpp.e2e.passes.quantise_weights import pack, weight_only_notes
 from cdmpp.e2e.passes.training.backward import TrainingStep
 from cdmpp.e2e.pipeline import timeline
 from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan, training_plan
 from cdmpp.e2e.replay.timeline import Timeline, in_turn
 from cdmpp.errors import Error, ModelError
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.dtypes import is_quantised
 from cdmpp.zoo.networks.network import Network
 
 _KEPT_SIZES = 16
@@ -63,17 +62,12 @@ class Graphs:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Loaded, Cutter] | ModelError] = {}
 
-    def at(
-        self, network: Network, sizes: Sizes, weight_dtype: str | None, native: Sequence[str], *, train: bool
-    ) -> tuple[Loaded, Cutter]:
-        """`native` are those of the 8-bit types of a checkpoint's products that the device has."""
-        key = repr((sizes, weight_dtype, native, train))
+    def at(self, network: Network, sizes: Sizes, types: NarrowTypes, *, train: bool) -> tuple[Loaded, Cutter]:
+        key = repr((sizes, types, train))
         if (found := self._kept.pop(key, None)) is None:
             try:
-                loaded = load_network(network, sizes, train=train)
-                notes = (*loaded.assumptions, *weight_only_notes(network, weight_dtype, native))
-                graph = pack(loaded.graph, network, weight_dtype, native)
-                found = replace(loaded, graph=graph, assumptions=notes), Cutter(graph)
+                loaded = types.apply(load_network(network, sizes, train=train), network)
+                found = loaded, Cutter(loaded.graph)
             except ModelError as error:
                 found = error
         if len(self._kept) >= _KEPT_SIZES:
@@ -96,14 +90,20 @@ class Request:
     def sizes(self) -> Sizes:
         return Sizes(self.case.batch, self.case.dims, self.case.shapes, self.network.default_dims)
 
+    @functools.cached_property
+    def types(self) -> NarrowTypes:
+        return narrow_types(self.network, self.case, self.precision)
+
     @property
     def weight_dtype(self) -> str | None:
-        return self.case.weight_dtype or self.network.weight_dtype
+        return self.types.weight_dtype
 
     @functools.cached_property
     def precision(self) -> Precision:
         network = self.network
         precision = self.estimator.runtime.precision(self.case, self.device, network.dtype)
+        if precision.quantises_all_products and cache_inputs(model_inputs(network.model)):
+            precision = for_language_model(precision)
         if not self.device.sums_slower_in_fp32:
             return precision
         return replace(precision, has_cache=network.decodes or bool(cache_inputs(model_inputs(network.model))))
@@ -145,9 +145,7 @@ class Request:
 
     @_without_collector()
     def _time(self, phase: Phase) -> Outcome:
-        wanted = sorted({form.activations for form in self.network.packed.values() if form.activations})
-        native = [dtype for dtype in wanted if is_quantised(self.precision.dtype_of("matmul", dtype))]
-        loaded, cutter = self.graphs.at(self.network, phase.sizes, self.weight_dtype, native, train=phase.trains)
+        loaded, cutter = self.graphs.at(self.network, phase.sizes, self.types, train=phase.trains)
         training = TrainingStep(self.case.optimizer, loaded.frozen) if phase.trains else None
         passes = self.estimator.runtime.passes(self.case, training)
         if loaded.folded_calls and self.estimator.runtime.is_pytorch:

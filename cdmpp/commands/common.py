@@ -22,7 +22,7 @@ from cdmpp.files.text import plain
 from cdmpp.output.quantities import format_duration
 from cdmpp.output.render import FORMATS, console_for
 from cdmpp.result import Notice, first_of_each_code
-from cdmpp.zoo.dtypes import DTYPES
+from cdmpp.zoo.dtypes import dtype_names
 
 T = TypeVar("T")
 Command = Callable[..., Any]
@@ -175,9 +175,9 @@ sweep_options = together(
         "--dtype",
         multiple=True,
         cls=_Listing,
-        names=DTYPES.keys,
-        callback=_list_of(_Choice(DTYPES.keys)),
-        shell_complete=lambda ctx, param, typed: [dtype for dtype in DTYPES if dtype.startswith(typed)],
+        names=dtype_names,
+        callback=_list_of(_Choice(dtype_names)),
+        shell_complete=lambda ctx, param, typed: [dtype for dtype in dtype_names() if dtype.startswith(typed)],
         metavar="T,T...",
         help="As if the model were converted: {}.",
     ),

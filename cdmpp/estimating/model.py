@@ -107,6 +107,7 @@ class Run:
             runtime=estimator.runtime.name,
             dtype=run.dtype,
             weight_dtype=request.weight_dtype,
+            kv_dtype=request.types.kv_dtype,
             batch=loaded.batch,
             streams=int(request.case.streams),
             inputs={name: loaded.graph.tensors[name].shape for name in loaded.graph.inputs},

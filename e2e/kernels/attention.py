@@ -112,5 +112,5 @@ def attention_traffic(task: Task, boundary: int, width: int) -> int:
             skipped += mask.bytes * hidden / x.kv_len
     moved = boundary - round(skipped / width)
     # One tensor may serve as several operands, and is then read for each. Only a narrow type saves on that.
-    narrow = any(task.tensors[name].packed or is_narrow(task.tensors[name].dtype) for name in (key, value))
+    narrow = any(task.tensors[name].packed_bits or is_narrow(task.tensors[name].dtype) for name in (key, value))
     return moved if narrow else max(moved, shape.traffic)

@@ -51,8 +51,6 @@ def from_config(
     if defaults := default_sizes(config, family):
         listed = ", ".join(f"{key} {size}" for key, size in defaults.items())
         notes.append(f"Sizes that the config leaves out are the defaults of {shape.name}: {listed}.")
-    if quantisation.cache_dtype:
-        notes.append(f"The KV cache is in {quantisation.cache_dtype}, as the checkpoint says.")
     doubt = (
         f"cdmpp does not know the model_type {shape.name}, and builds it as a Llama. If its layers differ, export it."
     )
@@ -67,6 +65,7 @@ def from_config(
         packed=writer.packed,
         spared=(f"{OUTPUT_LAYER}.weight",),
         idle=encoders.weights,
+        kv_dtype=quantisation.cache_dtype,
     )
 
 

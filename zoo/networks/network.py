@@ -15,7 +15,7 @@ class Packed(NamedTuple):
 
     dtype: str
     bits: float  # of one element, with its share of the scales and zero points
-    activations: str | None = None  # the 8-bit type that its product runs in, on a device that has it
+    activations: str | None = None  # the narrow type that its product runs in, on a device that has it
 
 
 class LiveModule(NamedTuple):
@@ -47,6 +47,7 @@ class Network(NamedTuple):
     # A layer that repeats is written once. For the prefix of its nodes' names, those of all the layers that it stands
     # for, its own first, such as {"layers.0.": ("layers.0.", "layers.1.")}. Each has weights and a cache of its own.
     repeats: Mapping[str, tuple[str, ...]] = {}
+    kv_dtype: str | None = None  # that its checkpoint keeps the cache in
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {
