@@ -16,6 +16,7 @@ from cdmpp.errors import DataError
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION, to_width
 from cdmpp.predictor.gradients import FEATURES
 from cdmpp.predictor.inputs import INPUT_NAMES, FeatureNames, Inputs, Prediction
+from cdmpp.predictor.llm_kernels.formulas import FormulaWeights
 from cdmpp.predictor.workload import ConvGradient
 from cdmpp.zoo.catalogue import Device, shipped_device
 from cdmpp.zoo.device import OTHER_VENDOR
@@ -74,6 +75,18 @@ class Predictor:
     def gradient_fingerprint(self) -> str:
         """A digest of the weights that price gradients. `fingerprint` covers only the network."""
         return hashlib.sha256(json.dumps(self.gradient_entry["weights"], sort_keys=True).encode()).hexdigest()[:12]
+
+    @property
+    def llm_kernels_weights(self) -> FormulaWeights:
+        """Of the formulas of language models' kernels. The shipped card serves a predictor that has none."""
+        entry = self.card.get("llm_kernels") or shipped_predictor().card.get("llm_kernels")
+        if not entry:
+            raise DataError("The shipped predictor lacks language models' kernels. Run benchmarks/fit_llm_kernels.py.")
+        return dict(entry["weights"])
+
+    @property
+    def llm_kernels_fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.llm_kernels_weights, sort_keys=True).encode()).hexdigest()[:12]
 
     def measured(self, device: Device, runtime: str) -> dict[str, dict[str, int]]:
         """Training rows on the device, by kind of kernel and dtype. Other figures under a known name have none."""

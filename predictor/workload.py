@@ -9,7 +9,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import log, prod
+from math import ceil, log, prod
 from typing import ClassVar, NamedTuple
 
 from cdmpp.zoo.dtypes import width_of
@@ -104,7 +104,7 @@ class Shape(ABC):
     def tile(self) -> Tiling:
         return self.usual_tile
 
-    def form(self, width: int) -> Form:
+    def form(self, width: float) -> Form:
         """`width` is the bytes of an element."""
         log_m = _bounded_log(self.nest.m, 1, 4096) if self.on_matrix_units else 0.0
         return Form(log_n=_bounded_log(self.nest.n, 1, 1024), log_m=log_m)
@@ -149,7 +149,7 @@ class Window(Shape):
     def window_area(self) -> int:
         return prod(self.kernel)
 
-    def form(self, width: int) -> Form:
+    def form(self, width: float) -> Form:
         return super().form(width)._replace(log_window=log(self.window_area), log_stride=log(prod(self.stride)))
 
 
@@ -194,7 +194,7 @@ class Conv(Window):
     def tile(self) -> Tiling:
         return MatMul.usual_tile if self.on_matrix_units else self.usual_tile
 
-    def form(self, width: int) -> Form:
+    def form(self, width: float) -> Form:
         form = super().form(width)
         return form._replace(log_input_channels=_bounded_log(self.runs[0], 1, 64)) if self.on_matrix_units else form
 
@@ -258,7 +258,7 @@ class MatMul(Shape):
     def runs(self) -> Pair:
         return self.k, self.n
 
-    def form(self, width: int) -> Form:
+    def form(self, width: float) -> Form:
         return super().form(width)._replace(log_batch=_bounded_log(self.batch, 1, 4))
 
     def padded(self, up: RoundUp) -> tuple[Shape, int]:
@@ -315,7 +315,7 @@ class Attention(Shape):
     def tile(self) -> Tiling:
         return self.usual_tile._replace(n=self.value_dim)
 
-    def form(self, width: int) -> Form:
+    def form(self, width: float) -> Form:
         return super().form(width)._replace(causal=float(self.causal and self.q_len > 1))
 
     def padded(self, up: RoundUp) -> tuple[Shape, int]:
@@ -352,7 +352,7 @@ class Rows(Shape):
     def tile(self) -> Tiling:
         return Tiling(max(1, self._ELEMENTS_PER_BLOCK // self.cols), self.cols)
 
-    def form(self, width: int) -> Form:
+    def form(self, width: float) -> Form:
         return super().form(width)._replace(log_row_bytes=_bounded_log(self.cols * width, 64, 2**16))
 
     def padded(self, up: RoundUp) -> tuple[Shape, int]:
@@ -400,7 +400,7 @@ class Pointwise(Shape):
     def traffic(self) -> int:
         return self.elements + self.reads
 
-    def form(self, width: int) -> Form:
+    def form(self, width: float) -> Form:
         return Form()
 
 
@@ -419,7 +419,7 @@ class Workload:
 
     @property
     def bytes(self) -> int:
-        return (self.shape.traffic + self.extra_traffic) * width_of(self.dtype)
+        return ceil((self.shape.traffic + self.extra_traffic) * width_of(self.dtype))
 
 
 @functools.lru_cache(4096)
@@ -460,5 +460,5 @@ def _bounded_log(value: float, low: float, high: float) -> float:
     return log(min(max(value, low), high))
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(a: int, b: float) -> int:
+    return int(-(-a // b))

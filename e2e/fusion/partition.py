@@ -39,6 +39,8 @@ class Partition:
             graph.nodes, key=lambda n: (depth[n], n.op, [graph.tensors[x].shape for x in (*n.inputs, *n.outputs)])
         )
         self._rank = {node: rank for rank, node in enumerate(self._nodes)}
+        for node in self.free(ops.COLLECTIVES):  # No runtime fuses anything with these.
+            self.claim("collective", [node])
 
     def rank(self, node: Node) -> int:
         """Its place in a topological order."""

@@ -97,7 +97,13 @@ def _scores_up_to(dense: Attention, diagonal: int) -> int:
     return reached - triangle(queries + diagonal - keys) + triangle(diagonal - keys)
 
 
-def attention_traffic(task: Task, boundary: int, width: int) -> int:
+def cache_width(task: Task) -> float:
+    """The bytes of an element of the keys, as the kernel reads them."""
+    keys = task.tensors[_origin(task, _operands(task).key)[0]]
+    return keys.bytes / max(keys.size, 1)
+
+
+def attention_traffic(task: Task, boundary: int, width: float) -> int:
     """The elements of `width` bytes that the kernel moves, if its inputs and outputs come to `boundary` of them."""
     x, dense, shape = _operands(task), _dense(task), attention_shape(task)
     query, key, value = (_origin(task, name)[0] for name in (x.query, x.key, x.value))

@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from cdmpp.e2e.ir import ops
-from cdmpp.e2e.ir.graph import FLOAT_DTYPES, Node, Tensor, is_narrow
+from cdmpp.e2e.ir.graph import FLOAT_DTYPES, Node, Tensor, bits_of, is_narrow
 from cdmpp.e2e.ir.task import Task, per_task
 from cdmpp.e2e.kernels.arithmetic import USUAL_INSTRUCTIONS
 from cdmpp.e2e.kernels.attention import attention_shape, attention_traffic
+from cdmpp.predictor.llm_kernels.shapes import Collective, Experts
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pointwise, Pool, Rows, Shape, Workload, ceil_div
-from cdmpp.zoo.dtypes import width_of
+from cdmpp.zoo.dtypes import DTYPES, width_of
 
 
 def macs(task: Task) -> int:
+    if task.kind == "experts":
+        return shape_of(task).flops // 2
     return sum(node_macs(task.tensors, node) for node in task.nodes)
 
 
@@ -40,7 +43,12 @@ def workload(task: Task, dtype: str) -> Workload:
         )
     elif isinstance(shape, Rows):
         extra = _traffic_only(task).traffic - shape.traffic
-    elif not isinstance(shape, Pointwise):
+    elif isinstance(shape, Experts):
+        weights = [task.tensors[node.inputs[1]] for node in task.having(ops.PRODUCTS)]
+        if any(tensor.packed for tensor in weights):
+            packing = sum(x.bytes for x in weights) / sum(x.size * width_of(dtype) for x in weights)
+        extra = int((packing - 1) * shape.weights_read)
+    elif not isinstance(shape, Pointwise | Collective):
         extra, packing = _quantised_traffic(task, shape, width_of(dtype))
     return Workload(shape, dtype, _epilogue_ops(task), extra, packing)
 
@@ -50,14 +58,23 @@ def own_dtype(task: Task) -> str | None:
     """The dtype that the model gives the task's arithmetic. None: a convolution or product in no supported type."""
     if anchors := task.having(ops.CONTRACTIONS):
         operands = [task.tensors[name] for name in anchors[0].inputs[:2]]
-        narrow = {"fp8" if "float" in x.packed else "int8" if "int" in x.packed else None for x in operands}
+        narrow = {_arithmetic_of(x.packed) for x in operands}
+        if narrow == {"fp4", "fp8"}:  # A kernel widens the 4-bit operand as it reads it.
+            narrow = {"fp8"}
         quantised = narrow.pop() if len(narrow) == 1 and task.kind != "attention" else None
         return quantised or FLOAT_DTYPES.get(operands[0].dtype)
     floats = (FLOAT_DTYPES.get(task.tensors[name].dtype) for name in (*task.outputs, *task.inputs))
     return next(filter(None, floats), "fp32")
 
 
-def _quantised_traffic(task: Task, shape: Shape, width: int) -> tuple[int, float]:
+def _arithmetic_of(packed: str) -> str | None:
+    """The dtype in which two operands that are packed in this type are multiplied."""
+    if "float" in packed:
+        return "fp4" if bits_of(packed) == DTYPES["fp4"].bits else "fp8"
+    return "int8" if "int" in packed else None
+
+
+def _quantised_traffic(task: Task, shape: Shape, width: float) -> tuple[int, float]:
     """The elements to add because tensors are narrower or wider than the arithmetic, and the weights' own ratio."""
     operands = [task.tensors[name] for node in task.having(ops.CONTRACTIONS) for name in node.inputs[:2]]
     weights = [tensor for tensor in operands if tensor.constant]
@@ -100,6 +117,11 @@ def shape_of(task: Task) -> Shape:
             return Pool(*_window(task, node))
         case "rows":
             return _rows(task)
+        case "experts":
+            return _experts(task)
+        case "collective":
+            (node,) = task.having(ops.COLLECTIVES)
+            return Collective(task.tensors[node.output].size, node.attrs["gpus"], reduces=node.op == "AllReduce")
     return _traffic_only(task)
 
 
@@ -141,6 +163,13 @@ def _product(tensors: Mapping[str, Tensor], node: Node) -> MatMul:
     # One right matrix serves all of the left's, so those are further rows of a single product.
     batch = 1 if prod(right.shape[:-2]) == 1 else out.size // (n * (left.shape[-2] if len(left.shape) > 1 else 1))
     return MatMul(batch, out.size // (batch * n), n, max(k, 1))
+
+
+def _experts(task: Task) -> Experts:
+    (choice,) = task.having(ops.names("TopK"))
+    (tokens, experts), chosen = task.tensors[choice.inputs[0]].shape, task.tensors[choice.output].shape[-1]
+    *first, last = (task.tensors[node.inputs[1]].shape for node in task.having(ops.PRODUCTS))
+    return Experts(tokens, experts, chosen, hidden=last[-1], up=sum(shape[-1] for shape in first), inner=last[-2])
 
 
 def _residuals(task: Task, anchor: Node) -> int:

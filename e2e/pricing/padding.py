@@ -36,13 +36,13 @@ def _paddings(workload: Workload) -> tuple[Padded, ...]:
     """The workload as it is, and then padded to each alignment that it lacks."""
     shape, width = workload.shape, width_of(workload.dtype)
     options = {shape: 0}
-    for multiple in (size // width for size in _ALIGNMENTS):
+    for multiple in (int(size // width) for size in _ALIGNMENTS):
         for rounding in (_aligned, _aligned_if_long):
             options.setdefault(*shape.padded(functools.partial(rounding, multiple)))
         # A kernel is no slower than a larger one that is as badly aligned. That evens out the predictor's dips among
         # the odd sizes, which few measurements have.
         options.setdefault(shape.padded(functools.partial(_nearly_aligned, multiple))[0], 0)
-    return tuple(Padded(replace(workload, shape=padded), copied * width) for padded, copied in options.items())
+    return tuple(Padded(replace(workload, shape=padded), int(copied * width)) for padded, copied in options.items())
 
 
 def _aligned(multiple: int, size: int) -> int:

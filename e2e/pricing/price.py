@@ -11,6 +11,7 @@ from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.kernels.arithmetic import further_arithmetic
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.kernels.routines import Launches, launches
+from cdmpp.e2e.pricing.llm_kernels import FORMULA_KINDS, formula_times_us
 from cdmpp.e2e.pricing.pricer import Pricer, Scored
 from cdmpp.predictor.roofline import Roofline, rooflines
 from cdmpp.predictor.workload import Workload, canonical
@@ -26,6 +27,7 @@ class Price:
     own: str | None  # the dtype that the model gives the task
     flops: int  # this and the bytes are of all its launches
     bytes: int
+    by_formula: bool = False  # a formula of predictor/llm_kernels/ gave the time, and not the network
 
     @property
     def source(self) -> Literal["predictor", "fallback"]:
@@ -41,15 +43,20 @@ def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[T
         if task.kind == "view":
             continue
         own = dtypes[task] = describe.own_dtype(task)
-        dtype = precision.dtype_of(task.kind, own) if own else "fp32"
+        dtype = precision.dtype_of("matmul" if task.kind == "experts" else task.kind, own) if own else "fp32"
         series[task] = launches(task, dtype) if task.kind == "routine" else ((describe.workload(task, dtype), 1),)
-        if task.kind != "opaque":
+        if task.kind not in ("opaque", *FORMULA_KINDS):
             lowered.add(task)
 
     if not pricer.splits_routines:
         series = {task: ((parts[0][0], 1),) if task in lowered else parts for task, parts in series.items()}
     wanted = [(task, work) for task, parts in series.items() if task in lowered for work, _ in parts]
     scored = dict(zip(wanted, pricer.score(wanted, device), strict=True))
+    mains = {task: parts[0][0] for task, parts in series.items()}
+    by_formula = formula_times_us(mains, precision, pricer)
+    for task, time in by_formula.items():
+        (program,) = scored.get((task, mains[task]), [Scored(None, "library", time)])
+        scored[task, mains[task]] = [program._replace(latency_us=time)]
     every = list({work for parts in series.values() for work, _ in parts})
     roofs = dict(zip(every, rooflines(list(map(canonical, every)), device), strict=True))
 
@@ -61,12 +68,14 @@ def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[T
         if dtypes[task] is None:  # A product in a type such as float64 was scored in fp32, and is no quicker than that.
             operand = task.tensors[task.having(ops.CONTRACTIONS)[0].inputs[0]]
             programs, latency = (), latency * max(1, bits_of(operand.dtype) / 32)
-        main = parts[0][0]
+        main = mains[task]
         flops, moved = sum(work.shape.flops * n for work, n in parts), sum(work.bytes * n for work, n in parts)
-        bound = roofs[main].bound(times[0][0])
-        if not device.is_cpu:  # There the predictor sees every operator.
+        bound = "link" if task.kind == "collective" else roofs[main].bound(times[0][0])
+        if not device.is_cpu and task.kind not in FORMULA_KINDS:  # Otherwise the time covers every operator.
             arithmetic = further_arithmetic(task)
             bound = "compute" if arithmetic.time_us(device) > latency else bound
             latency = arithmetic.added_to(latency, device)
-        prices[task] = Price(canonical(main), programs, latency, roofs[main], bound, dtypes[task], flops, moved)
+        prices[task] = Price(
+            canonical(main), programs, latency, roofs[main], bound, dtypes[task], flops, moved, task in by_formula
+        )
     return prices

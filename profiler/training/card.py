@@ -151,7 +151,30 @@ Every other pair of kind and dtype, and every other device, follows from the phy
 convolution counts as a matmul.
 
 {_table(["Runtime", "Device", "Kinds of kernel"], devices)}
-{_gradient_text(card["gradients"]) if "gradients" in card else ""}"""
+{_gradient_text(card["gradients"]) if "gradients" in card else ""}\
+{_llm_kernels_text(card["llm_kernels"]) if "llm_kernels" in card else ""}"""
+
+
+def _llm_kernels_text(entry: Mapping[str, Any]) -> str:
+    sources = [[name, x["project"], x["version"], x["licence"]] for name, x in entry["sources"].items()]
+    errors = [
+        [name, f"{x['rows']:,}", f"{x['mape']:.1%}", f"{x['left_out_mape']:.1%}"] for name, x in entry["errors"].items()
+    ]
+    return f"""
+## Kernels of language models
+
+Formulas price quantised products, expert layers, latent attention and collectives. Each weights times from the spec
+sheet. They follow vLLM's kernels, but TensorRT-LLM's for latent attention and for weight-only products, which were
+measured only on an A100. This command fitted the weights, and left the network as it was:
+
+    {entry["command"]}
+
+{_table(["Source", "Project", "Version", "Licence"], sources)}
+
+The errors are on shapes that no fit saw.
+
+{_table(["Formula", "Training rows", "MAPE", "With the chip left out"], errors)}
+"""
 
 
 def _gradient_text(entry: Mapping[str, Any]) -> str:

@@ -1,0 +1,59 @@
+"""Which tasks the fitted formulas of language models' kernels price, in place of the network."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.graph import is_narrow
+from cdmpp.e2e.ir.task import Task
+from cdmpp.e2e.kernels.attention import cache_width
+from cdmpp.e2e.kernels.precision import Precision
+from cdmpp.e2e.pricing.pricer import Pricer
+from cdmpp.predictor.heads import GPU_LIBRARY
+from cdmpp.predictor.llm_kernels.formulas import FittedKernel, fitted_times_us, is_latent
+from cdmpp.predictor.workload import Attention, Workload
+from cdmpp.zoo.dtypes import DTYPES, is_quantised, width_of
+
+FORMULA_KINDS = ("experts", "collective")  # They have no program, so no pricer can score them.
+
+
+def formula_times_us(workloads: Mapping[Task, Workload], precision: Precision, pricer: Pricer) -> dict[Task, float]:
+    """`workloads` are those of a whole graph."""
+    kernels = {task: FittedKernel(work) for task, work in workloads.items() if task.kind in FORMULA_KINDS}
+    if pricer.head == GPU_LIBRARY:
+        kernels |= _library_kernels(workloads, precision)
+    if not kernels:
+        return {}
+    times = fitted_times_us(pricer.predictor.llm_kernels_weights, list(kernels.values()), precision.priced_device)
+    return dict(zip(kernels, times, strict=True))
+
+
+def _library_kernels(workloads: Mapping[Task, Workload], precision: Precision) -> dict[Task, FittedKernel]:
+    """Quantised products and latent attention.
+
+    Outside a decoder, an engine calibrates integer activations and convolutional networks ahead of time, so that each
+    kernel writes what the next one reads. The network prices those products.
+    """
+    is_decoder = precision.has_cache or any(
+        isinstance(x.shape, Attention) and x.shape.causal for x in workloads.values()
+    )
+    if not is_decoder and any(task.kind == "conv" for task in workloads):
+        return {}
+    kernels = {}
+    for task, work in workloads.items():
+        if isinstance(work.shape, Attention) and is_latent(work.shape):
+            if is_decoder or work.shape.q_len == 1:
+                packing = min(1, cache_width(task) / width_of(work.dtype))
+                kernels[task] = FittedKernel(replace(work, packing=packing))
+        elif task.kind == "matmul" and (products := task.having(ops.PRODUCTS)):
+            operands = [task.tensors[name] for name in products[0].inputs[:2]]
+            if not any(x.constant for x in operands):
+                continue
+            if not is_quantised(work.dtype):
+                if any(x.constant and x.packed for x in operands) and work.packing < 1:
+                    kernels[task] = FittedKernel(work)
+            elif is_decoder or "float" in DTYPES[work.dtype].storage:
+                # Where the graph quantises the activations itself, that is another kernel's work.
+                arrives_narrow = all(x.constant or x.packed or is_narrow(x.dtype) for x in operands)
+                kernels[task] = FittedKernel(work, quantises=not arrives_narrow)
+    return kernels
