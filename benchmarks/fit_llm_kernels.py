@@ -24,7 +24,7 @@ from cdmpp.predictor.llm_kernels.formulas import FORMULAS, FittedKernel, Terms, 
 from cdmpp.predictor.llm_kernels.shapes import Collective, Experts
 from cdmpp.predictor.roofline import Column
 from cdmpp.predictor.trained import SHIPPED, Predictor
-from cdmpp.predictor.workload import Attention, MatMul, Workload
+from cdmpp.predictor.workload import Attention, MatMul, Shape, Workload
 from cdmpp.profiler.sources import source_named
 from cdmpp.profiler.training.card import card_files
 from cdmpp.zoo.dtypes import is_quantised, width_of
@@ -34,6 +34,8 @@ ENGINE = "vllm-graph"
 LATENT_ENGINE = "trtllm-graph"  # vLLM's latent attention was not measured.
 PROFILED = "trtllm-profile"  # The only weight-only products. Their times include a profiler's cost, which is fitted.
 ROUTINGS = ("balanced", "power_law_1.01")  # Tokens that choose at random lie between these two.
+# On these, vLLM's fp8 experts with one scale for each tensor take 2 to 3 times as long as bf16. Those rows are left out.
+SLOW_WITH_TENSOR_SCALES = ("h100-sxm", "h200-sxm")
 # Where GPUs are linked in pairs, a collective of more than two crosses PCIe. Vidur's small messages are noisy.
 PAIRED_CARDS = {"a100-80gb": "a100-pcie-80gb", "h100": "h100-pcie"}
 LEAST_VIDUR_BYTES = 2**24
@@ -67,7 +69,7 @@ def sizes(row: Mapping[str, str], names: str) -> list[int]:
     return [int(row[name]) for name in names.split()]
 
 
-def packed(shape: MatMul | Experts, row: Mapping[str, str], weights: int) -> Workload:
+def packed(shape: Shape, row: Mapping[str, str], weights: int) -> Workload:
     dtype = row["dtype"].removeprefix("nv")
     packing = BITS[row["weight_dtype"]] / 8 / width_of(dtype)
     return Workload(shape, dtype, extra_traffic=int((packing - 1) * weights), packing=packing)
@@ -81,7 +83,8 @@ def read_kernels(folder: Path) -> Iterator[MeasuredKernel]:
         kernel = FittedKernel(work, is_quantised(work.dtype) and not profiled)
         yield MeasuredKernel(row["device"], kernel, float(row["latency_us"]), profiled)
     for row in table(tables / "moe.csv.gz", ENGINE):
-        if row["ep"] == "1" and row["routing"] in ROUTINGS:
+        is_slow_path = row["scaling"] == "tensor" and row["device"] in SLOW_WITH_TENSOR_SCALES
+        if row["ep"] == "1" and row["routing"] in ROUTINGS and not is_slow_path:
             inner = int(row["inter"]) // int(row["tp"])
             layer = Experts(*sizes(row, "tokens experts topk hidden"), 2 * inner, inner)
             kernel = FittedKernel(packed(layer, row, layer.weights_read))
@@ -90,7 +93,7 @@ def read_kernels(folder: Path) -> Iterator[MeasuredKernel]:
         batch, heads, kv_heads, q_len, kv_len, qk, v = sizes(row, "batch heads kv_heads q_len kv_len qk_dim v_dim")
         shape = Attention(batch, heads, kv_heads, q_len, kv_len, qk, v, causal=q_len > 1)
         packing = BITS[row["kv_dtype"]] / BITS[row["dtype"]]
-        kernel = FittedKernel(Workload(shape, row["dtype"], packing=packing))
+        kernel = FittedKernel(Workload(shape, row["dtype"], 0, int((packing - 1) * shape.cache_elements), packing))
         yield MeasuredKernel(row["device"], kernel, float(row["latency_us"]))
     yield from read_collectives(folder)
 

@@ -280,6 +280,9 @@ class Attention(Shape):
     stored_as = ("Attention", "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "value_dim", "causal")
     kinds: ClassVar = {"attention": True}
     _SOFTMAX_OPS = 4  # for each score: scale, maximum, exponential and sum
+    MOST_ROTARY_DIM: ClassVar = 64  # by which latent attention's keys are wider than its values
+    _LEAST_LATENT_VALUES = 128
+    _LEAST_SHARED_LATENT = 256
 
     batch: int
     heads: int
@@ -296,6 +299,22 @@ class Attention(Shape):
         return Nest(self.batch * self.kv_heads, queries, self.value_dim, self.kv_len)
 
     @property
+    def is_latent(self) -> bool:
+        """Latent attention's keys are as wide as its values and a rotary part."""
+        rotary_dim = self.head_dim - self.value_dim
+        return self.value_dim >= self._LEAST_LATENT_VALUES and 0 < rotary_dim <= self.MOST_ROTARY_DIM
+
+    @property
+    def shares_latent(self) -> bool:
+        """The values are the latent itself, so a kernel reads them as a part of the keys."""
+        return self.is_latent and self.value_dim >= self._LEAST_SHARED_LATENT
+
+    @property
+    def cache_elements(self) -> int:
+        width = self.head_dim if self.shares_latent else self.head_dim + self.value_dim
+        return self.batch * self.kv_heads * self.kv_len * width
+
+    @property
     def scores(self) -> int:
         hidden = min(self.q_len, self.kv_len) * (min(self.q_len, self.kv_len) - 1) // 2 if self.causal else 0
         return self.batch * self.heads * (self.q_len * self.kv_len - hidden)
@@ -310,7 +329,7 @@ class Attention(Shape):
 
     @property
     def traffic(self) -> int:
-        return self.batch * (self.head_dim + self.value_dim) * (self.heads * self.q_len + self.kv_heads * self.kv_len)
+        return self.batch * self.heads * self.q_len * (self.head_dim + self.value_dim) + self.cache_elements
 
     def tile(self) -> Tiling:
         return self.usual_tile._replace(n=self.value_dim)

@@ -7,10 +7,10 @@ from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node, Tensor
 from cdmpp.e2e.kernels.attention import largest_input, repeats
 from cdmpp.e2e.kernels.attention_scores import attention_operands
+from cdmpp.predictor.workload import Attention
 
 # Fused attention keeps a query's output in registers, and no library does so for wider heads.
 _MAX_HEAD_DIM = 512
-_MAX_ROTARY_DIM = 64  # by which latent attention's keys are wider than its values
 _MERGES_HEADS = ("Cast", "Dequantize", "Quantize", "Reshape", "Transpose")
 
 
@@ -33,7 +33,7 @@ def _core(part: Partition, first: Node) -> list[Node]:
         if second is None or second.op not in ops.PRODUCTS:
             continue
         found = attention_operands(tensors, [*nodes, second])
-        if found and max(found.head_dim - _MAX_ROTARY_DIM, found.value_dim) <= _MAX_HEAD_DIM:
+        if found and max(found.head_dim - Attention.MOST_ROTARY_DIM, found.value_dim) <= _MAX_HEAD_DIM:
             return [*nodes, second]
     return []
 

@@ -106,6 +106,8 @@ def cache_width(task: Task) -> float:
 def attention_traffic(task: Task, boundary: int, width: float) -> int:
     """The elements of `width` bytes that the kernel moves, if its inputs and outputs come to `boundary` of them."""
     x, dense, shape = _operands(task), _dense(task), attention_shape(task)
+    if shape.shares_latent:
+        return shape.traffic + round((cache_width(task) / width - 1) * shape.cache_elements)
     query, key, value = (_origin(task, name)[0] for name in (x.query, x.key, x.value))
     hidden = dense.kv_len - _keys_read(dense, *_band(task, dense))
     skipped = 0.0

@@ -10,7 +10,7 @@ from cdmpp.e2e.kernels.attention import cache_width
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.pricing.pricer import Pricer
 from cdmpp.predictor.heads import GPU_LIBRARY
-from cdmpp.predictor.llm_kernels.formulas import FittedKernel, fitted_times_us, is_latent
+from cdmpp.predictor.llm_kernels.formulas import FittedKernel, fitted_times_us
 from cdmpp.predictor.workload import Attention, Workload
 from cdmpp.zoo.dtypes import DTYPES, is_quantised, width_of
 
@@ -41,7 +41,7 @@ def _library_kernels(workloads: Mapping[Task, Workload], precision: Precision) -
         return {}
     kernels = {}
     for task, work in workloads.items():
-        if isinstance(work.shape, Attention) and is_latent(work.shape):
+        if isinstance(work.shape, Attention) and work.shape.is_latent:
             if is_decoder or work.shape.q_len == 1:
                 packing = min(1, cache_width(task) / width_of(work.dtype))
                 kernels[task] = FittedKernel(replace(work, packing=packing))

@@ -27,9 +27,10 @@ _UNPACKED_PER_CYCLE = 64
 _OPERAND_BYTES_PER_CYCLE = 8192  # that the matrix units take in
 _LOADED_BYTES_PER_CYCLE = 64
 _CYCLES_PER_STEP = 20  # of a main loop that has nothing to overlap with
-_LEAST_LATENT_VALUES = 128
-_LEAST_SHARED_LATENT = 256  # Values this wide are the latent itself, which the keys hold too.
+_CYCLES_PER_ROW = 200  # of a thread block that finds one row's scale
+_QUERIES_IN_A_BLOCK = 64
 _MOST_KEYS_IN_A_BLOCK = 1024  # A step's longer cache is split among thread blocks.
+_LEAST_SPLITTING_KB = 200  # of shared memory. NVIDIA's kernels that split the cache need Hopper's.
 
 
 class FittedKernel(NamedTuple):
@@ -49,11 +50,6 @@ class Terms(NamedTuple):
         return np.asarray(serial + np.hypot(memory, compute))
 
 
-def is_latent(shape: Attention) -> bool:
-    """Latent attention's keys are its values' width and a rotary part."""
-    return shape.head_dim > shape.value_dim >= _LEAST_LATENT_VALUES
-
-
 def formula_of(kernel: FittedKernel, device: Device) -> str:
     match shape := kernel.workload.shape:
         case Collective():
@@ -63,7 +59,7 @@ def formula_of(kernel: FittedKernel, device: Device) -> str:
         case Experts():
             return "experts"
         case Attention():
-            return "shared-latent" if shape.value_dim >= _LEAST_SHARED_LATENT else "expanded-latent"
+            return "shared-latent" if shape.shares_latent else "expanded-latent"
     return "product"
 
 
@@ -88,10 +84,13 @@ def _product_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
             "launch": launch,
             "quantising_launch": np.where(quantises, launch, 0),
             "quantising": np.where(quantises, _memory_us(inputs * (_HALF_BYTES + work.width), device), 0),
+            "quantising_rows": np.where(quantises, _sm_us(work.batch * work.m * _CYCLES_PER_ROW, device), 0),
+            "quantising_loads": np.where(quantises, _sm_us(inputs * _HALF_BYTES / _LOADED_BYTES_PER_CYCLE, device), 0),
             "output": _memory_us(outputs * _HALF_BYTES, device),
+            "stores": _sm_us(outputs * _HALF_BYTES / _LOADED_BYTES_PER_CYCLE, device),
         },
         memory={
-            "bytes": _memory_us(weight_bytes + inputs * work.width, device),
+            "bytes": _memory_us(weight_bytes + inputs * work.width + outputs * _HALF_BYTES, device),
             "loads": _sm_us(weight_bytes / _LOADED_BYTES_PER_CYCLE, device),
         },
         compute={
@@ -122,10 +121,12 @@ def _experts_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
         serial={
             "launch": launch,
             "quantising_launch": np.where(quantises, launch, 0),
+            "start": np.ones(len(launch)),
             "gathering": _memory_us(activation_bytes * hidden, device),
             "activation": _memory_us(activation_bytes * (up + inner), device),
             "rows": _sm_us(activation_bytes * hidden / _LOADED_BYTES_PER_CYCLE, device),
             "steps": _steps_us(hidden + inner, device),
+            "unpacking_launch": np.where(unpacks, launch, 0),
         },
         memory={
             "bytes": _memory_us(weight_bytes, device),
@@ -149,12 +150,15 @@ def _latent_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
     narrow = [replace(x, dtype="fp8") if x.packing < 1 and "fp8" in device.dtypes else x for x in workloads]
     launch, arithmetic, tiled, _, _ = roofline_columns(work, device)
     _, narrow_arithmetic, narrow_tiled, _, _ = roofline_columns(Work.of(narrow, device), device)
-    head_dim = np.array([cast(Attention, x.shape).head_dim for x in workloads], float)
-    key_elements = np.where(work.n >= _LEAST_SHARED_LATENT, head_dim, head_dim + work.n)
-    cache_bytes = work.batch * work.k * key_elements * work.width * work.packing
+    shapes = [cast(Attention, x.shape) for x in workloads]
+    head_dim, cache_elements = np.array([(x.head_dim, x.cache_elements) for x in shapes], float).T
+    cache_bytes = cache_elements * work.width * work.packing
+    is_unsplit = device.vendor == "nvidia" and device.shared_kb_per_sm < _LEAST_SPLITTING_KB
     return Terms(
         serial={
             "launch": launch,
+            "start": np.ones(len(launch)),
+            "heads": _sm_us(work.batch * np.ceil(work.m / _QUERIES_IN_A_BLOCK) * _CYCLES_PER_ROW, device),
             "queries": _memory_us(work.batch * work.m * (head_dim + work.n) * work.width, device),
             "steps": _steps_us(np.minimum(work.k, _MOST_KEYS_IN_A_BLOCK) * work.width, device),
         },
@@ -167,6 +171,7 @@ def _latent_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
             "arithmetic": arithmetic,
             "narrow_tiled": narrow_tiled,
             "narrow_arithmetic": narrow_arithmetic,
+            "unsplit_steps": np.where(is_unsplit, _steps_us(work.k * work.width, device), 0),
         },
     )
 
@@ -178,8 +183,8 @@ def _link_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
     gbs = np.minimum(device.link_gbs, (device.peer_link_gbs or device.link_gbs) * np.maximum(gpus - 1, 1))
     wire = sent_bytes / (gbs * 1e3)
     # A message of middling size fills only some of the channels, and so costs more for each byte.
-    terms = {"peers": gpus - 1, "wire": wire, "ramp": np.sqrt(wire), "result": result_bytes / (gbs * 1e3)}
-    return Terms({"start": np.ones(len(gpus))}, terms, {})
+    moving = {"wire": wire, "ramp": np.sqrt(wire), "result": result_bytes / (gbs * 1e3)}
+    return Terms({}, moving, {"start": np.ones(len(gpus)), "peers": gpus - 1})
 
 
 def _pcie_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:

@@ -366,13 +366,13 @@ def test_weights_stay_packed_whether_stored_or_fed(bits, weight):
     assert tensor.packed_bits == pytest.approx(bits + 32 / 32, abs=0.02)
 
 
-@pytest.mark.parametrize(("tokens", "reached"), [(1, 2), (4, 8), (8, 8)])
+@pytest.mark.parametrize(("tokens", "reached"), [(1, 2), (4, 5.5), (16, 7.9)])
 @pytest.mark.parametrize("bits", [4, 32])
 def test_only_the_experts_that_are_reached_are_read_but_all_take_memory(tokens, reached, bits):
     layer = [w(8, 256, 256), None] if bits == 32 else [u8(8, 256, 128), scales(8, 256), None]
     proto = node("MoE" if bits == 32 else "QMoE", x(tokens, 256), x(tokens, 8), *layer, *layer, k=2).proto
     result, expert = estimate(proto), 2 * 256 * 256 * bits / 8
-    read = sum(describe.workload(task, "fp32").bytes for task in kernels_of(proto) if task.kind == "matmul")
+    read = sum(describe.workload(task, "fp32").bytes for task in kernels_of(proto) if task.kind == "experts")
     assert result.macs == tokens * 2 * 2 * 256 * 256
     assert read == pytest.approx(reached * expert, rel=0.2)
     assert result.peak_memory_bytes == pytest.approx(8 * expert, rel=0.2)
