@@ -12,7 +12,7 @@ import gzip
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from support.printing import print_table, verdict
 
-from cdmpp.predictor.llm_kernels.formulas import FORMULAS, FittedKernel, Terms, fitted_times_us, formula_of
+from cdmpp.predictor.llm_kernels.formulas import FORMULAS, FittedKernel, Terms, factor_name, fitted_times_us, formula_of
 from cdmpp.predictor.llm_kernels.shapes import Collective, Experts
 from cdmpp.predictor.roofline import Column
 from cdmpp.predictor.trained import SHIPPED, Predictor
@@ -34,7 +34,7 @@ ENGINE = "vllm-graph"
 LATENT_ENGINE = "trtllm-graph"  # vLLM's latent attention was not measured.
 PROFILED = "trtllm-profile"  # The only weight-only products. Their times include a profiler's cost, which is fitted.
 ROUTINGS = ("balanced", "power_law_1.01")  # Tokens that choose at random lie between these two.
-# On these, vLLM's fp8 experts with one scale for each tensor take 2 to 3 times as long as bf16. Those rows are left out.
+# On these, vLLM's fp8 experts with one scale for each tensor take 2 to 3 times as long as bf16. No fit reads those.
 SLOW_WITH_TENSOR_SCALES = ("h100-sxm", "h200-sxm")
 # Where GPUs are linked in pairs, a collective of more than two crosses PCIe. Vidur's small messages are noisy.
 PAIRED_CARDS = {"a100-80gb": "a100-pcie-80gb", "h100": "h100-pcie"}
@@ -47,6 +47,7 @@ TARGETS = {"product": 0.2, "experts": 0.2, "shared-latent": 0.2, "expanded-laten
 TARGETS |= {"all-reduce": 0.15, "all-gather": 0.15}
 
 FIRST_WEIGHT, PULL = 0.5, 0.01  # The pull towards the first weight decides what the rows leave open.
+LEAST_FACTOR, MOST_FACTOR = 2 / 3, 1.5  # of a compiler target
 LEAST_ERROR = 0.05  # Larger errors count by their size, and smaller ones by their square.
 ROUNDS, NUDGE, LONGEST_MOVE = 60, 1e-4, 0.5
 
@@ -134,17 +135,39 @@ def terms_of(formula: str, chip: str, rows: Sequence[MeasuredKernel]) -> Terms:
     return terms._replace(serial=terms.serial | {PROFILED: np.array([row.profiled for row in rows], float)})
 
 
-def fit(chips: Sequence[tuple[Terms, Sequence[MeasuredKernel]]]) -> dict[str, float]:
-    """Gauss-Newton on the logarithms of the weights and of the times, reweighted so that outliers count little."""
+def fit(formula: str, chips: Mapping[str, tuple[Terms, Sequence[MeasuredKernel]]]) -> dict[str, float]:
+    """The weights that all chips share, and then each target's factors."""
+    terms, measured_us = joined(list(chips.values()))
+    weights = best_weights([name for part in terms for name in part], FIRST_WEIGHT, terms.times_us, measured_us)
+    if formula == "pcie":  # Those times describe a machine, and not its chips.
+        return weights
+    for target in sorted({find_device(chip).target for chip in chips}):
+        own = joined([rows for chip, rows in chips.items() if find_device(chip).target == target])
+        weights |= target_factors(weights, target, *own)
+    return weights
+
+
+def joined(chips: Sequence[tuple[Terms, Sequence[MeasuredKernel]]]) -> tuple[Terms, Column]:
     parts = zip(*(terms for terms, _ in chips), strict=True)
     terms = Terms(*({name: np.concatenate([x[name] for x in part]) for name in part[0]} for part in parts))
-    measured = np.log([row.latency_us for _, rows in chips for row in rows])
-    names = [name for part in terms for name in part]
+    return terms, np.array([row.latency_us for _, rows in chips for row in rows])
+
+
+def target_factors(weights: dict[str, float], target: str, terms: Terms, measured_us: Column) -> dict[str, float]:
+    names = [factor_name(target, part) for part, own in terms._asdict().items() if own]
+    factors = best_weights(names, 1, lambda tried: terms.times_us(weights | tried, target), measured_us)
+    return {name: min(max(factor, LEAST_FACTOR), MOST_FACTOR) for name, factor in factors.items()}
+
+
+def best_weights(
+    names: Sequence[str], first_weight: float, times_us: Callable[[dict[str, float]], Column], measured_us: Column
+) -> dict[str, float]:
+    """Gauss-Newton on the logarithms of the weights and of the times, reweighted so that outliers count little."""
 
     def errors(logs: Column) -> Column:
-        return np.asarray(np.log(terms.times_us(dict(zip(names, np.exp(logs), strict=True)))) - measured)
+        return np.asarray(np.log(times_us(dict(zip(names, np.exp(logs), strict=True))) / measured_us))
 
-    first = np.full(len(names), np.log(FIRST_WEIGHT))
+    first = np.full(len(names), np.log(first_weight))
     logs, identity = first.copy(), np.eye(len(names))
     for _ in range(ROUNDS):
         error = errors(logs)
@@ -175,12 +198,12 @@ def main() -> int:
     weights, errors, lines = {}, {}, []
     for formula in FORMULAS:
         train = {chip: (terms_of(formula, chip, rows), rows) for chip, rows in data[formula, "train"].items()}
-        whole, seen, left_out = fit(list(train.values())), {}, {}
+        whole, seen, left_out = fit(formula, train), {}, {}
         for chip, rows in sorted(data[formula, scored].items()):
             seen[chip] = relative_errors(formula, whole, chip, rows)
             # No other chip has weight-only products, so nothing could stand in for that one.
-            if (others := [own for name, own in train.items() if name != chip]) and not rows[0].profiled:
-                left_out[chip] = relative_errors(formula, fit(others), chip, rows)
+            if (others := {name: own for name, own in train.items() if name != chip}) and not rows[0].profiled:
+                left_out[chip] = relative_errors(formula, fit(formula, others), chip, rows)
         weights[formula] = {name: weight for name, weight in whole.items() if name != PROFILED}
         errors[formula] = {
             "rows": sum(len(rows) for _, rows in train.values()),
@@ -190,7 +213,8 @@ def main() -> int:
         for chip, own in seen.items():
             apart = f"{left_out[chip].mean():.1%}" if chip in left_out else ""
             lines.append([formula, chip, str(len(own)), f"{own.mean():.1%}", apart])
-    print(f"On {scored} rows. The engine is {ENGINE}, but {LATENT_ENGINE} for latent attention.\n")
+    print(f"On {scored} rows. The engine is {ENGINE}, but {LATENT_ENGINE} for latent attention.")
+    print("H100 and H200 share a compiler target, so with one left out the other still teaches its factors.\n")
     print_table(["Formula", "Chip", "Rows", "MAPE", "With the chip left out"], lines, labels=2)
     if args.write:
         entry = {

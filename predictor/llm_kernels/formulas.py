@@ -45,9 +45,17 @@ class Terms(NamedTuple):
     memory: dict[str, Column]
     compute: dict[str, Column]
 
-    def times_us(self, weights: Mapping[str, float]) -> Column:
-        serial, memory, compute = (sum((weights[name] * x for name, x in part.items()), 0.0) for part in self)
+    def times_us(self, weights: Mapping[str, float], target: str = "") -> Column:
+        serial, memory, compute = (
+            weights.get(factor_name(target, part), 1) * sum((weights[name] * x for name, x in terms.items()), 0.0)
+            for part, terms in self._asdict().items()
+        )
         return np.asarray(serial + np.hypot(memory, compute))
+
+
+def factor_name(target: str, part: str) -> str:
+    """Libraries have other kernels for each compiler target, so a measured one has a factor on each part of Terms."""
+    return f"{target} {part}"
 
 
 def formula_of(kernel: FittedKernel, device: Device) -> str:
@@ -69,7 +77,7 @@ def fitted_times_us(weights: FormulaWeights, kernels: Sequence[FittedKernel], de
         places = np.flatnonzero(names == name)
         own = [kernels[place] for place in places]
         floor = roofline_columns(Work.of([kernel.workload for kernel in own], device), device)[-1]
-        times[places] = np.maximum(FORMULAS[name](own, device).times_us(weights[name]), floor)
+        times[places] = np.maximum(FORMULAS[name](own, device).times_us(weights[name], device.target), floor)
     return list(times.tolist())
 
 
@@ -114,6 +122,7 @@ def _experts_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
     each = work._replace(batch=reached, m=rows / reached)
     tiled = sum(roofline_columns(each._replace(n=n, k=k), device)[2] for n, k in ((up, hidden), (hidden, inner)))
     quantises, unpacks = np.array([is_quantised(x.workload.dtype) for x in kernels]), _unpacks(kernels)
+    unpacks = np.where(quantises, 0, unpacks)  # Matrix units that multiply 8 by 4 bits need no unpacking.
     weights = reached * hidden * (up + inner)
     weight_bytes = weights * work.width * work.packing
     activation_bytes = np.maximum(work.width, _HALF_BYTES) * rows
@@ -158,6 +167,7 @@ def _latent_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
         serial={
             "launch": launch,
             "start": np.ones(len(launch)),
+            "quantising_launch": np.where(work.packing < 1, launch, 0),
             "heads": _sm_us(work.batch * np.ceil(work.m / _QUERIES_IN_A_BLOCK) * _CYCLES_PER_ROW, device),
             "queries": _memory_us(work.batch * work.m * (head_dim + work.n) * work.width, device),
             "steps": _steps_us(np.minimum(work.k, _MOST_KEYS_IN_A_BLOCK) * work.width, device),

@@ -172,7 +172,7 @@ measured only on an A100. This command fitted the weights, and left the network 
 {_table(["Source", "Project", "Version", "Licence"], sources)}
 
 The errors are on shapes that no fit saw. They leave out vLLM's fp8 experts with a scale for each tensor on Hopper,
-which are slower than bf16.
+which are slower than bf16. With an H100 left out the fit still has the H200, and the other way round.
 
 {_table(["Formula", "Training rows", "MAPE", "With the chip left out"], errors)}
 """
