@@ -47,7 +47,7 @@ TARGETS = {"product": 0.2, "experts": 0.2, "shared-latent": 0.2, "expanded-laten
 TARGETS |= {"all-reduce": 0.15, "all-gather": 0.15}
 
 FIRST_WEIGHT, PULL = 0.5, 0.01  # The pull towards the first weight decides what the rows leave open.
-LEAST_FACTOR, MOST_FACTOR = 2 / 3, 1.5  # of a compiler target
+LEAST_FACTOR, MOST_FACTOR = 0.67, 1.5  # of a compiler target
 LEAST_ERROR = 0.05  # Larger errors count by their size, and smaller ones by their square.
 ROUNDS, NUDGE, LONGEST_MOVE = 60, 1e-4, 0.5
 
@@ -87,7 +87,8 @@ def read_kernels(folder: Path) -> Iterator[MeasuredKernel]:
         is_slow_path = row["scaling"] == "tensor" and row["device"] in SLOW_WITH_TENSOR_SCALES
         if row["ep"] == "1" and row["routing"] in ROUTINGS and not is_slow_path:
             inner = int(row["inter"]) // int(row["tp"])
-            layer = Experts(*sizes(row, "tokens experts topk hidden"), 2 * inner, inner)
+            tokens, experts, chosen, hidden = sizes(row, "tokens experts topk hidden")
+            layer = Experts(tokens, experts, chosen, hidden, 2 * inner, inner)
             kernel = FittedKernel(packed(layer, row, layer.weights_read))
             yield MeasuredKernel(row["device"], kernel, float(row["latency_us"]))
     for row in table(tables / "mla.csv.gz", LATENT_ENGINE):
@@ -220,6 +221,7 @@ def main() -> int:
         entry = {
             "command": "python benchmarks/fit_llm_kernels.py FOLDER --write",
             "sources": {name: asdict(source_named(name)) for name in ("aiconfigurator", "vidur")},
+            "devices": sorted(data["experts", "train"]),
             "errors": errors,
             "weights": weights,
         }

@@ -77,12 +77,16 @@ class Predictor:
         return hashlib.sha256(json.dumps(self.gradient_entry["weights"], sort_keys=True).encode()).hexdigest()[:12]
 
     @property
-    def llm_kernels_weights(self) -> FormulaWeights:
-        """Of the formulas of language models' kernels. The shipped card serves a predictor that has none."""
+    def llm_kernels_entry(self) -> Mapping[str, Any]:
+        """What its card says of language models' kernels. The shipped card serves a predictor that has none."""
         entry = self.card.get("llm_kernels") or shipped_predictor().card.get("llm_kernels")
         if not entry:
             raise DataError("The shipped predictor lacks language models' kernels. Run benchmarks/fit_llm_kernels.py.")
-        return dict(entry["weights"])
+        return dict(entry)
+
+    @property
+    def llm_kernels_weights(self) -> FormulaWeights:
+        return dict(self.llm_kernels_entry["weights"])
 
     @property
     def llm_kernels_fingerprint(self) -> str:

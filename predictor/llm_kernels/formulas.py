@@ -74,7 +74,7 @@ def formula_of(kernel: FittedKernel, device: Device) -> str:
 def fitted_times_us(weights: FormulaWeights, kernels: Sequence[FittedKernel], device: Device) -> list[float]:
     names, times = np.array([formula_of(kernel, device) for kernel in kernels]), np.zeros(len(kernels))
     for name in set(names.tolist()):
-        places = np.flatnonzero(names == name)
+        places = np.flatnonzero(names == name).tolist()
         own = [kernels[place] for place in places]
         floor = roofline_columns(Work.of([kernel.workload for kernel in own], device), device)[-1]
         times[places] = np.maximum(FORMULAS[name](own, device).times_us(weights[name], device.target), floor)
@@ -89,8 +89,7 @@ def _product_terms(kernels: Sequence[FittedKernel], device: Device) -> Terms:
     weight_bytes = weights * work.width * work.packing
     return Terms(
         serial={
-            "launch": launch,
-            "quantising_launch": np.where(quantises, launch, 0),
+            "launch": np.where(quantises, 2 * launch, launch),  # Quantising is a kernel of its own.
             "quantising": np.where(quantises, _memory_us(inputs * (_HALF_BYTES + work.width), device), 0),
             "quantising_rows": np.where(quantises, _sm_us(work.batch * work.m * _CYCLES_PER_ROW, device), 0),
             "quantising_loads": np.where(quantises, _sm_us(inputs * _HALF_BYTES / _LOADED_BYTES_PER_CYCLE, device), 0),
