@@ -104,8 +104,11 @@ def _doubtful_us(prices: Mapping[Task, Price], device: Device, estimator: Estima
         timed = {measured_as(dtype) for kind in kinds for dtype in measured.get(kind, ())}
         if not cost.programs:
             fallback += cost.latency_us
-        if task.kind == "routine" or measured_as(cost.workload.dtype) not in timed:
+        is_timed = measured_as(cost.workload.dtype) in timed
+        if cost.by_formula:
+            is_timed = device.name.lower() in estimator.predictor.llm_kernels_entry["devices"]
+        if task.kind == "routine" or not is_timed:
             unmeasured += cost.latency_us
-        if not cost.programs or task.kind == "routine" or is_far_here(cost.workload):
+        if not cost.programs or task.kind == "routine" or (not cost.by_formula and is_far_here(cost.workload)):
             far += cost.latency_us
     return fallback, unmeasured, far

@@ -24,7 +24,7 @@ STAGES = {
     "cdmpp": """errors files zoo predictor e2e profiler interrupts process result output estimating comparing ranking
         api gate reports commands cli __main__ metaschedule""",
     "cdmpp.zoo": "dtypes catalogue cpus calibrated usable_memory lookup networks language_models",
-    "cdmpp.predictor": "workload roofline ast heads inputs settings metrics trained learning",
+    "cdmpp.predictor": "workload roofline llm_kernels ast heads inputs settings metrics trained learning",
     "cdmpp.e2e": """ir kernels operators formats loading case passes fusion lowering schedules programs pricing replay
         runtimes cut estimator pipeline plan request transfer""",
     "cdmpp.profiler": """packing store sources ansor_workloads importing measuring training whole_models calibrating

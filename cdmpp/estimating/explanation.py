@@ -26,7 +26,7 @@ def explained(wanted: str, steps: Mapping[str, TimedKernel]) -> Iterator[Explain
             counts[scored] += count * steps[name].runs
         for scored, runs in counts.items():
             if (program := scored.program) is None:
-                raise Error(f"--explain: {name} is one of ONNX Runtime's CPU kernels, whose loops are not known.")
+                raise Error(f"--explain: {name} is a library's kernel, whose loops are not known.")
             tree, ast = program.tree(), ast_of(program)
             leaves = tuple(map(AstLeaf, ast.positions, leaf_figures(ast, on_cpu=program.on_cpu)))
             latency = round(scored.latency_us, 4)

@@ -53,7 +53,7 @@ def _by_shape(task: Task, work: Workload) -> LibraryCall:
         function, variant = convolution_function(shape), shape.window_area > 1  # Nearly all such windows are padded.
     else:
         function, variant = _STAND_INS[shape.kind], False
-    read, width = work.bytes - written, width_of(work.dtype)
+    read, width = work.bytes - written, int(width_of(work.dtype))
     return LibraryCall(function, False, work, read, 0, written, shape.nest.n, variant, width=width)
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion import rules
 from cdmpp.e2e.fusion.attention import fuse_attention
+from cdmpp.e2e.fusion.experts import fuse_experts
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import has_float64, without_float64
@@ -21,6 +22,7 @@ class Vendor(Runtime):
     name = "vendor"
     title = "a compiled engine"
     rules = (
+        fuse_experts,
         fuse_attention,
         rules.fuse_epilogues,
         rules.merge_parallel_products,

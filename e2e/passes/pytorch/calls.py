@@ -20,6 +20,7 @@ _KINDS: tuple[tuple[frozenset[str], Kind], ...] = (
     (ops.ROUTINES, "routine"),
     (frozenset({ops.OPAQUE}), "opaque"),
     (ops.ROWWISE, "rows"),
+    (ops.COLLECTIVES, "collective"),
 )
 
 

@@ -12,7 +12,7 @@ from cdmpp.e2e.kernels.attention_scores import attention_operands
 from cdmpp.e2e.passes.pytorch.calls import ATTENTION, COPY, VIEW, Call
 
 _VIEWS = ops.names("Expand Reshape Slice Transpose")
-_LIBRARY = ops.CONTRACTIONS | ops.POOLS | ops.ROUTINES | {ops.OPAQUE}  # Each is a kernel of its own.
+_LIBRARY = ops.CONTRACTIONS | ops.POOLS | ops.ROUTINES | ops.COLLECTIVES | {ops.OPAQUE}  # Each is a kernel of its own.
 _ON_SCORES = ops.POINTWISE | ops.ROWWISE | {"Reshape", "Transpose"}
 _MOST_ON_SCORES = 32
 _MOST_IN_ACTIVATION = 8
