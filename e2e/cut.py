@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import networkx as nx
 
@@ -13,8 +13,10 @@ from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.copy_outputs import copy_outputs
+from cdmpp.e2e.replay.layers import borders, layer_of
 from cdmpp.e2e.replay.memory import peak_memory
 from cdmpp.e2e.runtimes.runtime import Runtime
+from cdmpp.zoo.networks.repeats import Repeats
 
 
 @dataclass(frozen=True)
@@ -22,31 +24,39 @@ class Cut:
     graph: Graph  # in the dtype that it runs in
     tasks: "nx.DiGraph[Task]"
     flow: "nx.DiGraph[Task]"  # the tasks, and the changes of layout between them
+    repeats: Repeats
     _peaks: dict[frozenset[Task], int] = field(default_factory=dict)
 
     @functools.cached_property
+    def layers(self) -> dict[Task, int]:
+        """How many layers each task stands for."""
+        return {task: len(self.repeats.copies(layer_of(task, self.repeats))) for task in self.flow}
+
+    @functools.cached_property
     def macs(self) -> dict[Task, int]:
-        return {task: describe.macs(task) for task in self.flow}
+        return {task: describe.macs(task) * self.layers[task] for task in self.flow}
 
     def peak_memory(self, eight_bit: Collection[Task], *, in_order: bool) -> int:
         if (key := frozenset(eight_bit)) not in self._peaks:
-            self._peaks[key] = peak_memory(self.graph, self.tasks, key, in_order=in_order)
+            self._peaks[key] = peak_memory(self.graph, self.tasks, key, self.repeats, in_order=in_order)
         return self._peaks[key]
 
 
 class Cutter:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, repeats: Repeats | None = None) -> None:
+        self.graph, self._repeats = graph, repeats or Repeats()
         self._cuts: dict[object, Cut] = {}
 
     def cut(self, storage: str | None, runtime: Runtime, block: int, passes: tuple[Pass, ...] = ()) -> Cut:
         if (key := (storage, runtime.name, block, passes)) not in self._cuts:
-            graph = converted(self._graph, storage)
+            graph = converted(self.graph, storage)
             for graph_pass in passes:
                 graph = graph_pass(graph)
-            tasks = runtime.fuse(graph, block)
+            kept = borders(graph, self._repeats) if self._repeats and not runtime.fuses_across_layers else []
+            tasks = runtime.fuse(replace(graph, outputs=(*graph.outputs, *kept)) if kept else graph, block)
             if all(task.kind == "view" for task in tasks):
                 graph = copy_outputs(graph)
                 tasks = runtime.fuse(graph, block)
-            self._cuts[key] = Cut(graph, tasks, with_reorders(tasks, graph.outputs, block) if block else tasks)
+            flow = with_reorders(tasks, graph.outputs, block) if block else tasks
+            self._cuts[key] = Cut(graph, tasks, flow, self._repeats)
         return self._cuts[key]

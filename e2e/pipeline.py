@@ -13,10 +13,11 @@ from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.pricing.in_model import CALL, GAP, kernels_of, table_of
 from cdmpp.e2e.pricing.interval import is_far
 from cdmpp.e2e.pricing.price import Price, price
-from cdmpp.e2e.replay.dispatch import dispatch, engine_of
+from cdmpp.e2e.replay.dispatch import LINK, dispatch, unit_name
 from cdmpp.e2e.replay.host import replay_issued
+from cdmpp.e2e.replay.layers import in_every_layer, repeated_starts
 from cdmpp.e2e.replay.memory import overlapped_memory
-from cdmpp.e2e.replay.queues import critical_path
+from cdmpp.e2e.replay.queues import Span, critical_path
 from cdmpp.e2e.replay.timeline import TimedKernel, Timeline
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import is_quantised, measured_as
@@ -37,25 +38,33 @@ def timeline(
     times = table.times_us(constants).tolist()
     prices = {x.task: replace(x.price, latency_us=time) for x, time in zip(kernels, times, strict=True)}
 
-    waits: dict[Task, float] = {}
+    gap, layers = constants[GAP], cut.layers
+    waits: dict[Task, list[float]] = {}
     if runtime.is_pytorch:
-        spans, waits = replay_issued(prices, times, table.host_us(constants).tolist(), constants[GAP])
-        prices |= {task: replace(prices[task], bound="host") for task in waits}
+        device_us, host_us = (dict(zip(prices, x, strict=True)) for x in (times, table.host_us(constants).tolist()))
+        starts, waits = replay_issued(in_every_layer(list(prices), cut.repeats), device_us, host_us, gap)
+        spans = {task: Span(starts[task][0], starts[task][0] + device_us[task]) for task in prices}
+        mostly_waiting = (task for task, own in waits.items() if 2 * len(own) > layers[task])
+        prices |= {task: replace(prices[task], bound="host") for task in mostly_waiting}
     else:
-        spans = dispatch(cut.flow, prices, device, streams, constants[GAP])
-    latency = max(span.end for span in spans.values()) + constants.get(CALL, 0)
-    path, path_us = critical_path(cut.flow, spans, constants[GAP])
+        spans = dispatch(cut.flow, prices, device, streams, gap)
+        starts = repeated_starts(spans, cut.repeats, gap)
+    latency = max(span.end + (starts[task][-1] - span.start) for task, span in spans.items()) + constants.get(CALL, 0)
+    # On the critical path, a kernel of a repeated layer is as long as all of its copies.
+    all_copies = {x: Span(start, end + (end - start + gap) * (layers[x] - 1)) for x, (start, end, _) in spans.items()}
+    path, path_us = critical_path(cut.flow, all_copies, gap)
     critical, position = set(path), {task: i for i, task in enumerate(prices)}
-    units = {task: f"{engine_of(prices[task], device)} {span.unit}" for task, span in spans.items()}
+    units = {task: unit_name(task, prices[task], device, span) for task, span in spans.items()}
 
     converts = precision.products and is_quantised(precision.products)
     eight_bit = {task for task, cost in prices.items() if converts and is_quantised(cost.workload.dtype)}
     memory = cut.peak_memory(eight_bit, in_order=runtime.is_pytorch)
-    if len(set(units.values())) > 1:
-        memory = max(memory, overlapped_memory(cut.graph, cut.tasks, spans, eight_bit))
+    if len(set(units.values()) - {LINK}) > 1:
+        memory = max(memory, overlapped_memory(cut.graph, cut.tasks, spans, eight_bit, cut.repeats))
 
-    whole = max(latency, sum(times))  # Where kernels overlap, their times add up to more than the latency.
-    fallback, unmeasured, far = (time / whole for time in _doubtful_us(prices, device, estimator))
+    # Where kernels overlap, their times add up to more than the latency.
+    whole = max(latency, sum(cost.latency_us * layers[task] for task, cost in prices.items()))
+    fallback, unmeasured, far = (time / whole for time in _doubtful_us(prices, layers, device, estimator))
     widened = (x.own for x in prices.values() if x.own and is_quantised(x.own) and not is_quantised(x.workload.dtype))
     return Timeline(
         kernels=tuple(
@@ -63,12 +72,14 @@ def timeline(
                 x,
                 prices[x],
                 kernels[position[x]],
-                start,
+                starts[x][0],
                 end - start,
                 units[x],
                 x in critical,
                 position[x],
                 x.operator.phase,
+                layers=layers[x],
+                offsets_us=tuple([own - starts[x][0] for own in starts[x]]),
             )
             for x, (start, end, _) in spans.items()
         ),
@@ -81,7 +92,7 @@ def timeline(
         fallback_share=fallback,
         unmeasured_share=unmeasured,
         widened=next(widened, None),
-        host_wait_us=sum(waits.values()),
+        host_wait_us=sum(map(sum, waits.values())),
         lower_fp16_peak=precision.fp32_sums,
     )
 
@@ -94,18 +105,21 @@ def _main_dtype(prices: Mapping[Task, Price], macs: Mapping[Task, int], precisio
     return busiest if is_quantised(busiest) else precision.products or busiest
 
 
-def _doubtful_us(prices: Mapping[Task, Price], device: Device, estimator: Estimator) -> tuple[float, float, float]:
+def _doubtful_us(
+    prices: Mapping[Task, Price], layers: Mapping[Task, int], device: Device, estimator: Estimator
+) -> tuple[float, float, float]:
     """The time in fallbacks, in kernels unlike any that were timed on the device, and far from all training data."""
     measured = estimator.measured(device)
     is_far_here = functools.cache(functools.partial(is_far, trained=estimator.trained_on(device)))
     fallback = unmeasured = far = 0.0
     for task, cost in prices.items():
+        time = cost.latency_us * layers[task]
         kinds = measured if device.is_cpu else [cost.workload.shape.kind]  # A calibration takes in every kind.
         timed = {measured_as(dtype) for kind in kinds for dtype in measured.get(kind, ())}
         if not cost.programs:
-            fallback += cost.latency_us
+            fallback += time
         if task.kind == "routine" or measured_as(cost.workload.dtype) not in timed:
-            unmeasured += cost.latency_us
+            unmeasured += time
         if not cost.programs or task.kind == "routine" or is_far_here(cost.workload):
-            far += cost.latency_us
+            far += time
     return fallback, unmeasured, far

@@ -25,6 +25,7 @@ from cdmpp.errors import Error, ModelError
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import is_quantised
 from cdmpp.zoo.networks.network import Network
+from cdmpp.zoo.networks.repeats import Repeats, all_inputs, with_ends_written
 
 _KEPT_SIZES = 16
 
@@ -67,13 +68,13 @@ class Graphs:
         self, network: Network, sizes: Sizes, weight_dtype: str | None, native: Sequence[str], *, train: bool
     ) -> tuple[Loaded, Cutter]:
         """`native` are those of the 8-bit types of a checkpoint's products that the device has."""
-        key = repr((sizes, weight_dtype, native, train))
+        key = repr((sizes, weight_dtype, native, train, list(network.repeats)))
         if (found := self._kept.pop(key, None)) is None:
             try:
                 loaded = load_network(network, sizes, train=train)
                 notes = (*loaded.assumptions, *weight_only_notes(network, weight_dtype, native))
                 graph = pack(loaded.graph, network, weight_dtype, native)
-                found = replace(loaded, graph=graph, assumptions=notes), Cutter(graph)
+                found = replace(loaded, graph=graph, assumptions=notes), Cutter(graph, Repeats(network.repeats))
             except ModelError as error:
                 found = error
         if len(self._kept) >= _KEPT_SIZES:
@@ -101,6 +102,12 @@ class Request:
         return self.case.weight_dtype or self.network.weight_dtype
 
     @functools.cached_property
+    def written(self) -> Network:
+        """The network as it is loaded. Where layers fuse or overlap with their neighbours, the outer two differ."""
+        ends_differ = self.estimator.runtime.fuses_across_layers or self.case.streams > 1
+        return with_ends_written(self.network) if ends_differ else self.network
+
+    @functools.cached_property
     def precision(self) -> Precision:
         network = self.network
         precision = self.estimator.runtime.precision(self.case, self.device, network.dtype)
@@ -120,7 +127,7 @@ class Request:
             return self._follow(training_plan(self.network, self.sizes, tokens))
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
         if tokens != (None, None) or (self.network.decodes and not sized):
-            return self._follow(decoding_plan(self.network, self.sizes, tokens))
+            return self._follow(decoding_plan(self.written, self.sizes, tokens))
         try:
             return self._follow(inference_plan(self.sizes))
         except OpenSizeError as error:
@@ -147,7 +154,7 @@ class Request:
     def _time(self, phase: Phase) -> Outcome:
         wanted = sorted({form.activations for form in self.network.packed.values() if form.activations})
         native = [dtype for dtype in wanted if is_quantised(self.precision.dtype_of("matmul", dtype))]
-        loaded, cutter = self.graphs.at(self.network, phase.sizes, self.weight_dtype, native, train=phase.trains)
+        loaded, cutter = self.graphs.at(self.written, phase.sizes, self.weight_dtype, native, train=phase.trains)
         training = TrainingStep(self.case.optimizer, loaded.frozen) if phase.trains else None
         passes = self.estimator.runtime.passes(self.case, training)
         if loaded.folded_calls and self.estimator.runtime.is_pytorch:
@@ -156,12 +163,13 @@ class Request:
 
     def _generation(self, plan: Plan, prefill: Outcome, middle: Outcome, last: Outcome) -> Generation:
         assert plan.tokens
-        inputs = model_inputs(self.network.model)
+        inputs = model_inputs(self.written.model)
         decoder, declared = Decoder(inputs), {name: typed.shape for name, typed in inputs.items()}
         full = bind(declared, decoder.step(self.sizes, sum(plan.tokens), 1), inputs.keys() - last.loaded.graph.inputs)
         tensors = converted(last.loaded.graph, self.precision.storage).tensors
         rebatched = prefill.loaded.batch / (full.exported_batch or prefill.loaded.batch)
-        caches = [replace(tensors[name], shape=full.shapes[name]) for name in decoder.caches if name in full.shapes]
+        names = all_inputs(self.written, decoder.caches).values()
+        caches = [replace(tensors[name], shape=full.shapes[name]) for name in names if name in full.shapes]
         cache_bytes = round(sum(cache.bytes for cache in caches) * rebatched)
         first_token_us = prefill.timeline.latency_us * plan.phases[0].runs
         return Generation(*plan.tokens, first_token_us, middle.timeline.latency_us, cache_bytes)

@@ -68,6 +68,7 @@ def unpack_network(packed: bytes) -> Network:
     fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
     fields["warnings"] = tuple(map(tuple, fields.get("warnings", ())))
     fields["packed"] = {name: Packed(*form) for name, form in fields.get("packed", {}).items()}
+    fields["repeats"] = {layer: tuple(copies) for layer, copies in fields.get("repeats", {}).items()}
     fields["idle"] = {Packed(*form) if form else None: elements for form, elements in fields["idle"]}
     return Network(onnx.ModelProto.FromString(model), **fields)
 

@@ -8,6 +8,7 @@ from cdmpp.comparing.structure import Structure, digest
 from cdmpp.e2e.loading.load import model_inputs
 from cdmpp.estimating.model import Run
 from cdmpp.result import Notice
+from cdmpp.zoo.networks.repeats import unrolled
 
 BATCH = "batch"
 
@@ -37,10 +38,10 @@ class Basis:
 
 
 def basis_of(run: Run) -> Basis:
-    network, loaded, generation = run.request.network, run.outcome.loaded, run.outcome.generation
+    network, loaded, generation = unrolled(run.request.network), run.outcome.loaded, run.outcome.generation
     structure, guesses, case = Structure(network), loaded.traced.guesses, run.case
     declared = model_inputs(network.model)
-    inputs = {name: list(loaded.graph.tensors[name].shape) for name in loaded.graph.inputs}
+    inputs = {name: list(shape) for name, shape in run.inputs.items()}
     open_axes = {
         (name, axis): str(dim)
         for name, shape in inputs.items()
@@ -74,5 +75,5 @@ def _fallbacks(run: Run, structure: Structure) -> dict[str, float]:
             task = step.task
             tensors = [(task.tensors[name].shape, task.tensors[name].dtype) for name in (*task.inputs, *task.outputs)]
             settings = [sorted(structure.settings[op]) for op in task.ops]
-            times[f"{task.ops[0]} {digest(tensors, settings)}"] += step.price.latency_us * step.runs
+            times[f"{task.ops[0]} {digest(tensors, settings)}"] += step.price.latency_us * step.runs * step.layers
     return {name: round(time, 4) for name, time in sorted(times.items())}

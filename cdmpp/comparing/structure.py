@@ -18,6 +18,7 @@ from cdmpp.e2e.ir.ops import names
 from cdmpp.e2e.loading.wiring import Body, Wiring, domain_of
 from cdmpp.e2e.operators.pytorch import STRUCTURE
 from cdmpp.zoo.networks.network import Network
+from cdmpp.zoo.networks.repeats import unrolled
 
 _MOST_VALUES = 64  # of a constant that may hold sizes
 _MOST_FACTORS = 8  # the same for floats, which are otherwise learned
@@ -37,6 +38,7 @@ class _Tensor(NamedTuple):
 
 class Structure:
     def __init__(self, network: Network) -> None:
+        network = unrolled(network)
         self._wiring = Wiring(network.model)
         self._functions: dict[tuple[str, str, str], str] = {}
         self._open_sizes: dict[str, int] = {}

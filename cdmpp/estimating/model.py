@@ -1,6 +1,9 @@
 """A model that is opened once, and then estimated at any number of cases on any number of devices."""
 
+import functools
 import os
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +14,7 @@ from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
-from cdmpp.e2e.replay.timeline import TimedKernel, by_operator
+from cdmpp.e2e.replay.timeline import TimedKernel, by_operator, written_out
 from cdmpp.e2e.request import Graphs, Outcome, Request
 from cdmpp.e2e.transfer import transfer_us
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
@@ -19,9 +22,10 @@ from cdmpp.estimating import notices
 from cdmpp.estimating.costs import Cost
 from cdmpp.estimating.explanation import explained
 from cdmpp.predictor.workload import Conv, ConvGradient, Pool
-from cdmpp.result import FORMAT_VERSION, Estimate, Kernel
+from cdmpp.result import FORMAT_VERSION, Estimate, ExplainedProgram, Kernel
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.lookup import find_device
+from cdmpp.zoo.networks.repeats import Repeats, all_inputs
 from cdmpp.zoo.usable_memory import usable_memory_bytes
 
 PathLike = str | os.PathLike[str]
@@ -88,6 +92,19 @@ class OpenModel:
             raise type(error)(f"{self.label}: {error}") from None
 
 
+class _Listed(NamedTuple):
+    """A kernel in one of the layers that it stands for."""
+
+    name: str
+    timed: TimedKernel
+    start_us: float
+    layer: str  # the prefix of the written layer's names
+    copy: str  # and of this one's
+
+    def renamed(self, nodes: tuple[str, ...]) -> tuple[str, ...]:
+        return nodes if self.layer == self.copy else tuple([name.replace(self.layer, self.copy, 1) for name in nodes])
+
+
 @dataclass(frozen=True)
 class Run:
     label: str
@@ -109,12 +126,12 @@ class Run:
             weight_dtype=request.weight_dtype,
             batch=loaded.batch,
             streams=int(request.case.streams),
-            inputs={name: loaded.graph.tensors[name].shape for name in loaded.graph.inputs},
+            inputs=self.inputs,
             latency_ms=_ms(run.latency_us),
             interval_ms=(_ms(run.interval_us[0]), _ms(run.interval_us[1])),
             interval_widened_by=run.interval.reasons,
             critical_path_ms=_ms(min(run.critical_path_us, run.latency_us)),
-            transfer_ms=_ms(transfer_us(request.network.model, outcome, device)),
+            transfer_ms=_ms(transfer_us(request.written.model, outcome, device)),
             throughput_per_s=round(loaded.batch / run.latency_us * 1e6, 6),
             prompt_tokens=generation.prompt_tokens if generation else None,
             output_tokens=generation.output_tokens if generation else None,
@@ -131,29 +148,69 @@ class Run:
             fallback_share=run.fallback_share,
             assumptions=tuple(notices.assumptions(request, outcome)),
             warnings=tuple(notices.warnings(request, outcome)),
-            kernels=tuple(_kernel(name, timed) for name, timed in self._named_kernels().items()) if kernels else (),
-            explanation=() if explain is None else tuple(explained(explain, self._named_kernels())),
+            kernels=tuple(self._kernels()) if kernels else (),
+            explanation=() if explain is None else tuple(self._explained(explain)),
         )
 
     def study(self, explain: str | None = None) -> Study:
-        steps = sorted(self._named_kernels().items(), key=lambda item: (item[1].phase == "decode", item[1].position))
-        costs = tuple(_cost(name, timed) for name, timed in steps)
-        return Study(self.estimate(explain=explain), self.request.device, costs)
+        return Study(self.estimate(explain=explain), self.request.device, tuple(self._costs()))
 
-    def _named_kernels(self) -> dict[str, TimedKernel]:
+    @property
+    def inputs(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the whole model's inputs, with the cache of every layer."""
+        graph = self.outcome.loaded.graph
+        return {name: graph.tensors[own].shape for name, own in all_inputs(self.request.written, graph.inputs).items()}
+
+    @functools.cached_property
+    def _written(self) -> list[TimedKernel]:
         kernels = self.outcome.timeline.kernels
-        listed = by_operator(kernels) if self.request.estimator.runtime.is_pytorch else kernels
-        return {f"{timed.task.kind}_{index}": timed for index, timed in enumerate(listed)}
+        return list(by_operator(kernels) if self.request.estimator.runtime.is_pytorch else kernels)
+
+    @functools.cached_property
+    def _listed(self) -> list[_Listed]:
+        """Every kernel of every layer, in the order that they start."""
+        listed, seen = [], Counter[int]()
+        for index, (timed, layer, copy) in enumerate(written_out(self._written, self._repeats)):
+            start_us = timed.start_us + timed.offsets_us[seen[id(timed)]]
+            seen[id(timed)] += 1
+            listed.append(_Listed(f"{timed.task.kind}_{index}", timed, start_us, layer, copy))
+        return listed
+
+    @property
+    def _repeats(self) -> Repeats:
+        return Repeats(self.request.written.repeats)
+
+    def _kernels(self) -> Iterator[Kernel]:
+        written = {id(timed): vars(_kernel(timed)) for timed in self._written}
+        for x in self._listed:
+            fields = written[id(x.timed)]
+            own = {"name": x.name, "nodes": x.renamed(fields["nodes"]), "start_us": round(x.start_us, 4)}
+            yield Kernel(**(fields | own))
+
+    def _costs(self) -> Iterator[Cost]:
+        written = {id(timed): _cost(timed) for timed in self._written}
+        listed = {(id(x.timed), x.copy): x for x in self._listed}
+        in_graph = sorted(self._written, key=lambda timed: (timed.phase == "decode", timed.position))
+        for timed, layer, copy in written_out(in_graph, self._repeats):
+            cost, own = written[id(timed)], listed[id(timed), copy]
+            yield cost._replace(layer=cost.layer.replace(layer, copy), kernel=own.name, nodes=own.renamed(cost.nodes))
+
+    def _explained(self, wanted: str) -> Iterator[ExplainedProgram]:
+        holders = [x for x in self._listed if wanted in x.renamed(x.timed.task.node_names)]
+        if holders and all(x.name != wanted for x in self._listed):
+            written = wanted.replace(holders[0].copy, holders[0].layer, 1)
+            return explained(written, {x.name: x.timed for x in holders})
+        return explained(wanted, {x.name: x.timed for x in self._listed})
 
 
 def _ms(microseconds: float) -> float:
     return round(microseconds / 1e3, 6)
 
 
-def _kernel(name: str, timed: TimedKernel) -> Kernel:
+def _kernel(timed: TimedKernel) -> Kernel:
     cost = timed.price
     return Kernel(
-        name=name,
+        name=timed.task.kind,
         kind=timed.task.kind,
         dtype=cost.workload.dtype,
         nodes=timed.task.node_names,
@@ -173,13 +230,13 @@ def _kernel(name: str, timed: TimedKernel) -> Kernel:
     )
 
 
-def _cost(name: str, timed: TimedKernel) -> Cost:
+def _cost(timed: TimedKernel) -> Cost:
     task, price = timed.task, timed.price
     main = task.having(ops.CONTRACTIONS | ops.POOLS) or task.nodes
     layer = some_of(list(dict.fromkeys(node.name for node in main)), _NODES_IN_A_LAYER)
     latency = round(price.latency_us, 4)
     return Cost(
-        layer, " ".join(task.ops), _shape_text(timed), price.workload.dtype, latency, timed.runs, name, task.node_names
+        layer, " ".join(task.ops), _shape_text(timed), price.workload.dtype, latency, timed.runs, None, task.node_names
     )
 
 

@@ -1,21 +1,21 @@
 """Replay kernels that a host issues one by one, while the device runs the earlier ones."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from cdmpp.e2e.ir.task import Task
-from cdmpp.e2e.replay.queues import Span
 
 
 def replay_issued(
-    tasks: Iterable[Task], device_us: Sequence[float], host_us: Sequence[float], gap: float
-) -> tuple[dict[Task, Span], dict[Task, float]]:
-    """When each runs, and how long the device stood idle for those that it had to wait for."""
-    spans, waits = {}, {}
+    tasks: Iterable[Task], device_us: Mapping[Task, float], host_us: Mapping[Task, float], gap: float
+) -> tuple[dict[Task, list[float]], dict[Task, list[float]]]:
+    """Each one's starts, and the times that the device stood idle for it. A task of a repeated layer has several."""
+    starts, waits = defaultdict(list), defaultdict(list)
     issued = free = 0.0
-    for task, duration, host in zip(tasks, device_us, host_us, strict=True):
-        issued += host
+    for task in tasks:
+        issued += host_us[task]
         if issued > free:
-            waits[task] = issued - free
-        spans[task] = Span(start := max(issued, free), start + duration)
-        free = start + duration + gap
-    return spans, waits
+            waits[task].append(issued - free)
+        starts[task].append(start := max(issued, free))
+        free = start + device_us[task] + gap
+    return starts, waits

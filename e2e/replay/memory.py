@@ -12,34 +12,54 @@ from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.loading.packed_tensors import IDLE
 from cdmpp.e2e.replay.queues import Span
+from cdmpp.zoo.networks.repeats import Repeats
+
+_NO_REPEATS = Repeats()
+_LEAST_CACHE_RANK = 3
 
 
 def peak_memory(
-    graph: Graph, tasks: "nx.DiGraph[Task]", eight_bit: Collection[Task] = (), *, in_order: bool = False
+    graph: Graph,
+    tasks: "nx.DiGraph[Task]",
+    eight_bit: Collection[Task] = (),
+    repeats: Repeats = _NO_REPEATS,
+    *,
+    in_order: bool = False,
 ) -> int:
     """In the tasks' own order, or else in the better of that and one branch at a time, the longest first.
 
-    Tasks in `eight_bit` hold their weights and outputs at a byte an element.
+    Tasks in `eight_bit` hold their weights and outputs at a byte an element. A repeated layer has weights and a
+    cache for each layer that it stands for, and the activations of one.
     """
     levels = list(tasks)
     if in_order:
-        return _peak(graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(levels)}], eight_bit)
+        return _peak(graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(levels)}], eight_bit, repeats)
     backwards: nx.DiGraph[Task] = nx.DiGraph()
     backwards.add_nodes_from(reversed(levels))
     backwards.add_edges_from((reader, source) for source in reversed(levels) for reader in tasks.successors(source))
     orders = levels, nx.dfs_postorder_nodes(backwards)
-    return _peak(graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(x)} for x in orders], eight_bit)
+    return _peak(
+        graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(x)} for x in orders], eight_bit, repeats
+    )
 
 
 def overlapped_memory(
-    graph: Graph, tasks: "nx.DiGraph[Task]", spans: Mapping[Task, Span], eight_bit: Collection[Task] = ()
+    graph: Graph,
+    tasks: "nx.DiGraph[Task]",
+    spans: Mapping[Task, Span],
+    eight_bit: Collection[Task] = (),
+    repeats: Repeats = _NO_REPEATS,
 ) -> int:
     """With kernels running side by side, at these times."""
-    return _peak(graph, list(tasks), [spans], eight_bit)
+    return _peak(graph, list(tasks), [spans], eight_bit, repeats)
 
 
 def _peak(
-    graph: Graph, tasks: Sequence[Task], plans: Sequence[Mapping[Task, Span]], eight_bit: Collection[Task]
+    graph: Graph,
+    tasks: Sequence[Task],
+    plans: Sequence[Mapping[Task, Span]],
+    eight_bit: Collection[Task],
+    repeats: Repeats,
 ) -> int:
     tensors = graph.tensors
     narrow = {name for task in eight_bit for name in task.outputs}
@@ -50,7 +70,12 @@ def _peak(
 
     def activations(spans: Mapping[Task, Span], copied: Collection[Task]) -> int:
         change = Counter[float]()
-        for name, (first, last) in _lifetimes(graph, tasks, spans, copied).items():
+        lifetimes = _lifetimes(graph, tasks, spans, copied)
+        if repeats:
+            lifetimes |= _read_by_later_layers(graph, spans, lifetimes, repeats)
+            kept = (name for name, (_, last) in lifetimes.items() if last == inf)
+            change[0] = sum(size(name) * (_cache_count(graph, name, repeats) - 1) for name in kept)
+        for name, (first, last) in lifetimes.items():
             change[first] += (count := size(name))
             change[last] -= count
         for task in (task for task in tasks if "workspace" in task.nodes[0].attrs):
@@ -62,12 +87,37 @@ def _peak(
     weights = Counter[str]()
     for name in {name for task in tasks for name in task.inputs if tensors[name].constant}:
         stored = tensors[name].storage or name
-        weights[stored] = max(weights[stored], size(name))
+        weights[stored] = max(weights[stored], size(name) * repeats.count(stored))
     weights[IDLE] = sum(tensor.bytes for tensor in tensors.values() if tensor.storage == IDLE)
     # An output that is a small part of a tensor, as a windowed cache is of a long prompt, need not keep it all alive.
     crops = _cropped_outputs(graph, tasks)
     choices = [set(), crops] if crops else [crops]
     return weights.total() + min(activations(spans, copied) for spans in plans for copied in choices)
+
+
+def _cache_count(graph: Graph, name: str, repeats: Repeats) -> int:
+    """How many layers have their own copy of a tensor that outlives the run."""
+    if source := graph.producer.get(name):
+        return repeats.count(source.name)
+    if len(graph.tensors[name].shape) < _LEAST_CACHE_RANK:
+        return 1
+    return max((repeats.count(node.name) for node in graph.consumers.get(name, ())), default=1)
+
+
+def _read_by_later_layers(
+    graph: Graph, spans: Mapping[Task, Span], lifetimes: Mapping[str, tuple[float, float]], repeats: Repeats
+) -> dict[str, tuple[float, float]]:
+    """What every layer reads, such as rotary angles, lives until the last one ends. The hidden state does not."""
+    ends = [span.end for task, span in spans.items() if repeats.count(task.nodes[-1].name) > 1]
+    entering = [
+        name
+        for node in graph.nodes
+        if repeats.count(node.name) > 1
+        for name in node.inputs
+        if name in graph.producer and name in lifetimes and not repeats.layer_of(graph.producer[name].name)
+    ]
+    hidden = max(entering, key=lambda name: graph.tensors[name].size, default=None)
+    return {name: (lifetimes[name][0], max([lifetimes[name][1], *ends])) for name in entering if name != hidden}
 
 
 def _cropped_outputs(graph: Graph, tasks: Sequence[Task]) -> set[Task]:
@@ -90,10 +140,10 @@ def _lifetimes(
             continue
         # A view or an update in place owns no memory, but keeps its sources alive for as long as it is read.
         borrows = task.kind == "view" or task.nodes[-1].attrs.get("in_place")
-        needed_until = max(last[name] for name in task.outputs) if borrows else spans[task].end
+        needed_until = max(last.get(name, 0) for name in task.outputs) if borrows else spans[task].end
         for name in task.inputs:
             last[name] = max(last.get(name, 0), needed_until)
         if not borrows:
             first |= {name: 0 if name in outputs else spans[task].start for name in task.outputs}
-            last |= {name: max(last[name], spans[task].end) for name in task.outputs}
+            last |= {name: max(last.get(name, 0), spans[task].end) for name in task.outputs}
     return {name: (start, last[name]) for name, start in first.items()}

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from cdmpp.e2e.ir.graph import Operator
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.in_model import Kernel
 from cdmpp.e2e.pricing.interval import Interval
 from cdmpp.e2e.pricing.price import Price
+from cdmpp.e2e.replay.layers import layer_of
+from cdmpp.zoo.networks.repeats import Repeats
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,14 @@ class TimedKernel:
     critical: bool
     position: int  # in the graph's own order, which neither names nor times change
     phase: str | None = None  # the name of its part of the plan, or of a training step
-    runs: int = 1
+    runs: int = 1  # of its phase
+    layers: int = 1  # how many layers of the model it stands for
+    offsets_us: tuple[float, ...] = (0.0,)  # from `start_us` to its start in each of those layers
 
 
 @dataclass(frozen=True)
 class Timeline:
-    kernels: tuple[TimedKernel, ...]  # in the order that they start
+    kernels: tuple[TimedKernel, ...]  # in the order that they start, with those of a repeated layer once
     latency_us: float
     critical_path_us: float
     interval: Interval
@@ -44,6 +49,14 @@ class Timeline:
     def interval_us(self) -> tuple[float, float]:
         low, high = self.interval.factors
         return self.latency_us * low, self.latency_us * high
+
+
+def written_out(kernels: Sequence[TimedKernel], repeats: Repeats) -> Iterator[tuple[TimedKernel, str, str]]:
+    """Each kernel once for each layer that it stands for, with its written layer and that layer."""
+    for _, group in groupby(kernels, key=lambda kernel: kernel.phase):
+        phase = list(group)
+        layers = [layer_of(kernel.task, repeats) for kernel in phase]
+        yield from ((phase[index], layers[index], copy) for index, copy in repeats.order(layers))
 
 
 def by_operator(kernels: Iterable[TimedKernel]) -> Iterator[TimedKernel]:
@@ -63,7 +76,10 @@ def by_operator(kernels: Iterable[TimedKernel]) -> Iterator[TimedKernel]:
             bytes=sum(x.bytes for x in prices),
             bound="host" if any(x.bound == "host" for x in prices) else main.price.bound,
         )
-        yield replace(main, price=price, start_us=own[0].start_us, duration_us=price.latency_us)
+        first = own[0]
+        yield replace(
+            main, price=price, start_us=first.start_us, offsets_us=first.offsets_us, duration_us=price.latency_us
+        )
 
 
 def in_turn(phases: Sequence[tuple[str | None, Timeline, int]]) -> Timeline:
