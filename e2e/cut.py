@@ -13,6 +13,7 @@ from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.copy_outputs import copy_outputs
+from cdmpp.e2e.passes.shard import shard
 from cdmpp.e2e.replay.layers import borders, layer_of
 from cdmpp.e2e.replay.memory import peak_memory
 from cdmpp.e2e.runtimes.runtime import Runtime
@@ -46,6 +47,13 @@ class Cutter:
     def __init__(self, graph: Graph, repeats: Repeats | None = None) -> None:
         self.graph, self._repeats = graph, repeats or Repeats()
         self._cuts: dict[object, Cut] = {}
+        self._shards: dict[int, Cutter] = {}
+
+    def sharded(self, gpus: int) -> "Cutter":
+        """For the graph of one of this many GPUs."""
+        if gpus > 1 and gpus not in self._shards:
+            self._shards[gpus] = Cutter(shard(self.graph, gpus), self._repeats)
+        return self._shards.get(gpus, self)
 
     def cut(self, storage: str | None, runtime: Runtime, block: int, passes: tuple[Pass, ...] = ()) -> Cut:
         if (key := (storage, runtime.name, block, passes)) not in self._cuts:

@@ -24,10 +24,18 @@ from cdmpp.zoo.dtypes import is_quantised, measured_as
 
 
 def timeline(
-    cutter: Cutter, precision: Precision, estimator: Estimator, streams: int = 1, passes: tuple[Pass, ...] = ()
+    cutter: Cutter,
+    precision: Precision,
+    estimator: Estimator,
+    streams: int = 1,
+    passes: tuple[Pass, ...] = (),
+    gpus: int = 1,
 ) -> Timeline:
+    """With several GPUs it is that of each one, but for `macs`, which are the whole model's."""
     device, runtime = precision.device, estimator.runtime
-    cut = cutter.cut(precision.storage, runtime, estimator.block(device), passes)
+    cut, undivided = (
+        own.cut(precision.storage, runtime, estimator.block(device), passes) for own in (cutter.sharded(gpus), cutter)
+    )
     if device.sums_slower_in_fp32:
         precision = replace(precision, fp32_sums=runtime.sums_in_fp32(cut.flow, has_cache=precision.has_cache))
 
@@ -86,7 +94,7 @@ def timeline(
         latency_us=latency,
         critical_path_us=path_us + constants.get(CALL, 0),
         interval=estimator.interval(device)._replace(far_share=far),
-        macs=sum(cut.macs.values()),
+        macs=sum(undivided.macs.values()),
         peak_memory_bytes=memory,
         dtype=_main_dtype(prices, cut.macs, precision),
         fallback_share=fallback,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from cdmpp.e2e.case import Case, check_case
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.ir.graph import Graph, Tensor, bits_of
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.loading.decoder import Decoder, cache_inputs
 from cdmpp.e2e.loading.load import Loaded, model_inputs
@@ -23,7 +24,7 @@ from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan, training_
 from cdmpp.e2e.replay.timeline import Timeline, in_turn
 from cdmpp.errors import Error, ModelError
 from cdmpp.zoo.catalogue import Device
-from cdmpp.zoo.dtypes import is_quantised
+from cdmpp.zoo.dtypes import DTYPES, is_quantised
 from cdmpp.zoo.networks.network import Network
 from cdmpp.zoo.networks.repeats import Repeats, all_inputs, with_ends_written
 
@@ -36,7 +37,8 @@ class Generation:
     output_tokens: int
     first_token_us: float
     next_token_us: float
-    kv_cache_bytes: int
+    kv_cache_bytes: int  # on each GPU
+    kv_dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Outcome:
     loaded: Loaded  # of the first phase, with the assumptions and warnings of all
     timeline: Timeline
     generation: Generation | None = None
+    shard: Graph | None = None  # of one GPU, in the outcome of a single phase
 
 
 @contextlib.contextmanager
@@ -123,6 +126,8 @@ class Request:
             raise Error(
                 f"{flag} applies to PyTorch, and not to {runtime.title}. Use --runtime torch-eager or torch-compile."
             )
+        if self.case.gpus > 1:
+            self._check_gpus()
         if self.case.train:
             return self._follow(training_plan(self.network, self.sizes, tokens))
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
@@ -134,6 +139,15 @@ class Request:
             if not cache_inputs(model_inputs(self.network.model)):
                 raise
             raise ModelError(f"{error} Or time its decoding, with --prompt-tokens and --output-tokens.") from None
+
+    def _check_gpus(self) -> None:
+        flag, runtime = f"--gpus {self.case.gpus}", self.estimator.runtime
+        if self.device.is_cpu:
+            raise Error(f"{flag} cannot apply: {self.device.name} is a CPU.")
+        if not runtime.takes_gpus:
+            raise Error(f"{flag} cannot apply under {runtime.name}, which runs a model on one. Use --runtime vendor.")
+        if self.case.train:
+            raise Error(f"{flag} cannot apply with --train: only inference is split over several.")
 
     def _follow(self, plan: Plan) -> Outcome:
         outcomes = [self._time(phase) for phase in plan.phases]
@@ -159,20 +173,28 @@ class Request:
         passes = self.estimator.runtime.passes(self.case, training)
         if loaded.folded_calls and self.estimator.runtime.is_pytorch:
             passes = IssueFoldedCalls(loaded.folded_calls), *passes
-        return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.case.streams, passes))
+        timed = timeline(cutter, self.precision, self.estimator, self.case.streams, passes, self.case.gpus)
+        return Outcome(loaded, timed, shard=cutter.sharded(self.case.gpus).graph)
 
     def _generation(self, plan: Plan, prefill: Outcome, middle: Outcome, last: Outcome) -> Generation:
-        assert plan.tokens
+        assert plan.tokens and last.shard
         inputs = model_inputs(self.written.model)
         decoder, declared = Decoder(inputs), {name: typed.shape for name, typed in inputs.items()}
         full = bind(declared, decoder.step(self.sizes, sum(plan.tokens), 1), inputs.keys() - last.loaded.graph.inputs)
         tensors = converted(last.loaded.graph, self.precision.storage).tensors
         rebatched = prefill.loaded.batch / (full.exported_batch or prefill.loaded.batch)
-        names = all_inputs(self.written, decoder.caches).values()
-        caches = [replace(tensors[name], shape=full.shapes[name]) for name in names if name in full.shapes]
-        cache_bytes = round(sum(cache.bytes for cache in caches) * rebatched)
+        names = [name for name in all_inputs(self.written, decoder.caches).values() if name in full.shapes]
+        caches = [replace(tensors[name], shape=full.shapes[name]) for name in names]
+        shares = [last.shard.tensors[x].size / tensors[x].size if tensors[x].size else 1 for x in names]
+        cache_bytes = round(sum(cache.bytes * share for cache, share in zip(caches, shares, strict=True)) * rebatched)
         first_token_us = prefill.timeline.latency_us * plan.phases[0].runs
-        return Generation(*plan.tokens, first_token_us, middle.timeline.latency_us, cache_bytes)
+        return Generation(*plan.tokens, first_token_us, middle.timeline.latency_us, cache_bytes, _cache_dtype(caches))
+
+
+def _cache_dtype(caches: Sequence[Tensor]) -> str | None:
+    """The narrowest of their types, since a recurrent layer's state may be wider than the keys and values."""
+    stored = min((cache.packed or cache.dtype for cache in caches), key=bits_of, default=None)
+    return next((name for name, dtype in DTYPES.items() if dtype.storage == stored), stored)
 
 
 def _merged_warnings(loads: Sequence[Loaded]) -> tuple[tuple[str, str], ...]:

@@ -14,6 +14,7 @@ from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
+from cdmpp.e2e.pricing.interval import Interval
 from cdmpp.e2e.replay.timeline import TimedKernel, by_operator, written_out
 from cdmpp.e2e.request import Graphs, Outcome, Request
 from cdmpp.e2e.transfer import transfer_us
@@ -128,7 +129,7 @@ class Run:
             streams=int(request.case.streams),
             inputs=self.inputs,
             latency_ms=_ms(run.latency_us),
-            interval_ms=(_ms(run.interval_us[0]), _ms(run.interval_us[1])),
+            interval_ms=_range_ms(run.latency_us, run.interval),
             interval_widened_by=run.interval.reasons,
             critical_path_ms=_ms(min(run.critical_path_us, run.latency_us)),
             transfer_ms=_ms(transfer_us(request.written.model, outcome, device)),
@@ -150,6 +151,13 @@ class Run:
             warnings=tuple(notices.warnings(request, outcome)),
             kernels=tuple(self._kernels()) if kernels else (),
             explanation=() if explain is None else tuple(self._explained(explain)),
+            gpus=int(request.case.gpus),
+            kv_dtype=generation.kv_dtype if generation else None,
+            tokens_per_s=round(loaded.batch * generation.output_tokens / run.latency_us * 1e6, 6)
+            if generation
+            else None,
+            ttft_interval_ms=_range_ms(generation.first_token_us, run.interval) if generation else None,
+            tpot_interval_ms=_range_ms(generation.next_token_us, run.interval) if generation else None,
         )
 
     def study(self, explain: str | None = None) -> Study:
@@ -205,6 +213,11 @@ class Run:
 
 def _ms(microseconds: float) -> float:
     return round(microseconds / 1e3, 6)
+
+
+def _range_ms(microseconds: float, interval: Interval) -> tuple[float, float]:
+    low, high = interval.factors
+    return _ms(microseconds * low), _ms(microseconds * high)
 
 
 def _kernel(timed: TimedKernel) -> Kernel:

@@ -45,11 +45,6 @@ class Timeline:
     host_wait_us: float  # in which the device stands idle, because the host has not issued the next kernel
     lower_fp16_peak: bool  # fp16 products accumulate in fp32, and the device is slower at that
 
-    @property
-    def interval_us(self) -> tuple[float, float]:
-        low, high = self.interval.factors
-        return self.latency_us * low, self.latency_us * high
-
 
 def written_out(kernels: Sequence[TimedKernel], repeats: Repeats) -> Iterator[tuple[TimedKernel, str, str]]:
     """Each kernel once for each layer that it stands for, with its written layer and that layer."""
