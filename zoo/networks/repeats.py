@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
@@ -65,13 +65,21 @@ def _numbers(layer: str) -> list[int]:
     return [int(number) for number in _NUMBER.findall(layer)]
 
 
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Each node, and then those of its branches."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _nested(attribute.g.node)
+
+
 def cache_layers(network: Network) -> dict[str, str]:
     """The inputs that are a layer's own cache or state, each with that layer."""
     if not network.repeats:
         return {}
     graph, repeats = network.model.graph, Repeats(network.repeats)
     caches = {info.name for info in graph.input if len(info.type.tensor_type.shape.dim) >= _LEAST_CACHE_RANK}
-    return {name: repeats.layer_of(node.name) for node in graph.node for name in node.input if name in caches}
+    return {name: repeats.layer_of(node.name) for node in _nested(graph.node) for name in node.input if name in caches}
 
 
 def all_inputs(network: Network, inputs: Sequence[str]) -> dict[str, str]:
@@ -104,7 +112,7 @@ def _rewritten(network: Network, kept: Mapping[str, tuple[str, ...]]) -> Network
         return [(index, copy) for index, copy in repeats.order(layers) if copy not in unwritten]
 
     graph, model = network.model.graph, onnx.ModelProto()
-    owners = {name: repeats.layer_of(node.name) for node in graph.node for name in node.output if name}
+    owners = {name: repeats.layer_of(node.name) for node in _nested(graph.node) for name in node.output if name}
     entries, exits = _hidden_states(graph, repeats, owners)
     owners |= cache_layers(network) | {x.name: repeats.layer_of(x.name) for x in graph.initializer}
 
@@ -123,14 +131,16 @@ def _rewritten(network: Network, kept: Mapping[str, tuple[str, ...]]) -> Network
     for index, copy in order(layers):
         layer, source = layers[index], graph.node[index]
         model.graph.node.append(source)
-        node = model.graph.node[-1]
-        node.name = renamed(source.name, layer, copy)
-        for names in (node.input, node.output):
-            for i, name in enumerate(names):
-                if layer and owners.get(name) == layer:
-                    names[i] = renamed(name, layer, copy)
-                elif hidden and (name in results or name == entries.get(layer)):
-                    names[i] = hidden
+        for node in _nested([model.graph.node[-1]]):
+            node.name = renamed(node.name, layer, copy)
+            for names in (node.input, node.output):
+                for i, name in enumerate(names):
+                    if layer and owners.get(name) == layer:
+                        names[i] = renamed(name, layer, copy)
+                    elif hidden and (name in results or name == entries.get(layer)):
+                        names[i] = hidden
+            for output in (output for attribute in node.attribute for output in attribute.g.output):
+                output.name = renamed(output.name, layer, copy)
         if exits.get(layer) in source.output:
             hidden = renamed(exits[layer], layer, copy)
     packed = {name: network.packed[written] for name, written in each_copy(network.packed).items()}
@@ -143,7 +153,7 @@ def _hidden_states(
     """For each layer, the first computed tensor that it takes from outside, and the one that it hands on."""
     entries: dict[str, str] = {}
     exits: dict[str, str] = {}
-    for node in graph.node:
+    for node in _nested(graph.node):
         layer = repeats.layer_of(node.name)
         for name in (name for name in node.input if owners.get(name, layer) != layer):
             if layer:
