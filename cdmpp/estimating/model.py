@@ -192,7 +192,11 @@ class Run:
         written = {id(timed): vars(_kernel(timed)) for timed in self._written}
         for x in self._listed:
             fields = written[id(x.timed)]
-            own = {"name": x.name, "nodes": x.renamed(fields["nodes"]), "start_us": round(x.start_us, 4)}
+            own: dict[str, Any] = {
+                "name": x.name,
+                "nodes": x.renamed(fields["nodes"]),
+                "start_us": round(x.start_us, 4),
+            }
             yield Kernel(**(fields | own))
 
     def _costs(self) -> Iterator[Cost]:

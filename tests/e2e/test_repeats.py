@@ -62,10 +62,10 @@ def test_every_layer_is_listed_with_its_own_names_and_start():
 
 @pytest.mark.parametrize("runtime", ["vendor", "torch-eager"])
 def test_a_fit_counts_every_layer(runtime):
-    found = run(from_config(LLAMA, "config"), runtime)
+    found = run(from_config(LLAMA, "config"), runtime, batch=64)  # where host and device each wait at times
     estimator, device, timeline = found.request.estimator, found.request.device, found.outcome.timeline
     model = PricedModel.of(timeline, estimator.runtime.terms_on(device), 1.0, with_traits=False)
-    assert model.total_us(estimator.constants(device)) == pytest.approx(timeline.latency_us, rel=0.02)
+    assert model.total_us(estimator.constants(device)) == pytest.approx(timeline.latency_us, rel=1e-6)
 
 
 def test_copies_take_their_places_among_the_written_layers():
