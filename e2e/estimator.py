@@ -126,6 +126,13 @@ class Estimator:
             parts.append([(name, device.peak_tflops[name]) for name in sorted(further)])
         if self.runtime.is_pytorch:
             parts += [device.host_us_per_operator, self.predictor.gradient_fingerprint]
+        if self.runtime.prompt_piece:
+            parts += [
+                self.predictor.llm_kernels_fingerprint,
+                device.link_gbs,
+                device.peer_link_gbs,
+                device.host_link_gbs,
+            ]
         if self.database:
             parts.append(self.database.fingerprint)
         if self.calibration:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from cdmpp.e2e.case import Case, check_case
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.ir.graph import Graph, Tensor, bits_of
 from cdmpp.e2e.kernels.precision import Precision, for_language_model
 from cdmpp.e2e.loading.decoder import Decoder, cache_inputs
 from cdmpp.e2e.loading.load import Loaded, model_inputs
@@ -23,7 +24,9 @@ from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan, training_
 from cdmpp.e2e.replay.timeline import Timeline, in_turn
 from cdmpp.errors import Error, ModelError
 from cdmpp.zoo.catalogue import Device
+from cdmpp.zoo.dtypes import DTYPES
 from cdmpp.zoo.networks.network import Network
+from cdmpp.zoo.networks.repeats import Repeats, all_inputs, with_ends_written
 
 _KEPT_SIZES = 16
 
@@ -34,7 +37,8 @@ class Generation:
     output_tokens: int
     first_token_us: float
     next_token_us: float
-    kv_cache_bytes: int
+    kv_cache_bytes: int  # on each GPU
+    kv_dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Outcome:
     loaded: Loaded  # of the first phase, with the assumptions and warnings of all
     timeline: Timeline
     generation: Generation | None = None
+    shard: Graph | None = None  # of one GPU, in the outcome of a single phase
 
 
 @contextlib.contextmanager
@@ -63,11 +68,11 @@ class Graphs:
         self._kept: dict[str, tuple[Loaded, Cutter] | ModelError] = {}
 
     def at(self, network: Network, sizes: Sizes, types: NarrowTypes, *, train: bool) -> tuple[Loaded, Cutter]:
-        key = repr((sizes, types, train))
+        key = repr((sizes, types, train, list(network.repeats)))
         if (found := self._kept.pop(key, None)) is None:
             try:
                 loaded = types.apply(load_network(network, sizes, train=train), network)
-                found = loaded, Cutter(loaded.graph)
+                found = loaded, Cutter(loaded.graph, Repeats(network.repeats))
             except ModelError as error:
                 found = error
         if len(self._kept) >= _KEPT_SIZES:
@@ -86,6 +91,10 @@ class Request:
     estimator: Estimator
     graphs: Graphs = field(default_factory=Graphs)
 
+    def __post_init__(self) -> None:
+        if self.network.decodes or self.case.prompt_tokens or self.case.output_tokens:
+            object.__setattr__(self, "estimator", self.estimator.for_decoding())
+
     @property
     def sizes(self) -> Sizes:
         return Sizes(self.case.batch, self.case.dims, self.case.shapes, self.network.default_dims)
@@ -97,6 +106,12 @@ class Request:
     @property
     def weight_dtype(self) -> str | None:
         return self.types.weight_dtype
+
+    @functools.cached_property
+    def written(self) -> Network:
+        """The network as it is loaded. Where layers fuse or overlap with their neighbours, the outer two differ."""
+        ends_differ = self.estimator.runtime.fuses_across_layers or self.case.streams > 1
+        return with_ends_written(self.network) if ends_differ else self.network
 
     @functools.cached_property
     def precision(self) -> Precision:
@@ -116,11 +131,15 @@ class Request:
             raise Error(
                 f"{flag} applies to PyTorch, and not to {runtime.title}. Use --runtime torch-eager or torch-compile."
             )
+        if runtime.only_decodes and not self.network.decodes and tokens == (None, None):
+            raise Error(f"{runtime.title} runs language models. Give a config.json, hf:ORG/NAME, or --prompt-tokens.")
+        if self.case.gpus > 1:
+            self._check_gpus()
         if self.case.train:
             return self._follow(training_plan(self.network, self.sizes, tokens))
         sized = self.sizes.shapes or self.sizes.dims.keys() - {"batch"}
         if tokens != (None, None) or (self.network.decodes and not sized):
-            return self._follow(decoding_plan(self.network, self.sizes, tokens))
+            return self._follow(decoding_plan(self.written, self.sizes, tokens))
         try:
             return self._follow(inference_plan(self.sizes))
         except OpenSizeError as error:
@@ -128,11 +147,21 @@ class Request:
                 raise
             raise ModelError(f"{error} Or time its decoding, with --prompt-tokens and --output-tokens.") from None
 
+    def _check_gpus(self) -> None:
+        flag, runtime = f"--gpus {self.case.gpus}", self.estimator.runtime
+        if self.device.is_cpu:
+            raise Error(f"{flag} cannot apply: {self.device.name} is a CPU.")
+        if not runtime.takes_gpus:
+            raise Error(f"{flag} cannot apply under {runtime.name}, which runs a model on one. Use --runtime vendor.")
+        if self.case.train:
+            raise Error(f"{flag} cannot apply with --train: only inference is split over several.")
+
     def _follow(self, plan: Plan) -> Outcome:
         outcomes = [self._time(phase) for phase in plan.phases]
         whole = in_turn([(x.name, own.timeline, x.runs) for x, own in zip(plan.phases, outcomes, strict=True)])
-        if plan.tokens or self.network.decodes:  # No decoding is among the whole models that were timed.
-            whole = replace(whole, interval=whole.interval._replace(far_share=1.0))
+        if plan.tokens or self.network.decodes:  # Decoding was timed whole only under the engines that serve.
+            far_share = whole.fallback_share if self.estimator.runtime.prompt_piece else 1.0
+            whole = replace(whole, interval=whole.interval._replace(far_share=far_share))
         # The first phase of each name speaks for the others, which differ only in their sizes.
         names = [phase.name for phase in plan.phases]
         loads = [outcomes[names.index(name)].loaded for name in dict.fromkeys(names)]
@@ -141,28 +170,53 @@ class Request:
             assumptions=tuple(dict.fromkeys([*plan.assumptions, *(note for x in loads for note in x.assumptions)])),
             warnings=_merged_warnings(loads),
         )
-        return Outcome(loaded, whole, self._generation(plan, *outcomes) if plan.tokens else None)
+        if not plan.tokens:
+            return Outcome(loaded, whole)
+        generation = self._generation(plan, *outcomes)
+        if piece := self.estimator.runtime.prompt_piece:
+            whole = replace(whole, peak_memory_bytes=_peak_in_pieces(outcomes[0], outcomes[-1], generation, piece))
+        return Outcome(loaded, whole, generation)
 
     @_without_collector()
     def _time(self, phase: Phase) -> Outcome:
-        loaded, cutter = self.graphs.at(self.network, phase.sizes, self.types, train=phase.trains)
+        loaded, cutter = self.graphs.at(self.written, phase.sizes, self.types, train=phase.trains)
         training = TrainingStep(self.case.optimizer, loaded.frozen) if phase.trains else None
         passes = self.estimator.runtime.passes(self.case, training)
         if loaded.folded_calls and self.estimator.runtime.is_pytorch:
             passes = IssueFoldedCalls(loaded.folded_calls), *passes
-        return Outcome(loaded, timeline(cutter, self.precision, self.estimator, self.case.streams, passes))
+        timed = timeline(cutter, self.precision, self.estimator, self.case.streams, passes, self.case.gpus)
+        return Outcome(loaded, timed, shard=cutter.sharded(self.case.gpus).graph)
 
     def _generation(self, plan: Plan, prefill: Outcome, middle: Outcome, last: Outcome) -> Generation:
-        assert plan.tokens
-        inputs = model_inputs(self.network.model)
+        assert plan.tokens and last.shard
+        inputs = model_inputs(self.written.model)
         decoder, declared = Decoder(inputs), {name: typed.shape for name, typed in inputs.items()}
         full = bind(declared, decoder.step(self.sizes, sum(plan.tokens), 1), inputs.keys() - last.loaded.graph.inputs)
         tensors = converted(last.loaded.graph, self.precision.storage).tensors
         rebatched = prefill.loaded.batch / (full.exported_batch or prefill.loaded.batch)
-        caches = [replace(tensors[name], shape=full.shapes[name]) for name in decoder.caches if name in full.shapes]
-        cache_bytes = round(sum(cache.bytes for cache in caches) * rebatched)
+        names = [name for name in all_inputs(self.written, decoder.caches).values() if name in full.shapes]
+        caches = [replace(tensors[name], shape=full.shapes[name]) for name in names]
+        shares = [last.shard.tensors[x].size / tensors[x].size if tensors[x].size else 1 for x in names]
+        cache_bytes = round(sum(cache.bytes * share for cache, share in zip(caches, shares, strict=True)) * rebatched)
         first_token_us = prefill.timeline.latency_us * plan.phases[0].runs
-        return Generation(*plan.tokens, first_token_us, middle.timeline.latency_us, cache_bytes)
+        return Generation(*plan.tokens, first_token_us, middle.timeline.latency_us, cache_bytes, _cache_dtype(caches))
+
+
+def _peak_in_pieces(prefill: Outcome, last: Outcome, generation: Generation, piece: int) -> int:
+    """An engine reads prompts a piece at a time, and keeps room for one piece's activations beside the full cache."""
+    tokens, at_once = prefill.loaded.batch * generation.prompt_tokens, prefill.timeline.peak_memory_bytes
+    full = last.timeline.peak_memory_bytes
+    if tokens <= piece:
+        return max(at_once, full)
+    later_share = generation.output_tokens / (generation.prompt_tokens + generation.output_tokens)
+    activations = max(0, at_once - (full - later_share * generation.kv_cache_bytes))
+    return min(max(at_once, full), round(full + activations * piece / tokens))
+
+
+def _cache_dtype(caches: Sequence[Tensor]) -> str | None:
+    """The narrowest of their types, since a recurrent layer's state may be wider than the keys and values."""
+    stored = min((cache.packed or cache.dtype for cache in caches), key=bits_of, default=None)
+    return next((name for name, dtype in DTYPES.items() if dtype.storage == stored), stored)
 
 
 def _merged_warnings(loads: Sequence[Loaded]) -> tuple[tuple[str, str], ...]:

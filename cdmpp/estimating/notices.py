@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.replay.dispatch import LINK
 from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.e2e.request import Outcome, Request
 from cdmpp.e2e.runtimes.runtime import Estimated
@@ -62,7 +63,7 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
             " for an unknown operator it counts memory traffic, and neither it nor `macs` counts arithmetic."
         )
         yield Notice("fallback", f"{fallbacks(run)} {advice}")
-    if run.peak_memory_bytes > (usable := usable_memory_bytes(device)):
+    if run.peak_memory_bytes > (usable := request.estimator.runtime.usable_bytes(device)):
         need, have, whole = map(format_bytes, (run.peak_memory_bytes, usable, device.memory_bytes))
         yield Notice(
             "does-not-fit", f"The model needs {need} and does not fit {device.name}: {have} of its {whole} is usable."
@@ -88,7 +89,7 @@ def warnings(request: Request, outcome: Outcome) -> Iterator[Notice]:
     estimated = _estimated(request, outcome)
     yield from (Notice(*warning) for warning in estimator.runtime.warnings(estimated))
     unchecked = estimator.runtime.unvalidated(estimated, unchecked)
-    if len({timed.unit for timed in run.kernels}) > 1:
+    if len({timed.unit for timed in run.kernels} - {LINK}) > 1:
         unchecked.append("kernels that run side by side")
     if device.vendor == OTHER_VENDOR and not estimator.calibration:
         unchecked.append("this vendor's devices")
@@ -135,13 +136,13 @@ def _stream_use(request: Request, run: Timeline) -> str:
         return "PyTorch issues every kernel to one stream, so --streams changes nothing."
     if request.device.is_cpu:
         return "On a CPU each kernel takes every thread, so --streams changes nothing."
-    if len({timed.unit for timed in run.kernels}) == 1:
+    if len({timed.unit for timed in run.kernels} - {LINK}) == 1:
         return "No kernels gain from running side by side, so one stream is used."
     return "Independent kernels of one pass run side by side, and share the device's compute and bandwidth."
 
 
 def fallbacks(run: Timeline) -> str:
-    tasks = [timed.task for timed in run.kernels if timed.price.source == "fallback"]
+    tasks = [timed.task for timed in run.kernels if timed.price.source == "fallback" for _ in range(timed.layers)]
     counts = Counter(
         task.ops[0] if task.kind == "opaque" else f"{task.kind} in {task.tensors[task.inputs[0]].dtype}"
         for task in tasks

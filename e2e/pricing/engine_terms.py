@@ -75,7 +75,7 @@ def _one_head_us(kernel: Kernel) -> float:
 TERMS = {
     "tuning": Term(
         "A kernel's time beyond that of its bytes: an engine tries many kernels, and keeps the quickest",
-        lambda kernel: True,
+        lambda kernel: kernel.task.kind != "collective",
         lambda kernel: kernel.tunable_us,
         limits=(-0.5, math.inf),
         size=0.1,

@@ -15,6 +15,7 @@ _AVX_LANES = 8  # It keeps channels in blocks only with vectors at least this wi
 
 class OnnxRuntime(Runtime):
     name = "onnxruntime"
+    takes_gpus = False
     title = "ONNX Runtime's kernels"
     rules = (*RULES, leave_routines_alone, choose_layouts)
     gpu_pricer = GpuLibraryPricer

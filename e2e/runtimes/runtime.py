@@ -49,6 +49,10 @@ class Runtime:
     has_host: ClassVar[bool] = False  # a host issues its kernels in turn, and its time counts
     only_decodes: ClassVar[bool] = False  # it runs nothing but language models
     prompt_piece: ClassVar[int | None] = None  # the most tokens of prompts whose activations it holds at once
+    # One kernel may end a layer and begin the next, as a residual's add and a norm do. The first and the last of a
+    # model's repeated layers are then priced apart from the others, which takes longer.
+    fuses_across_layers: ClassVar[bool] = False
+    takes_gpus: ClassVar[bool] = True  # it can split a model over several
     can_be_measured: ClassVar[bool] = False  # the profiler has a back end for it
 
     def pricer(self, device: Device) -> type[Pricer]:

@@ -14,6 +14,7 @@ from cdmpp.e2e.runtimes.torch_eager import TorchEager
 
 class TorchCompile(TorchEager):
     name = "torch-compile"
+    fuses_across_layers = True
     title = "torch.compile, without CUDA graphs"
 
     def copies(self, case: Case) -> Pass:

@@ -19,6 +19,7 @@ _MATRIX_UNITS = 4  # a peak of more than this many times that of fp32 takes tens
 
 class Tvm(Runtime):
     name = "tvm"
+    takes_gpus = False
     title = "TVM's own schedules"
     rules = (
         rules.fuse_epilogues,

@@ -8,7 +8,7 @@ import numpy as np
 from cdmpp.e2e.estimator import Estimator
 from cdmpp.e2e.pricing.in_model import ALONE, CALL, COLD, COPY, GAP, HOST, Vector
 from cdmpp.e2e.replay.timeline import Timeline
-from cdmpp.profiler.whole_models.problem import PricedModel, Problem, Unknown, moved
+from cdmpp.profiler.whole_models.problem import PricedModel, Problem, Unknown, moved, table_rows
 
 _TIMES = (CALL, GAP, COLD, COPY)  # They are fitted as logarithms, and so stay above zero.
 _MOST_RATIO = 10
@@ -31,10 +31,12 @@ class Fit(NamedTuple):
 
 def priced(run: Timeline, estimator: Estimator, measured_us: float) -> tuple[PricedModel, float]:
     """The model under the runtime's own constants alone, and the time that the device's peak rates require."""
-    model = PricedModel.of(run, estimator.runtime.terms_on(run.kernels[0].alone.device), measured_us, with_traits=True)
+    terms = estimator.runtime.terms_on(run.kernels[0].alone.device)
+    model = PricedModel.of(run, terms, measured_us, with_traits=True)
     constants = {name: estimator.correction.get(name, value) for name, value in estimator.term_constants.items()}
     times = model.table.times_us(constants)
-    arithmetic = np.minimum([kernel.price.roof.compute for kernel in run.kernels], times).sum()
+    kernels = table_rows(run, terms)
+    arithmetic = (np.minimum([x.price.roof.compute for x in kernels], times) * [x.layers for x in kernels]).sum()
     host = model.table.host_us(constants) if model.table.host_terms else None
     table = model.table._replace(alone_us=times, terms={}, host_terms={}, stated_host_us=host)
     return model._replace(table=table), float(arithmetic)

@@ -33,6 +33,7 @@ from cdmpp.profiler.whole_models.problem import PricedModel
 from cdmpp.zoo.calibrated import Calibration
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.networks.network import Network
+from cdmpp.zoo.networks.repeats import unrolled
 
 # `benchmarks/from_timings.py --validate` compares other widths on devices that are no Jetsons.
 PRIOR = Prior(noise=0.15, spreads={"all": 0.5, HOST: 0.7, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.12)
@@ -61,7 +62,7 @@ def priced_timing(timing: Timing, base: Device, estimator: Estimator) -> tuple[P
 
 
 def _graph(network: Network, timing: Timing) -> Graph:
-    return load(network.model, replace(timing.sizes, defaults=network.default_dims)).graph
+    return load(unrolled(network).model, replace(timing.sizes, defaults=network.default_dims)).graph
 
 
 def fit_to_times(models: Sequence[PricedModel], base: Device, estimator: Estimator, prior: Prior = PRIOR) -> Fit:

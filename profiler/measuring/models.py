@@ -21,6 +21,7 @@ from cdmpp.profiler.measuring.operands import Array, random_values
 from cdmpp.profiler.measuring.runnable_tasks import RunnableTask, runnable_task
 from cdmpp.zoo.dtypes import is_quantised
 from cdmpp.zoo.networks.network import Network
+from cdmpp.zoo.networks.repeats import unrolled
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def read_models(names: Iterable[str], sizes: Sizes, dtype: str | None, setup: Se
         raise Error(
             f"--dtype tf32 cannot apply: {setup.runtime} does not run it on {setup.provider}. Use --dtype fp32."
         )
-    opened = [open_model(name, may_run_code=True) for name in names]
+    opened = [(label, unrolled(network)) for label, network in (open_model(x, may_run_code=True) for x in names)]
     loaded = load_several([network for _, network in opened], sizes)
     return [model_of(*source, one, dtype) for source, one in zip(opened, loaded, strict=True)]
 

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.pricing.in_model import CALL, GAP, Constants, KernelTable, Term, Vector, table_of
-from cdmpp.e2e.replay.timeline import Timeline
+from cdmpp.e2e.replay.timeline import TimedKernel, Timeline
 
 Mask = NDArray[np.bool]
 Loss = Callable[[Vector], tuple[Vector, Vector]]  # from the errors of the logarithms to each one's loss and its slope
@@ -36,13 +37,14 @@ class PricedModel(NamedTuple):
         cls, timeline: Timeline, terms: Mapping[str, Term], measured_us: float, *, with_traits: bool
     ) -> "PricedModel":
         phases = defaultdict(list)
-        for kernel in timeline.kernels:  # The parts of a training step follow each other without a wait.
-            phases[None if kernel.task.operator.phase else kernel.phase, kernel.runs].append(kernel.alone)
-        table = _stacked([table_of(kernels, terms, with_traits=with_traits) for kernels in phases.values()])
+        for kernel in table_rows(timeline, terms):  # The parts of a training step follow each other without a wait.
+            phases[None if kernel.task.operator.phase else kernel.phase, kernel.runs].append(kernel)
+        table = _stacked([table_of([x.alone for x in own], terms, with_traits=with_traits) for own in phases.values()])
         lengths, counts = np.array([len(kernels) for kernels in phases.values()]), [count for _, count in phases]
         gaps, ends = np.ones(lengths.sum()), np.cumsum(lengths)
         gaps[ends - 1] = 0
         runs, queues = np.repeat(counts, lengths).astype(float), tuple((ends - lengths).tolist())
+        runs *= [kernel.layers for kernels in phases.values() for kernel in kernels]
         return cls(table, runs, {CALL: sum(counts)}, measured_us, gaps, queues)
 
     def total_us(self, constants: Mapping[str, float]) -> float:
@@ -78,6 +80,18 @@ class PricedModel(NamedTuple):
         )
         queues = tuple((np.r_[0, after[:-1]] + np.arange(len(after))).tolist())
         return self._replace(table=table, runs=np.ones(len(alone)), gaps=summed(self.gaps), queues=queues)
+
+
+def table_rows(timeline: Timeline, terms: Mapping[str, Term]) -> Sequence[TimedKernel]:
+    """The kernels of a `PricedModel`. How long a device waits for a host depends on their order in every layer."""
+    if all(kernel.layers == 1 for kernel in timeline.kernels) or not any(term.on_host for term in terms.values()):
+        return timeline.kernels
+    copies = (
+        replace(kernel, start_us=kernel.start_us + offset, layers=1, offsets_us=(0.0,))
+        for kernel in timeline.kernels
+        for offset in kernel.offsets_us
+    )
+    return sorted(copies, key=lambda kernel: kernel.start_us)
 
 
 def _longest_path(device_us: Vector, host_us: Vector, queues: NDArray[np.int64]) -> tuple[Mask, Mask]:

@@ -53,7 +53,7 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
     outcome, runtime = request.run(), request.estimator.runtime
     if metric and not outcome.generation:
         raise Error(f"only a language model's request has {metric}")
-    copies_us = transfer_us(network.model, outcome, device)
+    copies_us = transfer_us(request.written.model, outcome, device)
 
     def priced(timeline: Timeline) -> PricedModel:
         if metric == "ttft_ms":
@@ -67,7 +67,9 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
         )
         return model._replace(counts={**model.counts, TRANSFER: copies_us})
 
-    roofline_us = sum(max(x.price.roof.compute, x.price.roof.memory) * x.runs for x in outcome.timeline.kernels)
+    roofline_us = sum(
+        max(x.price.roof.compute, x.price.roof.memory) * x.runs * x.layers for x in outcome.timeline.kernels
+    )
     fits = outcome.timeline.peak_memory_bytes <= runtime.usable_bytes(device)
     sample = Sample(
         time, priced(outcome.timeline), outcome.timeline.interval.factors, roofline_us, fits, request.estimator.fit_name
