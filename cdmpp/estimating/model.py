@@ -151,7 +151,7 @@ class Run:
             kernels=tuple(self._kernels()) if kernels else (),
             explanation=() if explain is None else tuple(self._explained(explain)),
             gpus=int(request.case.gpus),
-            kv_dtype=generation.kv_dtype if generation else None,
+            kv_dtype=request.types.kv_dtype or (generation.kv_dtype if generation else None),
             tokens_per_s=round(loaded.batch * generation.output_tokens / run.latency_us * 1e6, 6)
             if generation
             else None,

@@ -58,7 +58,8 @@ class _Priced(NamedTuple):
 
 def priced_timing(timing: Timing, base: Device, estimator: Estimator) -> tuple[PricedModel, float]:
     _, network = open_model(timing.model)
-    return priced(Request(network, timing.case, base, estimator).run().timeline, estimator, timing.latency_us)
+    request = Request(network, timing.case, base, estimator)
+    return priced(request.run().timeline, request.estimator, timing.latency_us)
 
 
 def _graph(network: Network, timing: Timing) -> Graph:
