@@ -135,6 +135,13 @@ class Row:
     warnings: tuple[Notice, ...] = ()
     usable_memory_bytes: int | None = None
     transfer_ms: float | None = None
+    gpus: int | None = None
+    kv_dtype: str | None = None
+    tokens_per_s: float | None = None
+    ttft_interval_ms: tuple[float, float] | None = None
+    tpot_interval_ms: tuple[float, float] | None = None
+    cost_per_hour: float | None = None  # of all its GPUs, while `price_per_hour` is that of one
+    cost_per_million_tokens: float | None = None  # of output
 
 
 @dataclass(frozen=True)
@@ -146,6 +153,8 @@ class Ranking:
     currency: str | None
     warnings: tuple[Notice, ...]
     rows: tuple[Row, ...]
+    max_ttft_ms: float | None = None
+    max_tpot_ms: float | None = None
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)

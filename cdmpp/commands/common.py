@@ -182,13 +182,27 @@ sweep_options = together(
         help="As if the model were converted: {}.",
     ),
 )
-setting_options = together(
-    *(_option_of(name) for name in SETTINGS if name != "dtype"),  # Some commands take a list of those.
+_estimator_options = together(
     click.option(
         "--runtime", cls=_Listing, names=runtime_names, type=str.lower, metavar="R", help="{}.  [default: the device's]"
     ),
     click.option("--strict", is_flag=True, help="Fail if any kernel needs a fallback price."),
     predictor_option,
+)
+
+
+def setting_options_but(*listed: str) -> Callable[[Command], Command]:
+    """The flag of each setting, but for those that the command takes as lists."""
+    return together(*(_option_of(name) for name in SETTINGS if name not in listed), _estimator_options)
+
+
+setting_options = setting_options_but("dtype")
+gpu_counts_option = click.option(
+    "--gpus",
+    multiple=True,
+    callback=_list_of(click.IntRange(1)),
+    metavar="N,N...",
+    help="Numbers of GPUs to choose from.  [default: 1,2,4,8 for a language model]",
 )
 
 

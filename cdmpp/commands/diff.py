@@ -91,6 +91,7 @@ def diff(old: str, new: str, top: int, report: Path | None, format_name: str, **
 def _report(old: Estimate, new: Estimate, found: Sequence["Change"], doubts: Sequence[str], top: int) -> Report:
     """`doubts` say why the new model is not shown to be as quick as it looks."""
     from cdmpp.comparing.change_table import change_section, signed
+    from cdmpp.comparing.changes import repeated_changes
 
     counts = Counter(change.status for change in found)
     counts["unchanged"] = len(new.kernels) - counts["added"] - counts["changed"]
@@ -126,7 +127,8 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], doubts: Seq
         ("Batch", both(str, "batch")),
         ("Dtype", both(str, "dtype")),
     ]
-    caption = f"The {top} largest of {len(found)} differences" if len(found) > top else "Differences"
+    groups = repeated_changes(found)
+    caption = f"The {top} largest of {len(groups)} differences" if len(groups) > top else "Differences"
     return Report(
         data=json_of(
             {
@@ -144,7 +146,7 @@ def _report(old: Estimate, new: Estimate, found: Sequence["Change"], doubts: Seq
         ],
         title=f"{old.model} to {new.model} on {new.device_title} ({new.device})",
         facts=facts,
-        sections=[change_section(caption, found[:top])],
+        sections=[change_section(caption, groups[:top])],
         notes=_assumptions(old, new) if found else ["No kernel differs.", *_assumptions(old, new)],
     )
 

@@ -2,8 +2,11 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -21,13 +24,18 @@ from cdmpp.commands.common import (
 from cdmpp.commands.completion import complete_model
 from cdmpp.commands.explain import explanation_report
 from cdmpp.commands.outputs import Output
-from cdmpp.e2e.case import case_of
+from cdmpp.e2e.case import Case, case_of
 from cdmpp.e2e.runtimes import find_runtime, runtime_for
 from cdmpp.errors import some_of
 from cdmpp.files.writing import write_text
-from cdmpp.output.quantities import format_bytes, format_count, format_number, format_runs
+from cdmpp.output.quantities import format_bytes, format_count, format_number, format_runs, interval_columns
 from cdmpp.output.render import Column, Report, Section, show
+from cdmpp.output.repeats import repeated_kernels, total_us
+from cdmpp.ranking.deployments import fewest_gpus, usual_gpu_counts
 from cdmpp.result import Estimate, Kernel, transfer_matters
+
+if TYPE_CHECKING:
+    from cdmpp.estimating.model import OpenModel, Target
 
 _EVIDENCE = {
     "calibrated": "calibrated (adapted to times taken on this device)",
@@ -44,7 +52,14 @@ _WIDENED = {
 _CSV_FIELDS = ("model", "device", "runtime", "dtype", "batch", "latency_ms")
 _CSV_TOTALS = ("throughput_per_s", "macs", "peak_memory_bytes", "fits", "evidence", "estimator_id", "fallback_share")
 _CSV_TOKENS = ("weight_dtype", "prompt_tokens", "output_tokens", "ttft_ms", "tpot_ms", "kv_cache_bytes")
-_COLUMNS = (Column("Kernel"), Column("us", True), Column("Share", True), Column("Bound"), Column("Nodes", wraps=True))
+_COLUMNS = (
+    Column("Kernel"),
+    Column("Count", True),
+    Column("us", True),
+    Column("Share", True),
+    Column("Bound"),
+    Column("Nodes", wraps=True),
+)
 _NODES_SHOWN = 2
 _INPUTS_SHOWN = 4
 
@@ -74,23 +89,41 @@ def estimate(model: str, top: int, report: Path | None, trace: Path | None, form
 
     with without_torch():
         target = target_of(options["device"], runtime_for(options), options["predictor"], options["database"])
-        study = OpenModel(model).run(target, case_of(options), strict=options["strict"]).study(options["explain"])
-    result = study.estimate
+        opened, case = OpenModel(model), case_of(options)
+        study = opened.run(target, case, strict=options["strict"]).study(options["explain"])
+        result = study.estimate
+        advice = _gpus_needed(opened, target, case, result)
     if report:
         from cdmpp.reports.pages import estimate_page
 
-        write_text(report, estimate_page(study, estimate_report(result, 0)))
+        write_text(report, estimate_page(study, estimate_report(result, 0, advice)))
     if trace:
         from cdmpp.reports.trace import chrome_trace
 
         write_text(trace, chrome_trace(result))
-    show(explanation_report(result) if result.explanation else estimate_report(result, top), format_name)
+    show(explanation_report(result) if result.explanation else estimate_report(result, top, advice), format_name)
     for notice in result.warnings:
-        warn(notice.message)
+        warn(f"{notice.message} {advice}" if advice and notice.code == "does-not-fit" else notice.message)
 
 
-def estimate_report(result: Estimate, top: int) -> Report:
-    low, high = map(format_number, result.interval_ms)
+def _gpus_needed(opened: "OpenModel", target: "Target", case: Case, result: Estimate) -> str:
+    """A sentence for a language model that does not fit, or else nothing."""
+    if result.fits or result.ttft_ms is None:
+        return ""
+    estimates = {case.gpus: result}
+
+    def on(gpus: int) -> Estimate:
+        if gpus not in estimates:
+            estimates[gpus] = opened.run(target, replace(case, gpus=gpus)).estimate(kernels=False)
+        return estimates[gpus]
+
+    gpus = fewest_gpus(on, [case.gpus, *(count for count in usual_gpu_counts(target.device) if count > case.gpus)])
+    if estimates[gpus].fits:
+        return f"It needs {gpus} GPUs: add --gpus {gpus}."
+    return f"Even {gpus} GPUs are too few." if gpus > case.gpus else ""
+
+
+def estimate_report(result: Estimate, top: int, memory_advice: str = "") -> Report:
     widened = " and ".join(_WIDENED[reason] for reason in result.interval_widened_by)
     inputs = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in result.inputs.items()]
     dtype = f"{result.dtype}, with weights in {result.weight_dtype}" if result.weight_dtype else result.dtype
@@ -99,6 +132,10 @@ def estimate_report(result: Estimate, top: int) -> Report:
     if "not-validated" in codes:
         evidence += "; never checked on a whole model of this kind"
     memory = f"{format_bytes(result.peak_memory_bytes)} of {format_bytes(result.usable_memory_bytes)} usable"
+    if result.gpus > 1:
+        memory += " on each GPU"
+    if not result.fits:
+        memory += f": does not fit. {memory_advice}" if memory_advice else ": does not fit"
     bounds, end_us = Counter[str](), 0.0
     for kernel in result.kernels:
         waited_us = max(0, kernel.start_us - end_us) if kernel.bound == "host" else 0
@@ -110,12 +147,13 @@ def estimate_report(result: Estimate, top: int) -> Report:
     whole_us = max(result.latency_ms * 1e3, bounds.total())  # Times that overlap add up to more than the latency.
     runtime = find_runtime(result.runtime)
     facts = [
-        ("Latency", f"{format_number(result.latency_ms)} ms (80% range {low} to {high} ms)"),
+        ("Latency", f"{format_number(result.latency_ms)} ms{_range(result.interval_ms)}"),
         *([("Range", f"widened for {widened}")] if widened else []),
         *_transfer_facts(result),
         *_token_facts(result),
-        ("Throughput", f"{format_number(result.throughput_per_s)} per second at batch {result.batch}"),
-        ("Memory", memory if result.fits else f"{memory}: does not fit"),
+        ("Throughput", f"{_rate(result)} at batch {result.batch}"),
+        *([("GPUs", f"{result.gpus}, by tensor parallelism")] if result.gpus > 1 else []),
+        ("Memory", memory),
         ("Work", f"{format_count(result.macs)} multiply-accumulates in {len(result.kernels)} kernels"),
         ("Bound by", shares),
         ("Critical path", f"{format_number(result.critical_path_ms)} ms through {critical} kernels{units}"),
@@ -126,14 +164,14 @@ def estimate_report(result: Estimate, top: int) -> Report:
     ]
     if result.fallback_share:
         facts.append(("Fallback", f"{result.fallback_share:.1%} of the latency has only a roofline price"))
-    costliest = sorted(result.kernels, key=lambda kernel: kernel.total_us, reverse=True)[:top]
+    costliest = sorted(repeated_kernels(result.kernels), key=total_us, reverse=True)[:top]
     caption = "Costliest kernels (* on the critical path)" if overlaps else "Costliest kernels"
     return Report(
         data=result.to_dict(),
         records=[_record(result, kernel) for kernel in result.kernels],
         title=f"{result.model} on {result.device_title} ({result.device})",
         facts=facts,
-        sections=[Section(caption, _COLUMNS, [_row(kernel, whole_us, marked=overlaps) for kernel in costliest])],
+        sections=[Section(caption, _COLUMNS, [_row(group, whole_us, marked=overlaps) for group in costliest])],
         notes=result.assumptions,
     )
 
@@ -148,20 +186,36 @@ def _transfer_facts(result: Estimate) -> list[tuple[str, str]]:
 def _token_facts(result: Estimate) -> list[tuple[str, str]]:
     if result.ttft_ms is None or result.tpot_ms is None or result.kv_cache_bytes is None:
         return []
-    rate = format_number(result.batch * 1e3 / result.tpot_ms)
+    first = f"{format_number(result.ttft_ms)} ms for a prompt of {result.prompt_tokens:,}"
+    further = f"{format_number(result.tpot_ms)} ms each, up to {result.output_tokens:,}"
+    kv_dtype = f", in {result.kv_dtype}" if result.kv_dtype else ""
     return [
-        ("First token", f"{format_number(result.ttft_ms)} ms for a prompt of {result.prompt_tokens:,}"),
-        ("Next tokens", f"{format_number(result.tpot_ms)} ms each, up to {result.output_tokens:,} ({rate} per second)"),
-        ("KV cache", f"{format_bytes(result.kv_cache_bytes)} at the final length"),
+        ("First token", first + _range(result.ttft_interval_ms)),
+        ("Next tokens", further + _range(result.tpot_interval_ms)),
+        ("KV cache", f"{format_bytes(result.kv_cache_bytes)} at the final length{kv_dtype}"),
     ]
 
 
-def _row(kernel: Kernel, whole_us: float, *, marked: bool) -> list[str]:
-    name = f"{kernel.name} *" if marked and kernel.critical else kernel.name
+def _range(interval_ms: tuple[float, float] | None) -> str:
+    return f" (80% range {' to '.join(map(format_number, interval_ms))} ms)" if interval_ms else ""
+
+
+def _rate(result: Estimate) -> str:
+    requests = format_number(result.throughput_per_s)
+    if result.tokens_per_s is None:
+        return f"{requests} per second"
+    return f"{format_number(result.tokens_per_s)} output tokens and {requests} requests per second"
+
+
+def _row(repeats: Sequence[Kernel], whole_us: float, *, marked: bool) -> list[str]:
+    """The first kernel stands for its repeats. The time is their mean, and the share is that of all."""
+    kernel = repeats[0]
+    name = f"{kernel.name} *" if marked and any(x.critical for x in repeats) else kernel.name
     return [
         f"{name} (fallback)" if kernel.source == "fallback" else name,
-        format_runs(kernel.latency_us, kernel.runs),
-        f"{kernel.total_us / whole_us:.1%}",
+        f"{len(repeats):,}",
+        format_runs(fmean(x.latency_us for x in repeats), kernel.runs),
+        f"{total_us(repeats) / whole_us:.1%}",
         kernel.bound,
         some_of(kernel.nodes, _NODES_SHOWN),
     ]
@@ -171,7 +225,7 @@ def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
     """A row for each kernel, each with the whole model's figures, so that files can be joined end to end."""
     return {
         **{name: getattr(result, name) for name in _CSV_FIELDS},
-        **dict(zip(("interval_low_ms", "interval_high_ms"), result.interval_ms, strict=True)),
+        **interval_columns("interval_ms", result.interval_ms),
         "interval_widened_by": " ".join(result.interval_widened_by),
         **{name: getattr(result, name) for name in _CSV_TOTALS + _CSV_TOKENS},
         "inputs": json.dumps(result.inputs),
@@ -183,4 +237,7 @@ def _record(result: Estimate, kernel: Kernel) -> dict[str, object]:
             name: getattr(result, name)
             for name in ("streams", "critical_path_ms", "usable_memory_bytes", "transfer_ms")
         },
+        **{name: getattr(result, name) for name in ("gpus", "kv_dtype", "tokens_per_s")},
+        **interval_columns("ttft_interval_ms", result.ttft_interval_ms),
+        **interval_columns("tpot_interval_ms", result.tpot_interval_ms),
     }

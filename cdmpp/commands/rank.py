@@ -8,10 +8,11 @@ import click
 from cdmpp.commands.common import (
     devices_option,
     format_option,
+    gpu_counts_option,
     number_option,
     progress_bars,
     report_option,
-    setting_options,
+    setting_options_but,
     sweep_options,
     warn,
     warn_once,
@@ -33,13 +34,16 @@ _WORTH_A_BAR = 10  # models
 @devices_option("Names, spec files, or `all`.  [default: current, distinct parts]")
 @sweep_options
 @number_option("--max-batch-under-ms", budget_of, "MS", "Give each row the largest batch that is this quick.")
+@number_option("--max-ttft-ms", budget_of, "MS", "Find the cheapest GPUs and batch whose first token is this quick.")
+@number_option("--max-tpot-ms", budget_of, "MS", "The same for each further token.")
 @click.option("--prices", type=click.Path(dir_okay=False), metavar="FILE", help="A CSV of device and price per hour.")
 @click.option(
     "--sort",
     type=click.Choice(SORTS, case_sensitive=False),
-    help="[default: latency, or throughput for largest batches]",
+    help="[default: latency; throughput under a target; cost under a token target with --prices]",
 )
-@setting_options
+@gpu_counts_option
+@setting_options_but("dtype", "gpus")
 @click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Processes to share the models among.")
 @report_option
 @format_option
@@ -47,6 +51,7 @@ def rank(models: tuple[str, ...], devices: list[str], report: Path | None, forma
     """Estimate each MODEL on each device, fastest first.
 
     MODEL is what `cdmpp estimate` takes, or a folder of models. A case that cannot run gets a reason in its row.
+    A language model gets the fewest GPUs that it fits, or under a target for its tokens the cheapest GPUs and batch.
     """
     from cdmpp.ranking.survey import survey
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from cdmpp.comparing.changes import Change
 from cdmpp.estimating.costs import Cost
-from cdmpp.output.quantities import format_number
+from cdmpp.output.quantities import format_number, natural
 from cdmpp.output.render import Column, Section
+from cdmpp.output.repeats import with_count
 
 _COLUMNS = (
     Column("Change"),
@@ -15,27 +16,28 @@ _COLUMNS = (
 )
 
 
-def change_section(caption: str, changes: Sequence[Change]) -> Section:
+def change_section(caption: str, groups: Sequence[Sequence[Change]]) -> Section:
+    """A row for each group of `repeated_changes`, with the times of all its kernels."""
     rows = [
         [
-            x.status,
-            x.latest.layer,
-            *(format_number(cost.total_us) if cost else "" for cost in x),
-            signed(x.delta_us),
-            "; ".join(_details(x)),
+            group[0].status,
+            _layer([change.latest for change in group]),
+            *(_total(side) for side in zip(*group, strict=True)),
+            signed(sum(change.delta_us for change in group)),
+            "; ".join(_details(group[0])),
         ]
-        for x in changes
+        for group in groups
     ]
     width = max((len(row[4]) for row in rows), default=0)
     entries = [
-        (f"{row[4]:>{width}} us  {x.status:7}  ", [x.latest.layer, *_details(x)])
-        for x, row in zip(changes, rows, strict=True)
+        (f"{row[4]:>{width}} us  {row[0]:7}  ", [row[1], *_details(group[0])])
+        for group, row in zip(groups, rows, strict=True)
     ]
     return Section(caption, _COLUMNS, rows, in_terminal=Section(caption, entries=entries))
 
 
-def cost_section(caption: str, costs: Sequence[Cost]) -> Section:
-    rows = [[cost.layer, format_number(cost.total_us), cost.shape] for cost in costs]
+def cost_section(caption: str, groups: Sequence[Sequence[Cost]]) -> Section:
+    rows = [[_layer(group), _total(group), group[0].shape] for group in groups]
     width = max(len(row[1]) for row in rows)
     entries = [(f"{time:>{width}} us  ", [layer, shape]) for layer, time, shape in rows]
     columns = Column("Layer", wraps=True), Column("us", numeric=True), Column("Kernel", wraps=True)
@@ -50,6 +52,14 @@ def describe(section: Section) -> Iterator[str]:
 
 def signed(value: float) -> str:
     return f"+{format_number(value)}" if value > 0 else format_number(value)
+
+
+def _layer(repeats: Sequence[Cost]) -> str:
+    return with_count(min((cost.layer for cost in repeats), key=natural), len(repeats))
+
+
+def _total(repeats: Sequence[Cost | None]) -> str:
+    return format_number(sum(cost.total_us for cost in repeats if cost)) if repeats[0] else ""
 
 
 def _details(change: Change) -> list[str]:

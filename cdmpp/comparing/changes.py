@@ -6,12 +6,13 @@ one where an exporter numbers its nodes.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cdmpp.estimating.costs import Cost
+from cdmpp.output.repeats import grouped, without_numbers
 
 # Two predictions of one kernel can differ in their last digits, with the processor and with the rest of the batch.
 ROUNDING = 1e-4
@@ -61,6 +62,21 @@ def changes(old: Sequence[Cost], new: Sequence[Cost]) -> list[Change]:
     found = [Change(cost, new[partner[i]] if i in partner else None) for i, cost in enumerate(old)]
     found += [Change(None, cost) for j, cost in enumerate(new) if j not in taken]
     return sorted(_without_swaps([x for x in found if not _same(*x)]), key=lambda change: -abs(change.delta_us))
+
+
+def repeated_changes(found: Iterable[Change]) -> list[list[Change]]:
+    """The same change in each repeat of a layer is one group. The largest difference in all comes first."""
+    groups = grouped(found, lambda change: tuple(cost and _repeat_key(cost) for cost in change))
+    return sorted(groups, key=lambda group: -abs(sum(change.delta_us for change in group)))
+
+
+def repeated_costs(costs: Iterable[Cost]) -> list[list[Cost]]:
+    """The repeats of each kernel, costliest in all first."""
+    return sorted(grouped(costs, _repeat_key), key=lambda group: -sum(cost.total_us for cost in group))
+
+
+def _repeat_key(cost: Cost) -> Hashable:
+    return _identity(cost), without_numbers([cost.layer])
 
 
 def _identity(cost: Cost) -> Hashable:

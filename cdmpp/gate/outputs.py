@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from cdmpp.comparing.change_table import change_section, cost_section, describe
+from cdmpp.comparing.changes import Change, repeated_changes, repeated_costs
 from cdmpp.files.text import plain
 from cdmpp.gate.verdicts import Verdict
 from cdmpp.output.quantities import format_change, format_number
@@ -74,16 +75,20 @@ def _row(verdict: Verdict) -> list[str]:
     ]
 
 
+def _increases(verdict: Verdict) -> list[list[Change]]:
+    return repeated_changes(change for change in verdict.changes if change.delta_us > 0)
+
+
 def _causes(verdict: Verdict) -> list[str]:
-    return [change.latest.layer for change in verdict.changes if change.delta_us > 0][:_KERNELS_SHOWN]
+    return [group[0].latest.layer for group in _increases(verdict)[:_KERNELS_SHOWN]]
 
 
 def _explained(verdict: Verdict) -> Section:
     caption = f"{verdict.name}: {' '.join(verdict.reasons)}"
-    if slower := [change for change in verdict.changes if change.delta_us > 0]:
+    if slower := _increases(verdict):
         lead = f"The {_KERNELS_SHOWN} largest of {len(slower)} increases" if slower[_KERNELS_SHOWN:] else "Because of"
         return change_section(f"{caption} {lead}:", slower[:_KERNELS_SHOWN])
-    return cost_section(f"{caption} Its costliest kernels:", verdict.costliest(_KERNELS_SHOWN))
+    return cost_section(f"{caption} Its costliest kernels:", repeated_costs(verdict.new.costs)[:_KERNELS_SHOWN])
 
 
 def junit(verdicts: Sequence[Verdict], advice: str) -> str:

@@ -18,6 +18,12 @@ def format_change(fraction: float) -> str:
     return f"{fraction:+.{1 if abs(fraction) >= 0.001 else 3}%}" if fraction else "0%"
 
 
+def interval_columns(name: str, interval: tuple[float, float] | None) -> dict[str, float | None]:
+    """A field such as ttft_interval_ms in a CSV, where each end has a column."""
+    stem, (low, high) = name.removesuffix("_ms"), interval or (None, None)
+    return {f"{stem}_low_ms": low, f"{stem}_high_ms": high}
+
+
 def natural(text: str) -> str:
     """A key that sorts "batch 8" before "batch 16"."""
     return re.sub("[0-9]+", lambda number: number[0].zfill(12), text)

@@ -12,21 +12,33 @@ SORTS = ("latency", "throughput", "cost")
 RATIO_ERROR = 0.26
 
 
-def score(row: Row, sort: str) -> float:
+def cost_of(row: Row) -> float | None:
+    """For a million output tokens of a language model, or else for a million inferences."""
+    return row.cost_per_million if row.cost_per_million_tokens is None else row.cost_per_million_tokens
+
+
+def rate_of(row: Row, *, per_gpu: bool = False) -> float | None:
+    """Output tokens a second of a language model, or else inferences."""
+    rate = row.tokens_per_s or row.throughput_per_s
+    return rate / row.gpus if per_gpu and rate and row.gpus else rate
+
+
+def score(row: Row, sort: str, *, per_gpu: bool = False) -> float:
     """Lower is better."""
     if sort == "cost":
-        return inf if row.cost_per_million is None else row.cost_per_million
-    return (row.latency_ms or inf) if sort == "latency" else 1 / row.throughput_per_s if row.throughput_per_s else inf
+        return inf if (cost := cost_of(row)) is None else cost
+    if sort == "latency":
+        return row.latency_ms or inf
+    return 1 / rate if (rate := rate_of(row, per_gpu=per_gpu)) else inf
 
 
-def ranked(rows: Sequence[Row], sort: str) -> dict[int, Row]:
+def ranked(rows: Sequence[Row], sort: str, *, per_gpu: bool = False) -> dict[int, Row]:
     """The rows under their old places, best first. Each is ranked among the devices for its model and case."""
-    order = sorted(
-        range(len(rows)), key=lambda i: (bool(rows[i].reason), score(rows[i], sort), score(rows[i], SORTS[0]))
-    )
+    own_scores = [score(row, sort, per_gpu=per_gpu) for row in rows]
+    order = sorted(range(len(rows)), key=lambda i: (bool(rows[i].reason), own_scores[i], score(rows[i], SORTS[0])))
     rivals: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for i in order:
-        if not rows[i].reason and (own := score(rows[i], sort)) < inf:
+        if not rows[i].reason and (own := own_scores[i]) < inf:
             rivals[rows[i].model, rows[i].case][i] = own
     result = {i: rows[i] for i in order}
     for scores in rivals.values():

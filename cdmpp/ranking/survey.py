@@ -43,6 +43,9 @@ def survey(
     predictor: PathLike | None = None,
     example_inputs: Any = None,
     max_batch_under_ms: float | None = None,
+    max_ttft_ms: float | None = None,
+    max_tpot_ms: float | None = None,
+    gpus: Any = None,
     prices: Any = None,
     sort: str | None = None,
     jobs: int = 1,
@@ -54,20 +57,27 @@ def survey(
     limit, cases = max_batch_under_ms, every_case(sweep)
     for case in cases:
         check_case(case)
-    sort = sort or ("latency" if limit is None else "throughput")
+    token_limits = {name: ms for name, ms in (("ttft_ms", max_ttft_ms), ("tpot_ms", max_tpot_ms)) if ms is not None}
+    chooses_batch = limit is not None or bool(token_limits)
+    if token_limits and prices is not None:
+        sort = sort or "cost"
+    sort = sort or ("throughput" if chooses_batch else "latency")
     if sort not in SORTS:
         raise Error(f"Unknown sort '{sort}'. Choose from {', '.join(SORTS)}.")
     if sort == "cost" and prices is None:
         raise Error("--sort cost needs --prices.")
-    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or not 0 < limit < math.inf):
-        raise Error(f"--max-batch-under-ms must be a number above zero, not {limit!r}.")
+    for flag, ms in (("--max-batch-under-ms", limit), ("--max-ttft-ms", max_ttft_ms), ("--max-tpot-ms", max_tpot_ms)):
+        if ms is not None and (isinstance(ms, bool) or not isinstance(ms, Real) or not 0 < ms < math.inf):
+            raise Error(f"{flag} must be a number above zero, not {ms!r}.")
     check_size("--jobs", jobs, 1)
-    batches = sorted({case.batch or 0 for case in cases if limit} - {0})
-    cases = listed(replace(case, batch=None) for case in cases) if limit else cases
+    counts = _gpu_counts(gpus)
+    batches = sorted({case.batch or 0 for case in cases if chooses_batch} - {0})
+    cases = listed(replace(case, batch=None) for case in cases) if chooses_batch else cases
     price_list = Prices() if prices is None else read_prices(prices)
     specs, named = _devices(devices, price_list), _models(models, example_inputs)
     each = studies and max(1, studies // len(named))
-    screen = Screen(specs, cases, runtime_for({"runtime": runtime, **sweep}), predictor, strict, limit, batches, each)
+    runtime = runtime_for({"runtime": runtime, **sweep})
+    screen = Screen(specs, cases, runtime, predictor, strict, limit, batches, each, counts, token_limits)
     targets = screen.targets()
     if all(isinstance(target, Error) for target in targets):
         for error in targets:  # Only what is about one device may stay in its row.
@@ -90,13 +100,25 @@ def survey(
         raise errors[0]
 
     per_hour = {device.name: price_list.per_hour.get(device) for device in specs}
-    ordered = ranked([_costed(row, per_hour[row.device]) for row in rows], sort)
-    notes = list(price_list.warnings)
+    ordered = ranked([_costed(row, per_hour[row.device]) for row in rows], sort, per_gpu=bool(token_limits))
+    placed, notes = tuple(ordered.values()), list(price_list.warnings)
     if prices is not None and (unpriced := [name for name, price in per_hour.items() if price is None]):
         notes.append(f"There is no price for {some_of(unpriced, 4)}.")
-    warnings = (*(Notice("prices", note) for note in notes), *_open_contests(list(ordered.values()), limit))
-    ranking = Ranking(FORMAT_VERSION, sort, limit, RATIO_ERROR, price_list.currency, warnings, tuple(ordered.values()))
+    warnings = (*(Notice("prices", note) for note in notes), *_open_contests(placed, None if token_limits else limit))
+    ranking = Ranking(
+        FORMAT_VERSION, sort, limit, RATIO_ERROR, price_list.currency, warnings, placed, max_ttft_ms, max_tpot_ms
+    )
     return Survey(ranking, {place: kept[i] for place, i in enumerate(ordered) if i in kept})
+
+
+def _gpu_counts(given: Any) -> list[int]:
+    if given is None:
+        return []
+    if not (counts := listed(given)):
+        raise Error("The list for gpus is empty.")
+    for count in counts:
+        check_size("--gpus", count, 1)
+    return sorted(map(int, counts))
 
 
 def _open_contests(rows: Sequence[Row], limit_ms: float | None) -> Iterator[Notice]:
@@ -188,6 +210,15 @@ def _screen_chunk(screen: Screen, models: Sequence[tuple[str, Any]]) -> list[Scr
 def _costed(row: Row, price: float | None) -> Row:
     if price is None or row.reason or not row.throughput_per_s:
         return replace(row, price_per_hour=price)
+    hourly = price * (row.gpus or 1)
+
+    def per_million(per_s: float) -> float:
+        return float(f"{hourly / 3600 / per_s * 1e6:.7g}")
+
     return replace(
-        row, price_per_hour=price, cost_per_million=float(f"{price / 3600 / row.throughput_per_s * 1e6:.7g}")
+        row,
+        price_per_hour=price,
+        cost_per_hour=hourly,
+        cost_per_million=per_million(row.throughput_per_s),
+        cost_per_million_tokens=per_million(row.tokens_per_s) if row.tokens_per_s else None,
     )

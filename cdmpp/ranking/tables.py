@@ -1,14 +1,15 @@
 """A ranking, laid out for people."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from cdmpp.errors import some_of
-from cdmpp.output.quantities import format_bytes, format_number, natural
+from cdmpp.output.quantities import format_bytes, format_number, interval_columns, natural
 from cdmpp.output.render import Column, Report, Section
+from cdmpp.output.repeats import grouped
 from cdmpp.ranking.batches import BOUND_BY_MEMORY
+from cdmpp.ranking.order import cost_of
 from cdmpp.result import Ranking, Row, transfer_matters
 
 _EVIDENCE = {
@@ -21,6 +22,8 @@ _MOST_ASSUMPTIONS = 6
 
 Field = tuple[Column, Callable[[Row], str]]
 _BATCH: Field = Column("Batch", numeric=True), lambda row: f"{row.batch or ''}"
+_GPUS: Field = Column("GPUs", numeric=True), lambda row: f"{row.gpus or ''}"
+_EVIDENCE_FIELD: Field = Column("Evidence"), lambda row: row.evidence or ""
 
 
 def rank_report(ranking: Ranking) -> Report:
@@ -31,38 +34,54 @@ def rank_report(ranking: Ranking) -> Report:
         if len({row.case for row in rows}) > 1:
             labels.append((Column("Case", wraps=True), lambda row: row.case))
         # Models may differ in the batch that they were exported for, or that an open one defaults to.
-        cases = _grouped((row for row in rows if row.latency_ms), lambda row: row.case)
-        mixed = any(len({row.batch for row in group}) > 1 for group in cases) and not ranking.max_batch_under_ms
+        cases = grouped((row for row in rows if row.latency_ms), lambda row: row.case)
+        mixed = any(len({row.batch for row in group}) > 1 for group in cases) and not _chooses_batch(ranking)
         batch = [_BATCH] if mixed else []
-        sections = [_section("", rows, [*labels, *batch, *figures(ranking)], len(labels))]
+        sections = [_section("", rows, [*labels, *batch, *figures(ranking, rows)], len(labels))]
     else:
         order = {model: i for i, model in enumerate(models)}
-        reasons = {group[0].model: {x.reason for x in group} for group in _grouped(rows, lambda row: row.model)}
+        reasons = {group[0].model: {x.reason for x in group} for group in grouped(rows, lambda row: row.model)}
         broken = {model for model, texts in reasons.items() if len(texts) == 1 and None not in texts}
         shown = (replace(row, case="") if row.model in broken else row for row in rows)
-        groups = _grouped(shown, lambda row: (row.model, row.case))
+        groups = grouped(shown, lambda row: (row.model, row.case))
         groups.sort(key=lambda group: (order[group[0].model], natural(group[0].case)))
         sections = [_devices(ranking, group, named=len(models) > 1) for group in groups]
     what = models[0] if len(models) == 1 else f"{len(models):,} models"
     where = f"{rows[0].device_title} ({devices[0]})" if len(devices) == 1 else f"{len(devices)} devices"
-    target = (
-        f", each at its largest batch within {ranking.max_batch_under_ms:g} ms" if ranking.max_batch_under_ms else ""
-    )
-    first = {"latency": "fastest", "throughput": "highest throughput", "cost": "cheapest"}[ranking.sort]
     return Report(
         data=ranking.to_dict(),
         records=[_record(row) for row in rows],
-        title=f"{what} on {where}{target}, {first} first",
+        title=f"{what} on {where}{_target(ranking)}, {_first(ranking)} first",
         sections=sections,
         notes=list(_notes(ranking)),
     )
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return list(groups.values())
+def has_token_target(ranking: Ranking) -> bool:
+    return bool(ranking.max_ttft_ms or ranking.max_tpot_ms)
+
+
+def _chooses_batch(ranking: Ranking) -> bool:
+    return bool(ranking.max_batch_under_ms) or has_token_target(ranking)
+
+
+def _in_tokens(rows: Sequence[Row]) -> bool:
+    """Whether every row that has figures is a language model's."""
+    return {row.ttft_ms is not None for row in rows if row.latency_ms} == {True}
+
+
+def _target(ranking: Ranking) -> str:
+    limit = ranking.max_batch_under_ms
+    if not has_token_target(ranking):
+        return f", each at its largest batch within {limit:g} ms" if limit else ""
+    limits = {"the first token": ranking.max_ttft_ms, "each further token": ranking.max_tpot_ms, "a request": limit}
+    return ", within " + " and ".join(f"{ms:g} ms for {what}" for what, ms in limits.items() if ms)
+
+
+def _first(ranking: Ranking) -> str:
+    if ranking.sort == "throughput" and has_token_target(ranking):
+        return "most tokens a second for each GPU"
+    return {"latency": "fastest", "throughput": "highest throughput", "cost": "cheapest"}[ranking.sort]
 
 
 def places(rows: Sequence[Row]) -> dict[Row, str]:
@@ -72,25 +91,55 @@ def places(rows: Sequence[Row]) -> dict[Row, str]:
     return {row: "-".join(map(str, sorted({min(span), max(span)}))) if row.rank else "" for row, span in spans.items()}
 
 
-def figures(ranking: Ranking, *, copies: bool = False) -> list[Field]:
+def figures(ranking: Ranking, rows: Sequence[Row], *, copies: bool = False) -> list[Field]:
     """`copies` says that the table has room for their column. A terminal has none beside models' names or costs."""
-
-    def number(title: str, name: str) -> Field:
-        return Column(title, numeric=True), lambda row: "" if (x := getattr(row, name)) is None else format_number(x)
-
-    fields: list[Field] = [_BATCH] if ranking.max_batch_under_ms else []
+    fields: list[Field] = [_GPUS] if _in_tokens(rows) or any((row.gpus or 1) > 1 for row in rows) else []
+    if _chooses_batch(ranking):
+        fields.append(_BATCH)
+    if _in_tokens(rows):
+        return [*fields, *_token_figures(ranking), _EVIDENCE_FIELD]
     fields += [
-        number("ms", "latency_ms"),
-        (Column("80% range", True), lambda row: "-".join(format_number(x, 2) for x in row.interval_ms or ())),
-        number("Per s", "throughput_per_s"),
+        _number("ms", "latency_ms"),
+        (Column("80% range", True), lambda row: _span(row.interval_ms)),
+        _number("Per s", "throughput_per_s"),
     ]
     if copies and any(map(transfer_matters, ranking)):
-        fields.append(number("Copy ms", "transfer_ms"))
+        fields.append(_number("Copy ms", "transfer_ms"))
     if _is_priced(ranking):
-        fields.append(number(f"{ranking.currency or 'Cost'}/1M", "cost_per_million"))
+        fields.append(_cost(ranking))
     if not ranking.max_batch_under_ms:
         fields.append((Column("Fits"), lambda row: {True: "yes", False: "no", None: ""}[row.fits]))
-    return [*fields, (Column("Evidence"), lambda row: row.evidence or "")]
+    return [*fields, _EVIDENCE_FIELD]
+
+
+def _token_figures(ranking: Ranking) -> list[Field]:
+    fields = [
+        (Column("First token ms", True), lambda row: _with_range(row.ttft_ms, row.ttft_interval_ms)),
+        (Column("Next ms", True), lambda row: _with_range(row.tpot_ms, row.tpot_interval_ms)),
+        _number("Tokens/s", "tokens_per_s"),
+    ]
+    if ranking.max_batch_under_ms:
+        fields.insert(0, (Column("Request ms", True), lambda row: _with_range(row.latency_ms, row.interval_ms)))
+    return [*fields, _cost(ranking)] if _is_priced(ranking) else fields
+
+
+def _number(title: str, name: str) -> Field:
+    return Column(title, numeric=True), lambda row: "" if (x := getattr(row, name)) is None else format_number(x)
+
+
+def _cost(ranking: Ranking) -> Field:
+    column = Column(f"{ranking.currency or 'Cost'}/1M", numeric=True)
+    return column, lambda row: "" if (cost := cost_of(row)) is None else format_number(cost)
+
+
+def _span(interval: Sequence[float] | None) -> str:
+    return "-".join(format_number(end, 2) for end in interval or ())
+
+
+def _with_range(ms: float | None, interval: Sequence[float] | None) -> str:
+    if ms is None:
+        return ""
+    return f"{format_number(ms)} ({_span(interval)})" if interval else format_number(ms)
 
 
 def _is_priced(ranking: Ranking) -> bool:
@@ -100,15 +149,19 @@ def _is_priced(ranking: Ranking) -> bool:
 def _devices(ranking: Ranking, rows: Sequence[Row], *, named: bool) -> Section:
     place, needs = places(rows), [row.peak_memory_bytes for row in rows if row.peak_memory_bytes]
     caption = ", ".join(filter(None, [rows[0].model if named else "", rows[0].case]))
-    if needs and not ranking.max_batch_under_ms:
+    if needs and not _chooses_batch(ranking):
         caption = f"{caption}: needs" if caption else "Needs"
         caption += f" {' to '.join(dict.fromkeys(map(format_bytes, (min(needs), max(needs)))))}"
+        if any((row.gpus or 1) > 1 for row in rows):
+            caption += " on each GPU"
     alike = len(rows) > 1 and not needs and len({row.reason for row in rows}) == 1
     labels: list[Field] = [
         (Column("Place", numeric=True), place.__getitem__),
         (Column("Device"), lambda row: "every device" if alike else row.device),
     ]
-    fields = [*labels, *figures(ranking, copies=not _is_priced(ranking))]
+    fields = [*labels, *figures(ranking, rows, copies=not _is_priced(ranking))]
+    if _in_tokens(ranking.rows):  # A terminal has no room for the column, so a note names each device's evidence.
+        fields.remove(_EVIDENCE_FIELD)
     return _section(caption, rows[:1] if alike else rows, fields, len(labels))
 
 
@@ -132,16 +185,21 @@ def _notes(ranking: Ranking) -> Iterator[str]:
             f"A range of places means too close to call: within {ranking.too_close_margin:.0%} of each other, which is"
             " our error on the ratio of two similar devices."
         )
-    if kinds := [
-        f"{name} means that {text}" for name, text in _EVIDENCE.items() if any(x.evidence == name for x in timed)
-    ]:
+    if kinds := list(_evidence(timed)):
         yield f"Evidence: {'; '.join(kinds)}."
+    if _in_tokens(timed):
+        yield "Brackets hold the 80% range. Tokens/s is the output of the whole batch, over the whole request."
+    if has_token_target(ranking):
+        yield "A batch's prompts are read together. Targets apply to the estimates, not to the ends of their ranges."
     if any(map(transfer_matters, timed)):
         copies = [row.transfer_ms or 0 for row in timed]
         span = " to ".join(dict.fromkeys(map(format_number, (min(copies), max(copies)))))
         yield f"Copying inputs and outputs takes {span} ms more, which times, rates, costs and places leave out."
-    if any(row.cost_per_million is not None for row in timed):
+    priced = [row for row in timed if row.cost_per_million is not None]
+    if any(row.cost_per_million_tokens is None for row in priced):
         yield "Cost is for a million inferences, with the device always busy."
+    if any(row.cost_per_million_tokens is not None for row in priced):
+        yield "A language model's cost is for a million output tokens, with all its GPUs always busy."
     if full := [row.device for row in timed if BOUND_BY_MEMORY in row.assumptions]:
         yield f"Memory, not the latency target, bounds the batch on {some_of(list(dict.fromkeys(full)), 4)}."
     if guessed := [row for row in timed if row.fallback_share and row.rank]:
@@ -150,7 +208,7 @@ def _notes(ranking: Ranking) -> Iterator[str]:
             f"Places rest in part on fallback prices, which may be far too low: up to {worst.fallback_share:.1%} of the"
             f" latency, for {worst.model} on {worst.device}."
         )
-    cases = _grouped(timed, lambda row: (row.model, row.case))
+    cases = grouped(timed, lambda row: (row.model, row.case))
     exceptions = (note for rows in cases for field in ("dtype", "runtime") for note in _exceptions(rows, field))
     for notes in (list(dict.fromkeys(exceptions)), _assumptions(timed)):
         yield from notes[:_MOST_ASSUMPTIONS]
@@ -158,10 +216,17 @@ def _notes(ranking: Ranking) -> Iterator[str]:
             yield f"{len(notes) - _MOST_ASSUMPTIONS:,} more such notes follow from the rows of --format json."
 
 
+def _evidence(timed: Sequence[Row]) -> Iterator[str]:
+    for name, text in _EVIDENCE.items():
+        if devices := list(dict.fromkeys(row.device for row in timed if row.evidence == name)):
+            which = f" ({', '.join(devices)})" if _in_tokens(timed) else ""
+            yield f"{name}{which} means that {text}"
+
+
 def _assumptions(timed: Sequence[Row]) -> list[str]:
     """Those that hold on every device for a model and case. Each names its models, unless it holds for all."""
     models: dict[str, dict[str, None]] = {}
-    for rows in _grouped(timed, lambda row: (row.model, row.case)):
+    for rows in grouped(timed, lambda row: (row.model, row.case)):
         for note in rows[0].assumptions:
             about_one_part = "this part" in note and len(timed) > 1
             if note != BOUND_BY_MEMORY and not about_one_part and all(note in row.assumptions for row in rows):
@@ -171,7 +236,7 @@ def _assumptions(timed: Sequence[Row]) -> list[str]:
 
 
 def _exceptions(rows: Sequence[Row], field: str) -> Iterator[str]:
-    usual, *others = sorted(_grouped(rows, lambda row: getattr(row, field)), key=len, reverse=True)
+    usual, *others = sorted(grouped(rows, lambda row: getattr(row, field)), key=len, reverse=True)
     for odd in others:
         devices = some_of(sorted(row.device for row in odd), 4)
         yield f"The {field} is {getattr(usual[0], field)}, but {getattr(odd[0], field)} on {devices}."
@@ -180,8 +245,8 @@ def _exceptions(rows: Sequence[Row], field: str) -> Iterator[str]:
 def _record(row: Row) -> dict[str, object]:
     record: dict[str, object] = {}
     for name, value in vars(row).items():
-        if name == "interval_ms":
-            record |= zip(("interval_low_ms", "interval_high_ms"), value or (None, None), strict=True)
+        if name.endswith("interval_ms"):
+            record |= interval_columns(name, value)
         elif name != "assumptions":
             record[name] = value
     codes = " ".join(notice.code for notice in row.warnings)

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from cdmpp.comparing.changes import repeated_costs
 from cdmpp.errors import some_of
 from cdmpp.estimating.costs import Cost
+from cdmpp.output.repeats import wildcard
+from cdmpp.reports.charts import MOST_REPEATS_DRAWN
 
 _MAIN_OPERATOR = re.compile("conv|matmul|gemm|dense|einsum|pool", re.IGNORECASE)
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
@@ -34,11 +37,16 @@ def by_operator(costs: Sequence[Cost]) -> list[Share]:
 
 
 def by_layer(costs: Sequence[Cost]) -> list[Share]:
-    """The tree that the nodes' names spell out, as in /encoder/layer.0/query or layer1.0.conv1."""
+    """The tree that the nodes' names spell out, as in /encoder/layer.0/query or layers.*.mlp."""
     paths = []
-    for cost in costs:
-        name = max((node for node in cost.nodes if cost.layer.startswith(node)), key=len, default=cost.layer)
-        paths.append((re.findall("/*[^/]+/*" if "/" in name else r"\.*[^.]+\.*", name) or [name], cost))
+    for repeats in repeated_costs(costs):
+        names = [
+            max((x for x in cost.nodes if cost.layer.startswith(x)), key=len, default=cost.layer) for cost in repeats
+        ]
+        if len(repeats) > MOST_REPEATS_DRAWN:
+            names = [wildcard(names)] * len(repeats)
+        for name, cost in zip(names, repeats, strict=True):
+            paths.append((re.findall("/*[^/]+/*" if "/" in name else r"\.*[^.]+\.*", name) or [name], cost))
     return _tree(paths, _DEEPEST)
 
 

@@ -6,6 +6,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -16,15 +17,18 @@ from cdmpp.estimating.model import Study
 from cdmpp.files.text import plain
 from cdmpp.output.quantities import format_number, format_runs
 from cdmpp.output.render import Column, Report, Section
-from cdmpp.ranking.tables import figures, places
+from cdmpp.output.repeats import repeated_kernels, total_us, wildcard
+from cdmpp.ranking.order import cost_of, rate_of
+from cdmpp.ranking.tables import figures, has_token_target, places
 from cdmpp.reports import breakdown, charts
-from cdmpp.result import Estimate, Ranking, Row
+from cdmpp.result import Estimate, Kernel, Ranking, Row
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _MOST_CHARTS, _MOST_BARS, _MOST_WARNINGS = 12, 60, 20
+_REPEATS_NAMED = 3
 _KERNEL_COLUMNS = (
     Column("Kernel"),
-    *(Column(title, numeric=True) for title in ("Start us", "us", "Share", "TFLOPS", "GB/s")),
+    *(Column(title, numeric=True) for title in ("Count", "Start us", "us", "Share", "TFLOPS", "GB/s")),
     *map(Column, ("Bound", "Dtype", "Critical")),
     *(Column(title, wraps=True) for title in ("Shape", "Nodes")),
 )
@@ -40,7 +44,7 @@ def diff_page(old: Study, new: Study, report: Report) -> str:
 
 
 def rank_page(ranking: Ranking, studies: Mapping[int, Study], report: Report) -> str:
-    place, fields = places(ranking.rows), figures(ranking, copies=True)
+    place, fields = places(ranking.rows), figures(ranking, ranking.rows, copies=True)
     columns = [Column("Place", numeric=True), Column("Model", wraps=True), Column("Case"), Column("Device")]
     columns += [*(column for column, _ in fields), Column("Dtype"), Column("Reason", wraps=True)]
     rows = [
@@ -60,14 +64,14 @@ def rank_page(ranking: Ranking, studies: Mapping[int, Study], report: Report) ->
 
 def _bars(caption: str, members: Sequence[tuple[str, Row]], ranking: Ranking) -> dict[str, Any]:
     """The figure that the rows are sorted by, with its range."""
-    name, unit = {
-        "latency": ("latency_ms", "ms"),
-        "throughput": ("throughput_per_s", "per second"),
-        "cost": ("cost_per_million", f"{ranking.currency or 'cost'} per million"),
-    }[ranking.sort]
+    per_gpu, rate, million = has_token_target(ranking), "per second", "per million"
+    if all(row.tokens_per_s for _, row in members):
+        rate, million = "tokens per second for each GPU" if per_gpu else "tokens per second", "per million tokens"
+    unit = {"latency": "ms", "throughput": rate, "cost": f"{ranking.currency or 'cost'} {million}"}[ranking.sort]
     marks = []
     for label, row in members:
-        if (value := getattr(row, name)) and row.interval_ms and row.latency_ms:
+        values = {"latency": row.latency_ms, "throughput": rate_of(row, per_gpu=per_gpu), "cost": cost_of(row)}
+        if (value := values[ranking.sort]) and row.interval_ms and row.latency_ms:
             factors = [(end / row.latency_ms) ** (-1 if ranking.sort == "throughput" else 1) for end in row.interval_ms]
             marks.append((label, value, value * min(factors), value * max(factors), row.evidence))
     axis = charts.LogAxis([end for mark in marks for end in mark[2:4]] or [1])
@@ -75,24 +79,28 @@ def _bars(caption: str, members: Sequence[tuple[str, Row]], ranking: Ranking) ->
 
 
 def _kernel_table(result: Estimate) -> Section:
-    whole = sum(kernel.total_us for kernel in result.kernels)
-    rows = [
-        [
-            f"{x.name} (fallback)" if x.source == "fallback" else x.name,
-            f"{x.start_us:,.1f}",
-            format_runs(x.latency_us, x.runs),
-            f"{x.total_us / whole:.2%}",
-            format_number(x.flops / x.latency_us / 1e6) if x.flops else "",
-            format_number(x.bytes / x.latency_us / 1e3),
-            x.bound,
-            x.dtype,
-            "yes" if x.critical else "no",
-            x.shape,
-            ", ".join(x.nodes),
-        ]
-        for x in result.kernels
+    whole_us = total_us(result.kernels)
+    return Section("", _KERNEL_COLUMNS, [_kernel_row(group, whole_us) for group in repeated_kernels(result.kernels)])
+
+
+def _kernel_row(repeats: Sequence[Kernel], whole_us: float) -> list[str]:
+    """The first kernel stands for its repeats. The time is their mean, and the share is that of all."""
+    first, mean_us = repeats[0], fmean(x.latency_us for x in repeats)
+    nodes = [", ".join(x.nodes) for x in repeats]
+    return [
+        f"{first.name} (fallback)" if first.source == "fallback" else first.name,
+        f"{len(repeats):,}",
+        f"{first.start_us:,.1f}",
+        format_runs(mean_us, first.runs),
+        f"{total_us(repeats) / whole_us:.2%}",
+        format_number(first.flops / mean_us / 1e6) if first.flops else "",
+        format_number(first.bytes / mean_us / 1e3),
+        first.bound,
+        first.dtype,
+        "yes" if any(x.critical for x in repeats) else "no",
+        first.shape,
+        "; ".join(nodes) if len(nodes) <= _REPEATS_NAMED else wildcard(nodes),
     ]
-    return Section("", _KERNEL_COLUMNS, rows)
 
 
 def _render(template: str, report: Report, results: Sequence[Estimate | Row], **values: Any) -> str:
