@@ -101,7 +101,7 @@ class DeploymentSearch:
         return {x: x.batch / own.latency_ms / x.gpus for x, own in self._estimates().items() if self._meets(own)}
 
     def _forecasts(self, gpus: int) -> Iterator[tuple[Deployment, float]]:
-        """The largest untried batch that should do on so many GPUs, with its rate, by a line through two estimates."""
+        """The batch to try next on so many GPUs, if a larger one may do, with the best rate to be hoped for."""
         tried = {x.batch: result for x, result in self.tried.items() if x.gpus == gpus}
         low = max(batch for batch in tried if self._meets(tried[batch]))
         high = min((batch for batch in tried if batch > low), default=inf)
@@ -111,27 +111,42 @@ class DeploymentSearch:
         if len(known) == 1:
             yield Deployment(min(untried, key=lambda batch: abs(batch - _PROBE_BATCH)), gpus), inf
             return
-        other = int(high) if high in known else max(batch for batch in known if batch < low)
+        below = max((batch for batch in known if batch < low), default=0)
+        lines = [_Line(known[low], known[int(other)]) for other in (high, below) if other in known]
+        # Times bend upwards, so the line to a larger batch may forecast too much, and that from a smaller too little.
+        hopes = [
+            batch / line.at("latency_ms", batch) / gpus
+            for line in lines
+            for batch in untried
+            if self._should_do(line, batch, _TIME_SLACK)
+        ]
+        if hopes:
+            batch = max((x for x in untried if self._should_do(lines[0], x)), default=untried[0])
+            yield Deployment(batch, gpus), max(hopes)
 
-        def forecast(name: str, batch: int) -> float:
-            start, end = getattr(known[low], name), getattr(known[other], name)
-            return float(start + max(0, (end - start) / (other - low)) * (batch - low))
+    def _should_do(self, line: "_Line", batch: int, slack: float = 1) -> bool:
+        fits = line.at("peak_memory_bytes", batch) <= line.start.usable_memory_bytes
+        return fits and all(line.at(name, batch) <= slack * ms for name, ms in self.limits_ms.items())
 
-        bounds = {name: _TIME_SLACK * limit for name, limit in self.limits_ms.items()}
-        bounds["peak_memory_bytes"] = known[low].usable_memory_bytes
-        if likely := [x for x in untried if all(forecast(name, x) <= bound for name, bound in bounds.items())]:
-            on_target = [x for x in likely if all(forecast(name, x) <= ms for name, ms in self.limits_ms.items())]
-            hope = likely[-1] / forecast("latency_ms", likely[-1]) / gpus
-            yield Deployment(on_target[-1] if on_target else likely[0], gpus), hope
+
+class _Line(NamedTuple):
+    """Forecasts a figure at any batch, from its values at two."""
+
+    start: Estimate
+    end: Estimate
+
+    def at(self, name: str, batch: int) -> float:
+        slope = (getattr(self.end, name) - getattr(self.start, name)) / (self.end.batch - self.start.batch)
+        return float(getattr(self.start, name) + max(0, slope) * (batch - self.start.batch))
 
 
 def search_together(searches: Sequence[DeploymentSearch], estimate: Callable[[int, Deployment], Estimate]) -> None:
     """Carry out the searches, each known by its index. Those that want the same sizes get them in a row."""
-    wanted = {i: search.wanted() for i, search in enumerate(searches)}
-    while waiting := [(deployment, i) for i, deployment in wanted.items() if deployment]:
-        deployment, i = min(waiting)
-        try:
-            searches[i].tried[deployment] = estimate(i, deployment)
-        except Error as error:
-            searches[i].tried[deployment] = error
-        wanted[i] = searches[i].wanted()
+    wanted = [search.wanted() for search in searches]
+    while deployment := min(filter(None, wanted), default=None):
+        for i in [i for i, own in enumerate(wanted) if own == deployment]:
+            try:
+                searches[i].tried[deployment] = estimate(i, deployment)
+            except Error as error:
+                searches[i].tried[deployment] = error
+            wanted[i] = searches[i].wanted()

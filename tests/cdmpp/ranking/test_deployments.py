@@ -21,6 +21,7 @@ def served(batch, gpus, memory=80, slowness=1.0, weights=140):
     tpot = slowness * (max(50, 0.3 * batch) + 0.07 * batch) / gpus + talk
     peak = (weights + 0.25 * batch) / gpus + 0.01 * batch
     return SimpleNamespace(
+        batch=batch,
         ttft_ms=ttft,
         tpot_ms=tpot,
         latency_ms=ttft + 127 * tpot,
