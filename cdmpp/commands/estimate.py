@@ -119,7 +119,7 @@ def _gpus_needed(opened: "OpenModel", target: "Target", case: Case, result: Esti
 
     gpus = fewest_gpus(on, [case.gpus, *(count for count in usual_gpu_counts(target.device) if count > case.gpus)])
     if estimates[gpus].fits:
-        return f"It needs {gpus} GPUs: add --gpus {gpus}."
+        return f"It needs {gpus} GPUs (--gpus {gpus})."
     return f"Even {gpus} GPUs are too few." if gpus > case.gpus else ""
 
 

@@ -34,8 +34,12 @@ def score(row: Row, sort: str, *, per_gpu: bool = False) -> float:
 
 def ranked(rows: Sequence[Row], sort: str, *, per_gpu: bool = False) -> dict[int, Row]:
     """The rows under their old places, best first. Each is ranked among the devices for its model and case."""
+    tie_break = "throughput" if per_gpu else "latency"
     own_scores = [score(row, sort, per_gpu=per_gpu) for row in rows]
-    order = sorted(range(len(rows)), key=lambda i: (bool(rows[i].reason), own_scores[i], score(rows[i], SORTS[0])))
+    order = sorted(
+        range(len(rows)),
+        key=lambda i: (bool(rows[i].reason), own_scores[i], score(rows[i], tie_break, per_gpu=per_gpu)),
+    )
     rivals: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for i in order:
         if not rows[i].reason and (own := own_scores[i]) < inf:

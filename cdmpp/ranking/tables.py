@@ -97,7 +97,7 @@ def figures(ranking: Ranking, rows: Sequence[Row], *, copies: bool = False) -> l
     if _chooses_batch(ranking):
         fields.append(_BATCH)
     if _in_tokens(rows):
-        return [*fields, *_token_figures(ranking), _EVIDENCE_FIELD]
+        return [*fields, *_token_figures(ranking, rows), _EVIDENCE_FIELD]
     fields += [
         _number("ms", "latency_ms"),
         (Column("80% range", True), lambda row: _span(row.interval_ms)),
@@ -112,14 +112,24 @@ def figures(ranking: Ranking, rows: Sequence[Row], *, copies: bool = False) -> l
     return [*fields, _EVIDENCE_FIELD]
 
 
-def _token_figures(ranking: Ranking) -> list[Field]:
-    fields = [
-        (Column("First token ms", True), lambda row: _with_range(row.ttft_ms, row.ttft_interval_ms)),
-        (Column("Next ms", True), lambda row: _with_range(row.tpot_ms, row.tpot_interval_ms)),
-        _number("Tokens/s", "tokens_per_s"),
+def _token_figures(ranking: Ranking, rows: Sequence[Row]) -> list[Field]:
+    def time(title: str, name: str, interval: str) -> Field:
+        """A time with its range. Long times are in seconds, which take less room."""
+        unit, ms = ("s", 1e3) if max(getattr(row, name) or 0 for row in rows) >= 1e3 else ("ms", 1.0)
+
+        def cell(row: Row) -> str:
+            if (value := getattr(row, name)) is None:
+                return ""
+            return f"{format_number(value / ms)} ({_span([end / ms for end in getattr(row, interval) or ()])})"
+
+        return Column(f"{title} {unit}", numeric=True), cell
+
+    fields = [time("Request", "latency_ms", "interval_ms")] if ranking.max_batch_under_ms else []
+    fields += [
+        time("First token", "ttft_ms", "ttft_interval_ms"),
+        time("Next", "tpot_ms", "tpot_interval_ms"),
+        _number("Tok/s", "tokens_per_s"),
     ]
-    if ranking.max_batch_under_ms:
-        fields.insert(0, (Column("Request ms", True), lambda row: _with_range(row.latency_ms, row.interval_ms)))
     return [*fields, _cost(ranking)] if _is_priced(ranking) else fields
 
 
@@ -134,12 +144,6 @@ def _cost(ranking: Ranking) -> Field:
 
 def _span(interval: Sequence[float] | None) -> str:
     return "-".join(format_number(end, 2) for end in interval or ())
-
-
-def _with_range(ms: float | None, interval: Sequence[float] | None) -> str:
-    if ms is None:
-        return ""
-    return f"{format_number(ms)} ({_span(interval)})" if interval else format_number(ms)
 
 
 def _is_priced(ranking: Ranking) -> bool:
@@ -188,7 +192,7 @@ def _notes(ranking: Ranking) -> Iterator[str]:
     if kinds := list(_evidence(timed)):
         yield f"Evidence: {'; '.join(kinds)}."
     if _in_tokens(timed):
-        yield "Brackets hold the 80% range. Tokens/s is the output of the whole batch, over the whole request."
+        yield "Brackets hold the 80% range. Tok/s is the output tokens of the whole batch, over the whole request."
     if has_token_target(ranking):
         yield "A batch's prompts are read together. Targets apply to the estimates, not to the ends of their ranges."
     if any(map(transfer_matters, timed)):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import cdmpp
-from cdmpp.e2e import request
+from cdmpp.e2e.loading import network
 from cdmpp.errors import ModelError
 from cdmpp.ranking.batches import MOST_BATCH
 from helpers import model
@@ -22,14 +22,14 @@ def mixing(batch):
 @pytest.fixture
 def refuse_from(monkeypatch):
     def patch(least):
-        load = request.load
+        load = network.load
 
         def limited(proto, sizes):
             if (sizes.batch or 1) >= least:
                 raise ModelError("A constant is too large.")
             return load(proto, sizes)
 
-        monkeypatch.setattr(request, "load", limited)
+        monkeypatch.setattr(network, "load", limited)
 
     return patch
 

@@ -55,7 +55,7 @@ def test_a_model_gets_the_fewest_gpus_that_it_fits(project, cli):
 
 def test_the_table_and_the_csv_speak_of_tokens(model, cli):
     table = cli("rank", model, "--device", "a100,t4").stdout
-    assert all(title in table for title in ("GPUs", "First token ms", "Next ms", "Tokens/s"))
+    assert all(title in table for title in ("GPUs", "First token ms", "Next ms", "Tok/s"))
     (row,) = csv.DictReader(io.StringIO(cli("rank", model, "--device", "t4", "--format", "csv").stdout))
     assert {"gpus", "tokens_per_s", "ttft_interval_low_ms", "tpot_interval_high_ms", "cost_per_hour"} <= row.keys()
 

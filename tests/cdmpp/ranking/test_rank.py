@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import cdmpp
-from cdmpp.e2e import request
 from cdmpp.e2e.formats import sources
+from cdmpp.e2e.loading import network
 from cdmpp.ranking.batches import MOST_BATCH, largest_batch
 from cdmpp.ranking.prices import read_prices
 from cdmpp.zoo.catalogue import CURRENT
@@ -46,9 +46,9 @@ def test_devices_within_the_error_are_too_close_to_call(model, cli):
 
 def test_lists_multiply_and_each_model_is_read_once(model, cli_json, monkeypatch):
     save(mlp((256, 256), rows=("seq",)), "text.onnx")
-    reads, loads, read, load = [], [], sources.read_model, request.load
+    reads, loads, read, load = [], [], sources.read_model, network.load
     monkeypatch.setattr(sources, "read_model", lambda path: reads.append(path) or read(path))
-    monkeypatch.setattr(request, "load", lambda *args: loads.append(args) or load(*args))
+    monkeypatch.setattr(network, "load", lambda *args: loads.append(args) or load(*args))
     flags = "--device t4 --device a100,T4 --batch 1,4 --batch 8 --dim seq=16,32 --dtype fp16,INT8"
     rows = cli_json("rank", model, "text.onnx", *flags.split())["rows"]
     cases = {(row["model"], row["device"], row["batch"], row["dims"].get("seq"), row["dtype"]) for row in rows}
@@ -70,9 +70,9 @@ def test_what_cannot_run_gets_a_reason_and_comes_last(model, cli, cli_json):
 
 
 def test_a_fault_of_ours_costs_one_model_its_rows(model, monkeypatch):
-    load = request.load
+    load = network.load
     monkeypatch.setattr(
-        request, "load", lambda proto, sizes: load(proto, sizes) if len(proto.graph.node) > 2 else 1 / 0
+        network, "load", lambda proto, sizes: load(proto, sizes) if len(proto.graph.node) > 2 else 1 / 0
     )
     good, bad = cdmpp.rank([mlp((8, 8)), model], "t4")
     assert (good.model, good.reason) == (model, None) and "ZeroDivisionError" in bad.reason
