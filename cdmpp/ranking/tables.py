@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 
 from cdmpp.errors import some_of
 from cdmpp.output.quantities import format_bytes, format_number, interval_columns, natural
@@ -19,6 +20,7 @@ _EVIDENCE = {
     "spec-sheet": "nothing was measured",
 }
 _MOST_ASSUMPTIONS = 6
+_SHOWN_IN_SECONDS_MS = 500
 
 Field = tuple[Column, Callable[[Row], str]]
 _BATCH: Field = Column("Batch", numeric=True), lambda row: f"{row.batch or ''}"
@@ -115,7 +117,8 @@ def figures(ranking: Ranking, rows: Sequence[Row], *, copies: bool = False) -> l
 def _token_figures(ranking: Ranking, rows: Sequence[Row]) -> list[Field]:
     def time(title: str, name: str, interval: str) -> Field:
         """A time with its range. Long times are in seconds, which take less room."""
-        unit, ms = ("s", 1e3) if max(getattr(row, name) or 0 for row in rows) >= 1e3 else ("ms", 1.0)
+        times = [getattr(row, name) for row in rows if not row.reason]
+        unit, ms = ("s", 1e3) if times and median(times) >= _SHOWN_IN_SECONDS_MS else ("ms", 1.0)
 
         def cell(row: Row) -> str:
             if (value := getattr(row, name)) is None:
