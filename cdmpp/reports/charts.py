@@ -54,7 +54,7 @@ class LogAxis:
 
 def _drawn(kernels: Sequence[Kernel]) -> dict[str, int]:
     """The names of the kernels to draw, each with the number that it stands for."""
-    counts = {}
+    counts: dict[str, int] = {}
     for group in repeated_kernels(kernels):
         counts |= {group[0].name: len(group)} if len(group) > MOST_REPEATS_DRAWN else {x.name: 1 for x in group}
     return counts
