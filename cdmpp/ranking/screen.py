@@ -106,7 +106,7 @@ class Screen:
 
             if self.limit_ms is None:
                 return Found(run(case.batch))
-            return search(run, self.limit_ms, usable_memory_bytes(target.device), self.batches)
+            return search(run, self.limit_ms, target.estimator.runtime.usable_bytes(target.device), self.batches)
 
         def enough(estimate: Estimate) -> bool:
             return estimate.fits and not self._missed(estimate)
