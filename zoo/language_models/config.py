@@ -1,15 +1,23 @@
-"""Read the sizes and the layers of a Llama-style decoder from a Hugging Face config.json."""
+"""Read the sizes and the layers of a decoder from a Hugging Face config.json."""
 
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from cdmpp.errors import ModelError
 from cdmpp.zoo.language_models import families
+from cdmpp.zoo.language_models.block_sizes import (
+    Experts,
+    Latent,
+    Recurrence,
+    read_experts,
+    read_latent,
+    read_recurrence,
+)
 from cdmpp.zoo.language_models.families import Family, Switch
+from cdmpp.zoo.language_models.layer_kinds import Layer, read_layers
 from cdmpp.zoo.language_models.section import ConfigSection
 
-_MOST_LAYERS = 1_000  # Llama 3.1 405B has 126.
+_MLP_RATIO = 4  # of the MLP's width to the model's, in families that need not state it
 _MOST_NESTING = 3
 _NESTED_KEYS = (
     "text_config",
@@ -22,12 +30,6 @@ _NESTED_KEYS = (
 )
 _OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "compression_config", "quantization")
 _TIED = "tie_word_embeddings"
-_NO_ROPE_INTERVAL = 4
-
-
-class Layer(NamedTuple):
-    window: int | None
-    rotary: bool
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,17 @@ class DecoderShape:
     kv_heads: int
     head_dim: int
     vocabulary: int
+    embedding_width: int  # where it is not `width`, projections lie between the two
+    positions: int | None  # the rows of a learned position embedding
     layers: tuple[Layer, ...]
+    experts: Experts | None
+    latent: Latent | None
+    recurrence: Recurrence | None
     tied: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    logits_bias: bool
     norms_outputs: bool
     norms_qk: bool
     parallel: bool
@@ -82,25 +90,27 @@ def _type_of(config: ConfigSection) -> str:
 def _refuse_other_kinds(config: ConfigSection, kinds: dict[str, str]) -> None:
     for kind, keys in kinds.items():
         if any(value and re.fullmatch(keys, key) for key, value in config.items()):
-            raise _not_built(config, kind)
-
-
-def _not_built(config: ConfigSection, kind: str) -> ModelError:
-    what = f"{config['model_type']}, {kind}" if config.get("model_type") else kind
-    return ModelError(f"{config.label} describes {what}, which cdmpp does not build. Export the model to ONNX.")
+            raise config.not_built(kind)
 
 
 def family_of(config: ConfigSection) -> Family:
     """Another architecture is refused. One that is not known, but looks like Llama's, is `families.UNKNOWN`."""
     name = _type_of(config)
-    _refuse_other_kinds(config, families.OTHER_KEYS)
+    family = families.FAMILIES.get(name, families.UNKNOWN)
+    has = {
+        families.EXPERTS: family.experts,
+        families.LATENT: family.latent,
+        families.RECURRENT: family.recurrent,
+        families.CHUNKED: family.sliding == "chunked with rotary",
+    }
+    _refuse_other_kinds(config, {kind: keys for kind, keys in families.OTHER_KEYS.items() if not has.get(kind)})
     if name == "gemma3" and config.get("use_bidirectional_attention"):
-        raise _not_built(config, "an encoder")
-    if name in families.FAMILIES:
-        return families.FAMILIES[name]
+        raise config.not_built("an encoder")
+    if family is not families.UNKNOWN:
+        return family
     for kind, types in families.OTHER_TYPES.items():
         if re.fullmatch(types, name):
-            raise _not_built(config, kind)
+            raise config.not_built(kind)
     if config.get("hidden_act") not in ("silu", "swish", "swiglu"):
         raise ModelError(
             f"{config.label} describes {name}, which is not known to be like Llama. Export the model to ONNX."
@@ -110,96 +120,69 @@ def family_of(config: ConfigSection) -> Family:
 
 def default_sizes(config: ConfigSection, family: Family) -> dict[str, int]:
     """Those that the config leaves to its family. A file that names no family may be no config, and gets none."""
-    sizes = zip(families.SIZE_KEYS, family.sizes, strict=False)
+    sizes, config = zip(families.SIZE_KEYS, family.sizes, strict=False), with_usual_keys(config)
     return {key: size for key, size in sizes if size and key not in config and config.get("model_type")}
 
 
+def with_usual_keys(config: ConfigSection) -> ConfigSection:
+    """Also under the names that the reader knows, if the config has its family's own."""
+    usual = {
+        key: config[name]
+        for key, names in families.SYNONYMS.items()
+        for name in names
+        if config.get(key) is None and config.get(name) is not None
+    }
+    return ConfigSection({**config, **usual}, config.label)
+
+
 def read_shape(stated: ConfigSection, family: Family) -> DecoderShape:
+    stated = with_usual_keys(stated)
     config = stated.over({**family.defaults, **default_sizes(stated, family)})
+    if config.get("new_decoder_architecture"):  # Falcon's larger models, where it overrides these keys
+        config |= {"multi_query": False, "parallel_attn": True}
+        family = replace(family, parallel_norms=config.get("num_ln_in_parallel_attn") != 1)
 
     def is_on(switch: Switch) -> bool:
         return bool(config.get(switch)) if isinstance(switch, str) else switch
 
     width, heads = config.number("hidden_size"), config.number("num_attention_heads")
-    depth = config.number("num_hidden_layers", most=_MOST_LAYERS)
-    kv_heads = config.number("num_key_value_heads", heads)
+    kv_heads = config.number("num_key_value_heads", heads) if is_on(family.grouped_query) else heads
+    if is_on(family.multi_query) or family.latent:
+        kv_heads = 1
     if heads % kv_heads:
         origin = "" if "num_key_value_heads" in stated else f", the default of {_type_of(config)}"
         raise ModelError(
             f"In {config.label}, num_attention_heads ({heads}) is no multiple of"
             f" num_key_value_heads ({kv_heads}{origin})."
         )
-    if width % heads and not config.get("head_dim"):
+    if width % heads and not (config.get("head_dim") or family.latent or family.experts):
         raise ModelError(f"In {config.label}, hidden_size ({width}) is no multiple of num_attention_heads ({heads}).")
-    windows = _windows(config, family, depth)
+    layers = read_layers(config, family)
+    hidden = config.number("intermediate_size", _MLP_RATIO * width if family.sizes and not family.sizes[2] else None)
+    experts = read_experts(config, width, hidden) if any(layer.mlp == "experts" for layer in layers) else None
+    if family.experts and not config.get("num_experts"):  # Granite's dense models keep only the shared expert.
+        hidden = config.limit("shared_expert_intermediate_size") or hidden
     return DecoderShape(
         name=_type_of(config),
         family=family,
         width=width,
-        hidden=config.number("intermediate_size"),
+        hidden=config.number("intermediate_size_mlp", hidden),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=config.number("head_dim", width // heads),
         vocabulary=config.number("vocab_size"),
-        layers=tuple(map(Layer, windows, _rotary(config, family, windows))),
+        embedding_width=config.number("word_embed_proj_dim", width),
+        positions=config.number("max_position_embeddings") if family.learned_positions else None,
+        layers=layers,
+        experts=experts,
+        latent=read_latent(config) if family.latent else None,
+        recurrence=read_recurrence(config, family.recurrent, width) if family.recurrent else None,
         tied=is_on(_TIED),
         qkv_bias=is_on(family.qkv_bias),
         output_bias=is_on(family.output_bias),
         mlp_bias=is_on(family.mlp_bias),
+        logits_bias=is_on(family.logits_bias),
         norms_outputs=is_on(family.norms_outputs),
         norms_qk=is_on(family.norms_qk),
         parallel=is_on(family.parallel),
     )
-
-
-def _windows(config: ConfigSection, family: Family, depth: int) -> list[int | None]:
-    """Of each layer's attention."""
-    kinds = config.get("layer_types")
-    if kinds is not None:
-        if not isinstance(kinds, list) or len(kinds) != depth:
-            raise config.invalid("layer_types", f"a list with an entry for each of the {depth} layers")
-        if others := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
-            raise _not_built(config, f"a model with layers of the type {others[0]!s:.40}")
-    if not config.get("use_sliding_window", True):
-        return [None] * depth
-    if isinstance(period := config.get("sliding_window"), list) and period:  # as Mistral writes alternating layers
-        windows = [ConfigSection({"sliding_window": size}, config.label).limit("sliding_window") for size in period]
-        return [windows[i % len(windows)] for i in range(depth)]
-    if not (window := config.limit("sliding_window")):
-        return [None] * depth
-    slides = [kind == "sliding_attention" for kind in kinds] if kinds else _sliding(config, family, depth)
-    return [window if sliding else None for sliding in slides]
-
-
-def _sliding(config: ConfigSection, family: Family, depth: int) -> list[bool]:
-    pattern = config.get("sliding_window_pattern")
-    if family.sliding == "without rotary":
-        return [not rotary for rotary in _listed_rotary(config, depth)]
-    if family.sliding == "from max_window_layers" or (family is families.UNKNOWN and "max_window_layers" in config):
-        first = config.number("max_window_layers", 0, least=0)
-        return [i >= first for i in range(depth)]
-    if pattern is None:
-        return [True] * depth
-    if isinstance(pattern, str) and re.fullmatch("[LG]+", pattern):  # local and global layers
-        return [pattern[i % len(pattern)] == "L" for i in range(depth)]
-    period = config.number("sliding_window_pattern")
-    full = 0 if family.sliding == "full starts a period" else period - 1
-    return [i % period != full for i in range(depth)]
-
-
-def _rotary(config: ConfigSection, family: Family, windows: list[int | None]) -> list[bool]:
-    if family.rotary == "by no_rope_layers":
-        return _listed_rotary(config, len(windows))
-    if family.rotary == "sliding" and any(windows):
-        return [window is not None for window in windows]
-    return [True] * len(windows)
-
-
-def _listed_rotary(config: ConfigSection, depth: int) -> list[bool]:
-    """Despite its name, no_rope_layers has a 1 for each layer that has a rotary embedding."""
-    if (listed := config.get("no_rope_layers")) is None:
-        interval = config.number("no_rope_layer_interval", _NO_ROPE_INTERVAL)
-        return [(i + 1) % interval != 0 for i in range(depth)]
-    if not isinstance(listed, list) or len(listed) < depth:
-        raise config.invalid("no_rope_layers", f"a list with an entry for each of the {depth} layers")
-    return [bool(entry) for entry in listed[:depth]]

@@ -1,6 +1,6 @@
-"""The families of Llama-style models: what their layers have, and what a config means by leaving a key out.
+"""The families of language models: what their layers have, and what a config means by leaving a key out.
 
-The facts are those of Transformers' classes, and tests/zoo/test_families_match_transformers.py holds them to those.
+The facts are those of Transformers' classes, and the tests hold them to those.
 """
 
 from collections.abc import Mapping
@@ -12,8 +12,18 @@ Norm = Literal["rms", "layer", "layer with bias", "layer without weights"]
 # One weight for all heads, one for each head, or a norm across the heads.
 HeadNorm = Literal["shared", "each", "across"]
 # Which layers slide where layer_types does not say.
-Sliding = Literal["all", "full ends a period", "full starts a period", "from max_window_layers", "without rotary"]
-Rotary = Literal["all", "by no_rope_layers", "sliding"]
+Sliding = Literal[
+    "all",
+    "full ends a period",
+    "full starts a period",
+    "from max_window_layers",
+    "even before max_window_layers",
+    "without rotary",
+    "chunked with rotary",
+]
+Rotary = Literal["all", "none", "by no_rope_layers", "sliding", "unless alibi", "by position_embedding_type"]
+Activation = Literal["silu", "gelu", "relu", "relu2"]
+RecurrentKind = Literal["gated delta", "mamba", "mamba2"]
 
 SIZE_KEYS = (
     "vocab_size",
@@ -24,6 +34,30 @@ SIZE_KEYS = (
     "num_key_value_heads",
     "head_dim",
 )
+# Other names that families give to a key. The reader knows each by the first.
+SYNONYMS = {
+    "vocab_size": ("padded_vocab_size",),
+    "hidden_size": ("n_embd", "n_embed"),
+    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
+    "num_hidden_layers": ("n_layer", "num_layers"),
+    "num_attention_heads": ("n_head",),
+    "num_key_value_heads": ("num_kv_heads", "multi_query_group_num"),
+    "head_dim": ("kv_channels", "attention_head_dim"),
+    "max_position_embeddings": ("n_positions", "seq_length"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("experts_per_token", "moe_k"),
+    "n_shared_experts": ("moe_num_shared_experts",),
+    "shared_expert_intermediate_size": ("shared_intermediate_size", "moe_shared_expert_intermediate_size"),
+    "first_k_dense_replace": ("moe_layer_start_index",),
+    "decoder_sparse_step": ("interleave_moe_layer_step", "moe_layer_interval"),
+    "layer_types": ("layers_block_type",),
+    "mamba_n_heads": ("mamba_num_heads",),
+    "mamba_d_head": ("mamba_head_dim",),
+    "mamba_d_state": ("ssm_state_size",),
+    "mamba_n_groups": ("n_groups",),
+    "mamba_d_conv": ("conv_kernel",),
+    "mamba_conv_bias": ("use_conv_bias",),
+}
 
 
 @dataclass(frozen=True)
@@ -39,10 +73,24 @@ class Family:
     norms_qk: Switch = False
     head_norm: HeadNorm = "shared"
     parallel: Switch = False  # attention and the MLP read the same normalised input
-    gelu: bool = False  # in place of SiLU
+    parallel_norms: bool = False  # if they are parallel, each still has a norm of its own
+    activation: Activation = "silu"
+    gated: bool = True  # the MLP multiplies its activation by a second projection
+    logits_bias: Switch = False
+    learned_positions: bool = False
+    multi_query: Switch = False  # all heads share one key head
+    grouped_query: Switch = True  # the stated number of key heads holds
+    gated_attention: bool = False  # the queries' projection also makes a gate for attention's output
+    latent: bool = False  # attention caches one compressed vector for each token
+    experts: bool = False
+    expert_bias: bool = False  # of the routed experts and their router
+    gated_shared_expert: bool = False  # a sigmoid weighs the shared expert's output
+    recurrent: RecurrentKind | None = None  # what the layers without attention have
+    single_blocks: bool = False  # a layer is attention, a recurrence or an MLP, and not a pair
     sliding: Sliding = "all"
     rotary: Rotary = "all"
     merged: tuple[str, ...] = ()  # the modules of its checkpoints that hold several projections
+    modules: Mapping[str, str] = field(default_factory=dict)  # its checkpoints' words for the parts of a module's path
 
 
 def _like(family: Family, sizes: tuple[int | None, ...], **defaults: Any) -> Family:
@@ -59,7 +107,7 @@ _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window
 _QWEN2 = Family(defaults=_QWEN_WINDOW, qkv_bias=True, output_bias=False, sliding="from max_window_layers")
 _QWEN2_VL = _like(_QWEN2, (152064, 8192, 29568, 80, 64, 8, None), max_window_layers=80)
 _QWEN3 = Family((151936, 4096, 22016, 32, 32, 32, 128), _QWEN_WINDOW, norms_qk=True, sliding="from max_window_layers")
-_GEMMA = Family((256000, 3072, 24576, 28, 16, 16, 256), {"tie_word_embeddings": True}, gelu=True)
+_GEMMA = Family((256000, 3072, 24576, 28, 16, 16, 256), {"tie_word_embeddings": True}, activation="gelu")
 _VAULT_GEMMA = replace(
     _like(_GEMMA, (256000, 2304, 9216, 26, 8, 4, 256), sliding_window=4096, sliding_window_pattern=2),
     sliding="full ends a period",
@@ -85,7 +133,7 @@ _GLM4 = replace(_GLM, norms_outputs=True)
 _HUNYUAN = Family((290943, 4096, 11008, 32, 32, None, None), norms_qk=True)
 _FULL_FIRST = replace(_LLAMA, defaults=_ONE_IN_FOUR, sliding="full starts a period")
 
-FAMILIES = {
+LLAMA_LIKE = {
     "cohere": replace(_COHERE, norms_qk="use_qk_norm", head_norm="each"),
     "cohere2": replace(_like(_COHERE, _COHERE.sizes, **_ONE_IN_FOUR), sliding="full ends a period", rotary="sliding"),
     "cwm": replace(
@@ -157,6 +205,293 @@ FAMILIES = {
     "vaultgemma": _VAULT_GEMMA,
 }
 
+_TIED = {"tie_word_embeddings": True}
+_UNGATED = Family(
+    qkv_bias=True, output_bias=True, mlp_bias=True, norm="layer with bias", activation="gelu", gated=False
+)
+_GPT2_MODULES = {"model": "transformer", "layers": "h", "self_attn": "attn", "o_proj": "c_proj", "down_proj": "c_proj"}
+_GPT2 = replace(
+    _like(_UNGATED, (50257, 768, None, 12, 12, None, None), **_TIED, max_position_embeddings=1024),
+    rotary="none",
+    learned_positions=True,
+    merged=("qkv_proj",),
+    modules=_GPT2_MODULES | {"qkv_proj": "c_attn", "up_proj": "c_fc"},
+)
+_MEGATRON_MODULES = {
+    "self_attn": "self_attention",
+    "qkv_proj": "query_key_value",
+    "o_proj": "dense",
+    "up_proj": "dense_h_to_4h",
+    "gate_up_proj": "dense_h_to_4h",
+    "down_proj": "dense_4h_to_h",
+}
+_MEGATRON = replace(_UNGATED, merged=("qkv_proj",), modules=_MEGATRON_MODULES | {"model": "transformer", "layers": "h"})
+
+
+def _biased_by(key: str, family: Family) -> Family:
+    return replace(family, qkv_bias=key, output_bias=key, mlp_bias=key)
+
+
+# Most have an MLP without a gate, and many hold Q, K and V in one matrix.
+GPT_LIKE = {
+    "bloom": replace(_like(_MEGATRON, (250880, 64, None, 2, 8, None, None), **_TIED), rotary="none"),
+    "chatglm": Family(
+        (65024, 4096, 13696, 28, 32, None, 128),
+        qkv_bias="add_qkv_bias",
+        output_bias="add_bias_linear",
+        mlp_bias="add_bias_linear",
+        grouped_query="multi_query_attention",
+        merged=("qkv_proj", "gate_up_proj"),
+        modules=_MEGATRON_MODULES | {"model": "transformer.encoder"},
+    ),
+    "falcon": replace(
+        _like(
+            _biased_by("bias", _MEGATRON),
+            (65024, 4544, None, 32, 71, None, None),
+            **_TIED,
+            multi_query=True,
+            parallel_attn=True,
+        ),
+        multi_query="multi_query",
+        parallel="parallel_attn",
+        rotary="unless alibi",
+    ),
+    "gpt2": _GPT2,
+    "gpt_bigcode": replace(_like(_GPT2, _GPT2.sizes, multi_query=True), multi_query="multi_query"),
+    "gpt_neox": replace(
+        _like(_MEGATRON, (50432, 6144, 24576, 44, 64, None, None), use_parallel_residual=True, attention_bias=True),
+        qkv_bias="attention_bias",
+        output_bias="attention_bias",
+        parallel="use_parallel_residual",
+        parallel_norms=True,
+        modules=_MEGATRON_MODULES | {"model": "gpt_neox", "self_attn": "attention", "lm_head": "embed_out"},
+    ),
+    "gptj": replace(
+        _like(_UNGATED, (50400, 4096, None, 28, 16, None, None)),
+        qkv_bias=False,
+        output_bias=False,
+        logits_bias=True,
+        parallel=True,
+        modules=_GPT2_MODULES | {"o_proj": "out_proj", "up_proj": "fc_in", "down_proj": "fc_out"},
+    ),
+    "nemotron": replace(
+        _like(_biased_by("attention_bias", _UNGATED), (256000, 6144, 24576, 32, 48, None, None)),
+        mlp_bias="mlp_bias",
+        activation="relu2",
+    ),
+    "opt": replace(
+        _like(
+            _biased_by("enable_bias", _UNGATED),
+            (50272, 768, 3072, 12, 12, None, None),
+            **_TIED,
+            enable_bias=True,
+            max_position_embeddings=2048,
+        ),
+        activation="relu",
+        rotary="none",
+        learned_positions=True,
+        modules={"model": "model.decoder", "o_proj": "out_proj", "mlp": "", "up_proj": "fc1", "down_proj": "fc2"},
+    ),
+    "phi": replace(
+        _like(_UNGATED, (51200, 2048, 8192, 24, 32, None, None)),
+        logits_bias=True,
+        parallel=True,
+        norms_qk="qk_layernorm",
+        modules={"o_proj": "dense", "up_proj": "fc1", "down_proj": "fc2"},
+    ),
+    "starcoder2": replace(
+        _like(_biased_by("use_bias", _UNGATED), (49152, 3072, 12288, 30, 24, 2, None), **_TIED, use_bias=True),
+        modules={"up_proj": "c_fc", "down_proj": "c_proj"},
+    ),
+}
+
+
+def _mixture(family: Family, sizes: tuple[int | None, ...], experts: int, chosen: int, **defaults: Any) -> Family:
+    """The same attention, with `experts` routed experts of which a token has `chosen`."""
+    return replace(_like(family, sizes, num_experts=experts, num_experts_per_tok=chosen, **defaults), experts=True)
+
+
+_NUMBERED_EXPERTS = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_MIXTRAL = replace(_UNBIASED, modules=_NUMBERED_EXPERTS)
+_LATENT = Family(
+    defaults={
+        "kv_lora_rank": 512,
+        "q_lora_rank": 1536,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "n_shared_experts": 1,
+    },
+    latent=True,
+    modules={"shared_expert": "shared_experts"},
+)
+_DEEPSEEK_V3 = _mixture(
+    _LATENT, (129280, 7168, 18432, 61, 128, None, None), 256, 8, moe_intermediate_size=2048, first_k_dense_replace=3
+)
+_GLM4_MOE = _mixture(
+    Family(output_bias=False, norms_qk="use_qk_norm", modules=_LATENT.modules),
+    (151552, 4096, 10944, 46, 96, 8, None),
+    128,
+    8,
+    moe_intermediate_size=1408,
+    n_shared_experts=1,
+    first_k_dense_replace=1,
+)
+_GRANITE_MOE = _mixture(
+    Family(modules={"mlp": "block_sparse_moe", "shared_expert": "shared_mlp"}), _SEVEN_B, experts=8, chosen=2
+)
+_QWEN3_MOE = _mixture(
+    replace(_QWEN3, sliding="all"), (151936, 2048, 6144, 24, 32, 4, None), 128, 8, moe_intermediate_size=768
+)
+
+MIXTURES = {
+    "deepseek_v2": _mixture(
+        _LATENT, (102400, 4096, 11008, 32, 32, None, None), 64, 6, moe_intermediate_size=1407, n_shared_experts=2
+    ),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "ernie4_5_moe": _mixture(
+        replace(_ERNIE, modules=_LATENT.modules),
+        (103424, 2560, 12288, 28, 20, 4, None),
+        64,
+        6,
+        moe_intermediate_size=1536,
+        n_shared_experts=2,
+        first_k_dense_replace=1,
+    ),
+    "glm4_moe": _GLM4_MOE,
+    "glm4_moe_lite": _mixture(
+        _LATENT,
+        (154880, 2048, 10240, 47, 20, None, None),
+        64,
+        4,
+        moe_intermediate_size=1536,
+        first_k_dense_replace=1,
+        q_lora_rank=768,
+        qk_nope_head_dim=192,
+        v_head_dim=256,
+    ),
+    "glm4v_moe": _like(_GLM4_MOE, (151424, *_GLM4_MOE.sizes[1:]), attention_bias=True),
+    # Its attention sinks are one more logit for each head, which costs nothing, so the graph leaves them out.
+    "gpt_oss": _mixture(
+        Family(expert_bias=True, sliding="full ends a period"),
+        (201088, 2880, 2880, 36, 64, 8, 64),
+        128,
+        4,
+        attention_bias=True,
+        sliding_window=128,
+        sliding_window_pattern=2,
+    ),
+    "granitemoe": _GRANITE_MOE,
+    "granitemoeshared": _GRANITE_MOE,
+    "kimi_k2": _DEEPSEEK_V3,
+    "llama4": _mixture(
+        Family(sliding="chunked with rotary", rotary="by no_rope_layers", modules={"mlp": "feed_forward"}),
+        (202048, 5120, 8192, 48, 40, 8, 128),
+        16,
+        1,
+        intermediate_size_mlp=16384,
+        n_shared_experts=1,
+        attention_chunk_size=8192,
+    ),
+    "minimax_m2": _mixture(
+        replace(_MIXTRAL, norms_qk=True, head_norm="across"), (200064, 3072, 1536, 62, 48, 8, 128), 256, 8
+    ),
+    "mixtral": _mixture(_MIXTRAL, _MISTRAL.sizes, 8, 2),
+    "olmoe": _mixture(Family(norms_qk=True, head_norm="across"), (50304, 2048, 2048, 16, 16, None, None), 64, 8),
+    "phimoe": _mixture(
+        Family(norm="layer with bias", logits_bias="lm_head_bias", modules=_NUMBERED_EXPERTS),
+        (32064, 4096, 6400, 32, 32, 8, None),
+        16,
+        2,
+    ),
+    "qwen2_moe": _mixture(
+        replace(_QWEN2, qkv_bias="qkv_bias", sliding="even before max_window_layers", gated_shared_expert=True),
+        (151936, 2048, 5632, 24, 16, 16, None),
+        60,
+        4,
+        qkv_bias=True,
+        moe_intermediate_size=1408,
+        shared_expert_intermediate_size=5632,
+    ),
+    "qwen3_moe": _QWEN3_MOE,
+    "qwen3_vl_moe": _mixture(_QWEN3_MOE, (151936, 2048, 5632, 24, 16, 16, None), 60, 4, moe_intermediate_size=1408),
+}
+
+_QWEN3_5 = Family(
+    (248320, 4096, 12288, 32, 16, 4, 256),
+    {
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+    norms_qk=True,
+    gated_attention=True,
+    gated_shared_expert=True,
+    recurrent="gated delta",
+    modules={"recurrent": "linear_attn", "in_proj": "in_proj_qkv"},
+)
+_QWEN_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_MAMBA = {"mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": True}
+_MAMBA2 = Family(
+    defaults=_MAMBA | {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256},
+    mlp_bias="mlp_bias",
+    recurrent="mamba2",
+    modules={"recurrent": "mamba", "mlp": "feed_forward"},
+)
+
+# Some of their layers keep a state of a fixed size, in place of attention's cache.
+HYBRIDS = {
+    "bamba": _like(_MAMBA2, (128000, 4096, 14336, 32, 32, 8, None)),
+    "granitemoehybrid": replace(
+        _mixture(_MAMBA2, _SEVEN_B, 8, 2, shared_expert_intermediate_size=1024),
+        rotary="by position_embedding_type",
+        modules={"recurrent": "mamba", **_GRANITE_MOE.modules},
+    ),
+    "jamba": _mixture(
+        replace(_UNBIASED, defaults=_MAMBA, rotary="none", recurrent="mamba", modules=_MAMBA2.modules),
+        (65536, 4096, 14336, 32, 32, 8, None),
+        16,
+        2,
+        mamba_d_state=16,
+        expert_layer_period=2,
+        expert_layer_offset=1,
+        attn_layer_period=8,
+        attn_layer_offset=4,
+    ),
+    "nemotron_h": replace(
+        _mixture(
+            _MAMBA2,
+            (131072, 4096, 21504, None, 32, 8, 128),
+            8,
+            2,
+            hybrid_override_pattern="ME*-",
+            mamba_d_head=64,
+            mamba_n_groups=8,
+            mamba_d_state=128,
+            moe_intermediate_size=7688,
+            shared_expert_intermediate_size=7688,
+        ),
+        qkv_bias=False,
+        output_bias=False,
+        activation="relu2",
+        gated=False,
+        rotary="none",
+        single_blocks=True,
+        modules={"model": "backbone", **dict.fromkeys(("self_attn", "recurrent", "mlp"), "mixer"), **_LATENT.modules},
+    ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _mixture(_QWEN3_5, (248320, 2048, None, 40, 16, 2, 256), 256, 8, **_QWEN_EXPERTS),
+    "qwen3_next": replace(
+        _mixture(_QWEN3_5, (151936, 2048, 5632, 48, 16, 2, 256), 512, 10, **_QWEN_EXPERTS),
+        modules={"recurrent": "linear_attn", "in_proj": "in_proj_qkvz"},
+    ),
+}
+
+FAMILIES = LLAMA_LIKE | GPT_LIKE | MIXTURES | HYBRIDS
+
 # Of a multimodal model, the family that its nested config has if that names none.
 TEXT_FAMILIES = {
     "aya_vision": "cohere2",
@@ -190,15 +525,15 @@ TIED_BY_EITHER = (
 )
 
 # Architectures whose cost a Llama's graph would misstate: first by the keys that mark them, then by model_type.
+EXPERTS, LATENT = "a mixture of experts", "a model with latent attention"
+RECURRENT, CHUNKED = "a model with state-space or linear-attention layers", "a model with chunked attention"
 OTHER_KEYS = {
-    "a mixture of experts": "num_(local_)?experts|n_routed_experts|moe_.*",
-    "a model with latent attention": "kv_lora_rank",
-    "a model with state-space or linear-attention layers": (
-        "(mamba|ssm|hybrid|linear_num)_.*|state_size|block_types|mixer_types|full_attn_idxs|mb_per_layer"
-    ),
+    EXPERTS: "num_(local_)?experts|n_routed_experts|moe_.*",
+    LATENT: "kv_lora_rank",
+    RECURRENT: "(mamba|ssm|hybrid|linear_num)_.*|state_size|block_types|mixer_types|full_attn_idxs|mb_per_layer",
     "an encoder with a decoder": "is_encoder_decoder",
-    "a model with cross-attention layers": "cross_attention_layers|cross_layer_interval",
-    "a model with chunked attention": "attention_chunk_size",
+    "a model with cross-attention layers": "add_cross_attention|cross_attention_layers|cross_layer_interval",
+    CHUNKED: "attention_chunk_size",
     "a model whose layers differ in size": "block_configs|per_layer_config|num_key_value_heads_per_layer",
     "a model whose layers share their cache": "num_kv_shared_layers|kv_sharing_modes|use_cla",
     "a model that runs its layers several times": "total_ut_steps|loop_num|[HL]_cycles",

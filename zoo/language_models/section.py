@@ -19,10 +19,14 @@ class ConfigSection(dict[str, Any]):
     def invalid(self, key: str, expected: str) -> ModelError:
         return ModelError(f"In {self.label}, {key} must be {expected}, not {self.get(key)!r:.80}.")
 
+    def not_built(self, kind: str) -> ModelError:
+        what = f"{self['model_type']}, {kind}" if self.get("model_type") else kind
+        return ModelError(f"{self.label} describes {what}, which cdmpp does not build. Export the model to ONNX.")
+
     def number(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31) -> int:
         value = default if self.get(key) is None else self[key]
         if value is None:
-            raise ModelError(f"{self.label} is not the config.json of a Llama-style model: it has no {key}.")
+            raise ModelError(f"{self.label} is not the config.json of a language model: it has no {key}.")
         if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or not least <= value <= most:
             raise self.invalid(key, f"a whole number from {least} to {most:,}")
         return int(value)
@@ -42,6 +46,20 @@ class ConfigSection(dict[str, Any]):
         if not all(isinstance(name, str) for name in names):
             raise self.invalid(key, "a list of names")
         return names
+
+    def indices(self, key: str) -> list[int]:
+        value = self.get(key) or []
+        if not isinstance(value, list) or not all(isinstance(item, int) for item in value):
+            raise self.invalid(key, "a list of layers' numbers")
+        return value
+
+    def per_layer(self, key: str, depth: int) -> list[str]:
+        """A word for each layer, or none if the key is absent or null."""
+        if (value := self.get(key)) is None:
+            return []
+        if not isinstance(value, list) or len(value) != depth:
+            raise self.invalid(key, f"a list with an entry for each of the {depth} layers")
+        return [str(item) for item in value]
 
     def section(self, key: str) -> "ConfigSection":
         """An empty one, if the key is absent or null."""
