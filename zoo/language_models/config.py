@@ -29,6 +29,7 @@ _NESTED_KEYS = (
     "thinker_config",
 )
 _OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "compression_config", "quantization")
+_GENERATING_CLASSES = ".*(ForCausalLM|LMHeadModel|ForConditionalGeneration)|ChatGLMModel"
 _TIED = "tie_word_embeddings"
 
 
@@ -85,6 +86,13 @@ def _nested_key(config: ConfigSection) -> str | None:
 
 def _type_of(config: ConfigSection) -> str:
     return (config.word("model_type") or "llama").removesuffix("_text")
+
+
+def is_known_decoder(config: ConfigSection) -> bool:
+    """Whether it names a family that is built here, and no head but one that makes tokens."""
+    inner, _ = language_model(config)
+    generates = all(re.fullmatch(_GENERATING_CLASSES, name) for name in config.names("architectures"))
+    return generates and bool(inner.get("model_type")) and _type_of(inner) in families.FAMILIES
 
 
 def _refuse_other_kinds(config: ConfigSection, kinds: dict[str, str]) -> None:

@@ -23,9 +23,9 @@ _MLP_RATIO = 4
 _CONFIG_KEYS = "(vision|visual|vit|audio|speech|sound|whisper|encoder)(_encoder|_tower)?(_config|_cfg)?"
 # Keys of other parts that a checkpoint has, or that only name an encoder.
 _OTHER_PARTS = "mm_(vision|audio)_tower|img_processor|audio_processor|audio_model_id|talker_config|token2wav_config"
-_WIDTH_KEYS = ("embed_dim", "d_model", "hidden_size", "hidden_dim", "width")
-_HIDDEN_KEYS = ("intermediate_size", "encoder_ffn_dim", "ffn_dim")
-_DEPTH_KEYS = ("depth", "encoder_layers", "num_hidden_layers", "num_layers", "num_blocks", "layers")
+_WIDTH_KEYS = ("embed_dim", "d_model", "hidden_size", "hidden_dim", "width", "vt_hidden_size")
+_HIDDEN_KEYS = ("intermediate_size", "encoder_ffn_dim", "ffn_dim", "vt_intermediate_size")
+_DEPTH_KEYS = ("depth", "encoder_layers", "num_hidden_layers", "num_layers", "num_blocks", "layers", "vt_num_hidden_layers")
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ _KINDS = {
     "qwen2_5_vl": _QWEN2_5,
     "qwen2_audio": _WHISPER,
     "qwen2_vl": _Kind(1280, None, 32),
+    "qwen3_5": _Kind(1152, 4304, 27, 16, positions=2304),
     "qwen3_vl": _Kind(1152, 4304, 27, 16, positions=2304),
     "siglip": replace(_VIT_BASE, patch=16, pools=True),
     "smolvlm": replace(_VIT_BASE, width=1152),
@@ -69,8 +70,9 @@ _KINDS = {
 # The kind of an encoder that names none, where that is not the whole model's type.
 _USUAL_KINDS = dict.fromkeys(("aya_vision", "cohere2_vision", "gemma3", "llava_onevision", "paligemma"), "siglip")
 _USUAL_KINDS |= dict.fromkeys(("llava", "llava_next", "llava_next_video"), "clip") | {"mistral3": "pixtral"}
+_SAME_ENCODER = {"qwen3_vl_moe": "qwen3_vl", "qwen3_5_moe": "qwen3_5", "glm4v_moe": "glm4v"}
 # These bring their projector into any model that uses them.
-_QWEN_KINDS = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen3_vl")
+_QWEN_KINDS = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen3_vl", "qwen3_5")
 _OWN_PROJECTOR = (*_QWEN_KINDS, "glm4v")
 
 
@@ -122,6 +124,7 @@ def _matrices(outer: ConfigSection, key: str, text_width: int) -> Iterator[tuple
     config, model = outer.section(key), outer.word("model_type").removesuffix("_thinker")
     audio = bool(re.match("audio|speech|sound|whisper|encoder", key))
     name = re.sub("_(vision|encoder).*", "", config.word("model_type")) or _USUAL_KINDS.get(model, model)
+    name, model = (_SAME_ENCODER.get(x, x) for x in (name, model))
     unknown = _Kind(gated=config.word("hidden_act") in ("silu", "swiglu"))
     kind = (_KINDS.get(f"{name}_audio") if audio else None) or _KINDS.get(name, unknown)
     # Qwen2-VL's hidden_size is that of its output, and GLM-4V's intermediate_size is its projector's.

@@ -28,7 +28,33 @@ SWITCHES = "attention_bias mlp_bias use_bias use_qkv_bias attention_out_bias use
 SWITCHES += " use_parallel_residual use_post_norm tie_word_embeddings"
 # Transformers builds no working model of these, unless head_dim is the width over the heads.
 NEEDS_HEAD_DIM = ("ministral", "hunyuan_v1_dense", "hunyuan_vl", "helium")
-every_family = pytest.mark.parametrize("family", families.FAMILIES)
+every_family = pytest.mark.parametrize("family", families.LLAMA_LIKE)
+# ChatGLM and Kimi come with their own code, and Kimi's is DeepSeek's.
+OTHER_FAMILIES = sorted(families.FAMILIES.keys() - families.LLAMA_LIKE.keys() - {"chatglm", "kimi_k2"})
+# What Transformers' defaults lack for a model that runs and has attention.
+NEEDED = {
+    "bamba": {"attn_layer_indices": [9, 18, 27]},
+    "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 1408},
+    "glm4_moe": {"head_dim": 128},
+    "glm4v_moe": {"head_dim": 128},
+    "granitemoehybrid": {"layer_types": ["mamba", "mamba", "mamba", "attention"] * 8},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen3_vl_moe": {"tie_word_embeddings": False},  # as the outer config has it
+}
+# The ways in which published checkpoints differ from their family's defaults.
+VARIANTS = [
+    {"model_type": "deepseek_v2", "q_lora_rank": None, "first_k_dense_replace": 1, **NEEDED["deepseek_v2"]},
+    {"model_type": "falcon", "new_decoder_architecture": True, "hidden_size": 8192, "num_attention_heads": 128, "num_kv_heads": 8},
+    {"model_type": "falcon", "multi_query": False, "parallel_attn": False, "bias": True, "alibi": True, "num_kv_heads": 71},
+    {"model_type": "gpt2", "n_embd": 1024, "n_head": 16, "n_layer": 3, "n_inner": 1000, "n_positions": 8192},
+    {"model_type": "granitemoehybrid", "num_local_experts": 0, "num_experts_per_tok": 0, **NEEDED["granitemoehybrid"]},
+    {"model_type": "granitemoeshared", "shared_intermediate_size": 8192},
+    {"model_type": "llama4_text", "interleave_moe_layer_step": 2, "num_local_experts": 128, "attention_chunk_size": 8},
+    {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*EME", "moe_latent_size": 1024},
+    {"model_type": "opt", "hidden_size": 1024, "num_attention_heads": 16, "word_embed_proj_dim": 512},
+    {"model_type": "qwen2_moe", "decoder_sparse_step": 2, "mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 8},
+]  # fmt: skip
+TOKENS = 12
 
 
 def text_type(family):
@@ -45,12 +71,43 @@ def our_shape(document):
 
 
 def our_parameters(document):
-    weights = from_config(document, "config").model.graph.initializer
-    return sum(prod(tensor.dims) for tensor in weights if tensor.name.endswith((".weight", ".bias")))
+    network = from_config(document, "config")
+    weights = [tensor for tensor in network.model.graph.initializer if tensor.name.endswith((".weight", ".bias"))]
+    return sum(prod(tensor.dims) * copies(network, tensor.name) for tensor in weights)
 
 
-def their_parameters(config):
-    """Text models of multimodal families have no output layer of their own, so that is counted from the config."""
+def copies(network, name):
+    return next((len(layers) for prefix, layers in network.repeats.items() if name.startswith(prefix)), 1)
+
+
+def our_cache(document):
+    """Its elements, for one sequence of TOKENS."""
+    network, sizes = from_config(document, "config"), {"batch": 1, "past": TOKENS}
+    return sum(
+        copies(network, x.name.replace("past_key_values", "layers"))
+        * prod(dim.dim_value or eval(dim.dim_param, dict(sizes)) for dim in x.type.tensor_type.shape.dim)
+        for x in network.model.graph.input
+        if x.name.startswith("past_key_values")
+    )
+
+
+def their_cache(config):
+    """A window's cache lacks the one entry that the next token brings, and is counted with it."""
+    config.use_cache = True
+    with torch.device("meta"):
+        model = their_model(config).to(torch.bfloat16)
+        cache = model(torch.zeros(1, TOKENS, dtype=torch.long), use_cache=True).past_key_values
+    count = 0
+    for layer in cache.layers:
+        for x in (getattr(layer, name, None) for name in ("keys", "values")):
+            if x is not None and x.numel():
+                count += x.numel() // x.shape[-2] * min(TOKENS, getattr(layer, "sliding_window", TOKENS))
+        for states in (getattr(layer, name, {}) for name in ("conv_states", "recurrent_states")):
+            count += sum(x.numel() for x in states.values() if x is not None)
+    return count
+
+
+def their_model(config):
     own_classes = {"paddleocr_vl_text": "PaddleOCRTextModel", "qwen2_5_omni_text": "Qwen2_5OmniThinkerTextModel"}
     with torch.device("meta"):
         if config.model_type in own_classes:
@@ -59,15 +116,31 @@ def their_parameters(config):
             model = transformers.AutoModelForCausalLM.from_config(config)
         else:
             model = transformers.AutoModel.from_config(config)
+    return model
+
+
+def their_parameters(config):
+    """Text models of multimodal families have no output layer of their own, so that is counted from the config."""
+    model = their_model(config)
     # Left out are the image and audio encoders of Phi-4, and attention sinks, which are one number for each head.
     count = sum(x.numel() for name, x in model.named_parameters() if "_extend." not in name and "sinks" not in name)
-    if hasattr(model, "lm_head") or getattr(config, "tie_word_embeddings", False):
+    if model.get_output_embeddings() is not None or getattr(config, "tie_word_embeddings", False):
         return count
     return count + config.vocab_size * config.hidden_size
 
 
 def their_windows(config):
     return [getattr(layer, "sliding_window", None) for layer in transformers.DynamicCache(config=config).layers]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [{"model_type": text_type(family), **NEEDED.get(family, {})} for family in OTHER_FAMILIES] + VARIANTS,
+    ids=lambda document: document["model_type"],
+)
+def test_other_families_have_the_same_parameters_and_cache(document):
+    assert our_parameters(document) == pytest.approx(their_parameters(their_config(document)), rel=0.001)
+    assert our_cache(document) == their_cache(their_config(document))
 
 
 @every_family
