@@ -43,7 +43,7 @@ def test_relay_functions_that_each_call_the_next_twice(module, body, tmp_path, m
 
 @pytest.mark.parametrize("nest", [lambda x: x, lambda x: {"model_type": "llava", "text_config": x}])
 def test_a_config_of_too_many_layers(nest, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder._Writer, "model", lambda *_: pytest.fail("a graph was built"))
+    monkeypatch.setattr(decoder, "_model", lambda *_: pytest.fail("a graph was built"))
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 100}
     config = nest({"model_type": "llama", "num_hidden_layers": 10_000, **sizes})
     (path := tmp_path / "config.json").write_text(json.dumps(config))
