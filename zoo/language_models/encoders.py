@@ -25,7 +25,15 @@ _CONFIG_KEYS = "(vision|visual|vit|audio|speech|sound|whisper|encoder)(_encoder|
 _OTHER_PARTS = "mm_(vision|audio)_tower|img_processor|audio_processor|audio_model_id|talker_config|token2wav_config"
 _WIDTH_KEYS = ("embed_dim", "d_model", "hidden_size", "hidden_dim", "width", "vt_hidden_size")
 _HIDDEN_KEYS = ("intermediate_size", "encoder_ffn_dim", "ffn_dim", "vt_intermediate_size")
-_DEPTH_KEYS = ("depth", "encoder_layers", "num_hidden_layers", "num_layers", "num_blocks", "layers", "vt_num_hidden_layers")
+_DEPTH_KEYS = (
+    "depth",
+    "encoder_layers",
+    "num_hidden_layers",
+    "num_layers",
+    "num_blocks",
+    "layers",
+    "vt_num_hidden_layers",
+)
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,14 @@
 An engine overwrites the states where they lie, so they are inputs of the model and no outputs.
 """
 
+from math import gcd
+
 from cdmpp.zoo.language_models.block_sizes import Recurrence
 from cdmpp.zoo.language_models.writer import Writer
 from cdmpp.zoo.networks.builder import Builder
 
 _CHUNK = 64  # the tokens of a prompt that attend to each other directly, between two updates of the state
+_COPIES_OF_ONE_KEY_HEAD = 8  # Engines copy a single key head, so that the GPUs of a server can share its value heads.
 
 
 def recurrent(w: Writer, index: int, x: str, sizes: Recurrence) -> str:
@@ -30,13 +33,16 @@ def recurrent(w: Writer, index: int, x: str, sizes: Recurrence) -> str:
     decay = b.op(f"{name}.decays", "Expand", decay, b.constant(f"{name}.decays.shape", [1, 1, 1, sizes.value_dim]))
 
     # The value heads that share a key head lie side by side, as one wide head.
-    state = b.input(
-        f"past_key_values.{index}.state", ["batch", sizes.key_heads, sizes.key_dim, inner // sizes.key_heads]
-    )
-    operands = {"q": query, "k": key, "v": value, "decay": decay}
-    query, key, value, decay = (
-        b.reshape(f"{name}.{part}_grouped", y, [0, 0, sizes.key_heads, -1]) for part, y in operands.items()
-    )
+    groups = sizes.key_heads if sizes.key_heads > 1 else gcd(sizes.value_heads, _COPIES_OF_ONE_KEY_HEAD)
+    state = b.input(f"past_key_values.{index}.state", ["batch", groups, sizes.key_dim, inner // groups])
+
+    def grouped(own: str, y: str) -> str:
+        y = b.reshape(f"{own}_heads", y, [0, 0, sizes.key_heads, -1])
+        return b.op(f"{own}_grouped", "Expand", y, b.constant(f"{own}_grouped.shape", [1, 1, groups, 1]))
+
+    query, key = grouped(f"{name}.q", query), grouped(f"{name}.k", key)
+    value = b.reshape(f"{name}.v_grouped", value, [0, 0, groups, -1])
+    decay = b.reshape(f"{name}.decay_grouped", decay, [0, 0, groups, -1])
     tokens = b.length(f"{name}.tokens", x, 1)
     y = b.if_equal(
         name,

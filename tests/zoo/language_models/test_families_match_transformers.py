@@ -143,6 +143,16 @@ def test_other_families_have_the_same_parameters_and_cache(document):
     assert our_cache(document) == their_cache(their_config(document))
 
 
+@pytest.mark.parametrize("outer", ["llama4", "qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "glm4v_moe", "kimi_k25"])
+def test_other_multimodal_models_have_the_same_parameters(outer):
+    config = CLASSES[outer]()
+    document = json.loads(config.to_json_string(use_diff=False))
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
+    encoders = sum(from_config(document, "config").idle.values())
+    assert our_parameters(document) + encoders == pytest.approx(theirs, rel=0.01)
+
+
 @every_family
 def test_absent_keys_have_the_familys_defaults(family):
     document = {"model_type": text_type(family)}
