@@ -11,7 +11,7 @@ _WIDTH_PER_STEP_RANK = 16  # Mamba's rule for a mamba_dt_rank of "auto"
 
 
 class Experts(NamedTuple):
-    count: int
+    routed: int
     chosen: int  # for each token
     width: int  # of their input and output
     hidden: int
@@ -43,7 +43,7 @@ def read_experts(config: ConfigSection, width: int, dense_hidden: int) -> Expert
     count, hidden = config.number("num_experts"), config.number("moe_intermediate_size", dense_hidden)
     shared = config.number("n_shared_experts", 0, least=0) * hidden
     return Experts(
-        count=count,
+        routed=count,
         chosen=config.number("num_experts_per_tok", most=count),
         width=config.number("moe_latent_size", width),
         hidden=hidden,

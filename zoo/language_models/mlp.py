@@ -39,7 +39,7 @@ def _activation(w: Writer, name: str, x: str) -> str:
 
 def mixture(w: Writer, name: str, x: str, experts: Experts) -> str:
     b, shape = w.builder, w.shape
-    logits = w.spared_linear(f"{name}.router", x, shape.width, experts.count, bias=shape.family.expert_bias)
+    logits = w.spared_linear(f"{name}.router", x, shape.width, experts.routed, bias=shape.family.expert_bias)
     if experts.width == shape.width:
         y = _routed(w, f"{name}.experts", x, logits, experts)
     else:
@@ -60,9 +60,9 @@ def _routed(w: Writer, name: str, x: str, logits: str, experts: Experts) -> str:
 
     def stacked(part: str, module: str, inputs: int, outputs: int) -> tuple[str, str]:
         """The weight and the bias of all experts. The first expert's quantisation stands for the others'."""
-        weight = b.weight(f"{name}.{part}.weight", experts.count, outputs, inputs)
-        w.note_packing(weight, f"{name}.0.{module}", inputs, outputs, experts.count)
-        return weight, b.weight(f"{name}.{part}.bias", experts.count, outputs) if family.expert_bias else ""
+        weight = b.weight(f"{name}.{part}.weight", experts.routed, outputs, inputs)
+        w.note_packing(weight, f"{name}.0.{module}", inputs, outputs, experts.routed)
+        return weight, b.weight(f"{name}.{part}.bias", experts.routed, outputs) if family.expert_bias else ""
 
     if family.gated:
         first = stacked("gate_up_proj", "up_proj", experts.width, 2 * experts.hidden)
