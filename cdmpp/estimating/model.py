@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.estimator import Estimator, choose_estimator
+from cdmpp.e2e.formats.names import HUB
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import format_shape
@@ -26,6 +27,7 @@ from cdmpp.predictor.workload import Conv, ConvGradient, Pool
 from cdmpp.result import FORMAT_VERSION, Estimate, ExplainedProgram, Kernel
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.lookup import find_device
+from cdmpp.zoo.networks.network import Network
 from cdmpp.zoo.networks.repeats import Repeats, all_inputs
 
 PathLike = str | os.PathLike[str]
@@ -67,16 +69,34 @@ class Study:
 
 class OpenModel:
     def __init__(self, model: Any, example_inputs: Any = None, label: str | None = None) -> None:
-        own_label, self.network = open_model(model, example_inputs, may_run_code=True)
+        self._model, self._example_inputs = model, example_inputs
+        self._opened: dict[bool, tuple[Network, Graphs]] = {}  # by whether it is built for serving
+        # A Hub model is a module under PyTorch and else a serving graph, so it is opened once the runtime is known.
+        self._is_on_hub = isinstance(model, str) and model.lower().startswith(HUB)
+        self._serving = self._is_on_hub
+        own_label: str = model if self._is_on_hub else self._open()
         self.label = label or own_label
         self.strays: dict[Flag, str] = {}  # the flags that name nothing in this model, each with its message
-        self._graphs = Graphs()
+
+    def _open(self) -> str:
+        label, network = open_model(self._model, self._example_inputs, may_run_code=True, serving=self._serving)
+        self._opened[self._serving] = network, Graphs()
+        return label
+
+    @property
+    def network(self) -> Network:
+        """As the latest run had it."""
+        if self._serving not in self._opened:
+            self._open()
+        return self._opened[self._serving][0]
 
     def run(self, target: Target, case: Case, *, strict: bool = False, shared: bool = False) -> "Run":
         """If the case is `shared` with other models, flags that name nothing in this one are noted and left out."""
+        self._serving = self._is_on_hub and not (target.estimator.runtime.is_pytorch or case.train)
+        network, graphs = self.network, self._opened[self._serving][1]
 
         def attempt(own: Case) -> Run:
-            request = Request(self.network, own, target.device, target.estimator, self._graphs)
+            request = Request(network, own, target.device, target.estimator, graphs)
             return Run(self.label, own, request, request.run())
 
         run = skipping_strays(attempt, case, self.strays) if shared else attempt(case)

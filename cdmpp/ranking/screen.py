@@ -206,7 +206,7 @@ def _blank(label: str, case: Case, device: Device, target: Target | Error) -> Ro
         case=", ".join(case.words()),
         evidence=estimator.evidence(device) if estimator else None,
         device_memory_bytes=device.memory_bytes,
-        usable_memory_bytes=usable_memory_bytes(device),
+        usable_memory_bytes=estimator.runtime.usable_bytes(device) if estimator else usable_memory_bytes(device),
     )
 
 

@@ -14,8 +14,13 @@ from cdmpp.errors import ModelError
 from cdmpp.zoo.networks.network import Network, find_network
 
 
-def open_model(model: object, example_inputs: object = None, *, may_run_code: bool = False) -> tuple[str, Network]:
-    """The model's label, and the model. `may_run_code` is for a name that the user gave, and that no table did."""
+def open_model(
+    model: object, example_inputs: object = None, *, may_run_code: bool = False, serving: bool = False
+) -> tuple[str, Network]:
+    """The model's label, and the model. `may_run_code` is for a name that the user gave, and that no table did.
+
+    With `serving`, a Hub model of a known family of decoders is built from its config, as an engine would run it.
+    """
     if _is_a(model, "torch.nn", "Module"):
         from cdmpp.e2e.formats.pytorch.module import module_network
 
@@ -31,10 +36,7 @@ def open_model(model: object, example_inputs: object = None, *, may_run_code: bo
     if isinstance(model, str) and model.lower().startswith(ZOO):
         return model, find_network(model[len(ZOO) :])
     if isinstance(model, str) and model.lower().startswith(HUB):
-        require(model, "torch", "transformers")
-        from cdmpp.e2e.formats.pytorch.hub import hub_network
-
-        return model, hub_network(model[len(HUB) :])
+        return model, (_served(model) if serving else None) or _traced(model)
     if isinstance(model, PythonFile):
         return str(model), _run(model, may_run_code)
     if isinstance(model, str | os.PathLike):
@@ -48,6 +50,28 @@ def open_model(model: object, example_inputs: object = None, *, may_run_code: bo
         return label, read_model(model)
     kinds = "a path, an onnx.ModelProto, a torch.nn.Module or a tvm.IRModule"
     raise ModelError(f"The model must be {kinds}, not {type(model).__name__}.")
+
+
+def _served(model: str) -> Network | None:
+    from cdmpp.e2e.formats.hub_files import fetch_config, fetch_side_files
+    from cdmpp.zoo.language_models.config import is_known_decoder
+    from cdmpp.zoo.language_models.decoder import from_config
+    from cdmpp.zoo.language_models.section import ConfigSection
+
+    name = model[len(HUB) :]
+    document = fetch_config(name)
+    if not is_known_decoder(ConfigSection(document, model)):
+        return None
+    network = from_config(document, model, fetch_side_files(name))
+    # With --dim seq alone it is one pass over a prompt, as the module is.
+    return network._replace(default_dims={"past": 0})
+
+
+def _traced(model: str) -> Network:
+    require(model, "torch", "transformers")
+    from cdmpp.e2e.formats.pytorch.hub import hub_network
+
+    return hub_network(model[len(HUB) :])
 
 
 def python_file_of(name: str) -> PythonFile:

@@ -9,8 +9,8 @@ from cdmpp.e2e.kernels.attention import largest_input, repeats
 from cdmpp.e2e.kernels.attention_scores import attention_operands
 from cdmpp.predictor.workload import Attention
 
-# Fused attention keeps a query's output in registers, and no library does so for wider heads.
-_MAX_HEAD_DIM = 512
+# Fused attention keeps a query's output in registers, and no library does so for wider heads than a latent's.
+_MAX_HEAD_DIM = 576
 _MERGES_HEADS = ("Cast", "Dequantize", "Quantize", "Reshape", "Transpose")
 
 

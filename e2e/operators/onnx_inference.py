@@ -155,7 +155,8 @@ def _infer(sig: Signature, tensors: Sequence[Tensor], values: Sequence[Value | N
     if sig.opset < OPSET and (sig.op_type.endswith("Pool") or not sig.schema.has_type_and_shape_inference_function):
         with contextlib.suppress(ValueError):
             return _infer(replace(sig, opset=OPSET), tensors, values)
-    if sig.opset < OPSET and {"bfloat16", "float16"} & {tensor.dtype for tensor in tensors} == {"bfloat16"}:
+    lacks_bf16 = sig.opset < OPSET or sig.op_type == "TopK"  # which got it only after OPSET
+    if lacks_bf16 and {"bfloat16", "float16"} & {tensor.dtype for tensor in tensors} == {"bfloat16"}:
         # Exporters write bf16 wherever fp16 may stand, though early opsets do not allow that.
         halves = [replace(tensor, dtype="float16") if tensor.dtype == "bfloat16" else tensor for tensor in tensors]
         if not sig.op_type.startswith("Cast"):

@@ -2,19 +2,16 @@
 
 import contextlib
 import inspect
-import json
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import errors, hf_hub_download
 
+from cdmpp.e2e.formats.hub_files import fetch_config
 from cdmpp.e2e.formats.pytorch.module import Shapes, module_network, reason_of
 from cdmpp.errors import ModelError
-from cdmpp.files.text import decode
 from cdmpp.zoo.networks.network import Network
 
 _TOKENS = 128
@@ -24,7 +21,7 @@ _WHISPER_STRIDE = 2  # frames for each position of the encoder
 
 
 def hub_network(name: str) -> Network:
-    label, stated = f"hf:{name}", _fetch_config(name)
+    label, stated = f"hf:{name}", fetch_config(name)
     with _quiet():
         try:
             module, notes = _built(stated, label)
@@ -43,7 +40,7 @@ def hub_network(name: str) -> Network:
 
 def random_module(name: str, shapes: Shapes) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """The module of `hub_network` with random weights, and random inputs of these shapes."""
-    module, _ = _built(_fetch_config(name), label := f"hf:{name}", device="cpu")
+    module, _ = _built(fetch_config(name), label := f"hf:{name}", device="cpu")
     inputs = {}
     for key, example in _example_inputs(module, label).items():
         if example.is_floating_point():
@@ -51,32 +48,6 @@ def random_module(name: str, shapes: Shapes) -> tuple[torch.nn.Module, dict[str,
         else:
             inputs[key] = torch.randint(module.config.get_text_config().vocab_size, shapes[key])
     return module, inputs
-
-
-def _fetch_config(name: str) -> dict[str, Any]:
-    try:
-        path = hf_hub_download(name, "config.json")
-    except errors.HFValidationError:
-        raise ModelError(f"hf:{name} is no name on the Hub. Write it as hf:ORG/NAME.") from None
-    except errors.GatedRepoError:
-        raise ModelError(f"hf:{name} is gated. Ask for access on its page, and then set HF_TOKEN.") from None
-    except errors.RepositoryNotFoundError:
-        raise ModelError(f"The Hub has no model {name}. If it is private, set HF_TOKEN.") from None
-    except errors.LocalEntryNotFoundError as error:
-        if status := getattr(getattr(error.__cause__, "response", None), "status_code", None):
-            raise ModelError(f"The Hub refuses the config of {name}, with HTTP status {status}.") from None
-        raise ModelError(f"The config of hf:{name} is not cached, and the Hub is offline or out of reach.") from None
-    except errors.EntryNotFoundError:
-        raise ModelError(f"The Hub has no config.json for {name}, so transformers cannot build it.") from None
-    except OSError as error:
-        raise ModelError(f"Cannot fetch the config of hf:{name}: {reason_of(error)}.") from None
-    try:
-        stated = json.loads(decode(Path(path).read_bytes()))
-    except ValueError:
-        stated = None
-    if not isinstance(stated, dict):
-        raise ModelError(f"The config.json of hf:{name} holds no JSON object.")
-    return stated
 
 
 def _without_kernels(stated: dict[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,7 @@ import pytest
 from helpers import SHARED, needs_shared, shared_rows
 
 FOLDER = SHARED / "models/reported"
-# These need decoders that the config reader does not build.
-NOT_SUPPORTED = {"chatglm_keys", "gpt2_keys", "mixture_of_experts"}
-CASES = [row for row in shared_rows("models/reported/cases.csv") if row["name"] not in NOT_SUPPORTED]
+CASES = shared_rows("models/reported/cases.csv")
 
 
 @needs_shared

@@ -36,7 +36,10 @@ def compressed(weights, inputs=None, **more):
 
 def packed(quantisation, **changes):
     network = from_config(CONFIG | changes | {"quantization_config": quantisation}, "config")
-    return {name.removesuffix(".weight"): form for name, form in network.packed.items()}
+    forms = {name.removesuffix(".weight"): form for name, form in network.packed.items()}
+    for first, layers in network.repeats.items():
+        forms |= {name.replace(first, layer): form for name, form in forms.items() for layer in layers}
+    return forms
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 import cdmpp
+from cdmpp.e2e.formats import sources
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64, "vocab_size": 99}
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **SMALL}
@@ -15,18 +16,34 @@ def cached(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-    def add(config):
+    def add(config, **side_files):
         folder, commit = tmp_path / "models--org--name", "0" * 40
-        for name, text in (("refs/main", commit), (f"snapshots/{commit}/config.json", json.dumps(config))):
-            (folder / name).parent.mkdir(parents=True)
+        files = {
+            f"snapshots/{commit}/{name}.json": json.dumps(x) for name, x in {"config": config, **side_files}.items()
+        }
+        for name, text in {"refs/main": commit, **files}.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
         return "hf:org/name"
 
     return add
 
 
-def test_a_language_model_has_its_head_and_no_cache(cached):
-    result = cdmpp.estimate(cached(LLAMA), "t4", batch=2, dims={"seq": 16}, strict=True)
+def test_a_known_decoder_is_built_for_serving_without_torch(cached, monkeypatch):
+    monkeypatch.setattr(sources, "require", lambda *_: pytest.fail("torch was asked for"))
+    name = cached(LLAMA, quantize_config={"quant_method": "gptq", "bits": 4})
+    result = cdmpp.estimate(name, "t4", prompt_tokens=8, output_tokens=2)
+    assert (result.kv_cache_bytes, result.weight_dtype) == (10 * 2 * 32 * 2, "int4")
+    assert cdmpp.estimate(name, "t4", dims={"seq": 16}).inputs["input_ids"] == (1, 16)
+
+
+def test_a_decoder_with_another_head_is_traced(cached):
+    result = cdmpp.estimate(cached(LLAMA | {"architectures": ["LlamaModel"]}), "t4")
+    assert "It is one forward pass of LlamaModel, without a KV cache." in result.assumptions
+
+
+def test_under_pytorch_a_language_model_has_its_head_and_no_cache(cached):
+    result = cdmpp.estimate(cached(LLAMA), "t4", runtime="torch-eager", batch=2, dims={"seq": 16}, strict=True)
     assert result.inputs == {"input_ids": (2, 16)} and result.kernels[-1].nodes[0] == "lm_head"
     assert "It is one forward pass of LlamaForCausalLM, without a KV cache." in result.assumptions
 
@@ -43,7 +60,7 @@ def test_a_language_model_has_its_head_and_no_cache(cached):
     ],
 )  # fmt: skip
 def test_example_inputs(cached, config, inputs):
-    assert cdmpp.estimate(cached(config), "a100", strict=True).inputs == inputs
+    assert cdmpp.estimate(cached(config), "a100", runtime="torch-eager", strict=True).inputs == inputs
 
 
 @pytest.mark.parametrize(
@@ -58,7 +75,7 @@ def test_example_inputs(cached, config, inputs):
 )
 def test_bad_configs(cached, config, message):
     with pytest.raises(cdmpp.Error, match=message):
-        cdmpp.estimate(cached(config), "t4")
+        cdmpp.estimate(cached(config), "t4", runtime="torch-eager")
 
 
 @pytest.mark.parametrize(("name", "message"), [("hf:org/other", "not cached.*offline"), ("hf:a/b/c", "hf:ORG/NAME")])
