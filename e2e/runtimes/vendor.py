@@ -35,7 +35,7 @@ class Vendor(Runtime):
     )
     gpu_pricer = PaddingPricer
     terms = TERMS
-    habits = HABITS
+    habits: ClassVar[Mapping[str, Term]] = HABITS
     unfuses_wide_attention = True
 
     def has_basis(self, device: Device) -> bool:
