@@ -101,7 +101,8 @@ class Request:
 
     @functools.cached_property
     def types(self) -> NarrowTypes:
-        return narrow_types(self.network, self.case, self.precision)
+        types = narrow_types(self.network, self.case, self.precision)
+        return replace(types, file_bits=self.estimator.runtime.int4_bits) if self.case.weight_dtype == "int4" else types
 
     @property
     def weight_dtype(self) -> str | None:

@@ -23,9 +23,17 @@ class NarrowTypes:
     kv_dtype: str | None = None
     layers: str | None = None  # the --dtype of a language model, if that is quantised
     all_weights: str | None = None  # the --dtype of another model, if that takes less than a byte
+    file_bits: float | None = None  # of each weight, where a runtime's own format packs the output layer too
 
     def apply(self, loaded: Loaded, network: Network) -> Loaded:
-        graph = pack(loaded.graph, network, self.weight_dtype, self.native)
+        graph = pack(
+            loaded.graph, network._replace(spared=()) if self.file_bits else network, self.weight_dtype, self.native
+        )
+        if self.file_bits:
+            packed = {
+                name: replace(x, packed_bits=self.file_bits) for name, x in graph.tensors.items() if x.packed == "int4"
+            }
+            graph = replace(graph, tensors={**graph.tensors, **packed})
         if self.layers:
             graph = quantise_layers(graph, self.layers, network.spared)
         if self.all_weights:

@@ -59,6 +59,18 @@ def _requests(kernel: Kernel) -> float:
     return kernel.step.batch
 
 
+def _conversions_us(kernel: Kernel) -> float:
+    """A product's input is narrowed from fp32, and its output widened again."""
+    nest = kernel.price.workload.shape.nest
+    return 6 * nest.m * (nest.n + nest.k) / (kernel.device.bandwidth_gbs * 1e3)
+
+
+def _per_weight_us(kernel: Kernel) -> float:
+    """One vector instruction for each weight."""
+    nest = kernel.price.workload.shape.nest
+    return 2 * nest.n * nest.k / (kernel.device.peak_tflops["fp32"] * 1e6)
+
+
 _TERMS = {
     "weights": Term("The time to read a product's operands", _is("matmul"), _memory_us, _ANY, size=0.2),
     "arithmetic": Term(
@@ -70,37 +82,25 @@ _TERMS = {
     "step-attention": Term(
         "Attention's time in a step, over a paged cache", _is("attention", decoding=True), _alone, _ANY, size=0.5
     ),
-    "prompt-attention": Term(
-        "Attention's time over a prompt", _is("attention", decoding=False), _alone, _ANY, size=0.5
-    ),
     "experts": Term("The time of a layer of experts", _is("experts"), _alone, _ANY, size=0.3),
-    "collective": Term(
-        "A collective's time, which includes the wait for the slowest GPU", _is("collective"), _alone, _ANY, size=0.5
-    ),
-    "collective-start": Term(
-        "A microsecond for each collective, in which the GPUs fall into step", _is("collective"), _one, size=10
-    ),
-    "small-kernels": Term(
-        "The time of norms, rotations and activations, which engines fuse further",
-        _is_light,
-        _alone,
-        (-0.7, math.inf),
-        size=0.5,
-    ),
-    "amd": Term(
-        "A kernel's time on an AMD GPU, whose serving kernels were not measured",
-        lambda kernel: kernel.device.vendor == "amd",
-        _alone,
-        _ANY,
-        size=0.3,
-    ),
     "vendor-request": Term(
-        "A microsecond for each request in each step, to sample on the device", _first, _requests, size=5
+        "A microsecond for each request in each step, to sample on the device", _first, _requests, size=5, start=3
     ),
-    "vendor-step": Term("A microsecond for each step, to prepare it on the device", _first, _one, size=500),
-    "vllm-step": Term("A microsecond of the host for each step, to schedule it", _first, _one, size=1000, on_host=True),
+    "vllm-step": Term(
+        "A microsecond of the host for each step, to prepare its inputs",
+        _first,
+        _one,
+        size=300,
+        start=300,
+        on_host=True,
+    ),
     "vllm-request": Term(
-        "One more for each request in it, to sample and to keep its books", _first, _requests, size=30, on_host=True
+        "One more for each request in it, to sample and to keep its books",
+        _first,
+        _requests,
+        size=20,
+        start=20,
+        on_host=True,
     ),
     "vllm-prompt": Term(
         "One more for each kernel of a prompt, which no CUDA graph replays",
@@ -111,7 +111,7 @@ _TERMS = {
         on_host=True,
     ),
     "llama-cpp-step": Term(
-        "A microsecond of the host for each step, to build its graph", _first, _one, size=1000, on_host=True
+        "A microsecond of the host for each step, to build its graph", _first, _one, size=500, start=500, on_host=True
     ),
     "llama-cpp-kernel": Term(
         "A microsecond for each kernel, since it fuses little and launches more",
@@ -120,10 +120,25 @@ _TERMS = {
         size=5,
         start=3,
     ),
+    "llama-cpp-vector": Term(
+        "An instruction for each packed weight in a step, which it multiplies on the vector units",
+        lambda kernel: _is_weight_only(kernel) and _decodes(kernel),
+        _per_weight_us,
+        size=3,
+        start=2,
+    ),
     "llama-cpp-unpacking": Term(
         "The time to unpack a product's weights for each piece of a prompt",
         lambda kernel: _is_weight_only(kernel) and not _decodes(kernel),
         _unpacking_us,
+        (0, 2),
+        size=0.5,
+        start=1,
+    ),
+    "llama-cpp-conversions": Term(
+        "The time to convert a product's activations from fp32 and back, over a prompt",
+        _is("matmul", decoding=False),
+        _conversions_us,
         (0, 2),
         size=0.5,
         start=1,

@@ -1,5 +1,8 @@
 """llama.cpp with all layers on the GPU."""
 
+from collections.abc import Iterable
+
+from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.serving_terms import LLAMA_CPP_PIECE, terms_of
 from cdmpp.e2e.runtimes.runtime import Estimated
 from cdmpp.e2e.runtimes.vendor import VendorServing
@@ -12,7 +15,11 @@ class LlamaCpp(VendorServing):
     terms = terms_of(name)
     has_host = True
     only_decodes = True
+    int4_bits = 4.9  # Q4_K_M
     prompt_piece = LLAMA_CPP_PIECE
+
+    def sums_in_fp32(self, tasks: Iterable[Task], *, has_cache: bool) -> bool:
+        return False
 
     def unvalidated(self, estimated: Estimated, general: list[str]) -> list[str]:
         kernels, found = estimated.timeline.kernels, super().unvalidated(estimated, general)

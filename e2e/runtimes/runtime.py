@@ -48,6 +48,7 @@ class Runtime:
     is_pytorch: ClassVar[bool] = False  # its kernels are PyTorch's operators, and it can train
     has_host: ClassVar[bool] = False  # a host issues its kernels in turn, and its time counts
     only_decodes: ClassVar[bool] = False  # it runs nothing but language models
+    int4_bits: ClassVar[float | None] = None  # of a weight under --weight-dtype int4, if it has a format of its own
     prompt_piece: ClassVar[int | None] = None  # the most tokens of prompts whose activations it holds at once
     # One kernel may end a layer and begin the next, as a residual's add and a norm do. The first and the last of a
     # model's repeated layers are then priced apart from the others, which takes longer.
