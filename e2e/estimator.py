@@ -119,14 +119,16 @@ class Estimator:
         return _digest([self.predictor.fingerprint, self.runtime.name, RULES_VERSION, constants])
 
     def fingerprint(self, device: Device) -> str:
-        parts: list[object] = [self.basis, spec_digest(device), device.target]
+        """It is the same for every model, so that a check can compare any two."""
+        decoding = self.for_decoding()
+        parts: list[object] = [self._calibrated_basis, decoding.basis, spec_digest(device), device.target]
         if device.fp16_fp32acc_tflops != device.peak_tflops.get("fp16"):
             parts.append(device.fp16_fp32acc_tflops)
         if further := device.peak_tflops.keys() - device.figures()["peak_tflops"].keys() - {FP16_FP32ACC}:
             parts.append([(name, device.peak_tflops[name]) for name in sorted(further)])
         if self.runtime.is_pytorch:
             parts += [device.host_us_per_operator, self.predictor.gradient_fingerprint]
-        if self.runtime.prompt_piece:
+        if decoding.runtime.prompt_piece:
             parts += [
                 self.predictor.llm_kernels_fingerprint,
                 device.link_gbs,

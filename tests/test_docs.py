@@ -4,12 +4,14 @@ import re
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from cdmpp.cli import main
 from helpers import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("zoo/*/*.md"))]
 COMMANDS = (ROOT / "docs/commands.md").read_text("utf-8")
+SHOWN = re.findall(r"```console\n\$ cdmpp (.*?)\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
 SOURCE_FOLDERS = "cdmpp", "e2e", "predictor", "profiler", "zoo"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
@@ -81,3 +83,11 @@ def test_commands_md_lists_each_environment_variable():
     source = "".join(path.read_text("utf-8") for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py"))
     names = set(re.findall(r'os\.environ(?:\.\w+\(|\[)"(\w+)"', source))
     assert "CDMPP_HOME" in names and [name for name in names if f"`{name}`" not in COMMANDS] == []
+
+
+@pytest.mark.parametrize(("command", "shown"), SHOWN, ids=[command for command, _ in SHOWN])
+def test_the_readme_shows_real_output(command, shown, monkeypatch):
+    """It may leave out the last lines."""
+    monkeypatch.chdir(ROOT)
+    result = CliRunner().invoke(main, command.split(), env={"COLUMNS": "100"})
+    assert " ".join(result.stdout.split()).startswith(" ".join(shown.split()))

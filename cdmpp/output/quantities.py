@@ -2,12 +2,38 @@
 
 import math
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_LEAST_MS, _MOST_MS = 0.1, 500  # Times outside these print in another unit.
 
 
 def format_number(value: float, digits: int = 3) -> str:
     """At least so many significant digits, and never an exponent."""
     decimals = max(0, digits - 1 - math.floor(math.log10(abs(value)))) if value else 0
     return f"{value:,.{decimals}f}"
+
+
+class TimeUnit(NamedTuple):
+    name: str
+    ms: float  # in one of it
+
+    def number(self, time_ms: float) -> str:
+        return format_number(time_ms / self.ms)
+
+    def text(self, time_ms: float) -> str:
+        return f"{self.number(time_ms)} {self.name}"
+
+    def span(self, interval_ms: Iterable[float]) -> str:
+        return "-".join(format_number(end / self.ms, 2) for end in interval_ms)
+
+
+def time_unit(*times_ms: float) -> TimeUnit:
+    """One that suits the shortest of these times."""
+    shortest = min(times_ms, default=1)
+    if shortest < _LEAST_MS:
+        return TimeUnit("us", 1e-3)
+    return TimeUnit("ms", 1) if shortest < _MOST_MS else TimeUnit("s", 1e3)
 
 
 def format_runs(latency_us: float, runs: int) -> str:

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from statistics import median
 
 from cdmpp.errors import some_of
-from cdmpp.output.quantities import format_bytes, format_number, interval_columns, natural
+from cdmpp.output.quantities import format_bytes, format_count, format_number, interval_columns, natural, time_unit
 from cdmpp.output.render import Column, Report, Section
 from cdmpp.output.repeats import grouped
 from cdmpp.ranking.batches import BOUND_BY_MEMORY
@@ -20,7 +19,7 @@ _EVIDENCE = {
     "spec-sheet": "nothing was measured",
 }
 _MOST_ASSUMPTIONS = 6
-_SHOWN_IN_SECONDS_MS = 500
+_SHOWN_IN_MILLIONS = 1e6
 
 Field = tuple[Column, Callable[[Row], str]]
 _BATCH: Field = Column("Batch", numeric=True), lambda row: f"{row.batch or ''}"
@@ -100,32 +99,32 @@ def figures(ranking: Ranking, rows: Sequence[Row], *, copies: bool = False) -> l
         fields.append(_BATCH)
     if _in_tokens(rows):
         return [*fields, *_token_figures(ranking, rows), _EVIDENCE_FIELD]
+    unit = time_unit(*(row.latency_ms for row in rows if row.latency_ms))
     fields += [
-        _number("ms", "latency_ms"),
-        (Column("80% range", True), lambda row: _span(row.interval_ms)),
+        (Column(unit.name, numeric=True), lambda row: unit.number(row.latency_ms) if row.latency_ms else ""),
+        (Column("80% range", numeric=True), lambda row: unit.span(row.interval_ms or ())),
         _number("Per s", "throughput_per_s"),
     ]
     if copies and any(map(transfer_matters, ranking)):
         fields.append(_number("Copy ms", "transfer_ms"))
     if _is_priced(ranking):
         fields.append(_cost(ranking))
-    if not ranking.max_batch_under_ms:
+    if not ranking.max_batch_under_ms and not _is_priced(ranking):  # The row's reason says it too.
         fields.append((Column("Fits"), lambda row: {True: "yes", False: "no", None: ""}[row.fits]))
     return [*fields, _EVIDENCE_FIELD]
 
 
 def _token_figures(ranking: Ranking, rows: Sequence[Row]) -> list[Field]:
     def time(title: str, name: str, interval: str) -> Field:
-        """A time with its range. Long times are in seconds, which take less room."""
-        times = [getattr(row, name) for row in rows if not row.reason]
-        unit, ms = ("s", 1e3) if times and median(times) >= _SHOWN_IN_SECONDS_MS else ("ms", 1.0)
+        """A time with its range."""
+        unit = time_unit(*(getattr(row, name) for row in rows if not row.reason))
 
         def cell(row: Row) -> str:
             if (value := getattr(row, name)) is None:
                 return ""
-            return f"{format_number(value / ms)} ({_span([end / ms for end in getattr(row, interval) or ()])})"
+            return f"{unit.number(value)} ({unit.span(getattr(row, interval))})"
 
-        return Column(f"{title} {unit}", numeric=True), cell
+        return Column(f"{title} {unit.name}", numeric=True), cell
 
     fields = [time("Request", "latency_ms", "interval_ms")] if ranking.max_batch_under_ms else []
     fields += [
@@ -137,16 +136,17 @@ def _token_figures(ranking: Ranking, rows: Sequence[Row]) -> list[Field]:
 
 
 def _number(title: str, name: str) -> Field:
-    return Column(title, numeric=True), lambda row: "" if (x := getattr(row, name)) is None else format_number(x)
+    def cell(row: Row) -> str:
+        if (value := getattr(row, name)) is None:
+            return ""
+        return format_number(value) if value < _SHOWN_IN_MILLIONS else format_count(round(value))
+
+    return Column(title, numeric=True), cell
 
 
 def _cost(ranking: Ranking) -> Field:
     column = Column(f"{ranking.currency or 'Cost'}/1M", numeric=True)
     return column, lambda row: "" if (cost := cost_of(row)) is None else format_number(cost)
-
-
-def _span(interval: Sequence[float] | None) -> str:
-    return "-".join(format_number(end, 2) for end in interval or ())
 
 
 def _is_priced(ranking: Ranking) -> bool:

@@ -14,6 +14,7 @@ from cdmpp.predictor.ast.compact import COLUMNS, CompactAst
 from cdmpp.predictor.inputs import Inputs, Query, library_inputs
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pool, Rows, Shape, Workload
 from cdmpp.zoo.catalogue import catalogue
+from cdmpp.zoo.dtypes import width_of
 
 # What makes a shape, and the range of each size. One that starts at 1 has no alignment to keep.
 _Family = tuple[Callable[..., Shape], Mapping[str, tuple[int, int]]]
@@ -46,7 +47,8 @@ def _pair(draw: Random) -> list[Query]:
     step = 1 if ranges[name][0] == 1 else min(2 * gcd(sizes[name], _WIDEST_LOAD), _WIDEST_LOAD)
     raised = sizes[name] + step * max(1, round(3 * draw.random() ** 2 * sizes[name] / step))
     shapes = make(**sizes), make(**sizes | {name: raised})
-    dtype = draw.choice([x for x in device.dtypes if shapes[0].on_matrix_units or x in _VECTOR_DTYPES])
+    dtypes = [x for x in device.dtypes if width_of(x) >= 1]  # Formulas price the narrower ones.
+    dtype = draw.choice([x for x in dtypes if shapes[0].on_matrix_units or x in _VECTOR_DTYPES])
     return [Query(Workload(shape, dtype), _BLANK, device) for shape in shapes]
 
 

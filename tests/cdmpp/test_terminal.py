@@ -35,8 +35,8 @@ def test_version(cli):
     ("line", "offered"),
     [
         ("cdmpp ra", ["rank"]),
-        ("cdmpp estimate m.onnx --device H1", ["h100", "h100-pcie", "h100-sxm"]),
-        ("cdmpp rank m.onnx --device t4,l4", ["t4,l4", "t4,l40s"]),
+        ("cdmpp estimate m.onnx --device H1", ["h100", "h100-nvl", "h100-pcie", "h100-sxm"]),
+        ("cdmpp rank m.onnx --device t4,l4", ["t4,l4", "t4,l40", "t4,l40s"]),
         ("cdmpp rank m.onnx --dtype b", ["bf16"]),
         ("cdmpp check --tol", ["--tolerance"]),
     ],

@@ -19,7 +19,8 @@ NEW_SETTINGS = """
 @pytest.mark.parametrize("function", [cdmpp.estimate, cdmpp.rank])
 def test_the_public_functions_have_a_keyword_for_each_setting(function):
     parameters = inspect.signature(function).parameters
-    assert {name: parameters[name].default for name in DEFAULTS} == DEFAULTS | {"dims": None, "shapes": None}
+    unset = {"dims": None, "shapes": None} | ({"gpus": None} if function is cdmpp.rank else {})
+    assert {name: parameters[name].default for name in DEFAULTS} == DEFAULTS | unset
 
 
 def test_new_settings_reach_flags_config_and_baseline_and_old_cases_still_match(project, cli_json):

@@ -33,7 +33,7 @@ def config(tmp_path):
     return write
 
 
-def test_the_command_gives_token_times_the_cache_and_a_caveat(cli, cli_json, config):
+def test_the_command_gives_token_times_and_the_cache(cli, cli_json, config):
     flags = config(), "--device", "a100", "--prompt-tokens", 100, "--output-tokens", 21, "--batch", 4
     result = cli_json("estimate", *flags)
     assert result["kv_cache_bytes"] == 4 * 121 * TOKEN
@@ -43,8 +43,7 @@ def test_the_command_gives_token_times_the_cache_and_a_caveat(cli, cli_json, con
     assert {(k["phase"], k["runs"]) for k in result["kernels"]} == {("prefill", 1), ("decode", 20)}
     assert (result["dtype"], result["fallback_share"]) == ("bf16", 0)
     shown = cli("estimate", *flags)
-    assert "First token" in shown.stdout and "never checked" in shown.stdout
-    assert "No whole-model measurement of language model decoding" in shown.stderr
+    assert "First token" in shown.stdout and not shown.stderr
 
 
 def test_decoding_is_bound_by_reading_the_weights(config):

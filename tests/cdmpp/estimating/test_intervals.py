@@ -36,7 +36,7 @@ def test_other_figures_under_a_measured_name_are_a_spec_sheet():
 
 
 def test_tasks_far_from_the_training_data_widen_the_range():
-    near, far = (cdmpp.estimate(mlp(), "a100", dtype="fp16", weight_dtype=packed) for packed in (None, "int4"))
+    near, far = (cdmpp.estimate("zoo:resnet18", "l40s", dtype=dtype) for dtype in ("fp16", "fp8"))
     assert far.interval_widened_by == ("far-tasks",)
     assert factors(far)[0] < factors(near)[0] and factors(far)[1] > factors(near)[1]
     assert any("of the time is in tasks far from the training data" in line for line in far.assumptions)
@@ -44,16 +44,16 @@ def test_tasks_far_from_the_training_data_widen_the_range():
 
 def test_the_text_names_both_reasons(cli, tmp_path):
     path = save(mlp(), tmp_path / "mlp.onnx")
-    text = " ".join(cli("estimate", path, "--device", "rtx-4090", "--weight-dtype", "int4").stdout.split())
+    text = " ".join(cli("estimate", "zoo:resnet18", "--device", "rtx-4090", "--dtype", "fp8").stdout.split())
     assert "widened for a device known only from its spec sheet and tasks far from the training data" in text
     assert "widened" not in cli("estimate", path, "--device", "a100").stdout
 
 
-def test_one_step_of_a_decoder_is_as_unchecked_as_a_whole_request(tmp_path):
+def test_one_step_of_a_decoder_has_the_range_of_a_whole_request(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
     (config := tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024, **sizes}))
     step, request = (cdmpp.estimate(config, "a100", dims=dims) for dims in ({"seq": 1, "past": 64}, {}))
-    assert step.interval_widened_by == ("far-tasks",) and factors(step) == pytest.approx(factors(request), 1e-3)
+    assert step.interval_widened_by == () and factors(step) == pytest.approx(factors(request), 1e-3)
 
 
 def test_rankings_diffs_and_csv_give_the_reasons_too(cli, cli_json, tmp_path):

@@ -94,7 +94,7 @@ def test_a_size_that_only_one_model_had_chosen_for_it_is_shown(project, cli):
     fixed = save(model("g (float[32,64] x) => (float[] y) { y = Relu(x) }"), "fixed.onnx")
     text = text_of(cli("rank", fixed, save(mlp(), "open.onnx"), "--device", "t4"))
     assert "open.onnx: The batch dimension of 'x' is open, so it is 1" in text
-    assert "Model Batch ms" in text and "fixed.onnx 32 " in text
+    assert "Model Batch us" in text and "fixed.onnx 32 " in text
 
 
 def test_a_fallback_is_in_the_table_and_is_not_crowded_out_of_the_report(project, cli):

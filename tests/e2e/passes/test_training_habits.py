@@ -137,7 +137,7 @@ def test_training_operators_and_flops(build):
     ours = estimate(module, x, train=True, optimizer="none")
     assert len(ours.kernels) == pytest.approx(dispatched.names.total(), rel=0.05), dispatched.names
     assert 2 * ours.macs == pytest.approx(counter.get_total_flops(), rel=0.02)
-    assert not ours.warnings
+    assert {notice.code for notice in ours.warnings} <= {"not-validated"}
 
 
 @each_module

@@ -85,7 +85,7 @@ def test_every_field_of_a_network_is_packed_and_no_weight_is():
     # Stores hold these names, so a field that is renamed needs its old name read.
     fields = {"default_dims": {"seq": 3}, "decodes": True, "most_tokens": 9, "dtype": "fp16", "weight_dtype": "int4"}
     fields |= {"assumptions": ("a",), "warnings": (("code", "b"),), "packed": {"w": int4}, "spared": ("v",)}
-    fields |= {"idle": {None: 1, int4: 2}}
+    fields |= {"idle": {None: 1, int4: 2}, "kv_dtype": "fp8", "repeats": {"layers.0": ("layers.1",)}}
     assert {*fields, "model", "module"} == set(Network._fields)
     packed = pack_network(Network(dense, **fields))
     assert len(packed) < 1000
@@ -157,6 +157,7 @@ def test_other_tables_in_a_folder_do_not_stop_the_import(cli_json, refusal):
         "kernels": ("table", 1, 0),
         "links": ("table", 0, 1),
         "deviceless": ("models", 0, 1),
+        "metrics": ("models", 0, 1),
     }
     assert "--device" in refusal("import", "data/deviceless.csv", "--store", "s.db")
 
