@@ -9,7 +9,7 @@ FOLDER holds the tables and their graphs. The exit code is 1 if the target is mi
 import argparse
 import sys
 from collections import defaultdict
-from itertools import combinations, pairwise
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -17,32 +17,37 @@ from published import add_folder, vendor_fit
 from support.printing import print_table
 
 from cdmpp.predictor.trained import shipped_predictor
-from cdmpp.ranking.order import RATIO_ERROR
+from cdmpp.ranking.order import RATIO_SHARE
 
 TARGET = 0.95
 APART = 1.15  # Measured times that are closer do not say which device is faster.
 SIMILAR = 2  # The error grows with the gap between two devices, and only that of similar ones decides a tie.
 
 
-def time_ratios(folder: Path) -> list[tuple[float, float]]:
-    """For each pair of devices, the measured and the estimated one."""
+def time_ratios(folder: Path) -> list[tuple[float, float, float]]:
+    """For each pair of devices, the measured and the estimated one, and the mean ratio of their ranges' ends."""
     fit = vendor_fit(folder, shipped_predictor())
-    times: dict[tuple[str, ...], dict[str, tuple[float, float]]] = defaultdict(dict)
-    for (time, *_), ours in zip(fit.samples, fit.left_out_us("source"), strict=True):
-        times[time.source, time.graph, repr(time.settings)][time.device.name] = time.latency_us, ours
-    return [(a[0] / b[0], a[1] / b[1]) for devices in times.values() for a, b in combinations(devices.values(), 2)]
+    times: dict[tuple[str, ...], dict[str, tuple[float, float, float]]] = defaultdict(dict)
+    for sample, ours in zip(fit.samples, fit.left_out_us("source"), strict=True):
+        time, (low, high) = sample.time, sample.interval.factors
+        times[time.source, time.graph, repr(time.settings)][time.device.name] = (
+            time.latency_us,
+            ours,
+            np.log(high / low),
+        )
+    pairs = (pair for devices in times.values() for pair in combinations(devices.values(), 2))
+    return [(a[0] / b[0], a[1] / b[1], np.exp(np.hypot(a[2], b[2]) / np.sqrt(2))) for a, b in pairs]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_folder(parser)
-    measured, ours = np.log(time_ratios(parser.parse_args().folder)).T
+    measured, ours, width = np.log(time_ratios(parser.parse_args().folder)).T
     right, error, gap = measured * ours > 0, np.expm1(np.abs(ours - measured)), np.exp(np.abs(ours))
     apart = np.abs(measured) > np.log(APART)
     parts = {f"Measured over {APART - 1:.0%} apart": apart}
-    for low, high in pairwise((1, 1 + RATIO_ERROR, SIMILAR, np.inf)):
-        span = f"{low:g} to {high:g}" if high < np.inf else f"over {low:g}"
-        parts[f"Estimated {span} times apart"] = (low <= gap) & (gap < high)
+    close = parts["Too close to call"] = np.abs(ours) <= RATIO_SHARE * width
+    parts[f"Others estimated under {SIMILAR} times apart"] = ~close & (gap < SIMILAR)
     table = (
         [
             name,
@@ -55,10 +60,13 @@ def main() -> int:
     print_table(
         ["Pairs of devices", "Pairs", "In the right order", "Median error of the ratio", "80th percentile"], table
     )
-    met, margin = right[apart].mean() >= TARGET, float(np.quantile(error[gap < SIMILAR], 0.8))
+    met, share = (
+        right[apart].mean() >= TARGET,
+        float(np.quantile((np.abs(ours - measured) / width)[gap < SIMILAR], 0.8)),
+    )
     print(f"The target, {TARGET:.0%} of the first row in the right order, is {'met' if met else 'missed'}.")
-    print(f"80% of the ratios under {SIMILAR} are within {margin:.1%}. `cdmpp rank` uses {RATIO_ERROR:.0%}.")
-    return int(not met or abs(margin - RATIO_ERROR) > 0.01)
+    print(f"80% of the ratios under {SIMILAR} are within {share:.3f} of the width. `cdmpp rank` uses {RATIO_SHARE}.")
+    return int(not met or abs(share - RATIO_SHARE) > 0.02)
 
 
 if __name__ == "__main__":

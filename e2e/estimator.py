@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cdmpp.e2e.pricing.in_model import GAP
-from cdmpp.e2e.pricing.interval import Interval, widest
+from cdmpp.e2e.pricing.interval import TIME_CLASSES, Interval, widest
 from cdmpp.e2e.pricing.pricer import Pricer
 from cdmpp.e2e.runtimes import DEFAULT_RUNTIME, find_runtime, runtime_names
 from cdmpp.e2e.runtimes.runtime import Runtime
@@ -105,7 +105,10 @@ class Estimator:
             return Interval(kernels, kernels)
         if evidence != "whole-model" and device.vendor not in fitted["vendors"]:
             return Interval(widest(kernels, fitted["interval"][evidence]), kernels, evidence)
-        return Interval(tuple(fitted["interval"][evidence]), kernels, None if evidence == "whole-model" else evidence)
+        (low, high), (best_low, best_high) = fitted["interval"][evidence], fitted["interval"]["whole-model"]
+        classes = fitted.get("interval_by_class", {})
+        by_class = [(classes[x][0] * low / best_low, classes[x][1] * high / best_high) for x in TIME_CLASSES if classes]
+        return Interval((low, high), kernels, None if evidence == "whole-model" else evidence, 0, tuple(by_class))
 
     @property
     def _calibrated_basis(self) -> str:

@@ -11,7 +11,7 @@ from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.pricing.in_model import CALL, GAP, kernels_of, table_of
-from cdmpp.e2e.pricing.interval import is_far
+from cdmpp.e2e.pricing.interval import TIME_CLASSES, is_far, time_class
 from cdmpp.e2e.pricing.price import Price, price
 from cdmpp.e2e.replay.dispatch import LINK, dispatch, unit_name
 from cdmpp.e2e.replay.host import replay_issued
@@ -74,6 +74,7 @@ def timeline(
     whole = max(latency, sum(cost.latency_us * layers[task] for task, cost in prices.items()))
     fallback, unmeasured, far = (time / whole for time in _doubtful_us(prices, layers, device, estimator))
     widened = (x.own for x in prices.values() if x.own and is_quantised(x.own) and not is_quantised(x.workload.dtype))
+    host_wait_us = sum(map(sum, waits.values()))
     return Timeline(
         kernels=tuple(
             TimedKernel(
@@ -93,14 +94,14 @@ def timeline(
         ),
         latency_us=latency,
         critical_path_us=path_us + constants.get(CALL, 0),
-        interval=estimator.interval(device)._replace(far_share=far),
+        interval=estimator.interval(device)._replace(far_share=far, shares=_shares(prices, layers, gap, host_wait_us)),
         macs=sum(undivided.macs.values()),
         peak_memory_bytes=memory,
         dtype=_main_dtype(prices, cut.macs, precision),
         fallback_share=fallback,
         unmeasured_share=unmeasured,
         widened=next(widened, None),
-        host_wait_us=sum(map(sum, waits.values())),
+        host_wait_us=host_wait_us,
         lower_fp16_peak=precision.fp32_sums,
     )
 
@@ -111,6 +112,16 @@ def _main_dtype(prices: Mapping[Task, Price], macs: Mapping[Task, int], precisio
         work[cost.workload.dtype] += macs[task] + 1
     busiest = work.most_common(1)[0][0]
     return busiest if is_quantised(busiest) else precision.products or busiest
+
+
+def _shares(
+    prices: Mapping[Task, Price], layers: Mapping[Task, int], gap_us: float, wait_us: float
+) -> tuple[float, ...]:
+    """Of the time, for each of TIME_CLASSES."""
+    times = dict.fromkeys(TIME_CLASSES, 0.0) | {"host": wait_us}
+    for task, cost in prices.items():
+        times[time_class(cost.workload.shape.kind, cost.bound)] += (cost.latency_us + gap_us) * layers[task]
+    return tuple(time / sum(times.values()) for time in times.values())
 
 
 def _doubtful_us(

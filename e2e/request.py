@@ -21,6 +21,7 @@ from cdmpp.e2e.passes.pytorch.folded_calls import IssueFoldedCalls
 from cdmpp.e2e.passes.training.backward import TrainingStep
 from cdmpp.e2e.pipeline import timeline
 from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan, training_plan
+from cdmpp.e2e.pricing.interval import Interval
 from cdmpp.e2e.replay.timeline import Timeline, in_turn
 from cdmpp.errors import Error, ModelError
 from cdmpp.zoo.catalogue import Device
@@ -38,7 +39,9 @@ class Generation:
     first_token_us: float
     next_token_us: float
     kv_cache_bytes: int  # on each GPU
-    kv_dtype: str | None = None
+    kv_dtype: str | None
+    first_token_shares: tuple[float, ...]  # by the classes of an interval
+    next_token_shares: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,13 @@ class Outcome:
     timeline: Timeline
     generation: Generation | None = None
     shard: Graph | None = None  # of one GPU, in the outcome of a single phase
+
+    def interval(self, metric: str | None = None) -> Interval:
+        """Of the latency, or of a language model's ttft_ms or tpot_ms."""
+        if not self.generation or metric not in ("ttft_ms", "tpot_ms"):
+            return self.timeline.interval
+        shares = self.generation.first_token_shares if metric == "ttft_ms" else self.generation.next_token_shares
+        return self.timeline.interval._replace(shares=shares)
 
 
 @contextlib.contextmanager
@@ -200,7 +210,11 @@ class Request:
         shares = [last.shard.tensors[x].size / tensors[x].size if tensors[x].size else 1 for x in names]
         cache_bytes = round(sum(cache.bytes * share for cache, share in zip(caches, shares, strict=True)) * rebatched)
         first_token_us = prefill.timeline.latency_us * plan.phases[0].runs
-        return Generation(*plan.tokens, first_token_us, middle.timeline.latency_us, cache_bytes, _cache_dtype(caches))
+        times_us, by_class = (
+            (first_token_us, middle.timeline.latency_us),
+            (x.timeline.interval.shares for x in (prefill, middle)),
+        )
+        return Generation(*plan.tokens, *times_us, cache_bytes, _cache_dtype(caches), *by_class)
 
 
 def _peak_in_pieces(prefill: Outcome, last: Outcome, generation: Generation, piece: int) -> int:

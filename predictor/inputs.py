@@ -23,6 +23,8 @@ INPUT_NAMES = ("leaves", "positions", "task", "device", "scales")
 
 Selection = NDArray[np.intp] | NDArray[np.bool] | slice  # of rows
 
+NO_PROGRAM = CompactAst(np.zeros((1, COLUMNS), np.float32), (1,))
+
 _CHUNK = 4096
 
 
@@ -35,7 +37,7 @@ class FeatureNames(NamedTuple):
 
 
 class Query(NamedTuple):
-    """A library's kernel, for which a reference program stands."""
+    """A library's kernel. `ast` is that of its reference program, or NO_PROGRAM for a network that reads none."""
 
     workload: Workload
     ast: CompactAst
@@ -114,7 +116,7 @@ def library_inputs(queries: Sequence[Query]) -> Inputs:
         )
         parts.append((*_tables(costs.features, figures), costs.base, costs.base, costs.floor))
         order += rows
-    names = FeatureNames(NAMES, tuple(costs.features), tuple(figures))
+    names = FeatureNames(() if queries[0].ast is NO_PROGRAM else NAMES, tuple(costs.features), tuple(figures))
     return Inputs(GPU_LIBRARY, names, *_padded([query.ast for query in queries]), *_in_order(parts, order))
 
 

@@ -32,7 +32,11 @@ _STEP_CYCLES = 64  # the least that a turn of the main loop takes
 _SPLITS: Column = np.array([1.0, 2, 4, 8, 16])[:, None, None]  # of a product's reduction among thread blocks
 _MERGE_CYCLES = 4500  # to add the parts of a split reduction up
 _SIDES = (16, 32, 64, 128, 256)
-_TILES: Column = np.array([(m, n) for m in _SIDES for n in _SIDES if 2**10 <= m * n <= 2**15], float).T
+_AREAS = tuple(2**power for power in range(10, 16))
+_TILES: Column = np.array([(m, area // m) for area in _AREAS for m in _SIDES if area // m in _SIDES], float).T
+_AREA_STARTS = np.searchsorted(_TILES.prod(axis=0), _AREAS)
+# The kinds of schedule that a library chooses among: a tile's area, and whether thread blocks share its reduction.
+TILINGS = tuple(f"{area}.{reduction}" for reduction in ("whole", "split") for area in _AREAS)
 _MOST_QUERIES = 128  # in a tile of attention
 _EARLY_TENSOR_CORES = {"sm_70": (16,), "sm_72": (16, 8), "sm_75": (16, 8)}  # the bits of the dtypes that they take
 _MOST_VECTOR_GAIN = 4.5  # of a narrow dtype's peak over fp32's, without tensor cores
@@ -120,14 +124,17 @@ def rooflines(workloads: Sequence[Workload], device: Device) -> list[Roofline]:
     return [Roofline(*row) for row in np.transpose(roofline_columns(Work.of(workloads, device), device)).tolist()]
 
 
-def roofline_columns(work: Work, device: Device) -> tuple[Column, Column, Column, Column, Column]:
-    """The fields of each row's Roofline."""
+def roofline_columns(
+    work: Work, device: Device, tilings: Column | None = None
+) -> tuple[Column, Column, Column, Column, Column]:
+    """The fields of each row's Roofline. A caller that has the `tiling_times` already may pass them."""
+    tilings = tiling_times(work, device) if tilings is None else tilings
     main_loop, vector = work.flops / work.peak, work.vector_ops / (device.peak_tflops["fp32"] * 1e6)
     bytes_per_us = device.bandwidth_gbs * 1e3
     launch, memory = np.full(len(main_loop), LAUNCH_CYCLES / device.boost_mhz), work.bytes / bytes_per_us
     least_compute = main_loop / np.where(work.transformable, WINOGRAD_GAIN, 1)
     floor = np.max([launch / 2, least_compute, memory / L2_GAIN, memory - device.l2_mb * 2**20 / bytes_per_us], axis=0)
-    tiled = np.where(work.matrix, _best_tiled_time(work, device), main_loop)
+    tiled = np.where(work.matrix, tilings.min(axis=1), main_loop)
     return launch, main_loop + vector, tiled + vector, memory, floor
 
 
@@ -141,8 +148,8 @@ def throttling(work: Work, device: Device) -> Column:
     return np.where(work.tensor, tensor, min(tensor, vector))
 
 
-def _best_tiled_time(work: Work, device: Device) -> Column:
-    """The main loop under the best of a library's tiles and splits, with padding, idle SMs and the feed of operands."""
+def tiling_times(work: Work, device: Device) -> Column:
+    """Rows by TILINGS: the main loop in the best tile of that kind, with padding, idle SMs and the feed of operands."""
     rows = Work(*(column[:, None] for column in work))
     feed = _FEED_BYTES_PER_CYCLE * device.boost_mhz
     m: Column = np.where(rows.attention, np.minimum(_TILES[0], _MOST_QUERIES), _TILES[0])
@@ -159,4 +166,4 @@ def _best_tiled_time(work: Work, device: Device) -> Column:
     parts = _SPLITS * rows.batch * rows.m * rows.n * _SUM_BYTES / (feed / 2 * device.sm_count)
     merge = np.where(_SPLITS > 1, _MERGE_CYCLES / device.boost_mhz + parts, 0)
     times = depth / _SPLITS * step + waves * written + merge
-    return np.asarray(times.min(axis=(0, 2)))
+    return np.hstack([np.minimum.reduceat(own, _AREA_STARTS, axis=1) for own in (times[0], times[1:].min(axis=0))])

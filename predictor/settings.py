@@ -37,6 +37,10 @@ class Settings:
     cmd_weight: float = 0.0  # of the distance between the codes of measured programs and of the target's
     tuning_steps: int = 100  # of fine-tuning on a new device, rounded to whole epochs
     tuning_rate: float = 0.2  # its share of the rates above
+    model_steps: int = 100  # of learning from whole models too, after the kernels alone
+    model_batch: int = 32
+    model_weight: float = 2.0  # of their error, against that of the kernels
+    model_rate: float = 0.03  # the share of the rates above
     label: str = "resources"
     positional_encoding: bool = False
     device_encoder: bool = True

@@ -196,7 +196,9 @@ class Conv(Window):
 
     def form(self, width: float) -> Form:
         form = super().form(width)
-        return form._replace(log_input_channels=_bounded_log(self.runs[0], 1, 64)) if self.on_matrix_units else form
+        if self.on_matrix_units:
+            return form._replace(log_input_channels=_bounded_log(self.runs[0], 1, 64))
+        return form._replace(log_window=_bounded_log(self.window_area, 1, 7 * 7))  # No larger one was measured.
 
     def padded(self, up: RoundUp) -> tuple[Shape, int]:
         groups, read, written = self.groups, self.channels // self.groups, self.filters // self.groups

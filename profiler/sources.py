@@ -70,6 +70,8 @@ def unfit(row: Measurement) -> str | None:
         return "cuDNN's unvectorised fp16 pointwise and pooling kernels"
     if not isinstance(shape, Conv):
         return None
+    if row.source == "miopen" and device.target == "gfx942" and shape.groups > 1:
+        return "grouped or depthwise convolution on an MI300X, at 4 to 25 times the roofline, as on a naive kernel"
     tensor_cores = (
         device.vendor == "nvidia"
         and device.matrix_tflops(row.dtype) > _TENSOR_CORE_SPEEDUP * device.peak_tflops["fp32"]

@@ -45,7 +45,8 @@ def evaluate_models(run: dict[str, Any], runtime: str | None, plot: Path | None,
     report = _report(rows, run, skipped)
     show(report, format_name)
     if seen := sum(row.was_fitted for row in rows):
-        warn(f"The constants were fitted on the sources of {counted(seen, 'time')} here. Judge by --split source.")
+        what, advice = ("network was", "the errors in its card") if split else ("constants were", "--split source")
+        warn(f"The {what} fitted on the sources of {counted(seen, 'time')} here. Judge by {advice}.")
     if plot:
         from cdmpp.output.plot import draw
 

@@ -53,9 +53,11 @@ def train(
     """Train a predictor on a store's measurements. After an interruption, the same command goes on where it was.
 
     Kernels train the network, backward convolutions fit a factor on its times, and whole-model times fit each
-    runtime's constants. Without kernels, the network is the shipped one.
+    runtime's constants. They teach the network too, if that helps on times that it did not see. Without kernels,
+    the network is the shipped one.
     """
     from cdmpp.predictor.trained import CARD_FILE, Predictor, shipped_predictor
+    from cdmpp.profiler.training.card import learning_text
     from cdmpp.profiler.training.gradient_run import train_gradients
     from cdmpp.profiler.whole_models.refit import refit
 
@@ -70,15 +72,23 @@ def train(
         return
 
     card: dict[str, Any] = {"runtimes": {}, "dropped": {}}
+    skipped = Counter[str]()
     with progress_bars() as progress:
         if not has_only_model_times(store, runtime):
             require_extra("train", "Training")
             from cdmpp.profiler.training.run import train_predictor
+            from cdmpp.profiler.whole_models.learning import ModelLearning
 
-            card = train_predictor(store, out, recipe, progress, runtime, keep)
-        skipped = Counter(card["dropped"])
-        network = Predictor(out) if card["runtimes"] else shipped_predictor()
-        fits = refit(store, network, out, runtime, progress, skipped)
+            card = train_predictor(
+                store, out, recipe, progress, runtime, keep, ModelLearning(store, runtime, progress, skipped)
+            )
+        skipped += Counter(card["dropped"])
+        if GPU_LIBRARY in card["runtimes"]:
+            fits = card.get("whole_models", {})
+        else:
+            fits = refit(
+                store, Predictor(out) if card["runtimes"] else shipped_predictor(), out, runtime, progress, skipped
+            )
     if not card["runtimes"] and not fits:
         raise DataError(f"{store} has no whole-model time that can be fitted: {skipped.most_common(1)[0][0]}.")
     errors = {name: dict(entry["errors"]) for name, entry in card["runtimes"].items()}
@@ -88,12 +98,12 @@ def train(
         entry := train_gradients(store, Predictor(out), out, recipe, skipped, required=False)
     ):
         errors[_GRADIENTS] = entry["errors"]
-    show(_report(out, errors, skipped), format_name)
+    show(_report(out, errors, skipped, learning_text(card)), format_name)
     for name in (name for name, entry in card["runtimes"].items() if entry["split"] == "record"):
         warn(f"The {name} records have too few workloads to hold some out. Errors on new workloads will be larger.")
 
 
-def _report(out: Path, errors: dict[str, dict[str, Any]], skipped: Counter[str]) -> Report:
+def _report(out: Path, errors: dict[str, dict[str, Any]], skipped: Counter[str], *notes: str) -> Report:
     records = [{"runtime": name, "split": split, **scores} for name in errors for split, scores in errors[name].items()]
     rows = [
         [r["runtime"], r["split"], f"{r['records']:,}", f"{r['mape']:.1%}", f"{r['median_ape']:.1%}"] for r in records
@@ -104,6 +114,7 @@ def _report(out: Path, errors: dict[str, dict[str, Any]], skipped: Counter[str])
         title=f"Trained a predictor in {out}",
         sections=[Section("", _COLUMNS, rows)],
         notes=[
+            *filter(None, notes),
             *(f"Set aside {count:,}: {reason}." for reason, count in skipped.items()),
             f"Use it with: cdmpp estimate MODEL --device D --predictor {out}",
         ],

@@ -175,8 +175,8 @@ class Run:
             tokens_per_s=round(loaded.batch * generation.output_tokens / run.latency_us * 1e6, 6)
             if generation
             else None,
-            ttft_interval_ms=_range_ms(generation.first_token_us, run.interval) if generation else None,
-            tpot_interval_ms=_range_ms(generation.next_token_us, run.interval) if generation else None,
+            ttft_interval_ms=_range_ms(generation.first_token_us, outcome.interval("ttft_ms")) if generation else None,
+            tpot_interval_ms=_range_ms(generation.next_token_us, outcome.interval("tpot_ms")) if generation else None,
         )
 
     def study(self, explain: str | None = None) -> Study:

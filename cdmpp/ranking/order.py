@@ -3,13 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
+from math import expm1, inf, log, sqrt
+from statistics import fmean
 
 from cdmpp.result import Row
 
 SORTS = ("latency", "throughput", "cost")
-# Our error on the ratio of two devices' times: `benchmarks/ranking.py` measures it, and fails if this is out of date.
-RATIO_ERROR = 0.26
+# Two estimates of one model err alike, so the error on their ratio is only this share of the width of their ranges,
+# in logarithms. `benchmarks/ranking.py` measures it, and fails if this is out of date.
+RATIO_SHARE = 0.335
+
+
+def too_close_margin(*intervals: Sequence[float]) -> float:
+    """The share by which estimates with these ranges must differ, for their order to be trusted."""
+    return expm1(RATIO_SHARE * sqrt(fmean(log(high / low) ** 2 for low, high in intervals)))
 
 
 def cost_of(row: Row) -> float | None:
@@ -32,6 +39,10 @@ def score(row: Row, sort: str, *, per_gpu: bool = False) -> float:
     return 1 / rate if (rate := rate_of(row, per_gpu=per_gpu)) else inf
 
 
+def _is_close(ratio: float, *rows: Row) -> bool:
+    return max(ratio, 1 / ratio) <= 1 + too_close_margin(*(row.interval_ms for row in rows if row.interval_ms))
+
+
 def ranked(rows: Sequence[Row], sort: str, *, per_gpu: bool = False) -> dict[int, Row]:
     """The rows under their old places, best first. Each is ranked among the devices for its model and case."""
     tie_break = "throughput" if per_gpu else "latency"
@@ -47,8 +58,6 @@ def ranked(rows: Sequence[Row], sort: str, *, per_gpu: bool = False) -> dict[int
     result = {i: rows[i] for i in order}
     for scores in rivals.values():
         for place, (i, own) in enumerate(scores.items(), 1):
-            close = (
-                j for j, other in scores.items() if j != i and max(own, other) <= min(own, other) * (1 + RATIO_ERROR)
-            )
+            close = (j for j, other in scores.items() if j != i and _is_close(own / other, rows[i], rows[j]))
             result[i] = replace(rows[i], rank=place, too_close_to_call=tuple(rows[j].device for j in close))
     return result

@@ -17,7 +17,7 @@ from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.errors import DeviceError, Error, some_of
 from cdmpp.estimating.model import OpenModel, PathLike, Study, Target, device_of
 from cdmpp.interrupts import python_interrupts, sparing_new_processes
-from cdmpp.ranking.order import RATIO_ERROR, SORTS, ranked, score
+from cdmpp.ranking.order import SORTS, ranked, score, too_close_margin
 from cdmpp.ranking.prices import Prices, read_prices
 from cdmpp.ranking.screen import Screen, Screened
 from cdmpp.result import FORMAT_VERSION, Notice, Ranking, Row
@@ -105,8 +105,10 @@ def survey(
     if prices is not None and (unpriced := [name for name, price in per_hour.items() if price is None]):
         notes.append(f"There is no price for {some_of(unpriced, 4)}.")
     warnings = (*(Notice("prices", note) for note in notes), *_open_contests(placed, None if token_limits else limit))
+    intervals = [row.interval_ms for row in placed if row.interval_ms]
+    margin = round(too_close_margin(*intervals), 3) if intervals else 0.0
     ranking = Ranking(
-        FORMAT_VERSION, sort, limit, RATIO_ERROR, price_list.currency, warnings, placed, max_ttft_ms, max_tpot_ms
+        FORMAT_VERSION, sort, limit, margin, price_list.currency, warnings, placed, max_ttft_ms, max_tpot_ms
     )
     return Survey(ranking, {place: kept[i] for place, i in enumerate(ordered) if i in kept})
 

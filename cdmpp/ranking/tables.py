@@ -189,8 +189,8 @@ def _notes(ranking: Ranking) -> Iterator[str]:
     timed = [row for row in ranking if row.latency_ms]
     if any(row.too_close_to_call for row in timed):
         yield (
-            f"A range of places means too close to call: within {ranking.too_close_margin:.0%} of each other, which is"
-            " our error on the ratio of two similar devices."
+            f"A range of places means too close to call: within about {ranking.too_close_margin:.0%} of each other,"
+            " which is our error on the ratio of two such estimates."
         )
     if kinds := list(_evidence(timed)):
         yield f"Evidence: {'; '.join(kinds)}."

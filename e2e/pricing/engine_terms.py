@@ -4,13 +4,11 @@ The constants are fitted on whole models. No term grows with a device's rates or
 can be negative takes a share of the time alone. So the order of two of the predictor's times is kept.
 """
 
-import math
-
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node, reorders
 from cdmpp.e2e.ir.task import Task, per_task
 from cdmpp.e2e.pricing.in_model import Kernel, Term
-from cdmpp.predictor.workload import Attention
+from cdmpp.predictor.workload import Attention, Conv
 from cdmpp.zoo.dtypes import width_of
 
 _OLD_JETSONS = ("sm_53", "sm_62", "sm_72")
@@ -18,6 +16,7 @@ _SMALL_JETSONS = ("sm_53", "sm_62")  # the Nano and the TX2
 _UNSPLIT_TOKENS = 512
 _FIRST_TILES_BYTES = 32 * 2**10  # of weights, that a kernel waits for. It fetches the rest while it computes.
 _MANY_GROUPS = 32  # The timed networks have this many or more, and with fewer there is less to lose.
+_MOST_GROUP_LAUNCHES = 128  # The timed networks have no more.
 _MOST_REARRANGEMENTS = 3  # The timed networks have no more in one kernel, and an engine merges long runs.
 _REARRANGING = ops.names("DepthToSpace Pad Resize SpaceToDepth Tile")
 
@@ -57,6 +56,27 @@ def _by_group_us(kernel: Kernel) -> float:
     return kernel.price.latency_us * min(1, kernel.price.workload.shape.nest.batch / _MANY_GROUPS)
 
 
+def _runs_by_group(kernel: Kernel) -> bool:
+    """From Ampere on there are kernels for grouped windows, but not for 1x1 groups or a depth multiplier."""
+    shape = kernel.price.workload.shape
+    if not isinstance(shape, Conv) or shape.groups == 1:
+        return False
+    if shape.kind == "depthwise-conv":
+        return shape.filters > shape.channels
+    return kernel.before_ampere or shape.window_area == 1
+
+
+def _group_launches_us(kernel: Kernel) -> float:
+    shape = kernel.price.workload.shape
+    assert isinstance(shape, Conv)
+    return (min(shape.groups, _MOST_GROUP_LAUNCHES) - 1) * (kernel.price.roof.launch + kernel.device.launch_gap_us)
+
+
+@per_task
+def _has_batch_norm(task: Task) -> bool:
+    return any(node.op == "BatchNormalization" for node in task.nodes)
+
+
 def _activation_pass_us(kernel: Kernel) -> float:
     written = sum(kernel.task.tensors[name].size for name in kernel.task.outputs) * width_of(
         kernel.price.workload.dtype
@@ -73,12 +93,12 @@ def _one_head_us(kernel: Kernel) -> float:
 
 
 TERMS = {
-    "tuning": Term(
-        "A kernel's time beyond that of its bytes: an engine tries many kernels, and keeps the quickest",
-        lambda kernel: kernel.task.kind != "collective",
-        lambda kernel: kernel.tunable_us,
-        limits=(-0.5, math.inf),
-        size=0.1,
+    "int8": Term(
+        "An int8 product's time: an engine's kernel writes 8 bits, where those that were timed alone write 32",
+        lambda kernel: kernel.task.kind == "matmul" and kernel.price.workload.dtype == "int8",
+        _alone,
+        limits=(-0.3, 0),
+        size=0.2,
     ),
     "convolution": Term(
         "Up to a launch for each byte of an element: in a model, a convolution first fetches cold weights",
@@ -104,6 +124,17 @@ TERMS = {
         _one_head_us,
         limits=(0, 1),
     ),
+    "grouped": Term(
+        "A grouped convolution's time, less with under 32 groups: engines have few kernels for those",
+        lambda kernel: kernel.kind == "grouped-conv",
+        _by_group_us,
+    ),
+    "group-launches": Term(
+        "A launch for each group, up to 128, of a convolution that an engine runs group by group",
+        _runs_by_group,
+        _group_launches_us,
+        limits=(0, 1),
+    ),
     "old-tensor": Term(
         "The time at the peak rate, on Volta's and Turing's tensor cores, which no asynchronous copy feeds",
         lambda kernel: kernel.before_ampere and kernel.on_tensor_cores,
@@ -121,11 +152,11 @@ TERMS = {
         _alone,
         size=2,
     ),
-    "old-grouped": Term(
-        "A grouped convolution's time, less with under 32 groups, before Ampere, where engines run it group by group",
-        lambda kernel: kernel.before_ampere and kernel.kind == "grouped-conv",
-        _by_group_us,
-        size=2,
+    "old-norm": Term(
+        "A pass for a batch norm that no convolution absorbs, before Ampere, where its activation is another kernel",
+        lambda kernel: kernel.before_ampere and kernel.kind == "pointwise" and _has_batch_norm(kernel.task),
+        _alone,
+        limits=(0, 1),
     ),
     "old-concatenation": Term(
         "A pass over a concatenation, before Ampere, where engines first copy its parts together",

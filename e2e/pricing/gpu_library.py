@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 
 from cdmpp.e2e.pricing.padding import engine_options
 from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
@@ -10,7 +11,7 @@ from cdmpp.e2e.programs.program import Program, Reference
 from cdmpp.predictor.ast.compact import CompactAst
 from cdmpp.predictor.gradients import gradient_factors
 from cdmpp.predictor.heads import GPU_LIBRARY
-from cdmpp.predictor.inputs import Query, library_inputs
+from cdmpp.predictor.inputs import NO_PROGRAM, Query, library_inputs
 from cdmpp.predictor.roofline import rooflines
 from cdmpp.predictor.workload import ConvGradient, Shape, Workload, canonical, reference_tiling
 from cdmpp.zoo.catalogue import Device
@@ -23,8 +24,10 @@ class GpuLibraryPricer(Pricer):
 
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
         workloads = list(dict.fromkeys(work for _, work in parts))
-        queries = reference_queries([(canonical(work), device) for work in workloads])
-        times = dict(zip(workloads, self._times_us(queries), strict=True))
+        featurise = compact_asts if self.predictor.features[self.head].leaves else None
+        queries = reference_queries([(canonical(work), device) for work in workloads], featurise)
+        quickest = dict(zip(workloads, self._quickest(queries), strict=True))
+        times = {work: time for work, (time, _) in quickest.items()}
         if gradients := [work for work in workloads if isinstance(work.shape, ConvGradient)]:
             # The canonical form of a gradient is its forward convolution, so that is what has been priced so far.
             factors = gradient_factors(self.predictor.gradient_entry["weights"], gradients, device).tolist()
@@ -32,10 +35,14 @@ class GpuLibraryPricer(Pricer):
             for work, factor, roof in zip(gradients, factors, roofs, strict=True):
                 times[work] = max(times[work] * factor, roof.floor)
         scored = {
-            work: [Scored(_reference(query.workload.shape), "reference", times[work])]
+            work: [Scored(_reference(query.workload.shape), "reference", times[work], form=quickest[work][1].workload)]
             for work, query in zip(workloads, queries, strict=True)
         }
         return [scored[work] for _, work in parts]
+
+    def _quickest(self, queries: Sequence[Query]) -> list[tuple[float, Query]]:
+        """The time of each, and the form in which it runs."""
+        return list(zip(self._times_us(queries), queries, strict=True))
 
     def _times_us(self, queries: Sequence[Query]) -> list[float]:
         return list(self.predictor.predict(library_inputs(queries)).latency_us.tolist()) if queries else []
@@ -44,22 +51,27 @@ class GpuLibraryPricer(Pricer):
 class PaddingPricer(GpuLibraryPricer):
     """Each kernel runs in its quickest form, such as with its channels padded."""
 
-    def _times_us(self, queries: Sequence[Query]) -> list[float]:
+    def _quickest(self, queries: Sequence[Query]) -> list[tuple[float, Query]]:
         options = [engine_options(query.workload) for query in queries]
         # The reference program matters so little that all forms share the first's.
         asked = [query._replace(workload=x.workload) for query, own in zip(queries, options, strict=True) for x in own]
-        times = iter(super()._times_us(asked))
+        forms = zip(self._times_us(asked), asked, strict=True)
         return [
-            min(option.with_copy_us(next(times), query.device) for option in own)
-            for query, own in zip(queries, options, strict=True)
+            min(
+                ((x.with_copy_us(time, form.device), form) for x, (time, form) in zip(own, forms, strict=False)),
+                key=itemgetter(0),
+            )
+            for own in options
         ]
 
 
 def reference_queries(
     cases: Sequence[tuple[Workload, Device]],
-    featurise: Callable[[list[Program]], Mapping[Program, CompactAst]] = compact_asts,
+    featurise: Callable[[list[Program]], Mapping[Program, CompactAst]] | None,
 ) -> list[Query]:
     """What the predictor is asked about a library's kernel on a device: in an estimate and in training alike."""
+    if featurise is None:
+        return [Query(workload, NO_PROGRAM, device) for workload, device in cases]
     programs = {workload.shape: _reference(workload.shape) for workload, _ in cases}
     asts = featurise(list(programs.values()))
     return [Query(workload, asts[programs[workload.shape]], device) for workload, device in cases]

@@ -38,7 +38,6 @@ COPY = "copy_us"  # for each part of a concatenation, which the fusion rules tak
 COLD = "cold_us_per_mib"  # of weights that have left the cache since the last run
 HOST = "host-factor"  # not a time, but the logarithm of a factor on the host's
 
-_BEST_DRAM_EFFICIENCY = 0.9
 _CACHE_MIB = 16
 _EMBEDDING_KERNELS = 32  # among the first this many, a model looks its tokens up
 _LEAST_SHARE = 0.1  # of a kernel's time, that is left when ALONE is taken off
@@ -81,11 +80,6 @@ class Kernel:
         """Libraries' fused attention is for 16 bits or fewer."""
         wide = width_of(self.price.workload.dtype) == 4
         return self.price.latency_us + (self.unfused_us if wide else 0)
-
-    @property
-    def tunable_us(self) -> float:
-        """What is left beside the time of its bytes, which no choice of kernel shortens."""
-        return max(0, self.alone_us - self.price.roof.memory / _BEST_DRAM_EFFICIENCY)
 
     @property
     def launches(self) -> int:

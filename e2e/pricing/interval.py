@@ -8,6 +8,9 @@ from cdmpp.zoo.dtypes import is_quantised, measured_as
 
 Factors = tuple[float, float]  # on the latency: the low end and the high one
 
+# What an estimate's time goes to. Each has its own error: large products are known best, and hosts differ most.
+TIME_CLASSES = ("products", "short", "host", "other")
+
 _LEAST_FAR_SHARE = 0.05  # below this, far tasks are not worth naming
 _FEWEST_ROWS = 20  # that make a kind of kernel known in a dtype
 
@@ -17,16 +20,38 @@ class Interval(NamedTuple):
     far: Factors  # of tasks far from the training data
     weak_evidence: str | None = None  # the device's, if `usual` is wider for it
     far_share: float = 0.0  # of the latency
+    by_class: tuple[Factors, ...] = ()  # in place of `usual`, for each of TIME_CLASSES
+    shares: tuple[float, ...] = ()  # of the latency in each of those
+
+    @property
+    def near(self) -> Factors:
+        """Of this estimate, if none of its tasks were far."""
+        if not self.by_class or not self.shares:
+            return self.usual
+        low, high = (sumprod(self.shares, ends) for ends in zip(*self.by_class, strict=True))
+        return low, high
 
     @property
     def factors(self) -> Factors:
-        (low, high), (far_low, far_high) = self.usual, widest(self.usual, self.far)
+        low, high = near = self.near
+        far_low, far_high = widest(near, self.far)
         return low + self.far_share * (far_low - low), high + self.far_share * (far_high - high)
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        is_widened = self.far_share >= _LEAST_FAR_SHARE and self.factors != self.usual
+        is_widened = self.far_share >= _LEAST_FAR_SHARE and self.factors != self.near
         return tuple(filter(None, (self.weak_evidence, "far-tasks" if is_widened else None)))
+
+
+def time_class(kind: str, bound: str) -> str:
+    """Of a kernel, by the kind of its workload."""
+    if bound in ("host", "launch"):
+        return "host" if bound == "host" else "short"
+    return "products" if kind in ("conv", "matmul") else "other"
+
+
+def sumprod(first: Iterable[float], second: Iterable[float]) -> float:
+    return sum(a * b for a, b in zip(first, second, strict=True))
 
 
 def widest(first: Sequence[float], second: Sequence[float]) -> Factors:

@@ -21,6 +21,9 @@ class Scored(NamedTuple):
     origin: Origin
     latency_us: float
     refusal: str = ""  # why the database's record for the kernel could not be scored
+    form: Workload | None = (
+        None  # in which a GPU's library runs it. Its time is in proportion to that one's prediction.
+    )
 
 
 @dataclass(frozen=True)

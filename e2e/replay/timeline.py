@@ -8,7 +8,7 @@ from itertools import groupby
 from cdmpp.e2e.ir.graph import Operator
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.in_model import Kernel
-from cdmpp.e2e.pricing.interval import Interval
+from cdmpp.e2e.pricing.interval import Interval, sumprod
 from cdmpp.e2e.pricing.price import Price
 from cdmpp.e2e.replay.layers import layer_of
 from cdmpp.zoo.networks.repeats import Repeats
@@ -87,11 +87,13 @@ def in_turn(phases: Sequence[tuple[str | None, Timeline, int]]) -> Timeline:
         latency += part.latency_us * runs
         fallback += part.latency_us * runs * part.fallback_share
         unmeasured += part.latency_us * runs * part.unmeasured_share
-    first = phases[0][1]
+    first, weights = phases[0][1], [part.latency_us * runs / latency for _, part, runs in phases]
+    shares = zip(*(part.interval.shares for _, part, _ in phases), strict=True)
     return replace(
         first,
         kernels=tuple(kernels),
         latency_us=latency,
+        interval=first.interval._replace(shares=tuple(sumprod(weights, own) for own in shares)),
         critical_path_us=sum(part.critical_path_us * runs for _, part, runs in phases),
         macs=sum(part.macs * runs for _, part, runs in phases),
         peak_memory_bytes=max(part.peak_memory_bytes for _, part, _ in phases),

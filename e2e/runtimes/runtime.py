@@ -44,6 +44,7 @@ class Runtime:
     habits: ClassVar[Mapping[str, Term]] = {}  # further terms that a fit gives each source, and does not ship
     fit_name: ClassVar[str] = ""  # of the runtime whose fit on whole models it shares, if any
     constant_pull: ClassVar[float] = 0.0007  # in a fit, the weight of each constant's squared move against the error
+    factor_pull: ClassVar[float] = 0.3  # the same for the factor that each source gets on all of its times
     unfuses_wide_attention: ClassVar[bool] = False  # 32-bit attention costs at least its three kernels
     is_pytorch: ClassVar[bool] = False  # its kernels are PyTorch's operators, and it can train
     has_host: ClassVar[bool] = False  # a host issues its kernels in turn, and its time counts

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdmpp.predictor.roofline import STEP_BYTES, Column, Work, roofline_columns, throttling
+from cdmpp.predictor.roofline import STEP_BYTES, TILINGS, Column, Work, roofline_columns, throttling, tiling_times
 from cdmpp.predictor.workload import KINDS, Form, Workload
 from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.dtypes import width_of
@@ -28,6 +28,7 @@ _LOAD_BYTES = (2, 4, 8, 16, 32)
 # Whether the runs that are read, and those that are written, rule out each size of load.
 _MISALIGNED = tuple(f"{access}_misaligned_{size}" for access in ("read", "write") for size in _LOAD_BYTES)
 MISALIGNMENTS = len(_MISALIGNED)
+TILING = "tiling."  # starts the names of the last features: the logarithm of each tiling's time over the best one's
 
 _START_US = 0.8  # of a launch, that no clock shortens
 _L2_BYTES_PER_CYCLE = 48  # for each SM
@@ -35,6 +36,8 @@ _L2_USABLE = 0.6  # at a working set of this share of L2, half of the bytes come
 # Rough factors on the spec sheet's times, so that the network has only small ones to learn.
 _TILED_FACTOR, _ARITHMETIC_FACTOR, _DRAM_FACTOR = 1.1, 0.3, 1.15
 _CYCLES_PER_STEP = 20  # of a main loop that has nothing to overlap with
+# In any tiling, a depthwise convolution loads an operand for each multiply-add, and so takes this many fp32 slots.
+_LOADS_PER_DEPTHWISE_STEP = 3
 _MOST_STEPS = 1024  # that the network tells apart
 
 
@@ -59,7 +62,8 @@ class LibraryCosts(NamedTuple):
 def library_costs(workloads: Sequence[Workload], crowding: Column, device: Device) -> LibraryCosts:
     """`crowding` is the data that competes for L2, as a multiple of each kernel's own."""
     work = Work.of(workloads, device)
-    launch, compute, tiled, memory, floor = roofline_columns(work, device)
+    tilings = tiling_times(work, device)
+    launch, compute, tiled, memory, floor = roofline_columns(work, device, tilings)
     cycles = device.sm_count * device.boost_mhz
     steps = np.where(work.matrix, work.k * work.width / STEP_BYTES, work.k)
     filled = work.bytes * crowding / (_L2_USABLE * device.l2_mb * 2**20)
@@ -75,12 +79,17 @@ def library_costs(workloads: Sequence[Workload], crowding: Column, device: Devic
     table = np.array(times)
     base = table[:STARTS].sum(0) + (table[STARTS:] ** OVERLAP).sum(0) ** (1 / OVERLAP)
     names = (*_MISALIGNED, *(f"is_{kind}" for kind in KINDS), *Form._fields)
+    slower = np.log(tilings / tilings.min(axis=1, keepdims=True)) * work.matrix[:, None]
+    is_depthwise = np.array([workload.shape.kind == "depthwise-conv" for workload in workloads])
+    loading = np.log(_LOADS_PER_DEPTHWISE_STEP * work.peak / (device.peak_tflops["fp32"] * 1e6))
+    slower += np.where(is_depthwise, np.maximum(loading, 0), 0)[:, None]
     features = {
         **{f"share.{name}": time / base for name, time in times._asdict().items()},
         **dict(zip(names, np.array(list(map(_shape_features, workloads))).T, strict=True)),
         "log_steps": np.log1p(np.minimum(steps, _MOST_STEPS)),
         "tensor_cores": work.tensor,
         "amd": np.full(len(base), device.vendor == "amd"),
+        **{TILING + name: own for name, own in zip(TILINGS, slower.T, strict=True)},
     }
     return LibraryCosts(features, base, floor)
 

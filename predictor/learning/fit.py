@@ -20,6 +20,7 @@ from cdmpp.predictor.learning.moment_discrepancy import central_moment_discrepan
 from cdmpp.predictor.learning.network import Network, pooled
 from cdmpp.predictor.learning.optimiser import Optimiser
 from cdmpp.predictor.learning.samples import Samples
+from cdmpp.predictor.learning.whole_models import ModelSamples
 from cdmpp.predictor.settings import Settings
 
 _CAUTION = 0.95  # the quantile of the error that the second output learns
@@ -58,12 +59,15 @@ def fit(
     start: Fitted | None = None,
     target: Inputs | None = None,
     frame: Network | None = None,
+    models: ModelSamples | None = None,
+    steps: int | None = None,
 ) -> Fitted:
     """Train on the samples of one head or several. Every step takes a batch of each.
 
     `start` is fine-tuned, and stays as it is. `target` holds programs of the networks or the device that the result is
     meant for. They need no labels: CMD draws their codes and those of the samples together. `frame` gives the
-    transformer and the other heads, so that only the samples' own heads learn.
+    transformer and the other heads, so that only the samples' own heads learn. Each step also takes a batch of
+    any `models`. `steps` sets the length of an epoch.
     """
     torch.manual_seed(seed)
     network = copy.deepcopy(start.network).train() if start else Network(training, settings)
@@ -75,13 +79,22 @@ def fit(
     optimiser = Optimiser([*(p for p in network.parameters() if p.requires_grad), *overheads.values()], settings)
     resets = [_unmeasured_targets_reset(network, s.inputs) for s in training if s.inputs.head == GPU_LIBRARY]
     first = _restore(checkpoint, optimiser) if checkpoint else 0
-    steps = math.ceil(max(map(len, training)) / settings.batch)
+    full_steps = math.ceil(max(map(len, training)) / settings.batch)
+    steps = steps or full_steps
     on_epoch(first)
+
+    def log_ratios(inputs: Inputs) -> Tensor:
+        """Without training's noise, which would bias a sum of many kernels."""
+        outputs = forward(network.eval(), inputs)[0]
+        network.train()
+        return outputs[0, :, 0]
+
     for epoch in range(first, settings.epochs):
         random = np.random.default_rng([seed, epoch])
         torch.manual_seed(int(random.integers(2**31)))
         draws = [
-            random.choice(len(s), (steps, math.ceil(len(s) / steps)), p=s.weight / s.weight.sum()) for s in training
+            random.choice(len(s), (steps, math.ceil(len(s) / full_steps)), p=s.weight / s.weight.sum())
+            for s in training
         ]
         for step in range(steps):
             for samples, rows in zip(training, draws, strict=True):
@@ -96,6 +109,8 @@ def fit(
                 if settings.cmd_weight and target and target.head == head:
                     _, others = forward(network, target.take(random.integers(len(target), size=len(codes))))
                     loss = loss + settings.cmd_weight * central_moment_discrepancy(codes, others[0])
+                if models and head == GPU_LIBRARY:
+                    loss = loss + settings.model_weight * models.loss(log_ratios, random, settings.model_batch)
                 loss.backward()
             done = (epoch * steps + step + 0.5) / (settings.epochs * steps)
             optimiser.step(rate_share(done))
@@ -104,9 +119,8 @@ def fit(
         on_epoch(epoch + 1)
     for reset in resets:
         reset()
-    return Fitted(
-        network.eval(), {name: share.detach().sigmoid().double().numpy() for name, share in overheads.items()}
-    )
+    shares = {name: share.detach().sigmoid().double().numpy() for name, share in overheads.items()}
+    return Fitted(network.eval(), (start.overhead_share if start else {}) | shares)
 
 
 def _unmeasured_targets_reset(network: Network, inputs: Inputs) -> Callable[[], object]:
@@ -171,7 +185,8 @@ def forward(network: Network, *variants: Inputs) -> tuple[Tensor, Tensor]:
     """The outputs and the codes of the first's programs, on the devices of each variant."""
     head = network.head(variants[0].head)
     selected = [inputs.select(head.names) for inputs in variants]
-    return head(_encode(network, selected[0]), *_arrays(*selected))  # type: ignore[no-any-return]
+    program = _encode(network, selected[0]) if head.reads_programs else None
+    return head(program, *_arrays(*selected))  # type: ignore[no-any-return]
 
 
 def _encode(network: Network, inputs: Inputs) -> Tensor:

@@ -5,13 +5,11 @@ Measured shapes leave gaps, such as a deep convolution of a 1x1 image. There a l
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import gcd
 from random import Random
 
-import numpy as np
-
-from cdmpp.predictor.ast.compact import COLUMNS, CompactAst
-from cdmpp.predictor.inputs import Inputs, Query, library_inputs
+from cdmpp.predictor.inputs import NO_PROGRAM, Inputs, Query, library_inputs
 from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pool, Rows, Shape, Workload
 from cdmpp.zoo.catalogue import catalogue
 from cdmpp.zoo.dtypes import width_of
@@ -22,7 +20,6 @@ _Family = tuple[Callable[..., Shape], Mapping[str, tuple[int, int]]]
 _MOST_PAIRS = 60_000
 _WIDEST_LOAD = 32
 _VECTOR_DTYPES = ("fp32", "fp16")  # those that kernels off the matrix units were measured in
-_BLANK = CompactAst(np.zeros((1, COLUMNS), np.float32), (1,))
 
 
 def growing_pairs(count: int) -> tuple[Inputs, Inputs]:
@@ -49,7 +46,7 @@ def _pair(draw: Random) -> list[Query]:
     shapes = make(**sizes), make(**sizes | {name: raised})
     dtypes = [x for x in device.dtypes if width_of(x) >= 1]  # Formulas price the narrower ones.
     dtype = draw.choice([x for x in dtypes if shapes[0].on_matrix_units or x in _VECTOR_DTYPES])
-    return [Query(Workload(shape, dtype), _BLANK, device) for shape in shapes]
+    return [Query(Workload(shape, dtype), NO_PROGRAM, device) for shape in shapes]
 
 
 def _families(draw: Random) -> list[_Family]:
@@ -58,6 +55,9 @@ def _families(draw: Random) -> list[_Family]:
 
     def window(batch: int, side: int, channels: int) -> tuple[int, int, Pair, Pair, Pair, Pair]:
         return batch, channels, (side * stride, side * stride), (side, side), (kernel, kernel), (stride, stride)
+
+    def depthwise(batch: int, side: int, c: int, reach: int) -> Conv:
+        return replace(Conv(*window(batch, side, c), c, c), kernel=(2 * reach + 1, 2 * reach + 1))
 
     image, heads = {"batch": (1, 128), "side": (1, 112)}, {"batch": (1, 64), "size": (8, 256)}
     usual: list[_Family] = [
@@ -68,7 +68,7 @@ def _families(draw: Random) -> list[_Family]:
     return [
         *usual * 3,
         (MatMul, {"batch": (1, 256), "m": (1, 1024), "n": (8, 1024), "k": (8, 1024)}),
-        (lambda batch, side, c: Conv(*window(batch, side, c), c, c), image | {"c": (8, 2048)}),
+        (depthwise, image | {"c": (8, 2048), "reach": (1, 8)}),
         (lambda batch, side, c: Conv(*window(batch, side, c * groups), c * groups, groups), image | {"c": (2, 128)}),
         (lambda batch, side, c: Pool(*window(batch, side, c)), image | {"c": (8, 2048)}),
         (lambda batch, size, n: Attention(batch, 8, 8, n, n, size, size), heads | {"n": (1, 2048)}),

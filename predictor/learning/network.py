@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from cdmpp.predictor.ast.compact import Floats
 from cdmpp.predictor.heads import CPU_SCHEDULE, GPU_LIBRARY
 from cdmpp.predictor.heads.cpu_schedule import RESOURCES, SLOTS
-from cdmpp.predictor.heads.library import MISALIGNMENTS, STARTS, Resources
+from cdmpp.predictor.heads.library import MISALIGNMENTS, STARTS, TILING, Resources
 from cdmpp.predictor.learning.labels import label_transform
 from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.settings import Settings
 
 _MOST_SPREADS = 8  # in the range of a standardised column
 _MOST_REFINED = 0.012  # the logarithm of the most that a reference program changes a time
+_TILING_SHARPNESS = 8  # of the soft minimum over tilings: infinity would take the quickest alone
 _MOST_MISALIGNED = 1.1  # the logarithm of 3: an engine would pad a kernel that is slower still
 
 
@@ -79,13 +80,18 @@ class HeadNetwork(nn.Module):
         self.task_noise = settings.task_noise if noise is None else noise
         table = self._table(inputs.task)
         self.scale_task = _Scale(table)
-        self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
+        if self.reads_programs:
+            self.program_encoder = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden))
         self.task_encoder = _mlp(table.shape[1], hidden, hidden)
         self._add_device_encoder(inputs.device)
         self.norm = nn.LayerNorm(hidden)
         self.label = label_transform(settings, samples)
         self.decoder = _mlp(hidden, hidden, hidden, self.label.width + 1)
         self.decoder.get_parameter(f"{len(self.decoder) - 1}.weight").data *= 0.1  # training starts near the base
+
+    @property
+    def reads_programs(self) -> bool:
+        return True
 
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The two outputs and the label's strain along a last axis, and the code that they were decoded from.
@@ -137,20 +143,44 @@ class LibraryHead(HeadNetwork):
         super().__init__(samples, settings)
         self.misaligned = nn.Linear(settings.hidden, MISALIGNMENTS)
         nn.init.constant_(self.misaligned.bias, -3)
-        self.refine = nn.Linear(settings.hidden, 1)
+        if self.reads_programs:
+            self.refine = nn.Linear(settings.hidden, 1)
+        if tilings := self.task_columns - self._end:
+            self.tilings = nn.Linear(settings.hidden, tilings)
+            self.tilings.weight.data *= 0.1
+
+    @property
+    def reads_programs(self) -> bool:
+        return bool(self.names.leaves)
+
+    @property
+    def _end(self) -> int:
+        """Of the form's columns."""
+        return self.task_columns - sum(name.startswith(TILING) for name in self.names.task)
 
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        code = self._code(0, task[..., self._first : self.task_columns], device[..., : self.device_columns])
+        code = self._code(0, task[..., self._first : self._end], device[..., : self.device_columns])
         outputs, margin = self.decoder(code).split(self.label.width, dim=-1)
         flags = task[..., len(Resources._fields) : self._first]
         slower = (nn.functional.softplus(self.misaligned(code)) * flags).sum(-1, keepdim=True)
         slower = _MOST_MISALIGNED * (slower / _MOST_MISALIGNED).tanh()
-        ratio = self.label(outputs + slower * (torch.arange(self.label.width) >= STARTS), task, scales)
-        ratio = ratio + _MOST_REFINED * self.refine(program)[..., 0].tanh()
+        places = torch.arange(self.label.width)
+        factors = outputs + slower * (places >= STARTS)
+        if self._end < self.task_columns:
+            tiled = places == min(Resources._fields.index("tiled"), self.label.width - 1)
+            factors = factors + self._chosen_tiling(code, task[..., self._end : self.task_columns]) * tiled
+        ratio = self.label(factors, task, scales)
+        if self.reads_programs:
+            ratio = ratio + _MOST_REFINED * self.refine(program)[..., 0].tanh()
         return torch.stack([ratio, margin[..., 0], self.label.strain(outputs)], -1), code
 
+    def _chosen_tiling(self, code: Tensor, slower: Tensor) -> Tensor:
+        """The logarithm of a factor on the best tiling's time. It is 0 where all tilings are alike."""
+        taken = self.tilings(code).mul(_TILING_SHARPNESS).log_softmax(-1)  # how readily the library takes each
+        return -(taken - _TILING_SHARPNESS * slower).logsumexp(-1, keepdim=True) / _TILING_SHARPNESS
+
     def _table(self, task: Floats) -> Floats:
-        return task[:, self._first :]
+        return task[:, self._first : self._end]
 
     def _add_device_encoder(self, table: Floats) -> None:
         self.device_encoder = nn.Linear(table.shape[1], self.settings.hidden)
@@ -182,9 +212,10 @@ class Network(nn.Module):
     def __init__(self, training: Sequence[Samples], settings: Settings) -> None:
         super().__init__()
         self.settings = settings
-        self.scale_leaves = _Scale(np.concatenate([s.inputs.leaves[s.inputs.positions > 0] for s in training]))
-        self.embed = nn.Linear(len(self.scale_leaves.middle), settings.width)
-        self.layers = nn.ModuleList(_Layer(settings.width, settings.heads) for _ in range(settings.layers))
+        if programs := [s.inputs for s in training if s.inputs.names.leaves or s.inputs.head != GPU_LIBRARY]:
+            self.scale_leaves = _Scale(np.concatenate([x.leaves[x.positions > 0] for x in programs]))
+            self.embed = nn.Linear(len(self.scale_leaves.middle), settings.width)
+            self.layers = nn.ModuleList(_Layer(settings.width, settings.heads) for _ in range(settings.layers))
         kinds = {GPU_LIBRARY: LibraryHead, CPU_SCHEDULE: LeafHead}
         self.heads = nn.ModuleDict(
             {s.inputs.head: kinds.get(s.inputs.head, HeadNetwork)(s, settings) for s in training}
@@ -193,7 +224,7 @@ class Network(nn.Module):
     def on_frame(self, other: "Network") -> "Network":
         """Take the other's transformer, which then stays as it is, and those of its heads that this one lacks."""
         self.scale_leaves, self.embed, self.layers = other.scale_leaves, other.embed, other.layers
-        for own in map(self.head, self.heads):
+        for own in (head for head in map(self.head, self.heads) if head.reads_programs):
             own.names = own.names._replace(leaves=other.head(next(iter(other.heads))).names.leaves)
         self.heads.update({name: head for name, head in other.heads.items() if name not in self.heads})
         other.requires_grad_(False)
@@ -204,8 +235,10 @@ class Network(nn.Module):
 
     def forward(self, leaves: Tensor, positions: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> Tensor:
         """Heads by queries by outputs."""
-        program, heads = self.encode(leaves, positions), map(self.head, self.heads)
-        return torch.stack([head(head.program_encoder(program), task, device, scales)[0] for head in heads])[..., :2]
+        heads = list(map(self.head, self.heads))
+        program = self.encode(leaves, positions) if any(head.reads_programs for head in heads) else None
+        codes = [head.program_encoder(program) if head.reads_programs else None for head in heads]
+        return torch.stack([head(x, task, device, scales)[0] for head, x in zip(heads, codes, strict=True)])[..., :2]
 
     def encode(self, leaves: Tensor, positions: Tensor) -> Tensor:
         present = (positions > 0).float()

@@ -117,8 +117,8 @@ def card_text(card: Mapping[str, Any]) -> str:
 
 This predictor prices kernels for {" and ".join(f"`{runtime}`" for runtime, _ in runtimes)}. It averages \
 {card["settings"]["members"]} networks with {card["weights"]:,} weights in all,
-which learned from measured kernels only. After `cdmpp import` of the sources
-below, this command made it, and wrote this card:
+which learned from measured kernels{"" if learned_from_models(card) else " only"}. {learning_text(card)}
+After `cdmpp import` of the sources below, this command made it, and wrote this card:
 
     {" ".join(card["command"].splitlines())}
 {_kept_text(card)}{"".join(_fit_text(*fit) for fit in card.get("whole_models", {}).items())}
@@ -153,6 +153,19 @@ convolution counts as a matmul.
 {_table(["Runtime", "Device", "Kinds of kernel"], devices)}
 {_gradient_text(card["gradients"]) if "gradients" in card else ""}\
 {_llm_kernels_text(card["llm_kernels"]) if "llm_kernels" in card else ""}"""
+
+
+def learned_from_models(card: Mapping[str, Any]) -> bool:
+    return bool(card.get("learning_from_models", {}).get("kept"))
+
+
+def learning_text(card: Mapping[str, Any]) -> str:
+    if not (trial := card.get("learning_from_models")):
+        return ""
+    return (
+        f"With a {trial['left_out']} left out, learning from whole models took their MAPE from"
+        f" {trial['mape_before']:.1%} to {trial['mape_after']:.1%}, so it was {'kept' if trial['kept'] else 'undone'}."
+    )
 
 
 def _llm_kernels_text(entry: Mapping[str, Any]) -> str:
@@ -234,6 +247,12 @@ def _fit_text(runtime: str, fit: Mapping[str, Any]) -> str:
     ]
     errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in fit["errors"].items()]
     ranges = [[evidence, *map(str, factors)] for evidence, factors in fit["interval"].items()]
+    classes = [[name, *map(str, factors)] for name, factors in fit.get("interval_by_class", {}).items()]
+    by_class = f"""
+Each estimate mixes these by the share of its time in each class. Weaker evidence widens them as it does those above.
+
+{_table(["Time in", "Low", "High"], classes)}
+"""
     return f"""
 ## `{runtime}` on whole models
 
@@ -251,7 +270,7 @@ Each row's error is that of a fit without one of its groups:
 `interval_ms` is the estimate times these factors, from the errors of such fits:
 
 {_table(["Evidence", "Low", "High"], ranges)}
-"""
+{by_class if classes else ""}"""
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

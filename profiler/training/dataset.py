@@ -101,10 +101,11 @@ def load_datasets(
     return [*datasets, *filter(None, others)], dropped
 
 
-def kernel_dataset(rows: Sequence[Measurement], progress: Progress) -> Dataset:
+def kernel_dataset(rows: Sequence[Measurement], progress: Progress, *, with_programs: bool = False) -> Dataset:
+    """The reference programs are worth so little that only an ablation asks for them."""
     workloads = list(map(workload_of, rows))
     cases = [(workload, row.device) for workload, row in zip(workloads, rows, strict=True)]
-    queries = reference_queries(cases, lambda programs: featurise(programs, progress)[0])
+    queries = reference_queries(cases, (lambda x: featurise(x, progress)[0]) if with_programs else None)
     inputs = library_inputs([x._replace(crowding=operand_sets(row)) for x, row in zip(queries, rows, strict=True)])
     limits = {key: _overhead_limit(members) for key, members in grouped(rows, _harness).items()}
     anchors = np.array([row.device.vendor == "nvidia" and not has_overhead(row) for row in rows])

@@ -17,6 +17,7 @@ from cdmpp.predictor.heads import GPU_LIBRARY, GPU_SCHEDULE, HEADS
 from cdmpp.predictor.learning.export import to_onnx
 from cdmpp.predictor.learning.fit import Fitted, as_measured, fit
 from cdmpp.predictor.learning.network import Network
+from cdmpp.predictor.learning.samples import Samples
 from cdmpp.predictor.learning.weights import read_frames
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.settings import Settings
@@ -37,12 +38,29 @@ class _Parts(NamedTuple):
     test: Dataset
 
 
+class KernelsOnly(NamedTuple):
+    """The networks once they have learned from single kernels."""
+
+    predictor: Predictor
+    members: list[Fitted]
+    kernels: Samples  # of GPUs' libraries, that they were trained on
+    settings: Settings
+    checkpoints: Path
+
+
 def train_predictor(
-    store: Path, out: Path, settings: Settings, progress: Progress, runtime: str | None = None, keep: Path | None = None
+    store: Path,
+    out: Path,
+    settings: Settings,
+    progress: Progress,
+    runtime: str | None = None,
+    keep: Path | None = None,
+    then: Callable[[KernelsOnly], tuple[list[Fitted], dict[str, Any]]] | None = None,
 ) -> dict[str, Any]:
     """Write the predictor and return its card. An earlier predictor in `out` stays until the new one is complete.
 
-    The predictor in `keep` gives its transformer and its `tvm` head, so that only `vendor` is trained.
+    The predictor in `keep` gives its transformer and its `tvm` head, so that only `vendor` is trained. `then`
+    takes the training further, and gives the final networks and further entries of the card.
     """
     kept = keep and _kept(keep, settings, runtime)
     datasets, dropped = load_datasets(store, settings.rows, settings.seed, progress, runtime)
@@ -76,6 +94,14 @@ def train_predictor(
     features = {name: members[0].network.head(name).names for name in members[0].network.heads}
     card = make_card(network, weights, features, store, out, settings, runtime, runtimes, dropped)
     card = with_kept_head(card, kept.card, keep) if kept and keep else card
+    if then and GPU_LIBRARY in splits:
+        predictor = Predictor(out, {NETWORK_FILE: network, **card_files(card)})
+        final, entries = then(KernelsOnly(predictor, members, splits[GPU_LIBRARY].train.samples, settings, checkpoints))
+        if final is not members:
+            network = to_onnx([member.network for member in final])
+            library = card["runtimes"][GPU_LIBRARY]
+            library["errors"] = library["errors"] | _errors(final, splits[GPU_LIBRARY])
+        card |= entries | {"network_sha256": hashlib.sha256(network).hexdigest()}
     files = {NETWORK_FILE: network, **card_files(card)}
     for name, content in files.items():
         (checkpoints / name).write_bytes(content)
@@ -126,15 +152,18 @@ def _chip_folds(parts: _Parts) -> list[list[str]]:
     return [fold for fold in folds if validated & set(fold) and set(sizes) - set(fold)]
 
 
+def _errors(members: list[Fitted], parts: _Parts) -> dict[str, dict[str, float]]:
+    return {
+        name: error_summary(as_measured(members, data.samples).latency_us, data.samples.latency_us)
+        for name, data in (("validation", parts.validation), ("test", parts.test))
+    }
+
+
 def _assess(
     members: list[Fitted], parts: _Parts, folds: list[list[str]], probe: Callable[[Dataset], Fitted]
 ) -> dict[str, Any]:
     """The interval comes from the harder case where it can be had: workloads and chips that training never saw."""
-    errors = {
-        name: error_summary(as_measured(members, data.samples).latency_us, data.samples.latency_us)
-        for name, data in (("validation", parts.validation), ("test", parts.test))
-    }
-    data = parts.validation
+    errors, data = _errors(members, parts), parts.validation
     predicted = np.full(len(data), np.nan) if folds else as_measured(members, data.samples).latency_us
     for fold in folds:
         fitted, unseen = probe(parts.train.take(~np.isin(parts.train.chips, fold))), np.isin(data.chips, fold)

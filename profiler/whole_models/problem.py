@@ -36,9 +36,7 @@ class PricedModel(NamedTuple):
     def of(
         cls, timeline: Timeline, terms: Mapping[str, Term], measured_us: float, *, with_traits: bool
     ) -> "PricedModel":
-        phases = defaultdict(list)
-        for kernel in table_rows(timeline, terms):  # The parts of a training step follow each other without a wait.
-            phases[None if kernel.task.operator.phase else kernel.phase, kernel.runs].append(kernel)
+        phases = phases_of(timeline, terms)
         table = _stacked([table_of([x.alone for x in own], terms, with_traits=with_traits) for own in phases.values()])
         lengths, counts = np.array([len(kernels) for kernels in phases.values()]), [count for _, count in phases]
         gaps, ends = np.ones(lengths.sum()), np.cumsum(lengths)
@@ -48,11 +46,18 @@ class PricedModel(NamedTuple):
         return cls(table, runs, {CALL: sum(counts)}, measured_us, gaps, queues)
 
     def total_us(self, constants: Mapping[str, float]) -> float:
-        device = (self.table.times_us(constants) + self.gaps * constants.get(GAP, 0)) * self.runs
-        host = self.table.host_us(constants) * self.runs
+        device, host = self._device_and_host_us(constants)
         on_device, on_host = _longest_path(device, host, np.array(self.queues))
         rest = sum(count * constants.get(name, 0) for name, count in self.counts.items())
         return float(device @ on_device + host @ on_host + rest)
+
+    def device_path(self, constants: Mapping[str, float]) -> Mask:
+        """The kernels whose time counts. The others run while the host is still issuing."""
+        return _longest_path(*self._device_and_host_us(constants), np.array(self.queues))[0]
+
+    def _device_and_host_us(self, constants: Mapping[str, float]) -> tuple[Vector, Vector]:
+        device = self.table.times_us(constants) + self.gaps * constants.get(GAP, 0)
+        return device * self.runs, self.table.host_us(constants) * self.runs
 
     def merged(self) -> "PricedModel":
         """With few kernels that each stand for many, which is quicker to fit. It has no traits and no floors."""
@@ -80,6 +85,14 @@ class PricedModel(NamedTuple):
         )
         queues = tuple((np.r_[0, after[:-1]] + np.arange(len(after))).tolist())
         return self._replace(table=table, runs=np.ones(len(alone)), gaps=summed(self.gaps), queues=queues)
+
+
+def phases_of(timeline: Timeline, terms: Mapping[str, Term]) -> dict[tuple[str | None, int], list[TimedKernel]]:
+    """By name and number of runs. The parts of a training step follow each other without a wait, and count as one."""
+    phases = defaultdict(list)
+    for kernel in table_rows(timeline, terms):
+        phases[None if kernel.task.operator.phase else kernel.phase, kernel.runs].append(kernel)
+    return phases
 
 
 def table_rows(timeline: Timeline, terms: Mapping[str, Term]) -> Sequence[TimedKernel]:
@@ -180,7 +193,7 @@ def moved(start: Mapping[str, float], unknowns: Sequence[Unknown], values: Vecto
     constants = dict(start)
     for unknown, value in zip(unknowns, values.tolist(), strict=True):
         if unknown.rows is None:
-            before, move = start.get(unknown.constant, 0), unknown.size * value
+            before, move = constants.get(unknown.constant, 0), unknown.size * value
             constants[unknown.constant] = before * math.exp(move) if unknown.logarithmic else before + move
     return constants
 

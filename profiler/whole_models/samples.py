@@ -15,8 +15,9 @@ from cdmpp.predictor.trained import Predictor, shipped_for
 from cdmpp.profiler.store import ModelTime, Store
 from cdmpp.profiler.training.featurise import Progress
 from cdmpp.profiler.training.selection import grouped
+from cdmpp.profiler.whole_models.dependence import Dependence
 from cdmpp.profiler.whole_models.fit import RuntimeFit, Sample
-from cdmpp.profiler.whole_models.problem import TRANSFER, PricedModel
+from cdmpp.profiler.whole_models.problem import TRANSFER, PricedModel, phases_of
 from cdmpp.zoo.networks.network import Network
 
 
@@ -28,22 +29,28 @@ def samples_of(
     skipped: Counter[str],
     *,
     as_new_chip: bool = False,
+    to_learn: bool = False,
 ) -> list[Sample]:
-    """`as_new_chip` also prices each as on a spec sheet, which an interval needs. None is the shipped predictor."""
+    """`as_new_chip` also prices each as on a spec sheet, which an interval needs. None is the shipped predictor.
+
+    `to_learn` gives each its `dependence`.
+    """
     by_graph, samples = grouped(times, lambda time: time.graph), []
     for done, (graph, own) in enumerate(by_graph.items(), 1):
         network, graphs = store.network(graph), Graphs()
         for time in sorted(own, key=lambda time: repr(sorted(time.settings.items()))):
             estimator = Estimator(find_runtime(time.runtime), predictor or shipped_for(time.device))
             try:
-                samples.append(_sample(time, network, estimator, graphs, as_new_chip=as_new_chip))
+                samples.append(_sample(time, network, estimator, graphs, as_new_chip=as_new_chip, to_learn=to_learn))
             except Error as error:
                 skipped[f"{time.model}: {str(error).rstrip('.')}"] += 1
         progress("Estimating", done, len(by_graph))
     return samples
 
 
-def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Graphs, *, as_new_chip: bool) -> Sample:
+def _sample(
+    time: ModelTime, network: Network, estimator: Estimator, graphs: Graphs, *, as_new_chip: bool, to_learn: bool
+) -> Sample:
     runtime, device = estimator.runtime, time.device
     if not runtime.has_basis(device) or runtime.pricer(device).head not in estimator.predictor.runtimes:
         raise Error(f"the predictor has no basis for the {runtime.name} runtime on {device.name}")
@@ -55,16 +62,10 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
         raise Error(f"only a language model's request has {metric}")
     copies_us = transfer_us(request.written.model, outcome, device)
 
+    terms = {**runtime.terms_on(device), **runtime.habits}
+
     def priced(timeline: Timeline) -> PricedModel:
-        if metric == "ttft_ms":
-            timeline = replace(timeline, kernels=tuple(x for x in timeline.kernels if x.phase == "prefill"))
-        elif metric == "tpot_ms":
-            steps = tuple(replace(x, runs=1) for x in timeline.kernels if x.phase == "decode")
-            if not (timeline := replace(timeline, kernels=steps)).kernels:
-                raise Error("tpot_ms needs at least 2 output tokens")
-        model = PricedModel.of(
-            timeline, {**runtime.terms_on(device), **runtime.habits}, time.latency_us, with_traits=False
-        )
+        model = PricedModel.of(_timed_part(timeline, metric), terms, time.latency_us, with_traits=False)
         return model._replace(counts={**model.counts, TRANSFER: copies_us})
 
     roofline_us = sum(
@@ -72,8 +73,12 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
     )
     fits = outcome.timeline.peak_memory_bytes <= runtime.usable_bytes(device)
     sample = Sample(
-        time, priced(outcome.timeline), outcome.timeline.interval.factors, roofline_us, fits, request.estimator.fit_name
+        time, priced(outcome.timeline), outcome.interval(metric), roofline_us, fits, request.estimator.fit_name
     )
+    if to_learn:
+        phases = phases_of(_timed_part(outcome.timeline, metric), terms).values()
+        alone = [kernel.alone for phase in phases for kernel in phase]
+        sample = sample._replace(dependence=Dependence.of(alone, sample.model.table, terms))
     if not as_new_chip:
         return sample
     # The predictor knows a chip by its target. A spec sheet still names that, so the runtime's terms go on reading it.
@@ -83,6 +88,16 @@ def _sample(time: ModelTime, network: Network, estimator: Estimator, graphs: Gra
         for x in unknown.kernels
     )
     return sample._replace(as_new_chip=priced(replace(unknown, kernels=tuple(kernels))))
+
+
+def _timed_part(timeline: Timeline, metric: str | None) -> Timeline:
+    if metric == "ttft_ms":
+        return replace(timeline, kernels=tuple(x for x in timeline.kernels if x.phase == "prefill"))
+    if metric != "tpot_ms":
+        return timeline
+    if not (steps := tuple(replace(x, runs=1) for x in timeline.kernels if x.phase == "decode")):
+        raise Error("tpot_ms needs at least 2 output tokens")
+    return replace(timeline, kernels=steps)
 
 
 def fits_of(samples: Iterable[Sample], predictor: Predictor) -> dict[str, RuntimeFit]:

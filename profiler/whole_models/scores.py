@@ -10,6 +10,7 @@ from cdmpp.e2e.estimator import Estimator
 from cdmpp.predictor.metrics import error_summary
 from cdmpp.predictor.trained import Predictor
 from cdmpp.profiler.store import ModelTime
+from cdmpp.profiler.training.card import learned_from_models
 from cdmpp.profiler.training.selection import grouped
 from cdmpp.profiler.whole_models.fit import Sample
 from cdmpp.profiler.whole_models.samples import fits_of, fitted_sources
@@ -28,7 +29,7 @@ BREAKDOWNS: dict[str, Callable[[ModelTime], str]] = {
 class ScoredTime(NamedTuple):
     sample: Sample
     estimated_us: float
-    was_fitted: bool  # the constants have seen its source, and no group was left out
+    was_fitted: bool  # the constants or the network have seen its source
 
 
 def scored_samples(samples: Iterable[Sample], predictor: Predictor, left_out: str | None) -> list[ScoredTime]:
@@ -37,7 +38,7 @@ def scored_samples(samples: Iterable[Sample], predictor: Predictor, left_out: st
     for fit in fits_of(samples, predictor).values():
         estimator = Estimator(fit.runtime, predictor)
         times = fit.left_out_us(left_out) if left_out else fit.estimates_us(estimator.term_constants)
-        seen = {} if left_out else fitted_sources(estimator)
+        seen = {} if left_out and not learned_from_models(predictor.card) else fitted_sources(estimator)
         scored += [
             ScoredTime(x, time, x.time.source in seen) for x, time in zip(fit.samples, times.tolist(), strict=True)
         ]
@@ -46,7 +47,7 @@ def scored_samples(samples: Iterable[Sample], predictor: Predictor, left_out: st
 
 def scores(rows: Sequence[ScoredTime]) -> dict[str, Any]:
     estimated, measured = np.array([(row.estimated_us, row.sample.time.latency_us) for row in rows]).T
-    low, high = np.array([row.sample.interval for row in rows]).T * estimated
+    low, high = np.array([row.sample.interval.factors for row in rows]).T * estimated
     orders = taus(rows)
     return error_summary(estimated, measured) | {
         "in_interval": round(float(((low <= measured) & (measured <= high)).mean()), 4),

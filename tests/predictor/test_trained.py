@@ -5,15 +5,15 @@ import shutil
 from dataclasses import replace
 
 import onnx
+import numpy as np
 import pytest
 
-from cdmpp.e2e.programs.ast_cache import compact_asts
-from cdmpp.e2e.programs.program import Reference
 from cdmpp.errors import DataError
-from cdmpp.predictor.inputs import Query, library_inputs
+from cdmpp.predictor.heads.library import TILING
+from cdmpp.predictor.inputs import NO_PROGRAM, Query, library_inputs
 from cdmpp.predictor.roofline import roofline
 from cdmpp.predictor.trained import SHIPPED, Predictor, shipped_predictor
-from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Tiling, Workload, reference_tiling
+from cdmpp.predictor.workload import Attention, Conv, MatMul, Pointwise, Pool, Rows, Workload
 from cdmpp.profiler.training.card import card_text
 from cdmpp.zoo.catalogue import catalogue
 from cdmpp.zoo.lookup import find_device
@@ -21,9 +21,8 @@ from cdmpp.zoo.lookup import find_device
 PRODUCT = MatMul(1, 2048, 1024, 1024)
 
 
-def query(shape, device="a100", dtype="fp16", tiling=None):
-    program = Reference(shape, tiling or reference_tiling(shape))
-    return Query(Workload(shape, dtype), compact_asts([program])[program], find_device(device))
+def query(shape, device="a100", dtype="fp16"):
+    return Query(Workload(shape, dtype), NO_PROGRAM, find_device(device))
 
 
 def predict_all(queries):
@@ -39,11 +38,11 @@ def test_device_and_dtype_each_change_the_prediction(change):
     assert predict(query(PRODUCT, **change)) != pytest.approx(predict(query(PRODUCT)), rel=0.01)
 
 
-def test_a_reference_program_refines_the_prediction_by_less_than_a_cliff():
-    asts = [query(shape).ast for shape in random_shapes(5)]
-    asts += [query(PRODUCT, tiling=Tiling(side, side)).ast for side in (16, 64, 256)]
-    times = predict_all([query(PRODUCT)._replace(ast=ast) for ast in asts])
-    assert 1.001 < times.max() / times.min() < 1.025
+def test_a_kernel_is_slower_if_only_one_tiling_suits_it():
+    inputs = library_inputs([query(PRODUCT)])
+    tilings = np.char.startswith(inputs.names.task, TILING)
+    lone = replace(inputs, task=np.where(tilings, 5 * inputs.task, inputs.task))
+    assert shipped_predictor().predict(lone).latency_us > 1.02 * shipped_predictor().predict(inputs).latency_us
 
 
 def test_misalignment_only_slows_a_kernel_down():

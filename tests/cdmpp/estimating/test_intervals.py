@@ -13,6 +13,8 @@ from cdmpp.predictor.workload import MatMul, Rows, Workload
 from cdmpp.zoo.lookup import find_device
 from networks import mlp, save
 
+LARGE = mlp((4096, 4096), rows=(4096,))
+
 
 def factors(result):
     return tuple(end / result.latency_ms for end in result.interval_ms)
@@ -22,12 +24,16 @@ def test_less_evidence_widens_the_range_and_says_so():
     results = [cdmpp.estimate(mlp(), device, dtype="fp16") for device in ("a100", "h100", "rtx-4090")]
     evidence = [(x.evidence, x.interval_widened_by) for x in results]
     assert evidence == [("whole-model", ()), ("kernels", ("kernels",)), ("spec-sheet", ("spec-sheet",))]
-    for result in results:
-        assert factors(result) == pytest.approx(
-            shipped_predictor().card["whole_models"]["vendor"]["interval"][result.evidence], 1e-3
-        )
-    usual, wider, widest = (high / low for low, high in map(factors, results))
-    assert usual < wider <= widest
+    large = (cdmpp.estimate(LARGE, device, dtype="fp16") for device in ("a100", "h100", "rtx-4090"))
+    usual, wider, widest = (high / low for low, high in map(factors, large))
+    assert usual <= wider <= widest and usual < widest
+
+
+def test_a_large_product_has_a_narrower_range_than_a_network_of_short_kernels():
+    product, network = cdmpp.estimate(LARGE, "a100", dtype="fp16"), cdmpp.estimate("zoo:mobilenet_v2", "rtx-4090")
+    classes = shipped_predictor().card["whole_models"]["vendor"]["interval_by_class"]
+    assert factors(product) == pytest.approx(classes["products"], 1e-3)
+    assert factors(network)[1] / factors(network)[0] > 1.1 * factors(product)[1] / factors(product)[0]
 
 
 def test_other_figures_under_a_measured_name_are_a_spec_sheet():
@@ -49,11 +55,12 @@ def test_the_text_names_both_reasons(cli, tmp_path):
     assert "widened" not in cli("estimate", path, "--device", "a100").stdout
 
 
-def test_one_step_of_a_decoder_has_the_range_of_a_whole_request(tmp_path):
+def test_one_step_of_a_decoder_has_the_range_of_a_further_token(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
     (config := tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024, **sizes}))
     step, request = (cdmpp.estimate(config, "a100", dims=dims) for dims in ({"seq": 1, "past": 64}, {}))
-    assert step.interval_widened_by == () and factors(step) == pytest.approx(factors(request), 1e-3)
+    assert step.interval_widened_by == ()
+    assert factors(step) == pytest.approx([end / request.tpot_ms for end in request.tpot_interval_ms], 0.05)
 
 
 def test_rankings_diffs_and_csv_give_the_reasons_too(cli, cli_json, tmp_path):

@@ -27,6 +27,8 @@ def conv(groups=1, activation="Relu"):
     return model(f"g (float[1,64,32,32] x) => (float[] y) {{ {body} }}", w=(64, 64 // groups, 3, 3))
 
 
+MULTIPLIED = model("g (float[1,16,32,32] x) => (float[] y) { y = Conv<group = 16>(x, w) }", w=(96, 1, 3, 3))
+NORM = model("g (float[1,16,8,8] x) => (float[] y) { y = BatchNormalization(x, w, w, w, w) }", w=(16,))
 JOINED = model("g (float[8,64] a, float[8,64] b) => (float[] y) { c = Concat<axis = 1>(a, b)  y = Sigmoid(c) }")
 ROTARY = model("g (float[8,64] a, float[8,64] b) => (float[] y) { n = Neg(a)  c = Concat<axis = 1>(n, b)  y = Sigmoid(c) }")  # fmt: skip
 WINDOWS = model("g (float[8,7,8,7,96] x) => (float[] y) { t = Transpose<perm = [0,2,1,3,4]>(x)  y = Softmax(t) }")
@@ -50,8 +52,13 @@ def kernels_in(proto, name, dtype):
         (conv(64), "a100", "fp16", "convolution"),
         (conv(64), "t4", "fp16", "convolution old-depthwise"),
         (conv(64), "jetson-nano", "fp16", "convolution old-depthwise jetson-depthwise jetson-launch"),
-        (conv(4), "t4", "fp32", "convolution old-grouped"),
-        (conv(4), "mi50", "fp32", "convolution"),
+        (conv(4), "t4", "fp32", "convolution grouped group-launches"),
+        (conv(4), "a100", "fp16", "convolution grouped"),
+        (MULTIPLIED, "a100", "fp16", "convolution group-launches"),
+        (mlp((64, 64)), "a100", "int8", "int8"),
+        (NORM, "t4", "fp16", "old-norm"),
+        (NORM, "a100", "fp16", ""),
+        (conv(4), "mi50", "fp32", "convolution grouped"),
         (conv(), "v100", "fp16", "convolution old-tensor"),
         (conv(), "jetson-agx-orin", "fp16", "convolution"),
         (ATTENTION, "a100", "fp16", "head"),
@@ -64,7 +71,7 @@ def kernels_in(proto, name, dtype):
 )
 def test_each_term_names_its_kernels(proto, device, dtype, expected):
     (kernel,) = kernels_in(proto, device, dtype)
-    assert {name for name, term in TERMS.items() if term.of(kernel)} == {"tuning", *expected.split()}
+    assert {name for name, term in TERMS.items() if term.of(kernel)} == set(expected.split())
 
 
 @pytest.fixture
@@ -81,13 +88,25 @@ def test_terms_add_and_the_floor_holds(time_of):
     assert time_of(case) == alone.latency_us
     constants = {"old-concatenation": 0.5, "jetson-launch": 5, "head": 9}
     assert time_of(case, **constants) == pytest.approx(1.5 * alone.latency_us + 2 * 5)
-    assert time_of(case, tuning=-9) == alone.roof.floor
+    assert time_of(case, **{"old-concatenation": -9}) == alone.roof.floor
 
 
-def test_tuning_cannot_beat_the_memory(time_of):
-    case = kernels_in(model("g (float[64,1048576] x) => (float[] y) { y = Relu(x) }"), "a100", "fp16")
-    alone = case[0].price
-    assert time_of(case, tuning=-1) == pytest.approx(alone.roof.memory / 0.9)
+@pytest.mark.parametrize("device", ["t4", "a100", "h100", "rtx-4090", "mi300x"])
+def test_a_large_depthwise_window_is_bound_by_its_loads(device):
+    def estimate(side):
+        body = f"y = Conv<group = 192, pads = {[side // 2] * 4}>(x, w)"
+        layer = model(f"g (float[32,192,28,28] x) => (float[] y) {{ {body} }}", w=(192, 1, side, side))
+        return cdmpp.estimate(layer, device, dtype="fp16")
+
+    times = [estimate(side).latency_ms for side in (3, 7, 13, 31)]
+    at_peak_ms = 2 * estimate(31).macs / find_device(device).peak_tflops["fp32"] / 1e9
+    assert times == sorted(times) and times[-1] > 1.5 * at_peak_ms
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_an_mi300x_runs_mobilenet_quicker_than_a_t4(batch):
+    amd, t4 = (cdmpp.estimate("zoo:mobilenet_v2", x, batch=batch, dtype="fp16").latency_ms for x in ("mi300x", "t4"))
+    assert amd < t4
 
 
 def test_attention_in_32_bits_moves_its_scores_through_memory(time_of):
@@ -150,7 +169,7 @@ def test_a_convolution_with_few_weights_starts_about_as_quickly_as_a_product():
 
 def test_two_groups_cost_little_more_than_alone(time_of):
     case = kernels_in(conv(2), "t4", "fp16")
-    assert time_of(case, **{"old-grouped": 3}) < 1.2 * time_of(case)
+    assert time_of(case, grouped=3) < 1.2 * time_of(case)
 
 
 @pytest.mark.parametrize("runtime", runtime_names())
