@@ -36,7 +36,7 @@ def cpu_costs(leaves: Floats, device: Device) -> ScheduleCosts:
     per_slot = (*(f"share.{name}" for name in _RESOURCES), *features)
     names = (f"leaf{slot}.{name}" for slot in range(SLOTS) for name in per_slot)
     columns = dict(zip(names, slots.reshape(len(base), -1).T, strict=True))
-    return ScheduleCosts(launch, compute, memory, base, np.zeros(len(base)), columns)
+    return ScheduleCosts(launch, compute, memory, base, np.zeros(len(base)), np.ones(len(base)), columns)
 
 
 def _leaf_costs(leaves: Floats, device: Device) -> tuple[Table, dict[str, Table]]:
