@@ -61,6 +61,7 @@ class Inputs:
     base_us: NDArray[np.float64]
     roofline_us: NDArray[np.float64]  # the base as it would be if the schedule were unknown
     floor_us: NDArray[np.float64]
+    caution: NDArray[np.float64] | float = 1.0  # a factor on the cautious latency
 
     def __len__(self) -> int:
         return len(self.base_us)
@@ -86,7 +87,7 @@ class Inputs:
     def prediction(self, outputs: NDArray[np.floating]) -> Prediction:
         """From the network's outputs, a row for each query."""
         latency = np.maximum(self.base_us * np.exp(outputs[:, 0]), self.floor_us)
-        return Prediction(latency, latency * np.exp(outputs[:, 1]))
+        return Prediction(latency, latency * np.exp(outputs[:, 1]) * self.caution)
 
 
 def taken(arrays: object, rows: Selection) -> dict[str, Any]:
@@ -135,7 +136,7 @@ def schedule_inputs(asts: Sequence[CompactAst], devices: Sequence[Device]) -> In
     parts, order = [], []
     for device, rows in _by_device(devices):
         costs, figures = (cpu_costs if device.is_cpu else schedule_costs)(leaves[rows], device), device_features(device)
-        parts.append((*_tables(costs.features, figures), costs.base, costs.roofline, costs.floor))
+        parts.append((*_tables(costs.features, figures), costs.base, costs.roofline, costs.floor, costs.caution))
         order += rows
     names = FeatureNames(columns, tuple(costs.features), tuple(figures))
     return Inputs(head, names, leaves, positions, *_in_order(parts, order))

@@ -112,6 +112,13 @@ def test_a_new_head_on_a_kept_transformer_reads_new_features_but_no_new_leaf_col
     np.testing.assert_allclose(later.prediction(outputs), predicted([network], later), rtol=1e-3)
 
 
+def test_caution_moves_the_pick_and_not_the_latency(inputs):
+    own = inputs["tvm"]
+    safe, risky = (shipped_predictor().predict(replace(own, caution=np.full(len(own), x))) for x in (1.0, 2.0))
+    np.testing.assert_array_equal(risky.latency_us, safe.latency_us)
+    np.testing.assert_allclose(risky.cautious_us, 2 * safe.cautious_us)
+
+
 def test_each_column_has_a_name_of_its_own(inputs):
     for own in inputs.values():
         assert [len(set(own.names.task)), len(set(own.names.device))] == [own.task.shape[1], own.device.shape[1]]
