@@ -2,6 +2,9 @@
 
     python benchmarks/ablations.py STORE
 
+The first table shows what the AST and the transformer are worth. Without the AST, the transformer reads one blank leaf.
+The physical base and the decoder's own features still come from the program, or all of a task's schedules would tie.
+
 Each run trains one network. All are scored on the validation workloads, since these tables choose the defaults. A cell
 is the mean over the seeds and its standard deviation. With a device left out, a seed's figure is the mean of the GPUs.
 """
@@ -12,6 +15,7 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
 from support.printing import print_table, quiet
 from support.schedule_data import CMD_WEIGHT, GPUS, arguments, in_validation, validation_split
 
@@ -54,11 +58,23 @@ def without_device_features(data: Dataset) -> Dataset:
     return blind
 
 
-def new_workloads(data: Dataset, seeds: Sequence[Settings]) -> Iterator[list[str]]:
+def without_leaves(data: Dataset) -> Dataset:
+    """Every program has the same single leaf, in training and in scoring."""
+    inputs = data.samples.inputs
+    blank = replace(inputs, leaves=np.zeros_like(inputs.leaves[:, :1]), positions=np.ones_like(inputs.positions[:, :1]))
+    return replace(data, samples=replace(data.samples, inputs=blank))
+
+
+def new_workloads(name: str, data: Dataset, seeds: Sequence[Settings], **changes: Any) -> list[str]:
     split = validation_split(data)
-    for name, changes in _VARIANTS.items():
-        trained = (train_members(split, replace(settings, **changes), quiet, name) for settings in seeds)
-        yield [name, *_cells([[predict(members, split.test).scores()] for members in trained])]
+    trained = (train_members(split, replace(settings, **changes), quiet, name) for settings in seeds)
+    return [name, *_cells([[predict(members, split.test).scores()] for members in trained])]
+
+
+def network_parts(data: Dataset, seeds: Sequence[Settings]) -> Iterator[list[str]]:
+    yield new_workloads("As shipped", data, seeds)
+    yield new_workloads("Without the AST", without_leaves(data), seeds)
+    yield new_workloads("Without the transformer", data, seeds, layers=0)
 
 
 def new_device(data: Dataset, blind: Dataset, gpu: str, settings: Settings, tasks: int) -> Iterator[tuple[str, Scores]]:
@@ -87,9 +103,13 @@ def _cells(by_seed: Sequence[Sequence[Scores]]) -> Iterator[str]:
 
 
 def main() -> None:
-    args = arguments(__doc__, epochs=6, tasks=20)
+    args = arguments(__doc__, brief="print only the first table", epochs=6, tasks=20)
     seeds = [Settings(seed=seed, epochs=args.epochs, members=1) for seed in range(3)]
-    print_table(("New workloads", *_HEADER), new_workloads(args.data, seeds))
+    print_table(("The network's parts", *_HEADER), network_parts(args.data, seeds))
+    if args.brief:
+        return
+    rows = (new_workloads(name, args.data, seeds, **changes) for name, changes in _VARIANTS.items())
+    print_table(("New workloads", *_HEADER), rows)
 
     blind = without_device_features(args.data)
     results: dict[str, list[list[Scores]]] = defaultdict(lambda: [[] for _ in seeds])

@@ -4,12 +4,13 @@
 
 The GPU's tasks are split by workload. KMeans samples those to fine-tune on from one side, and the other side, which
 chose no setting, is scored. By the paper's easier protocol, fine-tuning sees eight tenths of the records of every
-task. XGBoost adapts by growing further trees on the same records. The exit code is 1 if 40 tasks miss the target.
+task. XGBoost adapts by growing further trees on the same records. The exit code is 1 if a target is missed.
 """
 
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from support.boosted_trees import grow, predict_with_trees
@@ -23,6 +24,8 @@ from cdmpp.profiler.training.holdout import fine_tune, predict, train_members
 from cdmpp.profiler.training.splits import Split, by_device, by_record, by_sampled_tasks, by_workload
 
 PAPER_MAPE = 0.1085
+_UNADAPTED_MEDIAN = 0.25  # the target with none of the GPU's records
+_UNADAPTED_GPUS = ("v100-sxm2-16gb", "mi50")
 _COUNTS = (10, 20, 40)
 _PAPER = "all, by record (the paper's)"
 _PAPER_STEPS = 30  # times those for sampled tasks, as there are many more records
@@ -56,21 +59,28 @@ def left_out(data: Dataset, gpu: str, settings: Settings) -> Iterator[Result]:
 
 
 def main() -> int:
-    args = arguments(__doc__, epochs=15, members=2)
-    settings, errors = Settings(epochs=args.epochs, members=args.members), {}
+    args = arguments(__doc__, brief="score each GPU only with none of its records", epochs=15, members=2)
+    settings, results = Settings(epochs=args.epochs, members=args.members), {}
 
     def rows() -> Iterator[list[str]]:
         for gpu in GPUS:
-            for tasks, ours, trees in left_out(args.data, gpu, settings):
-                scores = ours.scores()
-                errors[gpu, tasks] = scores["mape"]
+            for tasks, ours, trees in islice(left_out(args.data, gpu, settings), 1 if args.brief else None):
+                scores = results[gpu, tasks] = ours.scores()
                 both = (percent(side, "mape", "median_ape") for side in (scores, trees.scores()))
                 yield [gpu, tasks, str(len(set(ours.task))), *(cell for cells in both for cell in cells)]
 
     header = ("Left out", "Tasks tuned on", "Tasks scored", "MAPE", "Median", "XGBoost MAPE", "XGBoost median")
     print_table(header, rows(), labels=2)
-    most = str(max(_COUNTS))
-    return verdict({f"a MAPE under {PAPER_MAPE:.2%} on {gpu}": errors[gpu, most] < PAPER_MAPE for gpu in GPUS})
+    targets = {
+        f"a median error of at most {_UNADAPTED_MEDIAN:.0%} on {gpu}, with none of its records": (
+            results[gpu, "0"]["median_ape"] <= _UNADAPTED_MEDIAN
+        )
+        for gpu in _UNADAPTED_GPUS
+    }
+    if not args.brief:
+        most = str(max(_COUNTS))
+        targets |= {f"a MAPE under {PAPER_MAPE:.2%} on {gpu}": results[gpu, most]["mape"] < PAPER_MAPE for gpu in GPUS}
+    return verdict(targets)
 
 
 if __name__ == "__main__":

@@ -49,13 +49,16 @@ def compare(title: str, split: Split, settings: Settings) -> list[Scores]:
 
 
 def main() -> int:
-    args = arguments(__doc__, epochs=Settings.epochs, members=Settings.members)
+    args = arguments(__doc__, brief="skip the split by record", epochs=Settings.epochs, members=Settings.members)
     settings = Settings(epochs=args.epochs, members=args.members)
-    records, *_ = compare("Split by record", by_record(args.data), settings)
+    targets = {}
+    if not args.brief:
+        records, *_ = compare("Split by record", by_record(args.data), settings)
+        targets = {f"by record, a MAPE under 10% on {gpu}": records[gpu]["mape"] < 0.1 for gpu in GPUS}
     ours, *trees = compare("Split by workload", by_workload(args.data), settings)
     return verdict(
         {
-            **{f"by record, a MAPE under 10% on {gpu}": records[gpu]["mape"] < 0.1 for gpu in GPUS},
+            **targets,
             "by workload, a median error of at most 20%": ours["all"]["median_ape"] <= 0.2,
             **{
                 f"by workload on {part}, a MAPE at least a quarter below that of {model}": (

@@ -17,10 +17,12 @@ CMD_WEIGHT = 0.05
 VALIDATED_FROM = 0.65  # ablations are scored on the workloads with draws from here to TRAINED_BELOW
 
 
-def arguments(description: str | None, **counts: int) -> argparse.Namespace:
-    """`data` holds the store's records. Each keyword is a further flag, with its default."""
+def arguments(description: str | None, brief: str | None = None, **counts: int) -> argparse.Namespace:
+    """`data` holds the store's records. `brief` is the help of `--brief`, and each count is a flag's default."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("store", type=Path, help="from: cdmpp import schedules/ --store STORE")
+    if brief:
+        parser.add_argument("--brief", action="store_true", help=brief)
     for name, default in {"rows": Settings.rows, **counts}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
