@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 import torch
 
+from cdmpp.predictor.ast.compact import COLUMNS
 from cdmpp.predictor.inputs import INPUT_NAMES
 from cdmpp.predictor.learning.network import Ensemble, Network
 
@@ -17,7 +18,8 @@ def to_onnx(members: list[Network]) -> bytes:
     heads = [members[0].head(name) for name in names]
     task, device = max(head.task_columns for head in heads), max(head.device_columns for head in heads)
     # The exporter takes a size of 0 or 1 for fixed.
-    shapes = [(7, 5, members[0].embed.in_features), (7, 5), (7, task), (7, device), (7, 2)]
+    columns = members[0].embed.in_features if any(head.reads_programs for head in heads) else COLUMNS
+    shapes = [(7, 5, columns), (7, 5), (7, task), (7, device), (7, 2)]
     rows, leaves = {0: "queries"}, {0: "queries", 1: "leaves"}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():

@@ -9,6 +9,7 @@ import torch
 from onnx import numpy_helper
 
 from cdmpp.predictor.ast.compact import to_width
+from cdmpp.predictor.heads import GPU_LIBRARY
 from cdmpp.predictor.inputs import Inputs
 from cdmpp.predictor.learning.network import Network
 from cdmpp.predictor.learning.samples import Samples
@@ -23,6 +24,8 @@ def read_members(predictor: Predictor, *like: Samples) -> list[Network]:
 
     def as_stored(samples: Samples) -> Samples:
         inputs = samples.inputs.select(predictor.features[samples.inputs.head])
+        if not inputs.names.leaves and inputs.head == GPU_LIBRARY:
+            return replace(samples, inputs=inputs)
         leaves = to_width(inputs.leaves, stored["members.0.scale_leaves.middle"].dims[0])
         return replace(samples, inputs=replace(inputs, leaves=leaves))
 

@@ -4,8 +4,8 @@ import random
 import shutil
 from dataclasses import replace
 
-import onnx
 import numpy as np
+import onnx
 import pytest
 
 from cdmpp.errors import DataError
