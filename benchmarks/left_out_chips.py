@@ -23,7 +23,7 @@ from cdmpp.profiler.training.holdout import predict, train_members
 from cdmpp.profiler.training.splits import Split
 
 # The start of the scored parts' names, their compiler target, and the largest MAPE.
-TARGETS = {"a100": ("sm_80", 0.12), "h100": ("sm_90", 0.12), "l40s": ("sm_89", 0.2), "t4": ("sm_75", 0.2)}
+TARGETS = {"a100": ("sm_80", 0.12), "h100": ("sm_90", 0.12), "l40s": ("sm_89", 0.17), "t4": ("sm_75", 0.17)}
 
 
 def split(data: Dataset, name: str) -> Split:

@@ -21,7 +21,7 @@ from cdmpp.zoo.catalogue import Device
 from cdmpp.zoo.device import FP16_FP32ACC, OTHER_VENDOR
 
 # Raise this with any change to fusion, pricing or replay that moves an estimate. It is part of `estimator_id`.
-RULES_VERSION = 6
+RULES_VERSION = 7
 # The shipped predictor knows one CPU, so no measurement says how far off another is. This range is assumed.
 UNCALIBRATED_CPU = (0.5, 2.0)
 

@@ -11,7 +11,7 @@ from cdmpp.result import Row
 SORTS = ("latency", "throughput", "cost")
 # Two estimates of one model err alike, so the error on their ratio is only this share of the width of their ranges,
 # in logarithms. `benchmarks/ranking.py` measures it, and fails if this is out of date.
-RATIO_SHARE = 0.335
+RATIO_SHARE = 0.37
 
 
 def too_close_margin(*intervals: Sequence[float]) -> float:

@@ -25,8 +25,8 @@ def _is(kind: str, *, decoding: bool | None = None) -> Callable[[Kernel], bool]:
     return lambda kernel: kernel.task.kind == kind and decoding in (None, _decodes(kernel))
 
 
-def _is_light(kernel: Kernel) -> bool:
-    return kernel.task.kind in ("pointwise", "rows")
+def _is_light_in_prompt(kernel: Kernel) -> bool:
+    return kernel.task.kind in ("pointwise", "rows") and not _decodes(kernel)
 
 
 def _is_weight_only(kernel: Kernel) -> bool:
@@ -79,8 +79,13 @@ _TERMS = {
     "weight-only": Term(
         "The time of a product with packed weights, which have scales by group", _is_weight_only, _alone, _ANY, size=0.3
     ),
-    "step-attention": Term(
-        "Attention's time in a step, over a paged cache", _is("attention", decoding=True), _alone, _ANY, size=0.5
+    "collectives": Term(
+        "A collective's time, which first waits for the slowest GPU", _is("collective"), _alone, size=0.5
+    ),
+    "prompt-activations": Term(
+        "The time of a prompt's small kernels, of which an engine fuses fewer than the rules do",
+        _is_light_in_prompt,
+        _alone,
     ),
     "experts": Term("The time of a layer of experts", _is("experts"), _alone, _ANY, size=0.3),
     "vendor-request": Term(
@@ -144,8 +149,8 @@ _TERMS = {
         start=1,
     ),
     "llama-cpp-activations": Term(
-        "The time of a prompt's small kernels, which it runs singly and in fp32",
-        lambda kernel: _is_light(kernel) and not _decodes(kernel),
+        "The time of a prompt's small kernels again, which it runs singly and in fp32",
+        _is_light_in_prompt,
         _alone,
         size=2,
         start=3,

@@ -68,7 +68,7 @@ class VendorServing(Vendor):
     habits: ClassVar[Mapping[str, Term]] = {}
     fit_name = "vllm"
     constant_pull = 0.0002
-    factor_pull = 0.05  # These engines grow quicker by the month, so their sources lie further apart.
+    factor_pull = 0.025  # These engines grow quicker by the month, so their sources lie further apart.
     prompt_piece = 8192
 
     def for_decoding(self) -> Runtime:

@@ -244,6 +244,7 @@ def _fit_text(runtime: str, fit: Mapping[str, Any]) -> str:
     constants = [
         [name, f"{fit['constants'][name]:.2f}", term.meaning, ", ".join(fit["support"][name])]
         for name, term in find_runtime(runtime).terms.items()
+        if name in fit["constants"]
     ]
     errors = [[by, f"{e['mape']:.1%}", f"{e['median_ape']:.1%}"] for by, e in fit["errors"].items()]
     ranges = [[evidence, *map(str, factors)] for evidence, factors in fit["interval"].items()]
