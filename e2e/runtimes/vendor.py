@@ -67,8 +67,8 @@ class VendorServing(Vendor):
     terms = terms_of(Vendor.name)
     habits: ClassVar[Mapping[str, Term]] = {}
     fit_name = "vllm"
-    constant_pull = 0.0002
-    factor_pull = 0.025  # These engines grow quicker by the month, so their sources lie further apart.
+    constant_pull = 0.008  # Weaker ones fit no better, and follow the oldest engines.
+    factor_pull = 0.05  # These engines grow quicker by the month, so their sources lie further apart.
     prompt_piece = 8192
 
     def for_decoding(self) -> Runtime:
