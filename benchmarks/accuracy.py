@@ -24,7 +24,7 @@ from cdmpp.profiler.whole_models.fit import LEFT_OUT, TIERS, RuntimeFit
 from cdmpp.profiler.whole_models.problem import Mask
 from cdmpp.profiler.whole_models.scores import ScoredTime, taus
 
-TARGET_MAPE, TARGET_TAU, TARGET_INSIDE = 0.2, 0.85, (0.75, 0.85)
+TARGET_MAPE, TARGET_TAU, TARGET_INSIDE = 0.16, 0.85, (0.75, 0.85)
 TARGET_TF32, TARGET_RESNET, TARGET_FIRST = 0.22, 0.2, 0.195
 # The eight sources of the first published figure, 834 rows in all
 _FIRST_SOURCES = (

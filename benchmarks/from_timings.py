@@ -77,6 +77,8 @@ def errors(name: str, models: list[PricedModel], prior: Prior, draws: int) -> np
 def validate(folder: Path) -> int:
     found = groups(folder, lambda name: "jetson" not in name)
     priors = {f"traits may move by {width}": PRIOR._replace(others=width) for width in (0, 0.12, 0.25, 0.5)}
+    narrow = {name: x for name, x in PRIOR.spreads.items() if name not in ("light", "depthwise-conv", "short")}
+    priors["no kind of kernel moves further"] = PRIOR._replace(spreads=narrow)
     priors["one factor alone"] = Prior(PRIOR.noise, {"all": 1}, 0)
     means = {x: np.mean([errors(key[1], rows, priors[x], 5) for key, rows in found.items()], (0, 1)) for x in priors}
     print_table(

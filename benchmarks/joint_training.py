@@ -11,6 +11,7 @@ import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,7 @@ def tree_inputs(sample: Sample) -> list[float]:
     """First a roofline, and then its parts, the device's figures and the settings. Nothing is from the network."""
     model, queries, device, settings = sample.model, sample.dependence.queries, sample.time.device, sample.time.settings
     runs = np.bincount(sample.dependence.places, model.runs, len(queries) + 1)[:-1]
-    roofs = rooflines([x.workload for x in queries], device) if queries else []
+    roofs = rooflines([x.workload for x in queries], queries[0].device) if queries else []
     kinds = np.array([x.workload.shape.kind for x in queries])
     compute, memory = (runs * [getattr(x, name) for x in roofs] for name in ("compute", "memory"))
     others = model.runs @ (model.table.floor_us * (sample.dependence.places == len(queries)))
@@ -107,7 +108,12 @@ def ranges(problem: JointProblem, members: Sequence[Fitted]) -> Iterator[list[st
     for rows in problem.rows.values():
         for held in (rows & (folds == fold) for fold in np.unique(folds[rows])):
             for own, used in zip(ends, (rows, rows & ~held), strict=True):
-                own[held] = shares[held] @ np.array(list(class_intervals(shares[used], ratios[used]).values()))
+                by_class = tuple(class_intervals(shares[used], ratios[used]).values())
+                usual = tuple(np.quantile(ratios[used], [0.1, 0.9]))
+                own[held] = [
+                    x.interval._replace(usual=usual, by_class=by_class if x.interval.by_class else ()).factors
+                    for x in compress(problem.samples, held)
+                ]
     inside = (ends[..., 0] <= ratios) & (ratios <= ends[..., 1])
     runtimes, batches = zip(*((x.time.runtime, x.time.settings.get("batch", 1)) for x in problem.samples), strict=True)
     parts = {name: np.array(runtimes) == name for name in _RUNTIMES}

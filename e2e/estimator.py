@@ -106,7 +106,7 @@ class Estimator:
         if evidence != "whole-model" and device.vendor not in fitted["vendors"]:
             return Interval(widest(kernels, fitted["interval"][evidence]), kernels, evidence)
         (low, high), (best_low, best_high) = fitted["interval"][evidence], fitted["interval"]["whole-model"]
-        classes = fitted.get("interval_by_class", {})
+        classes = fitted.get("interval_by_class", {}) if self.runtime.has_timed_kernels else {}
         by_class = [(classes[x][0] * low / best_low, classes[x][1] * high / best_high) for x in TIME_CLASSES if classes]
         return Interval((low, high), kernels, None if evidence == "whole-model" else evidence, 0, tuple(by_class))
 

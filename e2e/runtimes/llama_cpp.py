@@ -15,6 +15,7 @@ class LlamaCpp(VendorServing):
     terms = terms_of(name)
     has_host = True
     only_decodes = True
+    has_timed_kernels = False
     int4_bits = 4.9  # Q4_K_M
     prompt_piece = LLAMA_CPP_PIECE
 

@@ -54,6 +54,8 @@ class Runtime:
     # One kernel may end a layer and begin the next, as a residual's add and a norm do. The first and the last of a
     # model's repeated layers are then priced apart from the others, which takes longer.
     fuses_across_layers: ClassVar[bool] = False
+    # Its kernels are those of the libraries that were timed, so its range can follow the classes that its time is in.
+    has_timed_kernels: ClassVar[bool] = True
     takes_gpus: ClassVar[bool] = True  # it can split a model over several
     can_be_measured: ClassVar[bool] = False  # the profiler has a back end for it
 

@@ -156,7 +156,7 @@ class LibraryHead(HeadNetwork):
     @property
     def _end(self) -> int:
         """Of the form's columns."""
-        return self.task_columns - sum(name.startswith(TILING) for name in self.names.task)
+        return int(self.task_columns) - sum(name.startswith(TILING) for name in self.names.task)
 
     def forward(self, program: Tensor, task: Tensor, device: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         code = self._code(0, task[..., self._first : self._end], device[..., : self.device_columns])
@@ -176,7 +176,7 @@ class LibraryHead(HeadNetwork):
 
     def _chosen_tiling(self, code: Tensor, slower: Tensor) -> Tensor:
         """The logarithm of a factor on the best tiling's time. It is 0 where all tilings are alike."""
-        taken = self.tilings(code).mul(_TILING_SHARPNESS).log_softmax(-1)  # how readily the library takes each
+        taken: Tensor = self.tilings(code).mul(_TILING_SHARPNESS).log_softmax(-1)  # how readily the library takes each
         return -(taken - _TILING_SHARPNESS * slower).logsumexp(-1, keepdim=True) / _TILING_SHARPNESS
 
     def _table(self, task: Floats) -> Floats:

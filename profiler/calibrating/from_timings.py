@@ -36,7 +36,8 @@ from cdmpp.zoo.networks.network import Network
 from cdmpp.zoo.networks.repeats import unrolled
 
 # `benchmarks/from_timings.py --validate` compares other widths on devices that are no Jetsons.
-PRIOR = Prior(noise=0.15, spreads={"all": 0.5, HOST: 0.7, GAP: 2.0, CALL: 2.5, COPY: 3.0}, others=0.12)
+_KIND_SPREADS = {"light": 0.5, "depthwise-conv": 0.5, "short": 0.4}  # Engines differ most in these kernels.
+PRIOR = Prior(0.15, {"all": 0.5, HOST: 0.7, GAP: 2.0, CALL: 2.5, COPY: 3.0, **_KIND_SPREADS}, others=0.12)
 # Where `fp32` times may be of tf32 or of a quicker device, they move fp32 and leave the other dtypes to other times.
 _FP32_SPREAD_IN_DOUBT, _SPREAD_WITHOUT_TIMES = 2.0, 0.05
 _START_US = {CALL: 20.0, COPY: 0.3}

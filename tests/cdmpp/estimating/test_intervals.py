@@ -92,3 +92,11 @@ def test_far_tasks_widen_by_their_share_and_never_narrow():
 def test_far_is_another_kind_or_dtype_or_a_larger_size(shape, dtype, far):
     trained = [Workload(MatMul(1, m, 64, 64), "fp16") for m in range(1, 31)] + [Workload(MatMul(1, 1, 1, 1), "int8")]
     assert is_far(Workload(shape, dtype), reach_of(trained)) is far
+
+
+def test_only_a_runtime_whose_kernels_were_timed_narrows_its_range_for_products(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2, "num_attention_heads": 32}
+    (config := tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024, **sizes}))
+    prompts = [cdmpp.estimate(config, "a100", runtime=x, dims={"seq": 512, "past": 0}) for x in ("vendor", "llama-cpp")]
+    timed, other = (x.interval_ms[1] / x.interval_ms[0] for x in prompts)
+    assert timed < 1.9 < other
