@@ -68,8 +68,9 @@ def main() -> int:
     # Fitted on the scored times, so it is no accuracy. It is what a machine's change of pace does not explain.
     levelled = (first := estimates[args.devices[0]][:, 0]) * np.median(measured.mean(1) / first)
     scores[f"{args.devices[0]}, to the mean, less its bias"] = error_summary(levelled, measured.mean(1))
-    scores["measured against measured"] = error_summary(np.roll(measured, 1, 1), measured)
-    scores["odd passes against even, their means"] = error_summary(measured[:, ::2].mean(1), measured[:, 1::2].mean(1))
+    if args.passes > 1:
+        scores["measured against measured"] = error_summary(np.roll(measured, 1, 1), measured)
+        scores["odd passes against even"] = error_summary(measured[:, ::2].mean(1), measured[:, 1::2].mean(1))
     ranges = {device: np.array([x.interval_ms for x in column]) for device, column in results.items()}
     inside = {name: f"{np.mean((x[:, :1] <= measured) & (measured <= x[:, 1:])):.0%}" for name, x in ranges.items()}
     figures = ("mape", "median_ape", "within_10", "within_20", "bias")

@@ -15,6 +15,7 @@ from cdmpp import zoo
 from cdmpp.errors import DataError
 from cdmpp.predictor.ast.compact import PROGRAM_VERSION, to_width
 from cdmpp.predictor.gradients import FEATURES
+from cdmpp.predictor.heads import GPU_LIBRARY
 from cdmpp.predictor.inputs import INPUT_NAMES, FeatureNames, Inputs, Prediction
 from cdmpp.predictor.llm_kernels.formulas import FormulaWeights
 from cdmpp.predictor.workload import ConvGradient
@@ -60,6 +61,11 @@ class Predictor:
     def runtimes(self) -> tuple[str, ...]:
         """Its heads."""
         return tuple(self.card["runtimes"])
+
+    @property
+    def reads_reference_programs(self) -> bool:
+        """For libraries' kernels, as those of version 0.1.0 do."""
+        return GPU_LIBRARY in self.runtimes and bool(self.features[GPU_LIBRARY].leaves)
 
     def predict(self, inputs: Inputs) -> Prediction:
         return inputs.prediction(run_network(self._session, inputs.select(self.features[inputs.head])))

@@ -60,3 +60,9 @@ def test_a_saved_cost_model_keeps_every_measurement():
     with np.load("cost-model.npz") as stored, np.load("again.npz") as again:
         assert len(stored["latency_us"]) == 4
         np.testing.assert_array_equal(again["latency_us"], stored["latency_us"])
+
+
+def test_a_trained_predictor_can_still_be_scored_on_kernels(cli_json):
+    Path("k.csv").write_text("m,n,k,dtype,device,latency_us\n4096,4096,4096,fp16,h200,200\n")
+    cli_json("import", "k.csv", "--store", "k.db")
+    assert cli_json("evaluate", "--store", "k.db", "--predictor", "my-predictor")["records"] == 1

@@ -98,7 +98,10 @@ def evaluate(
             network = trained[0] if trained else shipped_predictor()
             parts, skipped = score_gradients(store, network, split, name, settings, progress, afresh=afresh)
         elif trained:
-            datasets, skipped = load_datasets(store, settings.rows, settings.seed, progress, runtime, name)
+            with_programs = trained[0].reads_reference_programs
+            datasets, skipped = load_datasets(
+                store, settings.rows, settings.seed, progress, runtime, name, with_programs=with_programs
+            )
             parts = score_predictor(trained, datasets, split is not None, skipped)
         else:
             from cdmpp.profiler.training.holdout import Protocol, score_protocol

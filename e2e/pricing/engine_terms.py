@@ -93,7 +93,7 @@ def _one_head_us(kernel: Kernel) -> float:
 
 
 TERMS = {
-    "int8": Term(
+    "int8-product": Term(
         "An int8 product's time: an engine's kernel writes 8 bits, where those that were timed alone write 32",
         lambda kernel: kernel.task.kind == "matmul" and kernel.price.workload.dtype == "int8",
         _alone,

@@ -1,4 +1,4 @@
-"""Price the kernels of a GPU's libraries. Their schedules are unknown, so a reference program stands for each."""
+"""Price the kernels of a GPU's libraries, whose schedules are unknown."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ class GpuLibraryPricer(Pricer):
 
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
         workloads = list(dict.fromkeys(work for _, work in parts))
-        featurise = compact_asts if self.predictor.features[self.head].leaves else None
+        featurise = compact_asts if self.predictor.reads_reference_programs else None
         queries = reference_queries([(canonical(work), device) for work in workloads], featurise)
         quickest = dict(zip(workloads, self._quickest(queries), strict=True))
         times = {work: time for work, (time, _) in quickest.items()}

@@ -71,7 +71,14 @@ def stored_device(store: Path, name: str) -> str | None:
 
 
 def load_datasets(
-    store: Path, budget: int, seed: int, progress: Progress, runtime: str | None = None, device: str | None = None
+    store: Path,
+    budget: int,
+    seed: int,
+    progress: Progress,
+    runtime: str | None = None,
+    device: str | None = None,
+    *,
+    with_programs: bool = False,
 ) -> tuple[list[Dataset], Counter[str]]:
     """Up to `budget` rows for each head that the store has, and a count of the other rows by reason."""
 
@@ -90,7 +97,7 @@ def load_datasets(
     kernels, schedules = select_kernels(kernels, budget, seed), select_schedules(schedules, budget, seed)
     dropped += Counter({NOT_CHOSEN: available - len(kernels) - len(schedules)})
     progress("Choosing measurements", 1, 1)
-    datasets = [kernel_dataset(kernels, progress)] if kernels else []
+    datasets = [kernel_dataset(kernels, progress, with_programs=with_programs)] if kernels else []
     calls, trials = (wanted((x for x in timed if x.runtime == name), name) for name in ("onnxruntime", "tvm"))
     dropped += Counter({NOT_CHOSEN: len(calls[budget:]) + len(trials[budget:])})
     others = (
@@ -102,7 +109,7 @@ def load_datasets(
 
 
 def kernel_dataset(rows: Sequence[Measurement], progress: Progress, *, with_programs: bool = False) -> Dataset:
-    """The reference programs are worth so little that only an ablation asks for them."""
+    """Only some predictors read the reference programs, which take long to make."""
     workloads = list(map(workload_of, rows))
     cases = [(workload, row.device) for workload, row in zip(workloads, rows, strict=True)]
     queries = reference_queries(cases, (lambda x: featurise(x, progress)[0]) if with_programs else None)

@@ -78,7 +78,7 @@ def score_gradients(
     skipped += Counter({NOT_CHOSEN: len(wanted) - len(chosen)})
     if not rows:
         return [], skipped
-    data = kernel_dataset(rows, progress)
+    data = kernel_dataset(rows, progress, with_programs=predictor.reads_reference_programs)
     if afresh:
         sides = list(_fresh_fits(data, gradient_pairs(convolutions, settings, Counter()), str(split), skipped))
     elif split:

@@ -96,7 +96,7 @@ class RuntimeFit:
     def with_habits(self, used: Mask) -> Iterator[dict[str, float]]:
         """For each row in use, the constants as its own source has them."""
         unknowns, values = self._solve(used)
-        for row in np.flatnonzero(used):
+        for row in np.flatnonzero(used).tolist():
             own = [x._replace(rows=None) if x.rows is not None and x.rows[row] else x for x in unknowns]
             yield moved(self.start | self.samples[row].given, own, values)
 

@@ -77,7 +77,7 @@ class JointProblem:
         for name, own in self._fits(ratios).items():
             rows, in_use = np.flatnonzero(self.rows[name]), used[self.rows[name]]
             weights = own.weights(in_use)
-            for place, constants in zip(np.flatnonzero(in_use), own.with_habits(in_use), strict=True):
+            for place, constants in zip(np.flatnonzero(in_use).tolist(), own.with_habits(in_use), strict=True):
                 sample, columns = own.samples[place], self._columns[rows[place]]
                 total_us = sample.model.total_us(constants)
                 shares = sample.dependence.slopes_us(sample.model, constants) * ratios[columns] / total_us

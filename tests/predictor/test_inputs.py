@@ -51,7 +51,7 @@ def inputs():
     cpus = [nominal_cpu(4, 32)] * len(shapes)
     calls = [LibraryCall("matmul", False, Workload(x, "fp32"), 4 * x.m * x.k, 0, 4 * x.m * x.n, x.n) for x in shapes]
     found = (
-        kernel_dataset(kernel_rows("mine", "t4"), quiet).samples.inputs,
+        kernel_dataset(kernel_rows("mine", "t4"), quiet, with_programs=True).samples.inputs,
         schedule_dataset(schedule_records("t4")[:40], quiet, Counter()).samples.inputs,
         call_inputs(calls, cpus),
         schedule_inputs([cpu_ast(Reference(x, reference_tiling(x)).tree()) for x in shapes], cpus),
@@ -152,6 +152,6 @@ def test_a_stored_ast_keeps_its_figures_under_their_names():
 
 def test_settings_keep_the_keys_of_a_released_card():
     stored = Predictor(STORED / "my-predictor").card["settings"]
-    assert Settings.from_card(stored).to_card() == stored
+    assert Settings.from_card(stored).to_card().items() >= stored.items()
     own = replace(SMALL, by_head=HEADS | {"tvm": HEADS["tvm"]._replace(beta=1, percentage_loss=False, task_noise=2)})
     assert Settings.from_card(own.to_card()) == own

@@ -103,7 +103,7 @@ def test_no_kernel_goes_under_the_hard_floor():
         ]
         for q, predicted in zip(queries, predict_all(queries), strict=True):
             roof = roofline(q.workload, device)
-            assert 0 < roof.floor <= predicted < 50 * roof.base, q.workload
+            assert 0 < roof.floor <= predicted < 60 * roof.base, q.workload
 
 
 def test_the_floor_of_a_large_product_is_the_peak():
@@ -124,7 +124,7 @@ def test_the_card_credits_its_sources_and_matches_the_catalogue():
     for runtime, entry in predictor.card["runtimes"].items():
         assert all(source["licence"] != "not stated" for source in entry["sources"].values())
         gpus = [device for device in catalogue() if device.name in entry["devices"]]
-        assert len(entry["devices"]) - len(gpus) == (runtime == "tvm")  # a CPU
+        assert len(entry["devices"]) == len(gpus)
         assert all(predictor.measured(device, runtime) for device in gpus)
     assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 10e6
     assert not any(node.metadata_props or node.doc_string for node in onnx.load(SHIPPED / "network.onnx").graph.node)

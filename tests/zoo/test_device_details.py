@@ -121,7 +121,8 @@ def test_only_the_detail_that_moves_a_latency_is_in_the_estimator_id(read):
         return choose_estimator(device, None).fingerprint(device)
 
     assert estimator_id("acc = 165.15", "acc = 100") != estimator_id()
-    assert estimator_id("link_gbs = 32", "link_gbs = 8") == estimator_id("24207", "24000") == estimator_id()
+    assert estimator_id("link_gbs = 32", "link_gbs = 8") != estimator_id()  # Collectives run over it.
+    assert estimator_id("24207", "24000") == estimator_id()
 
 
 def test_an_optional_figure_is_one_field_and_changes_no_identity(project, cli_json):

@@ -55,7 +55,7 @@ def kernels_in(proto, name, dtype):
         (conv(4), "t4", "fp32", "convolution grouped group-launches"),
         (conv(4), "a100", "fp16", "convolution grouped"),
         (MULTIPLIED, "a100", "fp16", "convolution group-launches"),
-        (mlp((64, 64)), "a100", "int8", "int8"),
+        (mlp((64, 64)), "a100", "int8", "int8-product"),
         (NORM, "t4", "fp16", "old-norm"),
         (NORM, "a100", "fp16", ""),
         (conv(4), "mi50", "fp32", "convolution grouped"),

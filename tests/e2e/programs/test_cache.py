@@ -229,7 +229,9 @@ def test_a_lower_bound_shrinks_the_file_at_the_next_write(file, monkeypatch):
 @pytest.mark.parametrize("bound", ["1 GB", "-1", "0.5"])
 def test_a_bound_that_is_no_whole_number_is_refused(refusal, monkeypatch, bound):
     monkeypatch.setenv("CDMPP_CACHE_MB", bound)
-    assert "CDMPP_CACHE_MB must be a whole number" in refusal("estimate", "zoo:resnet18", "--device", "a100")
+    assert "CDMPP_CACHE_MB must be a whole number" in refusal(
+        "estimate", "zoo:resnet18", "--device", "a100", "--runtime", "tvm"
+    )
 
 
 def test_the_default_bound_holds_a_training_run_of_the_larger_programs():

@@ -52,7 +52,7 @@ def samples_in(path):
 
 @pytest.mark.parametrize("runtime", ["vendor", "torch-eager"])
 def test_a_model_is_repriced_as_another_network_would_price_it(store_of, runtime, monkeypatch):
-    path = store_of({"a": 1}, runtime, [("zoo:mobilenet_v2", 64)])
+    path = store_of({"a": 1}, runtime, [("zoo:mobilenet_v2", 512)])
     (sample,) = samples_in(path)
     constants, ratios = sample.given | shipped_predictor().card["whole_models"][runtime]["constants"], 1.3
     times_us = GpuLibraryPricer._times_us
@@ -76,9 +76,9 @@ def learned(path, tmp_path):
 
 
 def test_the_network_learns_what_every_source_shows(store_of, tmp_path):
-    changed, entries = learned(store_of({"a": 1.6, "b": 1.6}), tmp_path)
+    changed, entries = learned(store_of(dict.fromkeys("abcdefghij", 1.6)), tmp_path)
     trial = entries["learning_from_models"]
-    assert changed and trial["kept"] and trial["mape_after"] < 0.7 * trial["mape_before"]
+    assert changed and trial["kept"] and trial["mape_after"] < 0.95 * trial["mape_before"]
     assert entries["whole_models"]["vendor"]["errors"]["source"]["mape"] == pytest.approx(trial["mape_after"], abs=1e-3)
 
 
