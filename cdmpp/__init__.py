@@ -3,14 +3,19 @@
 # Nothing is imported until it is used: the command line can catch Ctrl-C only once this file has run.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cdmpp.api import estimate, rank
+    from cdmpp.advising.advice import Advice
+    from cdmpp.api import advise, check, diff, estimate, rank
+    from cdmpp.comparing.diff import Diff
     from cdmpp.errors import Error
+    from cdmpp.gate.check import Check
     from cdmpp.result import Estimate, Ranking
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Estimate", "Ranking", "estimate", "rank"]
+__all__ = ["Advice", "Check", "Diff", "Error", "Estimate", "Ranking", "advise", "check", "diff", "estimate", "rank"]
 
-_HOMES = {"Error": "errors", "Estimate": "result", "Ranking": "result", "estimate": "api", "rank": "api"}
+_HOMES = {"Error": "errors", "Estimate": "result", "Ranking": "result", "Advice": "advising.advice"}
+_HOMES |= {"Check": "gate.check", "Diff": "comparing.diff"}
+_HOMES |= dict.fromkeys(("advise", "check", "diff", "estimate", "rank"), "api")
 
 
 def __getattr__(name: str) -> object:

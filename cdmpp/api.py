@@ -1,14 +1,21 @@
-"""`cdmpp.estimate` and `cdmpp.rank`."""
+"""The functions of the Python API."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from cdmpp.e2e.case import case_of
+from cdmpp.e2e.case import DEFAULTS, Case, case_of, listed
 from cdmpp.e2e.runtimes import runtime_for
-from cdmpp.estimating.model import OpenModel, target_of
+from cdmpp.errors import Error
+from cdmpp.estimating.model import OpenModel, Target, target_of
 from cdmpp.result import Estimate, Ranking
 from cdmpp.zoo.catalogue import Device
+
+if TYPE_CHECKING:
+    from cdmpp.advising.advice import Advice
+    from cdmpp.comparing.diff import Diff
+    from cdmpp.gate.check import Check
 
 
 def estimate(
@@ -74,6 +81,11 @@ def rank(
     max_batch_under_ms: float | None = None,
     max_ttft_ms: float | None = None,
     max_tpot_ms: float | None = None,
+    requests_per_s: float | None = None,
+    largest_batch: bool = False,
+    hold_at: str = "middle",
+    pipeline: bool = False,
+    items_per_request: int | Sequence[int] | None = None,
     prices: str | os.PathLike[str] | Mapping[str, float] | None = None,
     sort: str | None = None,
     jobs: int = 1,
@@ -88,3 +100,123 @@ def rank(
     from cdmpp.ranking.survey import survey
 
     return survey(**arguments).ranking
+
+
+def advise(
+    model: Any,
+    device: str | os.PathLike[str] | Device,
+    *,
+    example_inputs: Any = None,
+    **flags: Any,
+) -> "Advice":
+    """The changes that would make `model` quicker on `device`, the largest gain first.
+
+    `flags` are the keywords of `estimate`, but for `database` and `explain`.
+    """
+    from cdmpp.advising.advise import advise as advice_on
+
+    target, case = _target_and_case("advise", device, flags)
+    opened = OpenModel(model, example_inputs)
+    return advice_on(opened, target, case, strict=flags.get("strict", False), predictor=flags.get("predictor"))
+
+
+def diff(
+    old: Any, new: Any, device: str | os.PathLike[str] | Device, *, example_inputs: Any = None, **flags: Any
+) -> "Diff":
+    """The kernels that differ between two models, the largest difference first.
+
+    `flags` are the keywords of `estimate`, but for `database` and `explain`. `example_inputs` go to each module.
+    """
+    from cdmpp.comparing.diff import compare
+
+    target, case = _target_and_case("diff", device, flags)
+    before, after = _opened([old, new], example_inputs)
+    return compare(before, after, target, case, strict=flags.get("strict", False)).diff
+
+
+def check(
+    models: Any = None,
+    devices: Any = None,
+    *,
+    baseline: str | os.PathLike[str] | None = None,
+    against: Any = None,
+    update: bool = False,
+    accept_changes: bool = False,
+    prune: bool = False,
+    tolerance: str | None = None,
+    budget_ms: float | None = None,
+    config: str | os.PathLike[str] | None = None,
+    example_inputs: Any = None,
+    **flags: Any,
+) -> "Check":
+    """Compare each model's estimate with a baseline or an old model, and with a budget, as `cdmpp check` does.
+
+    A case that fails raises nothing: the result is then false. `tolerance` is written as in "5%". `models` and `flags`
+    are as `rank` takes them, and a baseline knows a model that is no file by its key in a mapping, or else its name.
+    """
+    from cdmpp.gate.check import Check, Checker
+    from cdmpp.gate.config import find_config
+    from cdmpp.gate.limits import budget_of, tolerance_of
+
+    _refuse_unknown("check", flags)
+    several = [] if models is None else models if isinstance(models, list | tuple | set) else [models]
+    pairs = list(models.items()) if isinstance(models, Mapping) else [(None, model) for model in several]
+    names, objects = _named(pairs, against, example_inputs)
+    options = {name: value for name, value in flags.items() if value != DEFAULTS.get(name)}
+    options["devices"] = [] if devices is None else listed(devices)
+    for name, value, read in (("tolerance", tolerance, tolerance_of), ("budget_ms", budget_ms, budget_of)):
+        try:
+            options[name] = None if value is None else read(value)
+        except ValueError as error:
+            raise Error(f"{name}: {error}.") from None
+    old = None if against is None else names.pop()
+    checker = Checker.of(
+        names,
+        options,
+        find_config(None if config is None else Path(config)),
+        baseline=None if baseline is None else Path(baseline),
+        against=old,
+        update=update,
+        accept_changes=accept_changes,
+        prune=prune,
+    )
+    return Check.of(*checker.run(objects)[:2])
+
+
+def _refuse_unknown(function: str, flags: Mapping[str, Any]) -> None:
+    if unknown := sorted(flags.keys() - {*DEFAULTS, "runtime", "strict", "predictor"}):
+        raise TypeError(f"{function}() got an unexpected keyword argument '{unknown[0]}'")
+
+
+def _target_and_case(function: str, device: object, flags: Mapping[str, Any]) -> tuple[Target, Case]:
+    _refuse_unknown(function, flags)
+    return target_of(device, runtime_for(flags), flags.get("predictor")), case_of(flags)
+
+
+def _opened(models: Sequence[Any], example_inputs: Any) -> list[OpenModel]:
+    """A module may be compared with a file, which takes no example inputs. If none is a module, they are refused."""
+    modules = [model for model in models if hasattr(model, "named_parameters")]
+    return [OpenModel(x, example_inputs if not modules or any(x is y for y in modules) else None) for x in models]
+
+
+def _named(
+    pairs: Sequence[tuple[Any, Any]], against: Any, example_inputs: Any
+) -> tuple[list[str], dict[str, OpenModel]]:
+    """A name for each model and then for any old one, and under their names those that are no files."""
+    pairs = [*pairs, *([] if against is None else [("the old model", against)])]
+    objects = [model for _, model in pairs if not isinstance(model, str | os.PathLike)]
+    if example_inputs is not None and not objects:
+        raise Error("example_inputs applies only to a torch.nn.Module. Use batch, dims or shapes.")
+    names, found, opened = [], dict[str, OpenModel](), iter(_opened(objects, example_inputs))
+    for key, model in pairs:
+        if isinstance(model, str | os.PathLike):
+            names.append(os.fspath(model))
+            continue
+        own = next(opened)
+        own.label = str(key or own.label)
+        if found.setdefault(own.label, own) is not own:
+            raise Error(f"Two models are called {own.label}. Give them as a mapping from names to models.")
+        names.append(own.label)
+    if against is not None and any(model is against for _, model in pairs[:-1]) and names[-1] in found:
+        raise Error("against is the model itself. Give its old version.")
+    return names, found

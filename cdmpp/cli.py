@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from cdmpp import __version__
+from cdmpp.commands.advise import advise
 from cdmpp.commands.calibrate import calibrate
 from cdmpp.commands.check import check
 from cdmpp.commands.completion import completion
@@ -101,7 +102,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *map(guard, (estimate, rank, check, diff, devices, calibrate, measure, tune)),
+        *map(guard, (estimate, rank, advise, check, diff, devices, calibrate, measure, tune)),
         *map(guard, (profile, farm, import_, export, train, evaluate, completion)),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

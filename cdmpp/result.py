@@ -101,6 +101,11 @@ class Estimate:
         """What `--format json` prints."""
         return json_of(self)
 
+    def _repr_html_(self) -> str:
+        from cdmpp.reports.notebook import estimate_html
+
+        return estimate_html(self)
+
 
 @dataclass(frozen=True)
 class Row:
@@ -142,6 +147,13 @@ class Row:
     tpot_interval_ms: tuple[float, float] | None = None
     cost_per_hour: float | None = None  # of all its GPUs, while `price_per_hour` is that of one
     cost_per_million_tokens: float | None = None  # of output
+    # The rest are of the fleet that carries `requests_per_s`.
+    replicas: int | None = None
+    replicas_at_top: int | None = None  # if the device is as slow as the top of the range
+    p95_ms: float | None = None  # of a request, with its waits and copies
+    ttft_p95_ms: float | None = None
+    fill_ms: float | None = None  # for which a batch stays open
+    utilisation: float | None = None
 
 
 @dataclass(frozen=True)
@@ -155,6 +167,9 @@ class Ranking:
     rows: tuple[Row, ...]
     max_ttft_ms: float | None = None
     max_tpot_ms: float | None = None
+    requests_per_s: float | None = None
+    largest_batch: bool = False
+    hold_at: str = "middle"
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -168,6 +183,11 @@ class Ranking:
     def to_dict(self) -> dict[str, Any]:
         """What `--format json` prints."""
         return json_of(self)
+
+    def _repr_html_(self) -> str:
+        from cdmpp.reports.notebook import ranking_html
+
+        return ranking_html(self)
 
 
 def transfer_matters(result: Estimate | Row) -> bool:

@@ -22,7 +22,7 @@ FOLDERS = ("zoo", "predictor", "e2e", "profiler")  # beside cdmpp/ in the tree, 
 # module that is not has to fit in somewhere.
 STAGES = {
     "cdmpp": """errors files zoo predictor e2e profiler interrupts process result output estimating comparing ranking
-        api gate reports commands cli __main__ metaschedule""",
+        advising gate api reports commands cli __main__ metaschedule""",
     "cdmpp.zoo": "dtypes catalogue cpus calibrated usable_memory lookup networks language_models",
     "cdmpp.predictor": "workload roofline llm_kernels ast heads inputs settings metrics trained learning",
     "cdmpp.e2e": """ir kernels operators formats loading case passes fusion lowering schedules programs pricing replay
@@ -30,6 +30,8 @@ STAGES = {
     "cdmpp.profiler": """packing store sources ansor_workloads importing measuring training whole_models calibrating
         tuning""",
 }
+# A notebook asks the result itself for its table, and only then is that imported.
+CALLBACK = "cdmpp.result", "cdmpp.reports.notebook", "in a function"
 MAY_IMPORT_TORCH = ("cdmpp.predictor.learning.", "cdmpp.e2e.formats.pytorch.")
 MAY_IMPORT_TORCH += (
     "cdmpp.e2e.lowering.to_torch",
@@ -67,7 +69,8 @@ def imports_in(node, when="at the top"):
 @pytest.fixture(scope="module")
 def imports():
     trees = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
-    return [(module, imported, when) for module, tree in trees.items() for imported, when in imports_in(tree)]
+    found = [(module, imported, when) for module, tree in trees.items() for imported, when in imports_in(tree)]
+    return [each for each in found if each != CALLBACK]
 
 
 def stage_of(module, package):
@@ -119,7 +122,19 @@ def test_pyproject_lists_every_package():
 
 
 def test_public_names():
-    assert cdmpp.__all__ == ["Error", "Estimate", "Ranking", "estimate", "rank"]
+    assert cdmpp.__all__ == [
+        "Advice",
+        "Check",
+        "Diff",
+        "Error",
+        "Estimate",
+        "Ranking",
+        "advise",
+        "check",
+        "diff",
+        "estimate",
+        "rank",
+    ]
 
 
 def heavy_modules_after(*args):

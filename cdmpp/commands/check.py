@@ -1,10 +1,9 @@
 """`cdmpp check`."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -21,16 +20,12 @@ from cdmpp.commands.common import (
 )
 from cdmpp.commands.completion import complete_model
 from cdmpp.commands.outputs import Output, check_outputs
-from cdmpp.errors import Error, some_of
+from cdmpp.errors import some_of
 from cdmpp.files.text import plain
 from cdmpp.files.writing import write_text
 from cdmpp.gate.limits import budget_of, tolerance_of
 from cdmpp.output.render import markdown, show
 from cdmpp.result import first_of_each_code
-
-if TYPE_CHECKING:
-    from cdmpp.gate.baseline import Baseline
-    from cdmpp.gate.verdicts import Verdict
 
 _EXIT_CODES = {"failed": 1, "stale": 4}
 _OUTPUTS = ("--markdown", "--junit", "--benchmark-json", "--format")
@@ -86,65 +81,31 @@ class _Check(click.Command):
 )
 @format_option
 @click.pass_context
-def check(
-    ctx: click.Context,
-    /,
-    models: tuple[str, ...],
-    baseline: Path | None,
-    against: str | None,
-    update: bool,
-    accept_changes: bool,
-    prune: bool,
-    **options: Any,
-) -> None:
+def check(ctx: click.Context, /, models: tuple[str, ...], **options: Any) -> None:
     """Compare each MODEL's estimate with a baseline or an old model, and with a budget.
 
     Without a MODEL, the cases come from cdmpp.toml, or from [tool.cdmpp] in pyproject.toml. The exit code is 1 if a
     case fails, and 4 if the baseline is from another version of the estimator.
     """
-    from cdmpp.gate.baseline import Baseline
+    from cdmpp.gate.check import Checker
     from cdmpp.gate.config import find_config
-    from cdmpp.gate.judge import accepting, judge
     from cdmpp.gate.outputs import benchmark_json, check_report, junit, status_of
-    from cdmpp.gate.plan import plan
 
-    if against is not None and (baseline or update):
-        raise Error("--against compares with a model, and so goes with neither --baseline nor --update.")
-    if (prune or accept_changes) and not update:
-        raise Error(f"{'--prune' if prune else '--accept-changes'} needs --update.")
     files = {f"--{name}": options.pop(f"{name.split('-')[0]}_file") for name in ("markdown", "junit", "benchmark-json")}
     format_name, config = options.pop("format_name"), find_config(options.pop("config"))
-    flags = {name: value for name, value in options.items() if value or type(value) in (int, float)}
-    gates, baseline = plan(models, flags, config), None if against is not None else baseline or config.baseline
-    if not baseline and against is None and (update or any(not x.budget_ms or x.tolerance is not None for x in gates)):
-        needs = (
-            "--update needs --baseline FILE"
-            if update
-            else "There is nothing to compare with. Add --baseline FILE or --against OLD"
-        )
-        raise Error(f"{needs}, or name a baseline in the config.")
-    check_outputs({"--baseline": baseline, **files}, [*(gate.model for gate in gates), against, config.path])
-    stored = Baseline(baseline, may_be_new=update) if baseline else None
+    how = {name: options.pop(name) for name in ("baseline", "against", "update", "accept_changes", "prune")}
+    checker = Checker.of(models, options, config, **how)
+    inputs = [*(gate.model for gate in checker.gates), checker.against, config.path]
+    check_outputs({"--baseline": checker.baseline, **files}, inputs)
     with without_torch():
-        verdicts = judge(gates, stored, against, update=update)
-
-    notes = []
-    if stored and update:
-        verdicts = accepting(verdicts, changes_too=accept_changes)
-        notes = _update(stored, verdicts, prune=prune)
-    elif stored:
-        others = [entry for entry in stored.entries if all(entry != verdict.old for verdict in verdicts)]
-        if others and not models and "devices" not in flags:
-            names = some_of([f"({entry.name})" for entry in others], 2)
-            warn(f"The baseline has cases that the config lacks: {names}. --update --prune drops them.")
-        if any(x.change and x.tolerance and x.change < -x.tolerance for x in verdicts):
-            notes.append(
-                "A case has become faster than its baseline by more than the tolerance. --update keeps that gain."
-            )
+        verdicts, notes, unchecked = checker.run()
+    if unchecked and not models and not options["devices"]:
+        names = some_of([f"({name})" for name in unchecked], 2)
+        warn(f"The baseline has cases that the config lacks: {names}. --update --prune drops them.")
     advice = (
-        f"The baseline {baseline} is stale: it has another estimator_id, so cdmpp, its predictor or the device's spec"
-        " has changed, and its times do not compare. Refresh the cases whose models have not changed, with:"
-        f" {shlex.join(['cdmpp', 'check', '--update', *ctx.meta[_TYPED]])}"
+        f"The baseline {checker.baseline} is stale: it has another estimator_id, so cdmpp, its predictor or the"
+        " device's spec has changed, and its times do not compare. Refresh the cases whose models have not changed,"
+        f" with: {shlex.join(['cdmpp', 'check', '--update', *ctx.meta[_TYPED]])}"
     )
     status, report = status_of(verdicts), check_report(verdicts, notes)
     # Markdown is read without stderr.
@@ -161,21 +122,3 @@ def check(
     if status == "stale":
         click.echo(f"Error: {plain(advice)}", err=True)
     ctx.exit(_EXIT_CODES.get(status, 0))
-
-
-def _update(baseline: "Baseline", verdicts: Sequence["Verdict"], *, prune: bool) -> list[str]:
-    """Write the baseline, and say what became of its cases."""
-    written, left = [x.new for x in verdicts if x.written], [x for x in verdicts if not x.written]
-    others = baseline.update(written, [verdict.old for verdict in left if verdict.old], prune=prune)
-    notes = [f"Wrote {baseline.path}."] if written else []
-    if others:
-        notes.append(f"Other cases {'dropped' if prune else 'kept'}: {others}.")
-    notes = [" ".join(notes)] if notes else []
-    if left:
-        notes.append(f"Left as they were in the baseline: {some_of([f'({x.name})' for x in left], 3)}.")
-    if any(not verdict.accepted for verdict in left):
-        notes.append(
-            "A refresh takes no changed model. Check the change with --against git:REV in place of the baseline, and"
-            " then take it with --update --accept-changes."
-        )
-    return notes

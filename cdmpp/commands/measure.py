@@ -16,7 +16,7 @@ from cdmpp.e2e.formats.names import is_module
 from cdmpp.e2e.ir.graph import format_shape
 from cdmpp.e2e.runtimes import find_runtime, runtime_for
 from cdmpp.errors import Error, ModelError, some_of
-from cdmpp.output.quantities import format_number
+from cdmpp.output.quantities import time_unit
 from cdmpp.output.render import Report, show
 from cdmpp.profiler.measuring.backends import find_backend
 from cdmpp.result import FORMAT_VERSION, Estimate
@@ -175,12 +175,13 @@ def _report(
         "estimate_error": error,
         "warnings": [{"code": code, "message": message} for code, message in warnings.items()],
     }
-    spread = f"80% of {len(repeats):,} repeats from {format_number(low)} to {format_number(high)} ms"
-    facts = [("Measured", f"{format_number(median)} ms ({spread})")]
+    unit = time_unit(median)
+    spread = f"80% of {len(repeats):,} repeats from {unit.number(low)} to {unit.text(high)}"
+    facts = [("Measured", f"{unit.text(median)} ({spread})")]
     if estimate:
         verdict = "which is not this machine" if error is None else f"{error:+.0%}"
         on = f"{estimate.device} under {estimate.runtime}"
-        facts.append(("Estimated", f"{format_number(estimate.latency_ms)} ms on {on}, {verdict}"))
+        facts.append(("Estimated", f"{unit.text(estimate.latency_ms)} on {on}, {verdict}"))
     facts += [
         *running.setup_facts(backend.setup, backend.host),
         ("Inputs", some_of([f"{name} {format_shape(shape)}" for name, shape in shapes.items()], 4)),

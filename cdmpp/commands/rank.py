@@ -20,13 +20,18 @@ from cdmpp.commands.common import (
 )
 from cdmpp.commands.completion import complete_model
 from cdmpp.files.writing import write_text
-from cdmpp.gate.limits import budget_of
+from cdmpp.gate.limits import budget_of, rate_of
 from cdmpp.output.render import show
 from cdmpp.ranking.order import SORTS
 from cdmpp.ranking.tables import rank_report
+from cdmpp.ranking.targets import HOLD_AT
 
 _STUDIES = 16  # rows whose kernels a report shows
 _WORTH_A_BAR = 10  # models
+
+
+def _items_of(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    return None if text is None else [click.IntRange(1).convert(part, param, ctx) for part in text.split(",")]
 
 
 @click.command(short_help="Rank devices for models.")
@@ -36,11 +41,27 @@ _WORTH_A_BAR = 10  # models
 @number_option("--max-batch-under-ms", budget_of, "MS", "Give each row the largest batch that is this quick.")
 @number_option("--max-ttft-ms", budget_of, "MS", "Find the cheapest GPUs and batch whose first token is this quick.")
 @number_option("--max-tpot-ms", budget_of, "MS", "The same for each further token.")
+@number_option(
+    "--requests-per-s", rate_of, "R", "Find the replicas for this load. Targets then hold for 95% of requests."
+)
+@click.option("--largest-batch", is_flag=True, help="Give each row the largest batch that fits in memory.")
+@click.option(
+    "--hold-at",
+    type=click.Choice(HOLD_AT, case_sensitive=False),
+    help="The part of the 80% range that must meet the targets.  [default: middle]",
+)
+@click.option("--pipeline", is_flag=True, help="A request goes through all the models in turn, on one device.")
+@click.option(
+    "--items-per-request",
+    callback=_items_of,
+    metavar="N,N...",
+    help="For each model, the items of its batch that one request makes.  [default: 1]",
+)
 @click.option("--prices", type=click.Path(dir_okay=False), metavar="FILE", help="A CSV of device and price per hour.")
 @click.option(
     "--sort",
     type=click.Choice(SORTS, case_sensitive=False),
-    help="[default: latency; throughput under a target; cost under a token target with --prices]",
+    help="[default: latency; throughput under a target; cost for a load or tokens with --prices]",
 )
 @gpu_counts_option
 @setting_options_but("dtype", "gpus")
@@ -52,6 +73,7 @@ def rank(models: tuple[str, ...], devices: list[str], report: Path | None, forma
 
     MODEL is what `cdmpp estimate` takes, or a folder of models. A case that cannot run gets a reason in its row.
     A language model gets the fewest GPUs that it fits, or under a target for its tokens the cheapest GPUs and batch.
+    With --requests-per-s, each row is the smallest fleet of that device that carries the load.
     """
     from cdmpp.ranking.survey import survey
 

@@ -4,43 +4,41 @@ from collections.abc import Iterator, Sequence
 
 from cdmpp.comparing.changes import Change
 from cdmpp.estimating.costs import Cost
-from cdmpp.output.quantities import format_number, natural
+from cdmpp.output.quantities import TimeUnit, kernel_unit, natural
 from cdmpp.output.render import Column, Section
 from cdmpp.output.repeats import with_count
-
-_COLUMNS = (
-    Column("Change"),
-    Column("Layer", wraps=True),
-    *(Column(title, numeric=True) for title in ("Was us", "Now us", "Difference us")),
-    Column("Kernel", wraps=True),
-)
 
 
 def change_section(caption: str, groups: Sequence[Sequence[Change]]) -> Section:
     """A row for each group of `repeated_changes`, with the times of all its kernels."""
+    deltas_us = [sum(change.delta_us for change in group) for group in groups]
+    unit = kernel_unit(*deltas_us)
     rows = [
         [
             group[0].status,
             _layer([change.latest for change in group]),
-            *(_total(side) for side in zip(*group, strict=True)),
-            signed(sum(change.delta_us for change in group)),
+            *(_total(side, unit) for side in zip(*group, strict=True)),
+            _signed(delta_us, unit),
             "; ".join(_details(group[0])),
         ]
-        for group in groups
+        for group, delta_us in zip(groups, deltas_us, strict=True)
     ]
     width = max((len(row[4]) for row in rows), default=0)
     entries = [
-        (f"{row[4]:>{width}} us  {row[0]:7}  ", [row[1], *_details(group[0])])
+        (f"{row[4]:>{width}} {unit.name}  {row[0]:7}  ", [row[1], *_details(group[0])])
         for group, row in zip(groups, rows, strict=True)
     ]
-    return Section(caption, _COLUMNS, rows, in_terminal=Section(caption, entries=entries))
+    times = (Column(f"{title} {unit.name}", numeric=True) for title in ("Was", "Now", "Difference"))
+    columns = Column("Change"), Column("Layer", wraps=True), *times, Column("Kernel", wraps=True)
+    return Section(caption, columns, rows, in_terminal=Section(caption, entries=entries))
 
 
 def cost_section(caption: str, groups: Sequence[Sequence[Cost]]) -> Section:
-    rows = [[_layer(group), _total(group), group[0].shape] for group in groups]
+    unit = kernel_unit(*(sum(cost.total_us for cost in group) for group in groups))
+    rows = [[_layer(group), _total(group, unit), group[0].shape] for group in groups]
     width = max(len(row[1]) for row in rows)
-    entries = [(f"{time:>{width}} us  ", [layer, shape]) for layer, time, shape in rows]
-    columns = Column("Layer", wraps=True), Column("us", numeric=True), Column("Kernel", wraps=True)
+    entries = [(f"{time:>{width}} {unit.name}  ", [layer, shape]) for layer, time, shape in rows]
+    columns = Column("Layer", wraps=True), Column(unit.name, numeric=True), Column("Kernel", wraps=True)
     return Section(caption, columns, rows, in_terminal=Section(caption, entries=entries))
 
 
@@ -50,16 +48,20 @@ def describe(section: Section) -> Iterator[str]:
     yield from (lead + "; ".join(texts) for lead, texts in (section.in_terminal or section).entries)
 
 
-def signed(value: float) -> str:
-    return f"+{format_number(value)}" if value > 0 else format_number(value)
+def signed_time(time_us: float) -> str:
+    return f"{_signed(time_us, unit := kernel_unit(time_us))} {unit.name}"
+
+
+def _signed(time_us: float, unit: TimeUnit) -> str:
+    return f"+{unit.number(time_us / 1e3)}" if time_us > 0 else unit.number(time_us / 1e3)
 
 
 def _layer(repeats: Sequence[Cost]) -> str:
     return with_count(min((cost.layer for cost in repeats), key=natural), len(repeats))
 
 
-def _total(repeats: Sequence[Cost | None]) -> str:
-    return format_number(sum(cost.total_us for cost in repeats if cost)) if repeats[0] else ""
+def _total(repeats: Sequence[Cost | None], unit: TimeUnit) -> str:
+    return unit.number(sum(cost.total_us for cost in repeats if cost) / 1e3) if repeats[0] else ""
 
 
 def _details(change: Change) -> list[str]:

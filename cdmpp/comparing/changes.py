@@ -40,12 +40,16 @@ class Change(NamedTuple):
         return next(cost for cost in (self.new, self.old) if cost)
 
     @property
+    def layer(self) -> str:
+        return self.latest.layer
+
+    @property
     def delta_us(self) -> float:
         return round((self.new.total_us if self.new else 0) - (self.old.total_us if self.old else 0), 4)
 
     def to_dict(self) -> dict[str, Any]:
         sides = {name: cost and cost.to_dict() for name, cost in self._asdict().items()}
-        return {"status": self.status, "layer": self.latest.layer, "delta_us": self.delta_us, **sides}
+        return {"status": self.status, "layer": self.layer, "delta_us": self.delta_us, **sides}
 
 
 def changes(old: Sequence[Cost], new: Sequence[Cost]) -> list[Change]:

@@ -1,7 +1,7 @@
 """Estimate each case, beside its old model or its entry in the baseline."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cdmpp.comparing.comparison import Side, at_same_sizes
@@ -16,12 +16,20 @@ from cdmpp.gate.verdicts import Verdict
 from cdmpp.result import Notice
 
 
-def judge(gates: Sequence[Gate], baseline: Baseline | None, against: str | None, *, update: bool) -> list[Verdict]:
-    old_models = None if against is None else OldModels(against, gates)
+def judge(
+    gates: Sequence[Gate],
+    baseline: Baseline | None,
+    against: str | None,
+    objects: Mapping[str, OpenModel],
+    *,
+    update: bool,
+) -> list[Verdict]:
+    """`objects` has the models that are no files, by the names that stand for them."""
+    old_models = None if against is None else OldModels(against, gates, objects.get(against))
     strays: list[dict[Flag, str]] = []
     verdicts: dict[tuple[str, Entry], Verdict] = {}
     for model in dict.fromkeys(gate.model for gate in gates):
-        opened = OpenModel(model)
+        opened = objects.get(model) or OpenModel(model)
         before = old_models.open(opened) if old_models else None
         strays += [side.strays for side in dict.fromkeys((opened, before)) if side]
         for gate in (gate for gate in gates if gate.model == model):

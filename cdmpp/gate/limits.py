@@ -21,3 +21,9 @@ def budget_of(value: object) -> float:
     if not 0 < (budget := decimal(re.sub(r"(?i)\s*ms\s*$", "", str(value)))) < math.inf:
         raise ValueError(f"'{value}' is not above zero")
     return budget
+
+
+def rate_of(value: object) -> float:
+    if not 0 < (rate := decimal(re.sub(r"(?i)\s*/\s*s\s*$", "", str(value)))) < math.inf:
+        raise ValueError(f"'{value}' is not above zero")
+    return rate

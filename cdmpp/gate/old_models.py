@@ -16,17 +16,17 @@ _GIT = "git:"
 
 
 class OldModels:
-    def __init__(self, against: str, gates: Sequence[Gate]) -> None:
-        self._against, self._gates = against, gates
+    def __init__(self, against: str, gates: Sequence[Gate], opened: OpenModel | None = None) -> None:
+        self._against, self._gates, self._opened = against, gates, opened
         self._is_revision = against.lower().startswith(_GIT)
         self._copies: list[tempfile.TemporaryDirectory[str]] = []
-        self._is_folder = Path(against).expanduser().is_dir()
+        self._is_folder = not opened and Path(against).expanduser().is_dir()
 
     def open(self, new: OpenModel) -> OpenModel | None:
         """None for a model that the revision lacks, if budgets hold it instead."""
         model = new.label
         if not self._is_revision and not self._is_folder:
-            return OpenModel(self._against)
+            return self._opened or OpenModel(self._against)
         if has_no_file(model):
             return new
         if not self._is_revision:

@@ -1,26 +1,26 @@
 """What a check prints, and the files that CI systems read. Nothing in them changes from run to run."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from xml.etree import ElementTree
 
 from cdmpp.comparing.change_table import change_section, cost_section, describe
 from cdmpp.comparing.changes import Change, repeated_changes, repeated_costs
+from cdmpp.errors import some_of
 from cdmpp.files.text import plain
 from cdmpp.gate.verdicts import Verdict
-from cdmpp.output.quantities import format_change, format_number
+from cdmpp.output.quantities import TimeUnit, format_change, time_unit
 from cdmpp.output.render import Column, Report, Section
+from cdmpp.output.repeats import grouped
 from cdmpp.result import FORMAT_VERSION
 
 _FAILING = ("stale", "failed")
 STATUSES = (*_FAILING, "updated", "passed")  # The first that any case has is the whole check's.
 _KERNELS_SHOWN = 5
-_COLUMNS = (
-    Column("Result"),
-    Column("Case", wraps=True),
-    *(Column(title, numeric=True) for title in ("Was ms", "Now ms", "Change", "Limit")),
-)
+_CASES_NAMED = 2
+_FIGURE = re.compile(r"[0-9][0-9.,]*( [KMGT]iB)?")
 _CSV_FIELDS = (
     "name",
     "model",
@@ -45,6 +45,9 @@ def check_report(verdicts: Sequence[Verdict], notes: Sequence[str]) -> Report:
     status, counts = status_of(verdicts), Counter(verdict.status for verdict in verdicts)
     cases = [verdict.to_dict(_KERNELS_SHOWN) for verdict in verdicts]
     worst_first = sorted(verdicts, key=lambda verdict: STATUSES.index(verdict.status))
+    unit = time_unit(*(verdict.new.latency_ms for verdict in verdicts))
+    figures = (Column(title, numeric=True) for title in (f"Was {unit.name}", f"Now {unit.name}", "Change", "Limit"))
+    columns = Column("Result"), Column("Case", wraps=True), *figures
     return Report(
         data={"format_version": FORMAT_VERSION, "status": status, "passed": status not in _FAILING, "cases": cases},
         records=[
@@ -55,21 +58,21 @@ def check_report(verdicts: Sequence[Verdict], notes: Sequence[str]) -> Report:
         ],
         title="Latency check: " + ", ".join(f"{counts[name]} {name}" for name in STATUSES if counts[name]),
         sections=[
-            Section("", _COLUMNS, [_row(verdict) for verdict in worst_first]),
-            *(_explained(verdict) for verdict in worst_first if verdict.reasons),
+            Section("", columns, [_row(verdict, unit) for verdict in worst_first]),
+            *map(_explained_once, grouped((x for x in worst_first if x.reasons), _cause)),
         ],
         notes=notes,
     )
 
 
-def _row(verdict: Verdict) -> list[str]:
+def _row(verdict: Verdict, unit: TimeUnit) -> list[str]:
     limits = [f"+{100 * verdict.tolerance:g}%"] if verdict.tolerance is not None else []
     limits += [f"{verdict.gate.budget_ms:g} ms"] if verdict.gate.budget_ms else []
     return [
         verdict.status.upper() if verdict.status in _FAILING else verdict.status,
         verdict.name,
-        format_number(verdict.old.latency_ms) if verdict.old else "",
-        format_number(verdict.new.latency_ms),
+        unit.number(verdict.old.latency_ms) if verdict.old else "",
+        unit.number(verdict.new.latency_ms),
         "" if verdict.change is None else format_change(verdict.change),
         ", ".join(limits),
     ]
@@ -83,8 +86,21 @@ def _causes(verdict: Verdict) -> list[str]:
     return [group[0].latest.layer for group in _increases(verdict)[:_KERNELS_SHOWN]]
 
 
-def _explained(verdict: Verdict) -> Section:
-    caption = f"{verdict.name}: {' '.join(verdict.reasons)}"
+def _cause(verdict: Verdict) -> Hashable:
+    """The same for the cases of a model that fail for the same reasons and layers, whatever the figures."""
+    layers = frozenset(change.layer for change in verdict.changes if change.delta_us > 0)
+    return verdict.gate.model, layers, tuple(_FIGURE.sub("", reason) for reason in verdict.reasons)
+
+
+def _explained_once(alike: Sequence[Verdict]) -> Section:
+    """The table has the figures of each case, so the worst stands for the others."""
+    worst = max(alike, key=lambda verdict: (verdict.change or 0, verdict.new.latency_ms))
+    others = [f"({verdict.name})" for verdict in alike if verdict is not worst]
+    return _explained(worst, f" The same goes for {some_of(others, _CASES_NAMED)}." if others else "")
+
+
+def _explained(verdict: Verdict, others: str = "") -> Section:
+    caption = f"{verdict.name}: {' '.join(verdict.reasons)}{others}"
     if slower := _increases(verdict):
         lead = f"The {_KERNELS_SHOWN} largest of {len(slower)} increases" if slower[_KERNELS_SHOWN:] else "Because of"
         return change_section(f"{caption} {lead}:", slower[:_KERNELS_SHOWN])

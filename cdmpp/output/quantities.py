@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _LEAST_MS, _MOST_MS = 0.1, 500  # Times outside these print in another unit.
+_MOST_KERNEL_MS = 10
 
 
 def format_number(value: float, digits: int = 3) -> str:
@@ -36,8 +37,19 @@ def time_unit(*times_ms: float) -> TimeUnit:
     return TimeUnit("ms", 1) if shortest < _MOST_MS else TimeUnit("s", 1e3)
 
 
-def format_runs(latency_us: float, runs: int) -> str:
-    return f"{format_number(latency_us)} x {runs}" if runs > 1 else format_number(latency_us)
+def format_time(time_ms: float) -> str:
+    return time_unit(time_ms).text(time_ms)
+
+
+def kernel_unit(*times_us: float) -> TimeUnit:
+    """For a list of kernels, whose shortest are always microseconds. So it suits the longest."""
+    longest_ms = max(map(abs, times_us), default=0) / 1e3
+    return TimeUnit("us", 1e-3) if longest_ms < _MOST_KERNEL_MS else time_unit(longest_ms / 10)
+
+
+def format_runs(latency_us: float, runs: int, unit: TimeUnit) -> str:
+    time = unit.number(latency_us / 1e3)
+    return f"{time} x {runs}" if runs > 1 else time
 
 
 def format_change(fraction: float) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cdmpp.errors import Error
 from cdmpp.result import Estimate
@@ -140,7 +140,13 @@ class _Line(NamedTuple):
         return float(getattr(self.start, name) + max(0, slope) * (batch - self.start.batch))
 
 
-def search_together(searches: Sequence[DeploymentSearch], estimate: Callable[[int, Deployment], Estimate]) -> None:
+class Search(Protocol):
+    tried: dict[Deployment, Estimate | Error]
+
+    def wanted(self) -> Deployment | None: ...
+
+
+def search_together(searches: Sequence[Search], estimate: Callable[[int, Deployment], Estimate]) -> None:
     """Carry out the searches, each known by its index. Those that want the same sizes get them in a row."""
     wanted = [search.wanted() for search in searches]
     while deployment := min(filter(None, wanted), default=None):

@@ -35,11 +35,16 @@ def score(row: Row, sort: str, *, per_gpu: bool = False) -> float:
     if sort == "cost":
         return inf if (cost := cost_of(row)) is None else cost
     if sort == "latency":
-        return row.latency_ms or inf
+        return row.p95_ms or row.latency_ms or inf
+    if row.replicas:  # Every fleet carries the same load, so the one with the fewest GPUs does most with each.
+        return row.replicas * (row.gpus or 1)
     return 1 / rate if (rate := rate_of(row, per_gpu=per_gpu)) else inf
 
 
-def _is_close(ratio: float, *rows: Row) -> bool:
+def _is_close(ratio: float, sort: str, *rows: Row) -> bool:
+    """A fleet's size and cost are beyond doubt if it needs no more replicas at the top of the range."""
+    if sort != "latency" and ratio != 1 and all(row.replicas and row.replicas == row.replicas_at_top for row in rows):
+        return False
     return max(ratio, 1 / ratio) <= 1 + too_close_margin(*(row.interval_ms for row in rows if row.interval_ms))
 
 
@@ -58,6 +63,6 @@ def ranked(rows: Sequence[Row], sort: str, *, per_gpu: bool = False) -> dict[int
     result = {i: rows[i] for i in order}
     for scores in rivals.values():
         for place, (i, own) in enumerate(scores.items(), 1):
-            close = (j for j, other in scores.items() if j != i and _is_close(own / other, rows[i], rows[j]))
+            close = (j for j, other in scores.items() if j != i and _is_close(own / other, sort, rows[i], rows[j]))
             result[i] = replace(rows[i], rank=place, too_close_to_call=tuple(rows[j].device for j in close))
     return result

@@ -1,28 +1,42 @@
 """One row's search for its largest batch, and what stopped it."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import NamedTuple
 
+from cdmpp.e2e.replay.timeline import Timeline
 from cdmpp.errors import ModelError
 from cdmpp.estimating.model import Run
 from cdmpp.ranking.batches import largest_batch
+from cdmpp.ranking.pipeline import PipelineRun
+from cdmpp.ranking.queueing import Fleet
+from cdmpp.ranking.targets import Targets
+
+AnyRun = Run | PipelineRun
 
 _OUT_OF_REACH = 1e3  # the load of a batch that the model cannot take
 
 
 class Found(NamedTuple):
-    run: Run
+    run: AnyRun
     refusal: str | None = None  # why the next batch could not be estimated, which leaves the largest unknown
     bound_by_memory: bool = False
+    fleet: Fleet | None = None  # that carries the load, if there is one
+    replicas_at_top: int | None = None  # as `--hold-at top` gives them, counted in replicas of this size
 
 
-def search(run: Callable[[int | None], Run], limit_ms: float, usable_bytes: int, choices: Sequence[int]) -> Found:
+def search(run: Callable[[int | None], AnyRun], targets: Targets, usable_bytes: int, choices: Sequence[int]) -> Found:
     """Among the `choices`, or any batch without them. If none will do, the run is of the smallest that can be had."""
-    runs: dict[int, Run] = {}
+    runs: dict[int, AnyRun] = {}
     refusals: dict[int, ModelError] = {}
 
+    def timelines(batch: int) -> list[Timeline]:
+        own = runs[batch]
+        return [x.outcome.timeline for x in (own.runs if isinstance(own, PipelineRun) else [own])]
+
     def time_load(batch: int) -> float:
-        return round(runs[batch].outcome.timeline.latency_us / 1e3, 6) / limit_ms
+        times_us = (x.latency_us * (x.interval.factors[1] if targets.hold_at == "top" else 1) for x in timelines(batch))
+        return round(sum(round(time / 1e3, 6) for time in times_us), 6) / (targets.max_batch_under_ms or inf)
 
     def load(batch: int) -> float:
         try:
@@ -30,7 +44,7 @@ def search(run: Callable[[int | None], Run], limit_ms: float, usable_bytes: int,
         except ModelError as error:
             refusals[batch] = error
             return _OUT_OF_REACH
-        return max(time_load(batch), runs[batch].outcome.timeline.peak_memory_bytes / usable_bytes)
+        return max(time_load(batch), sum(x.peak_memory_bytes for x in timelines(batch)) / usable_bytes)
 
     best = next((x for x in sorted(choices, reverse=True) if load(x) <= 1), 0) if choices else largest_batch(load)
     shown = best or min(choices, default=1)

@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +17,10 @@ from cdmpp.errors import DeviceError, Error, some_of
 from cdmpp.estimating.model import OpenModel, PathLike, Study, Target, device_of
 from cdmpp.interrupts import python_interrupts, sparing_new_processes
 from cdmpp.ranking.order import SORTS, ranked, score, too_close_margin
+from cdmpp.ranking.pipeline import Pipeline, Stage
 from cdmpp.ranking.prices import Prices, read_prices
 from cdmpp.ranking.screen import Screen, Screened
+from cdmpp.ranking.targets import Targets
 from cdmpp.result import FORMAT_VERSION, Notice, Ranking, Row
 from cdmpp.zoo.calibrated import calibrated_folders
 from cdmpp.zoo.catalogue import CURRENT, Device, by_name, catalogue
@@ -45,6 +46,11 @@ def survey(
     max_batch_under_ms: float | None = None,
     max_ttft_ms: float | None = None,
     max_tpot_ms: float | None = None,
+    requests_per_s: float | None = None,
+    largest_batch: bool = False,
+    hold_at: str | None = None,
+    pipeline: bool = False,
+    items_per_request: Any = None,
     gpus: Any = None,
     prices: Any = None,
     sort: str | None = None,
@@ -54,30 +60,24 @@ def survey(
     **sweep: Any,
 ) -> Survey:
     """`sweep` has the sizes and settings, as `every_case` takes them."""
-    limit, cases = max_batch_under_ms, every_case(sweep)
+    wanted = Targets(max_batch_under_ms, max_ttft_ms, max_tpot_ms, requests_per_s, largest_batch, hold_at or "middle")
+    cases = every_case(sweep)
     for case in cases:
         check_case(case)
-    token_limits = {name: ms for name, ms in (("ttft_ms", max_ttft_ms), ("tpot_ms", max_tpot_ms)) if ms is not None}
-    chooses_batch = limit is not None or bool(token_limits)
-    if token_limits and prices is not None:
-        sort = sort or "cost"
-    sort = sort or ("throughput" if chooses_batch else "latency")
-    if sort not in SORTS:
-        raise Error(f"Unknown sort '{sort}'. Choose from {', '.join(SORTS)}.")
-    if sort == "cost" and prices is None:
-        raise Error("--sort cost needs --prices.")
-    for flag, ms in (("--max-batch-under-ms", limit), ("--max-ttft-ms", max_ttft_ms), ("--max-tpot-ms", max_tpot_ms)):
-        if ms is not None and (isinstance(ms, bool) or not isinstance(ms, Real) or not 0 < ms < math.inf):
-            raise Error(f"{flag} must be a number above zero, not {ms!r}.")
+    if requests_per_s and cases[0].train:
+        raise Error("--requests-per-s sizes a fleet that serves a model, and so cannot apply with --train.")
+    sort = _sort_of(sort, wanted, is_priced=prices is not None)
     check_size("--jobs", jobs, 1)
     counts = _gpu_counts(gpus)
-    batches = sorted({case.batch or 0 for case in cases if chooses_batch} - {0})
-    cases = listed(replace(case, batch=None) for case in cases) if chooses_batch else cases
+    batches = sorted({case.batch or 0 for case in cases if wanted.choose_batch} - {0})
+    cases = listed(replace(case, batch=None) for case in cases) if wanted.choose_batch else cases
     price_list = Prices() if prices is None else read_prices(prices)
-    specs, named = _devices(devices, price_list), _models(models, example_inputs)
+    specs, named = _devices(devices, price_list), _models(models, example_inputs, repeats=pipeline)
+    if pipeline or items_per_request is not None:
+        named = _pipeline(named, items_per_request, is_asked_for=pipeline)
     each = studies and max(1, studies // len(named))
     runtime = runtime_for({"runtime": runtime, **sweep})
-    screen = Screen(specs, cases, runtime, predictor, strict, limit, batches, each, counts, token_limits)
+    screen = Screen(specs, cases, runtime, predictor, strict, wanted, batches, each, counts)
     targets = screen.targets()
     if all(isinstance(target, Error) for target in targets):
         for error in targets:  # Only what is about one device may stay in its row.
@@ -100,17 +100,43 @@ def survey(
         raise errors[0]
 
     per_hour = {device.name: price_list.per_hour.get(device) for device in specs}
-    ordered = ranked([_costed(row, per_hour[row.device]) for row in rows], sort, per_gpu=bool(token_limits))
+    costed = [_costed(row, per_hour[row.device], requests_per_s) for row in rows]
+    ordered = ranked(costed, sort, per_gpu=wanted.for_tokens and not requests_per_s)
     placed, notes = tuple(ordered.values()), list(price_list.warnings)
     if prices is not None and (unpriced := [name for name, price in per_hour.items() if price is None]):
         notes.append(f"There is no price for {some_of(unpriced, 4)}.")
-    warnings = (*(Notice("prices", note) for note in notes), *_open_contests(placed, None if token_limits else limit))
+    warnings = (*(Notice("prices", note) for note in notes), *_open_contests(placed, wanted))
     intervals = [row.interval_ms for row in placed if row.interval_ms]
     margin = round(too_close_margin(*intervals), 3) if intervals else 0.0
-    ranking = Ranking(
-        FORMAT_VERSION, sort, limit, margin, price_list.currency, warnings, placed, max_ttft_ms, max_tpot_ms
-    )
+    shared = {"too_close_margin": margin, "currency": price_list.currency, "warnings": warnings, "rows": placed}
+    ranking = Ranking(FORMAT_VERSION, sort, **vars(wanted), **shared)  # type: ignore[arg-type]
     return Survey(ranking, {place: kept[i] for place, i in enumerate(ordered) if i in kept})
+
+
+def _sort_of(given: str | None, wanted: Targets, *, is_priced: bool) -> str:
+    if is_priced and (wanted.for_tokens or wanted.requests_per_s):
+        given = given or "cost"
+    sort = given or ("throughput" if wanted.choose_batch else "latency")
+    if sort not in SORTS:
+        raise Error(f"Unknown sort '{sort}'. Choose from {', '.join(SORTS)}.")
+    if sort == "cost" and not is_priced:
+        raise Error("--sort cost needs --prices.")
+    return sort
+
+
+def _pipeline(named: Mapping[str, Any], given_items: Any, *, is_asked_for: bool) -> dict[str, Any]:
+    """The models as one. A single model is a pipeline too, if a request takes several items of its batch."""
+    if len(named) > 1 and not is_asked_for:
+        raise Error("With several models, --items-per-request needs --pipeline.")
+    items = [1] * len(named) if given_items is None else given_items
+    items = list(items) if isinstance(items, list | tuple) else [items]
+    if len(items) != len(named):
+        raise Error(f"--items-per-request needs a number for each model: {some_of(list(named), 4)}.")
+    for count in items:
+        check_size("--items-per-request", count, 1)
+    opened = (x if isinstance(x, OpenModel) else OpenModel(x, label=label) for label, x in named.items())
+    whole = Pipeline(list(map(Stage, opened, map(int, items))))
+    return {whole.label: whole}
 
 
 def _gpu_counts(given: Any) -> list[int]:
@@ -123,12 +149,15 @@ def _gpu_counts(given: Any) -> list[int]:
     return sorted(map(int, counts))
 
 
-def _open_contests(rows: Sequence[Row], limit_ms: float | None) -> Iterator[Notice]:
+def _open_contests(rows: Sequence[Row], wanted: Targets) -> Iterator[Notice]:
     """A device that meets the target and whose largest batch is unknown may be better than those with places."""
+    if wanted.for_tokens or wanted.requests_per_s or not wanted.choose_batch:
+        return
     placed = {(row.model, row.case) for row in rows if row.rank}
     rivals: dict[str, dict[str, None]] = {}
     for row in rows:
-        meets = limit_ms and row.fits and row.latency_ms and row.latency_ms <= limit_ms
+        held_ms = row.interval_ms[1] if row.interval_ms and wanted.hold_at == "top" else row.latency_ms
+        meets = row.fits and held_ms and held_ms <= (wanted.max_batch_under_ms or math.inf)
         if meets and row.reason and (row.model, row.case) in placed:
             rivals.setdefault(row.model, {})[row.device] = None
     for model, devices in rivals.items():
@@ -152,14 +181,18 @@ def _devices(given: Any, prices: Prices) -> list[Device]:
     return found
 
 
-def _models(given: Any, example_inputs: Any) -> dict[str, Any]:
-    """By their labels. A file is only named here. An object is opened, since it might not travel to a worker."""
+def _models(given: Any, example_inputs: Any, *, repeats: bool) -> dict[str, Any]:
+    """By their labels. A file is only named here. An object is opened, since it might not travel to a worker.
+
+    A file that is named again counts only with `repeats`.
+    """
     several = isinstance(given, list | tuple | set | Iterator) or hasattr(given, "__array__")
     pairs = given.items() if isinstance(given, Mapping) else [(None, x) for x in (given if several else [given])]
     named: dict[str, Any] = {}
     for number, (label, model) in enumerate(pairs, 1):
         if isinstance(model, str | os.PathLike):
-            named |= {str(label): model} if label is not None else {path: path for path in _files(os.fspath(model))}
+            files = {str(label): model} if label is not None else {path: path for path in _files(os.fspath(model))}
+            named |= {f"{name} #{number}" if repeats and name in named else name: x for name, x in files.items()}
             continue
         opened = OpenModel(model, example_inputs, None if label is None else str(label))
         if opened.label in named:
@@ -209,13 +242,14 @@ def _screen_chunk(screen: Screen, models: Sequence[tuple[str, Any]]) -> list[Scr
     return [screen.rows_of(label, model, targets) for label, model in models]
 
 
-def _costed(row: Row, price: float | None) -> Row:
+def _costed(row: Row, price: float | None, requests_per_s: float | None) -> Row:
     if price is None or row.reason or not row.throughput_per_s:
         return replace(row, price_per_hour=price)
-    hourly = price * (row.gpus or 1)
+    hourly = float(f"{price * (row.gpus or 1) * (row.replicas or 1):.12g}")
+    load = (requests_per_s or row.throughput_per_s) / row.throughput_per_s  # A fleet is paid for while it is idle too.
 
     def per_million(per_s: float) -> float:
-        return float(f"{hourly / 3600 / per_s * 1e6:.7g}")
+        return float(f"{hourly / 3600 / (per_s * load) * 1e6:.7g}")
 
     return replace(
         row,

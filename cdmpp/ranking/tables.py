@@ -63,7 +63,9 @@ def has_token_target(ranking: Ranking) -> bool:
 
 
 def _chooses_batch(ranking: Ranking) -> bool:
-    return bool(ranking.max_batch_under_ms) or has_token_target(ranking)
+    return bool(
+        ranking.max_batch_under_ms or ranking.requests_per_s or ranking.largest_batch or has_token_target(ranking)
+    )
 
 
 def _in_tokens(rows: Sequence[Row]) -> bool:
@@ -72,14 +74,21 @@ def _in_tokens(rows: Sequence[Row]) -> bool:
 
 
 def _target(ranking: Ranking) -> str:
-    limit = ranking.max_batch_under_ms
-    if not has_token_target(ranking):
-        return f", each at its largest batch within {limit:g} ms" if limit else ""
-    limits = {"the first token": ranking.max_ttft_ms, "each further token": ranking.max_tpot_ms, "a request": limit}
-    return ", within " + " and ".join(f"{ms:g} ms for {what}" for what, ms in limits.items() if ms)
+    limit, top = ranking.max_batch_under_ms, " at the top of the range" if ranking.hold_at == "top" else ""
+    load = f", for {ranking.requests_per_s:,.10g} requests a second" if ranking.requests_per_s else ""
+    if has_token_target(ranking):
+        limits = {"the first token": ranking.max_ttft_ms, "each further token": ranking.max_tpot_ms, "a request": limit}
+        return f"{load}, within " + " and ".join(f"{ms:g} ms for {what}" for what, ms in limits.items() if ms) + top
+    if load:
+        return f"{load}, 95% within {limit:g} ms{top}" if limit else load + top
+    if limit:
+        return f", each at its largest batch within {limit:g} ms{top}"
+    return ", each at the largest batch that fits" if ranking.largest_batch else ""
 
 
 def _first(ranking: Ranking) -> str:
+    if ranking.sort == "throughput" and ranking.requests_per_s:
+        return "fewest GPUs"
     if ranking.sort == "throughput" and has_token_target(ranking):
         return "most tokens a second for each GPU"
     return {"latency": "fastest", "throughput": "highest throughput", "cost": "cheapest"}[ranking.sort]
@@ -97,6 +106,8 @@ def figures(ranking: Ranking, rows: Sequence[Row], *, copies: bool = False) -> l
     fields: list[Field] = [_GPUS] if _in_tokens(rows) or any((row.gpus or 1) > 1 for row in rows) else []
     if _chooses_batch(ranking):
         fields.append(_BATCH)
+    if ranking.requests_per_s:
+        return [*fields, *_fleet_figures(ranking, rows), _EVIDENCE_FIELD]
     if _in_tokens(rows):
         return [*fields, *_token_figures(ranking, rows), _EVIDENCE_FIELD]
     unit = time_unit(*(row.latency_ms for row in rows if row.latency_ms))
@@ -109,9 +120,35 @@ def figures(ranking: Ranking, rows: Sequence[Row], *, copies: bool = False) -> l
         fields.append(_number("Copy ms", "transfer_ms"))
     if _is_priced(ranking):
         fields.append(_cost(ranking))
-    if not ranking.max_batch_under_ms and not _is_priced(ranking):  # The row's reason says it too.
+    if ranking.largest_batch and not _is_priced(ranking):
+        fields.append((Column("Memory", numeric=True), lambda row: format_bytes(row.peak_memory_bytes or 0)))
+    if not _chooses_batch(ranking) and not _is_priced(ranking):  # The row's reason says it too.
         fields.append((Column("Fits"), lambda row: {True: "yes", False: "no", None: ""}[row.fits]))
     return [*fields, _EVIDENCE_FIELD]
+
+
+def _fleet_figures(ranking: Ranking, rows: Sequence[Row]) -> list[Field]:
+    def time(title: str, name: str) -> Field:
+        unit = time_unit(*filter(None, (getattr(row, name) for row in rows if row.replicas)))
+        return Column(
+            f"{title} {unit.name}", numeric=True
+        ), lambda x: unit.number(getattr(x, name)) if x.replicas else ""
+
+    def replicas(row: Row) -> str:
+        if not row.replicas or ranking.hold_at == "top":
+            return f"{row.replicas:,}" if row.replicas else ""
+        return f"{row.replicas:,} ({row.replicas_at_top:,})" if row.replicas_at_top else f"{row.replicas:,} (none)"
+
+    fields: list[Field] = [(Column("Replicas", numeric=True), replicas)]
+    if _in_tokens(rows):
+        fields += [time("First", "ttft_p95_ms"), time("Next", "tpot_ms"), time("p95", "p95_ms")]
+    else:
+        fields += [time("Fill", "fill_ms"), time("p95", "p95_ms")]
+        fields.append((Column("Used", numeric=True), lambda row: f"{row.utilisation:.0%}" if row.replicas else ""))
+    if _is_priced(ranking):
+        column = Column(f"{ranking.currency or 'Cost'}/h", numeric=True)
+        fields.append((column, lambda row: "" if row.cost_per_hour is None else f"{row.cost_per_hour:,.2f}"))
+    return fields
 
 
 def _token_figures(ranking: Ranking, rows: Sequence[Row]) -> list[Field]:
@@ -167,7 +204,7 @@ def _devices(ranking: Ranking, rows: Sequence[Row], *, named: bool) -> Section:
         (Column("Device"), lambda row: "every device" if alike else row.device),
     ]
     fields = [*labels, *figures(ranking, rows, copies=not _is_priced(ranking))]
-    if _in_tokens(ranking.rows):  # A terminal has no room for the column, so a note names each device's evidence.
+    if _names_evidence_in_a_note(ranking):
         fields.remove(_EVIDENCE_FIELD)
     return _section(caption, rows[:1] if alike else rows, fields, len(labels))
 
@@ -192,21 +229,9 @@ def _notes(ranking: Ranking) -> Iterator[str]:
             f"A range of places means too close to call: within about {ranking.too_close_margin:.0%} of each other,"
             " which is our error on the ratio of two such estimates."
         )
-    if kinds := list(_evidence(timed)):
+    if kinds := list(_evidence(timed, with_devices=_names_evidence_in_a_note(ranking))):
         yield f"Evidence: {'; '.join(kinds)}."
-    if _in_tokens(timed):
-        yield "Brackets hold the 80% range. Tok/s is the output tokens of the whole batch, over the whole request."
-    if has_token_target(ranking):
-        yield "A batch's prompts are read together. Targets apply to the estimates, not to the ends of their ranges."
-    if any(map(transfer_matters, timed)):
-        copies = [row.transfer_ms or 0 for row in timed]
-        span = " to ".join(dict.fromkeys(map(format_number, (min(copies), max(copies)))))
-        yield f"Copying inputs and outputs takes {span} ms more, which times, rates, costs and places leave out."
-    priced = [row for row in timed if row.cost_per_million is not None]
-    if any(row.cost_per_million_tokens is None for row in priced):
-        yield "Cost is for a million inferences, with the device always busy."
-    if any(row.cost_per_million_tokens is not None for row in priced):
-        yield "A language model's cost is for a million output tokens, with all its GPUs always busy."
+    yield from _fleet_notes(ranking, timed) if ranking.requests_per_s else _busy_notes(ranking, timed)
     if full := [row.device for row in timed if BOUND_BY_MEMORY in row.assumptions]:
         yield f"Memory, not the latency target, bounds the batch on {some_of(list(dict.fromkeys(full)), 4)}."
     if guessed := [row for row in timed if row.fallback_share and row.rank]:
@@ -223,10 +248,44 @@ def _notes(ranking: Ranking) -> Iterator[str]:
             yield f"{len(notes) - _MOST_ASSUMPTIONS:,} more such notes follow from the rows of --format json."
 
 
-def _evidence(timed: Sequence[Row]) -> Iterator[str]:
+def _fleet_notes(ranking: Ranking, timed: Sequence[Row]) -> Iterator[str]:
+    if not any(row.replicas for row in timed):
+        return
+    if ranking.hold_at == "middle":
+        yield "Brackets hold the replicas that --hold-at top needs, for a device as slow as the top of its 80% range."
+    yield "p95 counts the wait for a batch to fill, the queue and the copies, for requests that arrive at random."
+    if _in_tokens(timed):
+        yield "First is the first token's p95. A batch runs to its end, so an engine that adds to one can do better."
+
+
+def _busy_notes(ranking: Ranking, timed: Sequence[Row]) -> Iterator[str]:
+    """On figures for a device that is always busy."""
+    if _in_tokens(timed):
+        yield "Brackets hold the 80% range. Tok/s is the output tokens of the whole batch, over the whole request."
+    if has_token_target(ranking):
+        yield "A batch's prompts are read together."
+    if ranking.hold_at == "middle" and (has_token_target(ranking) or ranking.max_batch_under_ms):
+        yield "Targets apply to the estimates. --hold-at top applies them to the top of each range."
+    if any(map(transfer_matters, timed)):
+        copies = [row.transfer_ms or 0 for row in timed]
+        span = " to ".join(dict.fromkeys(map(format_number, (min(copies), max(copies)))))
+        yield f"Copying inputs and outputs takes {span} ms more, which times, rates, costs and places leave out."
+    priced = [row for row in timed if row.cost_per_million is not None]
+    if any(row.cost_per_million_tokens is None for row in priced):
+        yield "Cost is for a million inferences, with the device always busy."
+    if any(row.cost_per_million_tokens is not None for row in priced):
+        yield "A language model's cost is for a million output tokens, with all its GPUs always busy."
+
+
+def _names_evidence_in_a_note(ranking: Ranking) -> bool:
+    """A terminal then has no room for the column."""
+    return _in_tokens(ranking.rows) or bool(ranking.requests_per_s)
+
+
+def _evidence(timed: Sequence[Row], *, with_devices: bool) -> Iterator[str]:
     for name, text in _EVIDENCE.items():
         if devices := list(dict.fromkeys(row.device for row in timed if row.evidence == name)):
-            which = f" ({', '.join(devices)})" if _in_tokens(timed) else ""
+            which = f" ({', '.join(devices)})" if with_devices else ""
             yield f"{name}{which} means that {text}"
 
 

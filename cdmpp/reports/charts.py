@@ -10,6 +10,7 @@ from cdmpp.output.quantities import format_number, natural
 from cdmpp.output.repeats import repeated_kernels
 from cdmpp.predictor.workload import MATRIX_KINDS
 from cdmpp.result import Kernel
+from cdmpp.zoo.catalogue import Device
 
 Ticks = list[tuple[float, str]]
 
@@ -35,6 +36,7 @@ class RooflineChart(NamedTuple):
     x_ticks: Ticks
     y_ticks: Ticks
     left_out: int
+    above: dict[str, str]  # why a kernel is above its roof, by its name
 
 
 class LogAxis:
@@ -113,4 +115,15 @@ def roofline(study: Study) -> RooflineChart:
         across.ticks,
         [(100 - place, label) for place, label in up.ticks],
         len(study.estimate.kernels) - len(kernels),
+        {x.name: why for _, _, x in places if (why := _why_above(x, study.device))},
     )
+
+
+def _why_above(kernel: Kernel, device: Device) -> str | None:
+    on_matrix_units = kernel.kind in MATRIX_KINDS and kernel.dtype in device.dtypes
+    peak = device.matrix_tflops(kernel.dtype) if on_matrix_units else max(device.peak_tflops.values())
+    if kernel.flops / kernel.latency_us / 1e6 > peak:
+        return "a library can skip arithmetic that is counted here, as with Winograd's convolution or a causal mask"
+    if kernel.bytes / kernel.latency_us / 1e3 > device.bandwidth_gbs:
+        return "part of the data is still in the cache, which is quicker than the memory that the slope stands for"
+    return None

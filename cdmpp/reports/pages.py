@@ -15,7 +15,7 @@ from markupsafe import Markup
 from cdmpp import __version__
 from cdmpp.estimating.model import Study
 from cdmpp.files.text import plain
-from cdmpp.output.quantities import format_number, format_runs
+from cdmpp.output.quantities import TimeUnit, format_number, format_runs, format_time, kernel_unit
 from cdmpp.output.render import Column, Report, Section
 from cdmpp.output.repeats import repeated_kernels, total_us, wildcard
 from cdmpp.ranking.order import cost_of, rate_of
@@ -26,12 +26,6 @@ from cdmpp.result import Estimate, Kernel, Ranking, Row
 _TEMPLATES = Path(__file__).with_name("templates")
 _MOST_CHARTS, _MOST_BARS, _MOST_WARNINGS = 12, 60, 20
 _REPEATS_NAMED = 3
-_KERNEL_COLUMNS = (
-    Column("Kernel"),
-    *(Column(title, numeric=True) for title in ("Count", "Start us", "us", "Share", "TFLOPS", "GB/s")),
-    *map(Column, ("Bound", "Dtype", "Critical")),
-    *(Column(title, wraps=True) for title in ("Shape", "Nodes")),
-)
 
 
 def estimate_page(study: Study, report: Report) -> str:
@@ -68,30 +62,49 @@ def _bars(caption: str, members: Sequence[tuple[str, Row]], ranking: Ranking) ->
     if all(row.tokens_per_s for _, row in members):
         rate, million = "tokens per second for each GPU" if per_gpu else "tokens per second", "per million tokens"
     unit = {"latency": "ms", "throughput": rate, "cost": f"{ranking.currency or 'cost'} {million}"}[ranking.sort]
+    if ranking.requests_per_s:
+        return _fleet_bars(caption, members, ranking)
     marks = []
     for label, row in members:
         values = {"latency": row.latency_ms, "throughput": rate_of(row, per_gpu=per_gpu), "cost": cost_of(row)}
         if (value := values[ranking.sort]) and row.interval_ms and row.latency_ms:
             factors = [(end / row.latency_ms) ** (-1 if ranking.sort == "throughput" else 1) for end in row.interval_ms]
             marks.append((label, value, value * min(factors), value * max(factors), row.evidence))
+    return _chart(caption, f"{unit}, with the 80% range", unit, marks)
+
+
+def _fleet_bars(caption: str, members: Sequence[tuple[str, Row]], ranking: Ranking) -> dict[str, Any]:
+    unit, marks = f"{ranking.currency or 'cost'} an hour" if ranking.sort == "cost" else "GPUs", []
+    for label, row in members:
+        if row.replicas and (value := row.cost_per_hour if ranking.sort == "cost" else row.replicas * (row.gpus or 1)):
+            marks.append(
+                (label, value, value, value * (row.replicas_at_top or row.replicas) / row.replicas, row.evidence)
+            )
+    return _chart(caption, f"{unit}, up to what the top of the 80% range needs", unit, marks)
+
+
+def _chart(caption: str, legend: str, unit: str, marks: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
     axis = charts.LogAxis([end for mark in marks for end in mark[2:4]] or [1])
-    return {"caption": caption, "unit": unit, "axis": axis, "marks": marks}
+    return {"caption": caption, "legend": legend, "unit": unit, "axis": axis, "marks": marks}
 
 
 def _kernel_table(result: Estimate) -> Section:
-    whole_us = total_us(result.kernels)
-    return Section("", _KERNEL_COLUMNS, [_kernel_row(group, whole_us) for group in repeated_kernels(result.kernels)])
+    whole_us, unit = total_us(result.kernels), kernel_unit(*(x.latency_us for x in result.kernels))
+    figures = ("Count", f"Start {unit.name}", unit.name, "Share", "TFLOPS", "GB/s")
+    columns = [Column("Kernel"), *(Column(title, numeric=True) for title in figures)]
+    columns += [*map(Column, ("Bound", "Dtype", "Critical")), *(Column(x, wraps=True) for x in ("Shape", "Nodes"))]
+    return Section("", columns, [_kernel_row(group, whole_us, unit) for group in repeated_kernels(result.kernels)])
 
 
-def _kernel_row(repeats: Sequence[Kernel], whole_us: float) -> list[str]:
+def _kernel_row(repeats: Sequence[Kernel], whole_us: float, unit: TimeUnit) -> list[str]:
     """The first kernel stands for its repeats. The time is their mean, and the share is that of all."""
     first, mean_us = repeats[0], fmean(x.latency_us for x in repeats)
     nodes = [", ".join(x.nodes) for x in repeats]
     return [
         f"{first.name} (fallback)" if first.source == "fallback" else first.name,
         f"{len(repeats):,}",
-        f"{first.start_us:,.1f}",
-        format_runs(mean_us, first.runs),
+        f"{first.start_us / 1e3 / unit.ms:,.1f}",
+        format_runs(mean_us, first.runs, unit),
         f"{total_us(repeats) / whole_us:.2%}",
         format_number(first.flops / mean_us / 1e6) if first.flops else "",
         format_number(first.bytes / mean_us / 1e3),
@@ -130,6 +143,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: plain(value) if type(value) is str else value,
     )
-    environment.filters |= {"number": format_number}
+    environment.filters |= {"number": format_number, "time": format_time}
     environment.globals |= {"charts": charts, "breakdown": breakdown, "kernel_table": _kernel_table}
     return environment

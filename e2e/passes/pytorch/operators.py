@@ -292,3 +292,10 @@ _PATTERNS: dict[str, Callable[[_Finder, Node], Found]] = {
     "Softplus": _mish,
     "Sqrt": _rsqrt,
 }
+
+
+def fusable_attentions(graph: Graph) -> list[list[Node]]:
+    """The nodes of each attention that PyTorch's fused kernel could run, whether or not the model calls it."""
+    finder = _Finder(graph)
+    cores = (finder.attention(node) for node in graph.nodes if node.op in ops.PRODUCTS)
+    return [core for core in cores if core and finder.fits_the_kernel(core)]

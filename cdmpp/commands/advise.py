@@ -1,0 +1,46 @@
+"""`cdmpp advise`."""
+
+from typing import Any
+
+import click
+
+from cdmpp.commands.common import (
+    device_option,
+    dtype_option,
+    format_option,
+    setting_options,
+    size_options,
+    warn,
+    without_torch,
+)
+from cdmpp.commands.completion import complete_model
+from cdmpp.e2e.case import case_of
+from cdmpp.e2e.runtimes import runtime_for
+from cdmpp.output.render import show
+
+
+@click.command(short_help="Show what would make a model quicker on a device.")
+@click.argument("model", shell_complete=complete_model)
+@device_option
+@size_options
+@dtype_option
+@setting_options
+@format_option
+def advise(model: str, format_name: str, **options: Any) -> None:
+    """List the changes that would make MODEL quicker on a device, the largest gain first.
+
+    Each is made and estimated by itself: another dtype, runtime, batch or layout, widths that are rounded up, fused
+    attention, and smaller copies. The model's quality is not checked.
+    """
+    from cdmpp.advising.advice import advice_report
+    from cdmpp.advising.advise import advise as advice_on
+    from cdmpp.estimating.model import OpenModel, target_of
+
+    with without_torch():
+        target = target_of(options["device"], runtime_for(options), options["predictor"])
+        advice = advice_on(
+            OpenModel(model), target, case_of(options), strict=options["strict"], predictor=options["predictor"]
+        )
+    show(advice_report(advice), format_name)
+    for notice in advice.warnings:
+        warn(notice.message)
