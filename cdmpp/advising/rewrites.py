@@ -1,6 +1,6 @@
 """Changes to a model's attention, inputs and outputs, made on its graph as its author would make them in the code."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cdmpp.e2e.ir import ops
@@ -57,12 +57,27 @@ def _flattens(node: Node) -> bool:
 def with_fused_attention(graph: Graph) -> Graph:
     """As if the module called scaled_dot_product_attention, whose result has its heads ready to merge."""
     calls: dict[Node, Operator] = {}
+    tensors = dict(graph.tensors)
     for nodes in written_attentions(graph):
         calls |= dict.fromkeys(nodes, Operator(ATTENTION))
+        for flat, unflattened in _flattened(graph, nodes):
+            tensors[flat] = replace(tensors[flat], shape=graph.tensors[unflattened].shape)
         last = max(nodes, key=graph.nodes.index)
         for turn in (x for x in graph.consumers.get(last.output, ()) if x.op == "Transpose"):
             calls |= {x: Operator("view") for x in graph.consumers.get(turn.output, ()) if _flattens(x)}
-    return replace(graph, nodes=tuple(replace(x, operator=calls[x]) if x in calls else x for x in graph.nodes))
+    renamed = tuple(replace(node, operator=calls[node]) if node in calls else node for node in graph.nodes)
+    return Graph(renamed, tensors, graph.inputs, graph.outputs)
+
+
+def _flattened(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[str, str]]:
+    """Each operand and result of the products, with the tensor that still has its batch apart from its heads."""
+    for product in (node for node in nodes if node.op in ops.PRODUCTS):
+        sources = [graph.producer.get(name) for name in product.inputs]
+        reader, *_ = graph.consumers.get(product.output) or [None]
+        views = [x for x in (*sources, reader) if x and x in nodes and _flattens(x)]
+        if len(views) == len(sources) + 1:
+            yield from ((view.output, view.inputs[0]) for view in views[:-1])
+            yield product.output, views[-1].output
 
 
 def with_narrow_ends(graph: Graph, dtypes: Mapping[str, str]) -> Graph:
