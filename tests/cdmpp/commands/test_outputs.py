@@ -41,7 +41,7 @@ FLAGS = {
 ONLY_READ = {
     *("check --config", "rank --prices", "calibrate --from", "import paths", "train --keep-tvm"),
     *(f"{command} --store" for command in ("measure", "export", "train", "evaluate")),
-    *(f"{command} --predictor" for command in ("estimate", "rank", "check", "diff", "evaluate")),
+    *(f"{command} --predictor" for command in ("estimate", "rank", "advise", "check", "diff", "evaluate")),
     *(f"{command} --database" for command in ("estimate", "measure")),
 }
 TYPED = {

@@ -71,7 +71,7 @@ def test_an_estimates_report_draws_every_kernel(report):
     box = page.locator(f".kernel[title^='{last.name}:']").bounding_box()
     assert (box["x"] - lane["x"]) / lane["width"] == pytest.approx(last.start_us / result.latency_ms / 1e3, abs=0.002)
     for part, first in ((".operators", "Conv"), (".layers", "layer4.")):
-        rows = page.locator(f"{part} > .share, {part} > details > .share").all_inner_texts()
+        rows = page.locator(f"{part} > .share, {part} > details > summary").all_inner_texts()
         assert rows[0].split()[0] == first
         assert sum(float(row.split()[-1].rstrip("%")) for row in rows) == pytest.approx(100, abs=0.5)
     page.locator(".timeline input").fill("2")
@@ -166,3 +166,11 @@ def test_a_trace_has_a_track_for_each_unit_and_no_overlap_within_one(project, cl
     for track in tracks:
         own = [(round(x["ts"] * 1e3), round(x["dur"] * 1e3)) for x in slices if x["tid"] == track]
         assert all(sum(first) <= second[0] for first, second in pairwise(own))
+
+
+def test_points_above_the_roofline_are_explained(report):
+    page = report("estimate", "zoo:mobilenet_v2", "--device", "l4", "--dtype", "fp16", "--batch", 8)
+    above = page.locator(".roofline circle", has_text="Above the roof").count()
+    assert above and f"Above the roof are {above} points, because part of the data is still in the cache" in " ".join(
+        page.locator(".roofline figcaption").inner_text().split()
+    )
