@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.pricer import Origin, Part, Pricer, Scored
-from cdmpp.e2e.programs.ast_cache import compact_asts
-from cdmpp.e2e.programs.program import Scheduled, Seeded, definition_of, seeded_programs
-from cdmpp.e2e.schedules.ansor.sketches import candidates, workload_key
+from cdmpp.e2e.programs.candidates import Candidates, gpu_candidates, listed
+from cdmpp.e2e.programs.program import Scheduled, definition_of, seeded_programs
+from cdmpp.e2e.schedules.ansor.sketches import workload_key
 from cdmpp.errors import DataError
 from cdmpp.predictor.heads import CPU_SCHEDULE, GPU_SCHEDULE
 from cdmpp.predictor.inputs import schedule_inputs
@@ -30,14 +30,13 @@ class GpuSchedulePricer(Pricer):
             return self._picked(workload, device)
         try:
             program = Scheduled("metaschedule", record.definition, record.trace)
-            return [_quickest(self.predictor, [program], "database", device)]
+            return [_quickest(self.predictor, listed([program]), "database", device)]
         except DataError as error:
             return [pick._replace(refusal=str(error)) for pick in self._picked(workload, device)]
 
     def _picked(self, workload: Workload, device: Device) -> list[Scored]:
         keys = map(workload_key, _kernels(workload))
-        options = ([Scheduled("ansor", key, steps) for steps in candidates(key, CANDIDATES)] for key in keys)
-        return [_quickest(self.predictor, programs, "candidate", device) for programs in options]
+        return [_quickest(self.predictor, gpu_candidates(key, CANDIDATES), "candidate", device) for key in keys]
 
 
 class CpuSchedulePricer(Pricer):
@@ -54,21 +53,20 @@ class CpuSchedulePricer(Pricer):
         try:
             if self.database and (record := self.database.exact(definition_of(task)) or self.database.best(workload)):
                 program = Scheduled("metaschedule", record.definition, record.trace, on_cpu=True)
-                return [_quickest(self.predictor, [program], "database", device)]
+                return [_quickest(self.predictor, listed([program]), "database", device)]
         except DataError as error:
             refusal = str(error)
         try:
-            pick = _quickest(self.predictor, seeded_programs(task, device.sm_count), "candidate", device)
+            pick = _quickest(self.predictor, listed(seeded_programs(task, device.sm_count)), "candidate", device)
         except DataError:  # Its loops have no fixed extents, as in a sort.
             return []
         return [pick._replace(refusal=refusal)]
 
 
-def _quickest(predictor: Predictor, programs: Sequence[Scheduled | Seeded], origin: Origin, device: Device) -> Scored:
-    asts = compact_asts(programs)
-    times = predictor.predict(schedule_inputs([asts[p] for p in programs], [device] * len(programs)))
+def _quickest(predictor: Predictor, candidates: Candidates, origin: Origin, device: Device) -> Scored:
+    times = predictor.predict(schedule_inputs(candidates.asts, [device] * len(candidates.asts)))
     best = int(times.cautious_us.argmin())
-    return Scored(programs[best], origin, float(times.latency_us[best]))
+    return Scored(candidates.program(best), origin, float(times.latency_us[best]))
 
 
 def _kernels(workload: Workload) -> list[Workload]:

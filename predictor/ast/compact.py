@@ -54,7 +54,7 @@ class CompactAst:
 
     @classmethod
     def of(cls, figures: Sequence[Sequence[float]], positions: tuple[int, ...]) -> "CompactAst":
-        return cls(to_width(np.log2(1 + np.array(figures, np.float64)).astype(np.float32), COLUMNS), positions)
+        return cls(leaves_of(np.array(figures, np.float64)), positions)
 
     def rearranged(self, stored: Sequence[str], names: Sequence[str]) -> "CompactAst":
         """From the columns that it was stored with to these. One that was added since holds zeros."""
@@ -70,6 +70,10 @@ class CompactAst:
         if not table.size or not np.isfinite(table).all():
             raise ValueError("not a compact AST")
         return cls(table[:, 1:], tuple(map(int, table[:, 0].tolist())))
+
+
+def leaves_of(figures: NDArray[np.float64]) -> Floats:
+    return to_width(np.log2(1 + figures).astype(np.float32), COLUMNS)
 
 
 def to_width(table: Floats, width: int) -> Floats:

@@ -7,7 +7,7 @@ from math import ceil, gcd
 
 WARP = 32
 SECTOR_BYTES = 32
-_BANKS, _BANK_BYTES = 32, 4
+BANKS, BANK_BYTES = 32, 4
 
 Stride = tuple[float, float]  # a stride in the flat buffer, and how many values it takes
 
@@ -39,7 +39,7 @@ def bank_turns(lanes: tuple[tuple[float, float, float], ...], width: int) -> int
     """How many turns shared memory takes to serve a warp. Each of `lanes` is a stride, an extent and a period."""
     words = {
         int(sum([lane // period % ceil(extent - 1e-6) * stride for stride, extent, period in lanes]) * width)
-        // _BANK_BYTES
+        // BANK_BYTES
         for lane in range(WARP)
     }
-    return max(Counter(word % _BANKS for word in words).values())
+    return max(Counter(word % BANKS for word in words).values())

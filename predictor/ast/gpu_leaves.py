@@ -16,10 +16,10 @@ from cdmpp.predictor.ast.loops import Access, Buffer, Leaf, Loop, common_loops, 
 
 # A loop's level. Each takes in those before it: a vector, what is certainly unrolled, what the compiler may unroll,
 # what a thread runs between two barriers, the block's threads, the loops around the barriers, and the grid.
-_VECTOR, _UNROLLED, _BODY, _STAGE, _THREADS, _OUTER, _GRID = range(7)
-_SURELY_UNROLLED, _PERHAPS_UNROLLED = 32, 1024  # steps, whatever TVM leaves rolled
-_WAVE = 256  # blocks that run at about the same time, and so share the L2 cache
-_WIDEST_LOAD = 16
+VECTOR, UNROLLED, BODY, STAGE, THREADS, OUTER, GRID = range(7)
+SURELY_UNROLLED, PERHAPS_UNROLLED = 32, 1024  # steps, whatever TVM leaves rolled
+WAVE = 256  # blocks that run at about the same time, and so share the L2 cache
+WIDEST_LOAD = 16
 
 
 class Storage(NamedTuple):
@@ -98,7 +98,7 @@ class _Nest:
             *(s.fixed for a in (leaf.write, *leaf.reads) if (s := storage[a.buffer]).scope == "shared")
         )
         self.level: dict[Loop, int] = {}
-        self.trips = [1.0] * (_GRID + 1)
+        self.trips = [1.0] * (GRID + 1)
         self.serial: list[Loop] = []  # innermost first
         bound: dict[str, Loop] = {}
         # The statements of virtual threads are interleaved, and those that they have in common run once.
@@ -113,21 +113,21 @@ class _Nest:
                 body *= loop.extent
                 self.unrolled = body if body <= leaf.unroll or kind == "unrolled" else self.unrolled
                 if loop in barrier:
-                    level = _OUTER
-                elif body <= max(self.unrolled, _SURELY_UNROLLED):
-                    level = _UNROLLED
+                    level = OUTER
+                elif body <= max(self.unrolled, SURELY_UNROLLED):
+                    level = UNROLLED
                 else:
-                    level = _BODY if body <= _PERHAPS_UNROLLED else _STAGE
+                    level = BODY if body <= PERHAPS_UNROLLED else STAGE
             elif kind in ("vector", "vthread"):
-                level = _VECTOR if kind == "vector" else _UNROLLED
+                level = VECTOR if kind == "vector" else UNROLLED
             else:
-                level = _THREADS if kind.startswith("threadIdx") else _GRID
+                level = THREADS if kind.startswith("threadIdx") else GRID
                 bound[kind] = loop
             self.level[loop] = level
             self.trips[level] *= loop.extent
         # How many threads, or blocks, pass for each trip of a bound loop: x is the quickest.
         self.period: dict[Loop, float] = {}
-        passed = {_THREADS: 1, _GRID: 1}
+        passed = {THREADS: 1, GRID: 1}
         for _, loop in sorted(bound.items()):
             self.period[loop] = passed[self.level[loop]]
             passed[self.level[loop]] *= loop.extent
@@ -146,24 +146,24 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage], kernel_bytes: Sequence
         for digit in index:
             moves[digit.loop] = moves.get(digit.loop, 1) * digit.extent
     reducing = [loop for loop in nest.level if loop not in moves]
-    reduction = prod(loop.extent for loop in reducing if nest.level[loop] != _THREADS and loop.kind != "vector")
+    reduction = prod(loop.extent for loop in reducing if nest.level[loop] != THREADS and loop.kind != "vector")
     # Running totals stay in registers only if every loop that indexes them is unrolled.
     steps = independent = register_steps = nest.vthreads
     rolled_totals = 1
     for loop in nest.serial:
         steps *= loop.extent
-        if loop in moves and nest.level[loop] != _OUTER:
+        if loop in moves and nest.level[loop] != OUTER:
             independent *= loop.extent if independent * loop.extent == steps else 1
             rolled_totals *= loop.extent if steps > nest.unrolled else 1
             register_steps = steps
     reads_along = {digit.loop for read in leaf.reads for index in read.indices for digit in index}
-    reduction_threads = prod(p.extent for p in reducing if nest.level[p] == _THREADS and p in reads_along)
+    reduction_threads = prod(p.extent for p in reducing if nest.level[p] == THREADS and p in reads_along)
     return [
-        trips[_GRID],
-        trips[_THREADS],
+        trips[GRID],
+        trips[THREADS],
         nest.vthreads,
-        trips[_VECTOR],
-        prod(trips[:_THREADS]) * trips[_OUTER],
+        trips[VECTOR],
+        prod(trips[:THREADS]) * trips[OUTER],
         nest.serial[0].extent if nest.serial else 1,
         len(nest.serial),
         leaf.unroll,
@@ -173,10 +173,10 @@ def _describe(leaf: Leaf, storage: dict[Buffer, Storage], kernel_bytes: Sequence
         max(0, prod(trips) / (prod(moves.values()) * reduction * reduction_threads) - 1),
         reduction,
         reduction_threads,
-        independent * trips[_VECTOR],
+        independent * trips[VECTOR],
         register_steps,
         rolled_totals,
-        trips[_OUTER],
+        trips[OUTER],
         *kernel_bytes,
         *traffic,
         *write[0],
@@ -208,32 +208,32 @@ def _access(access: Access, storage: Storage, nest: _Nest, *, writes: bool) -> t
             if level <= inner or (level == bound and period < count)
         ]
 
-    unique = min(cover(up_to(_GRID))[0], prod(access.buffer.shape))
-    tile = up_to(_THREADS)
+    unique = min(cover(up_to(GRID))[0], prod(access.buffer.shape))
+    tile = up_to(THREADS)
     block, _ = cover(tile)
-    thread, _ = cover(up_to(_STAGE))
-    body, run = cover(up_to(_BODY))
-    unrolled, _ = cover(up_to(_UNROLLED))
+    thread, _ = cover(up_to(STAGE))
+    body, run = cover(up_to(BODY))
+    unrolled, _ = cover(up_to(UNROLLED))
     block_sectors, block_run, alignment = sectors(tile, width, storage.row_bytes)
     # A running total stays in a register. So does a value that an unrolled body reads twice.
-    requests = (thread if writes else body * trips[_STAGE]) * trips[_OUTER]
-    warp = first(WARP, _THREADS, _VECTOR)
+    requests = (thread if writes else body * trips[STAGE]) * trips[OUTER]
+    warp = first(WARP, THREADS, VECTOR)
     live, cost, traffic = 0 if writes else unrolled * width, 0.0, _Traffic()
     if scope == "global":
         cost = sectors(warp, width, storage.row_bytes)[0]
-        requests /= trips[_VECTOR]
-        wave = min(unique, cover(first(_WAVE, _GRID, _OUTER), SECTOR_BYTES / width - 1)[0])
-        waves = max(1, trips[_GRID] / _WAVE)
+        requests /= trips[VECTOR]
+        wave = min(unique, cover(first(WAVE, GRID, OUTER), SECTOR_BYTES / width - 1)[0])
+        waves = max(1, trips[GRID] / WAVE)
         traffic = _Traffic(
-            live, unique * width, wave * waves * width, block_sectors * trips[_OUTER], cost * requests, requests
+            live, unique * width, wave * waves * width, block_sectors * trips[OUTER], cost * requests, requests
         )
     elif scope == "shared":
-        lanes = tuple((s, e, period) for s, e, level, period in steps if level == _THREADS and period < WARP)
+        lanes = tuple((s, e, period) for s, e, level, period in steps if level == THREADS and period < WARP)
         # The compiler joins neighbouring elements into one load, if every thread's are aligned.
-        joined = gcd(_WIDEST_LOAD, round(run) * width, *(round(stride) * width for stride, _, _ in lanes))
+        joined = gcd(WIDEST_LOAD, round(run) * width, *(round(stride) * width for stride, _, _ in lanes))
         cost = bank_turns(lanes, width)
         requests *= width / joined
-        rolled = requests if writes else unrolled * trips[_BODY] * trips[_STAGE] * trips[_OUTER]
+        rolled = requests if writes else unrolled * trips[BODY] * trips[STAGE] * trips[OUTER]
         traffic = _Traffic(live, shared_requests=requests, shared_turns=cost * requests, rolled_turns=cost * rolled)
     scopes = scope == "global", scope == "shared", scope == "local"
     figures = [*scopes, width, unique, block, thread, body, requests, cover(warp)[0], cost, run, block_run, alignment]

@@ -7,10 +7,12 @@ footprint of a part is an average.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 CALL_OPERATIONS = 4  # an exponential and the like run at a quarter of the rate
-_SLACK = 1.000001
+SLACK = 1.000001
+
+_AnyLoop = TypeVar("_AnyLoop")
 
 
 @dataclass(eq=False, slots=True)
@@ -62,9 +64,9 @@ def divided(index: Index, divisor: float) -> tuple[list[Digit], list[Digit]]:
     quotient, remainder = [], []
     for digit in index:
         stride, extent, loop, period = digit
-        if stride * _SLACK >= divisor:
+        if stride * SLACK >= divisor:
             quotient.append(Digit(stride / divisor, extent, loop, period))
-        elif stride * extent <= divisor * _SLACK:
+        elif stride * extent <= divisor * SLACK:
             remainder.append(digit)
         else:
             low = divisor / stride
@@ -81,7 +83,7 @@ def span(index: Iterable[Digit]) -> float:
     return 1 + sum([(digit.extent - 1) * digit.stride for digit in index])
 
 
-def common_loops(nests: Sequence[Sequence[Loop]]) -> Sequence[Loop]:
+def common_loops(nests: Sequence[Sequence[_AnyLoop]]) -> Sequence[_AnyLoop]:
     """The outer loops that all the nests have."""
     first = nests[0]
     for depth, loops in enumerate(zip(*nests, strict=False)):

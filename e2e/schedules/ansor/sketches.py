@@ -3,12 +3,11 @@
 The predictor has seen no other forms. This needs no TVM.
 """
 
-import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from cdmpp.e2e.schedules.ansor.tile_sizes import MAX_BLOCKS, Tiles, TileSampler
 from cdmpp.e2e.schedules.computation import Stage, computation, computation_key
@@ -24,10 +23,16 @@ _MAX_INPUTS = 4
 _VECTORIZE, _VTHREAD, _BLOCK, _THREAD = 2, 4, 5, 6
 _WARP = 32
 _THREAD_COUNTS = (32, 64, 128, 256, 512, 1024)
-_UNROLL_STEPS = (0, 16, 64, 512, 1024)
-_UNROLL_WEIGHTS = (1, 1, 2, 4, 4)
+_UNROLL_STEPS = (0, 16, *[64] * 2, *[512] * 4, *[1024] * 4)  # each as often as it is to be drawn
 _CROSS_THREAD_CHANCE = 0.7  # that the threads of a block share a long reduction
 _PATIENCE = 48  # draws in a row that bring nothing new, after which a small space counts as exhausted
+
+_Draw = TypeVar("_Draw", bound=Hashable)
+
+
+class TiledDraw(NamedTuple):
+    tiles: Tiles
+    unroll: int
 
 
 def workload_key(workload: Workload) -> str:
@@ -77,30 +82,54 @@ def _image(shape: Window, dilation: Sequence[int]) -> tuple[list[int], list[tupl
 
 def candidates(key: str, count: int, seed: int = 0) -> list[str]:
     """Distinct JSON lists of steps: `count` of them, or fewer where the space is small, but never none."""
-    return list(itertools.islice(_distinct(key, Random(f"{seed} {key}")), count))
+    stages = computation(key).stages
+    if has_product(stages):
+        return [tiled_steps(key, draw) for draw in tiled_draws(key, count, seed)]
+    random = Random(f"{seed} {key}")
+    return _distinct(lambda: _text(_untiled(stages, random)), count)
 
 
-def _distinct(key: str, random: Random) -> Iterator[str]:
+def has_product(stages: Sequence[Stage]) -> bool:
+    return any(stage.operation == "product" for stage in stages)
+
+
+def product_of(stages: Sequence[Stage]) -> int:
+    return [stage.operation for stage in stages].index("product")
+
+
+def tiled_draws(key: str, count: int, seed: int = 0) -> list[TiledDraw]:
+    """The candidates of a computation with a product, before they are written as steps."""
     dtype, stages = computation(key)
-    product = next((i for i, stage in enumerate(stages) if stage.operation == "product"), None)
-    sampler = None if product is None else TileSampler(stages[product], dtype)
-    seen: set[str] = set()
-    misses = 0
-    while misses < _PATIENCE:
+    sampler, random = TileSampler(stages[product_of(stages)], dtype), Random(f"{seed} {key}")
+
+    def draw() -> TiledDraw | None:
+        tiles = sampler.draw(random)
+        return None if tiles is None else TiledDraw(tiles, _unroll(random))
+
+    first = _distinct(draw, 1) or [TiledDraw(sampler.smallest(), _unroll(random))]
+    return _distinct(draw, count, first)
+
+
+def tiled_steps(key: str, draw: TiledDraw) -> str:
+    stages = computation(key).stages
+    return _text(_tiled(stages, product_of(stages), *draw))
+
+
+def _distinct(draw: Callable[[], _Draw | None], count: int, known: Sequence[_Draw] = ()) -> list[_Draw]:
+    seen, misses = dict.fromkeys(known), 0
+    while misses < _PATIENCE and len(seen) < count:
         misses += 1
-        if product is None or sampler is None:
-            steps = _untiled(stages, random)
-        elif tiles := sampler.draw(random) or (misses == _PATIENCE and not seen and sampler.smallest()):
-            steps = _tiled(stages, product, tiles, _unroll(random))
-        else:
-            continue
-        if (text := json.dumps(steps, separators=(",", ":"), check_circular=False)) not in seen:
-            seen.add(text)
+        if (drawn := draw()) is not None and drawn not in seen:
+            seen[drawn] = None
             misses = 0
-            yield text
+    return list(seen)[:count]
 
 
-def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: str) -> list[AnsorStep]:
+def _text(steps: list[AnsorStep]) -> str:
+    return json.dumps(steps, separators=(",", ":"), check_circular=False)
+
+
+def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: int) -> list[AnsorStep]:
     """Five levels for each output axis and three for each reduction, nested as SSSRRSRS.
 
     The product accumulates in registers inside its consumer, which is the epilogue or else a copy. Both operands go
@@ -138,7 +167,7 @@ def _tiled(stages: Sequence[Stage], product: int, tiles: Tiles, unroll: str) -> 
             ["FFSP", cache, 0, list(reversed(splits)), 1, 1],
             ["AN", cache, 1, _THREAD],
         ]
-    return [*steps, ["PR", product + 2, 0, unroll]]
+    return [*steps, _unrolling(product + 2, unroll)]
 
 
 def _untiled(stages: Sequence[Stage], random: Random) -> list[AnsorStep]:
@@ -155,7 +184,7 @@ def _untiled(stages: Sequence[Stage], random: Random) -> list[AnsorStep]:
         else:
             threads = _thread_count(points, random, least=ceil_div(points, MAX_BLOCKS))
             steps += [*fuse, ["SP", i, 0, points, [threads], 1], ["AN", i, 0, _BLOCK], ["AN", i, 1, _THREAD]]
-    return steps + [["PR", i, 0, _unroll(random)] for i in kernels if stages[i].reduction]
+    return steps + [_unrolling(i, _unroll(random)) for i in kernels if stages[i].reduction]
 
 
 def _across_threads(index: int, stage: Stage, threads: int) -> list[AnsorStep]:
@@ -175,5 +204,9 @@ def _thread_count(extent: int, random: Random, least: int = 1) -> int:
     return random.choice(counts) if counts else min(extent, _THREAD_COUNTS[-1])
 
 
-def _unroll(random: Random) -> str:
-    return f"auto_unroll_max_step${random.choices(_UNROLL_STEPS, _UNROLL_WEIGHTS)[0]}"
+def _unroll(random: Random) -> int:
+    return _UNROLL_STEPS[int(random.random() * len(_UNROLL_STEPS))]
+
+
+def _unrolling(stage: int, steps: int) -> AnsorStep:
+    return ["PR", stage, 0, f"auto_unroll_max_step${steps}"]

@@ -63,7 +63,10 @@ def loop_tree(key: str, steps: str) -> list[Leaf]:
         leaves = {node: _resolve(node) for node in reversed(live)}
     except (IndexError, ValueError, TypeError, KeyError, ZeroDivisionError):
         raise DataError("the steps do not fit the workload") from None
-    return [leaves[node] for node in _in_order(live, None)]
+    tree = [leaves[node] for node in _in_order(live, None)]
+    for node in nodes:
+        node.target = None  # An estimate pauses the garbage collector, so cycles would pile up.
+    return tree
 
 
 def _stages(key: str) -> list[_Node]:

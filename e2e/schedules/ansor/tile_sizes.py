@@ -37,12 +37,13 @@ _OUTPUTS_ON_CROSSING, _OUTPUTS_ON_OTHER = (0.3, 0.7), (0.4, 1)
 _VTHREAD_CHANCE, _VTHREAD_CHANCE_ON_LAST, _WHOLE_WINDOW_CHANCE = 0.35, 0.6, 0.85
 
 _Shares = list[tuple[int, float]]  # axes in turn, each with the power that it takes of what is still missing
+_Table = tuple[tuple[int, ...], ...]
 
 
 class Tiles(NamedTuple):
-    spatial: list[list[int]]  # for each axis: virtual threads, threads, and two levels within a thread
-    reduction: list[list[int]]  # for each axis: the two levels within one fetch
-    fetches: list[tuple[int, int]]  # for each operand: the elements of its shared tile, and the length of a vector
+    spatial: _Table  # for each axis: virtual threads, threads, and two levels within a thread
+    reduction: _Table  # for each axis: the two levels within one fetch
+    fetches: _Table  # for each operand: the elements of its shared tile, and the length of a vector
 
 
 class TileSampler:
@@ -77,11 +78,11 @@ class TileSampler:
             return None
         reduction = [_two_levels(chunk, random) for chunk in chunks]
         fetches = [_fetch(_tile(read, block + chunks), prod(threads), random) for read in self._stage.reads]
-        return Tiles(self._levels(threads, outputs, random), reduction, fetches)
+        return Tiles(self._levels(threads, outputs, random), tuple(reduction), tuple(fetches))
 
     def smallest(self) -> Tiles:
         """One output a block, which fits whatever the sizes."""
-        return Tiles([[1] * 4 for _ in self._stage.shape], [[1, 1] for _ in self._stage.reduction], [(1, 1), (1, 1)])
+        return Tiles(((1,) * 4,) * len(self._stage.shape), ((1, 1),) * len(self._stage.reduction), ((1, 1), (1, 1)))
 
     def _thread_shares(self, random: Random) -> _Shares:
         first = [(self._last, random.uniform(*_THREADS_ON_LAST))]
@@ -96,7 +97,7 @@ class TileSampler:
         first.append((along[0], random.uniform(*_OUTPUTS_ON_OTHER)))
         return first + [(axis, 1) for axis in (*along[1:], along[0], *self._crossing)]
 
-    def _levels(self, threads: Sequence[int], outputs: Sequence[int], random: Random) -> list[list[int]]:
+    def _levels(self, threads: Sequence[int], outputs: Sequence[int], random: Random) -> _Table:
         """Virtual threads interleave the outputs of neighbouring threads, which matters most on the last axis."""
         levels, spare = [], MAX_VTHREADS
         for axis in reversed(range(len(threads))):
@@ -104,8 +105,8 @@ class TileSampler:
             if outputs[axis] > 1 and random.random() < chance:
                 virtual = _nearest(outputs[axis], _between(random, 2, MAX_VTHREADS), spare)
                 spare //= virtual
-            levels.append([virtual, threads[axis], *_two_levels(outputs[axis] // virtual, random)])
-        return levels[::-1]
+            levels.append((virtual, threads[axis], *_two_levels(outputs[axis] // virtual, random)))
+        return tuple(levels[::-1])
 
     def _chunks(self, block: list[int], blocks: int, random: Random) -> list[int] | None:
         """How much of each reduction axis one fetch holds: mostly a whole window, and as many channels as fit."""
@@ -138,9 +139,9 @@ def _spread(left: list[int], wanted: float, limit: int, shares: _Shares) -> list
     return factors
 
 
-def _two_levels(extent: int, random: Random) -> list[int]:
+def _two_levels(extent: int, random: Random) -> tuple[int, int]:
     inner = _nearest(extent, extent ** random.random(), _MAX_INNERMOST) if extent > 1 else 1
-    return [extent // inner, inner]
+    return extent // inner, inner
 
 
 def _tile(read: Read, extents: Sequence[int]) -> list[int]:

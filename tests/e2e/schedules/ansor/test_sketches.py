@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import tvm
 
+from cdmpp.e2e.programs.candidates import gpu_candidates
+from cdmpp.e2e.programs.program import ast_of
 from cdmpp.e2e.schedules.ansor import steps
 from cdmpp.e2e.schedules.ansor.sketches import candidates, workload_key
 from cdmpp.e2e.schedules.ansor.tir import replay_steps
@@ -149,3 +151,12 @@ def test_following_the_steps_gives_the_compact_ast_of_the_tir(key):
         direct, replayed = compact_ast(steps.loop_tree(key, text)), compact_ast(loop_tree(replay_steps(key, text)))
         assert direct.positions == replayed.positions
         np.testing.assert_allclose(direct.leaves, replayed.leaves, atol=0.05)
+
+
+@pytest.mark.parametrize("key", (ORDINARY | EXTREME).values(), ids=ORDINARY | EXTREME)
+@pytest.mark.parametrize("count", [1, 48])
+def test_asts_made_together_have_the_bits_of_those_made_alone(key, count):
+    found = gpu_candidates(key, count)
+    programs = [found.program(place) for place in range(len(found.asts))]
+    assert [program.schedule for program in programs] == candidates(key, count)
+    assert [ast.to_bytes() for ast in found.asts] == [ast_of(program).to_bytes() for program in programs]
