@@ -5,10 +5,12 @@ thread where both operands are reused, or 3 to 24 where one is. All of those fil
 problem has to trade its tiles against the number of blocks, and the best trade depends on the device, so draws vary it.
 """
 
-import bisect
 import functools
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
+from operator import mul
 from random import Random
 from typing import NamedTuple
 
@@ -59,6 +61,7 @@ class TileSampler:
         self._others = [axis for axis in reversed(range(self._last)) if axis not in crossing]
         windows = {term.axis for dimension in stage.reads[0].indices if len(dimension) > 1 for term in dimension}
         self._channel = next((i for i in range(len(stage.reduction)) if rank + i not in windows), None)
+        self._thread_rest: _Shares = [(axis, 1) for axis in (self._last, *self._crossing, *self._others)]
         self._divided = [term for operand in terms for term in operand if term.divisor > 1]
 
     def draw(self, random: Random) -> Tiles | None:
@@ -72,8 +75,10 @@ class TileSampler:
         wanted = _between(random, *(_OUTPUTS_IF_DEPTHWISE if self._channel is None else _OUTPUTS))
         wanted = min(wanted, max(room / prod(threads), _between(random, *_OUTPUTS_IF_SMALL)))
         outputs = _spread(left, wanted, _MAX_OUTPUTS, self._output_shares(random))
-        block = [a * b for a, b in zip(threads, outputs, strict=True)]
-        ragged = any(block[axis] % divisor and divisor % block[axis] for axis, _, divisor in self._divided)
+        block = list(map(mul, threads, outputs))
+        ragged = self._divided and any(
+            block[axis] % divisor and divisor % block[axis] for axis, _, divisor in self._divided
+        )
         if ragged or prod(left) > MAX_BLOCKS or (chunks := self._chunks(block, prod(left), random)) is None:
             return None
         reduction = [_two_levels(chunk, random) for chunk in chunks]
@@ -88,7 +93,7 @@ class TileSampler:
         first = [(self._last, random.uniform(*_THREADS_ON_LAST))]
         first += [(axis, random.uniform(*_THREADS_ON_CROSSING)) for axis in self._crossing]
         first += [(axis, random.random()) for axis in self._others]
-        return first + [(axis, 1) for axis in (self._last, *self._crossing, *self._others)]
+        return first + self._thread_rest
 
     def _output_shares(self, random: Random) -> _Shares:
         along = [self._last, *self._others]
@@ -146,30 +151,42 @@ def _two_levels(extent: int, random: Random) -> tuple[int, int]:
 
 def _tile(read: Read, extents: Sequence[int]) -> list[int]:
     """The box that holds what the given extents of the axes read."""
-    return [
-        1 + sum([(extents[axis] - 1) // divisor * scale for axis, scale, divisor in terms]) for terms in read.indices
-    ]
+    box = []
+    for terms in read.indices:
+        size = 1
+        for axis, scale, divisor in terms:
+            size += (extents[axis] - 1) // divisor * scale
+        box.append(size)
+    return box
 
 
 def _fetch(tile: Sequence[int], threads: int, random: Random) -> tuple[int, int]:
     """A vector stays within a row of the tile, and leaves work for every thread."""
-    elements, row = prod(tile), next((extent for extent in reversed(tile) if extent > 1), 1)
-    lengths = [length for length in (2, 4) if not row % length and elements >= length * threads]
-    return elements, random.choice([1, *lengths])
+    elements, row = prod(tile), 1
+    for extent in tile:
+        row = extent if extent > 1 else row
+    lengths = [1]
+    for length in (2, 4):
+        if not row % length and elements >= length * threads:
+            lengths.append(length)
+    return elements, random.choice(lengths)
 
 
 def _nearest(extent: int, wanted: float, limit: int) -> int:
     """The divisor up to `limit` whose ratio to `wanted` is closest to 1."""
-    divisors = _divisors(extent)
-    end = bisect.bisect_right(divisors, limit)
-    above = min(bisect.bisect_left(divisors, wanted), end - 1)
-    return divisors[above - 1] if above and divisors[above - 1] * divisors[above] > wanted**2 else divisors[above]
+    divisors, borders = _divisors(extent)
+    divisor = divisors[bisect_right(borders, wanted**2)]
+    return divisor if divisor <= limit else divisors[bisect_right(divisors, limit) - 1]
 
 
 @functools.lru_cache(4096)
-def _divisors(extent: int) -> tuple[int, ...]:
-    """No level of a tile is longer than a block has threads, so nothing large is ever factorised."""
-    return tuple(divisor for divisor in range(1, min(extent, MAX_THREADS) + 1) if not extent % divisor)
+def _divisors(extent: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The divisors, and the squares of the numbers halfway between them on a log scale.
+
+    No level of a tile is longer than a block has threads, so nothing large is ever factorised.
+    """
+    divisors = tuple(divisor for divisor in range(1, min(extent, MAX_THREADS) + 1) if not extent % divisor)
+    return divisors, tuple(low * high for low, high in pairwise(divisors))
 
 
 def _between(random: Random, low: float, high: float) -> float:
