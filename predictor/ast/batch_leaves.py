@@ -40,10 +40,10 @@ class _Storage(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """The loops up to a level, and the first `count` threads or blocks of the next."""
+    """The loops up to a level, and the `first` few threads or blocks of the next."""
 
     level: int
-    count: int = 0
+    first: int = 0
     whole_sectors: bool = False
 
 

@@ -76,9 +76,7 @@ class TileSampler:
         wanted = min(wanted, max(room / prod(threads), _between(random, *_OUTPUTS_IF_SMALL)))
         outputs = _spread(left, wanted, _MAX_OUTPUTS, self._output_shares(random))
         block = list(map(mul, threads, outputs))
-        ragged = self._divided and any(
-            block[axis] % divisor and divisor % block[axis] for axis, _, divisor in self._divided
-        )
+        ragged = any(block[axis] % divisor and divisor % block[axis] for axis, _, divisor in self._divided)
         if ragged or prod(left) > MAX_BLOCKS or (chunks := self._chunks(block, prod(left), random)) is None:
             return None
         reduction = [_two_levels(chunk, random) for chunk in chunks]

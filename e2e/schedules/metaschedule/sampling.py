@@ -43,13 +43,20 @@ def trace_text(schedule: Any) -> str:
 
 def applied(definition: str, sketch: Any, postprocs: Sequence[Any], seed: int) -> Any:
     """The schedule, or None. The decisions that the sketch leaves open are drawn."""
-    schedule = s_tir.Schedule(load_workload(definition), seed=seed + 1, error_render_level="none")
+    schedule = _unscheduled(definition).copy()
+    schedule.seed(seed + 1)
     try:
         sketch.apply_to_schedule(schedule, remove_postproc=True)
         schedule.enter_postproc()
         return schedule if all(postproc.apply(schedule) for postproc in postprocs) else None
     except RuntimeError:
         return None
+
+
+@functools.lru_cache(16)
+def _unscheduled(definition: str) -> Any:
+    """Making a schedule analyses every block, and copying one does not."""
+    return s_tir.Schedule(load_workload(definition), seed=1, error_render_level="none")
 
 
 def tune_context(module: Any, target: str, generator: Any, strategy: Any = None, threads: int = 1) -> Any:
