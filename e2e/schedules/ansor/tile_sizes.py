@@ -5,10 +5,12 @@ thread where both operands are reused, or 3 to 24 where one is. All of those fil
 problem has to trade its tiles against the number of blocks, and the best trade depends on the device, so draws vary it.
 """
 
-import bisect
 import functools
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
+from operator import mul
 from random import Random
 from typing import NamedTuple
 
@@ -37,12 +39,13 @@ _OUTPUTS_ON_CROSSING, _OUTPUTS_ON_OTHER = (0.3, 0.7), (0.4, 1)
 _VTHREAD_CHANCE, _VTHREAD_CHANCE_ON_LAST, _WHOLE_WINDOW_CHANCE = 0.35, 0.6, 0.85
 
 _Shares = list[tuple[int, float]]  # axes in turn, each with the power that it takes of what is still missing
+_Table = tuple[tuple[int, ...], ...]
 
 
 class Tiles(NamedTuple):
-    spatial: list[list[int]]  # for each axis: virtual threads, threads, and two levels within a thread
-    reduction: list[list[int]]  # for each axis: the two levels within one fetch
-    fetches: list[tuple[int, int]]  # for each operand: the elements of its shared tile, and the length of a vector
+    spatial: _Table  # for each axis: virtual threads, threads, and two levels within a thread
+    reduction: _Table  # for each axis: the two levels within one fetch
+    fetches: _Table  # for each operand: the elements of its shared tile, and the length of a vector
 
 
 class TileSampler:
@@ -58,6 +61,7 @@ class TileSampler:
         self._others = [axis for axis in reversed(range(self._last)) if axis not in crossing]
         windows = {term.axis for dimension in stage.reads[0].indices if len(dimension) > 1 for term in dimension}
         self._channel = next((i for i in range(len(stage.reduction)) if rank + i not in windows), None)
+        self._thread_rest: _Shares = [(axis, 1) for axis in (self._last, *self._crossing, *self._others)]
         self._divided = [term for operand in terms for term in operand if term.divisor > 1]
 
     def draw(self, random: Random) -> Tiles | None:
@@ -71,23 +75,23 @@ class TileSampler:
         wanted = _between(random, *(_OUTPUTS_IF_DEPTHWISE if self._channel is None else _OUTPUTS))
         wanted = min(wanted, max(room / prod(threads), _between(random, *_OUTPUTS_IF_SMALL)))
         outputs = _spread(left, wanted, _MAX_OUTPUTS, self._output_shares(random))
-        block = [a * b for a, b in zip(threads, outputs, strict=True)]
+        block = list(map(mul, threads, outputs))
         ragged = any(block[axis] % divisor and divisor % block[axis] for axis, _, divisor in self._divided)
         if ragged or prod(left) > MAX_BLOCKS or (chunks := self._chunks(block, prod(left), random)) is None:
             return None
         reduction = [_two_levels(chunk, random) for chunk in chunks]
         fetches = [_fetch(_tile(read, block + chunks), prod(threads), random) for read in self._stage.reads]
-        return Tiles(self._levels(threads, outputs, random), reduction, fetches)
+        return Tiles(self._levels(threads, outputs, random), tuple(reduction), tuple(fetches))
 
     def smallest(self) -> Tiles:
         """One output a block, which fits whatever the sizes."""
-        return Tiles([[1] * 4 for _ in self._stage.shape], [[1, 1] for _ in self._stage.reduction], [(1, 1), (1, 1)])
+        return Tiles(((1,) * 4,) * len(self._stage.shape), ((1, 1),) * len(self._stage.reduction), ((1, 1), (1, 1)))
 
     def _thread_shares(self, random: Random) -> _Shares:
         first = [(self._last, random.uniform(*_THREADS_ON_LAST))]
         first += [(axis, random.uniform(*_THREADS_ON_CROSSING)) for axis in self._crossing]
         first += [(axis, random.random()) for axis in self._others]
-        return first + [(axis, 1) for axis in (self._last, *self._crossing, *self._others)]
+        return first + self._thread_rest
 
     def _output_shares(self, random: Random) -> _Shares:
         along = [self._last, *self._others]
@@ -96,7 +100,7 @@ class TileSampler:
         first.append((along[0], random.uniform(*_OUTPUTS_ON_OTHER)))
         return first + [(axis, 1) for axis in (*along[1:], along[0], *self._crossing)]
 
-    def _levels(self, threads: Sequence[int], outputs: Sequence[int], random: Random) -> list[list[int]]:
+    def _levels(self, threads: Sequence[int], outputs: Sequence[int], random: Random) -> _Table:
         """Virtual threads interleave the outputs of neighbouring threads, which matters most on the last axis."""
         levels, spare = [], MAX_VTHREADS
         for axis in reversed(range(len(threads))):
@@ -104,8 +108,8 @@ class TileSampler:
             if outputs[axis] > 1 and random.random() < chance:
                 virtual = _nearest(outputs[axis], _between(random, 2, MAX_VTHREADS), spare)
                 spare //= virtual
-            levels.append([virtual, threads[axis], *_two_levels(outputs[axis] // virtual, random)])
-        return levels[::-1]
+            levels.append((virtual, threads[axis], *_two_levels(outputs[axis] // virtual, random)))
+        return tuple(levels[::-1])
 
     def _chunks(self, block: list[int], blocks: int, random: Random) -> list[int] | None:
         """How much of each reduction axis one fetch holds: mostly a whole window, and as many channels as fit."""
@@ -138,37 +142,49 @@ def _spread(left: list[int], wanted: float, limit: int, shares: _Shares) -> list
     return factors
 
 
-def _two_levels(extent: int, random: Random) -> list[int]:
+def _two_levels(extent: int, random: Random) -> tuple[int, int]:
     inner = _nearest(extent, extent ** random.random(), _MAX_INNERMOST) if extent > 1 else 1
-    return [extent // inner, inner]
+    return extent // inner, inner
 
 
 def _tile(read: Read, extents: Sequence[int]) -> list[int]:
     """The box that holds what the given extents of the axes read."""
-    return [
-        1 + sum([(extents[axis] - 1) // divisor * scale for axis, scale, divisor in terms]) for terms in read.indices
-    ]
+    box = []
+    for terms in read.indices:
+        size = 1
+        for axis, scale, divisor in terms:
+            size += (extents[axis] - 1) // divisor * scale
+        box.append(size)
+    return box
 
 
 def _fetch(tile: Sequence[int], threads: int, random: Random) -> tuple[int, int]:
     """A vector stays within a row of the tile, and leaves work for every thread."""
-    elements, row = prod(tile), next((extent for extent in reversed(tile) if extent > 1), 1)
-    lengths = [length for length in (2, 4) if not row % length and elements >= length * threads]
-    return elements, random.choice([1, *lengths])
+    elements, row = prod(tile), 1
+    for extent in tile:
+        row = extent if extent > 1 else row
+    lengths = [1]
+    for length in (2, 4):
+        if not row % length and elements >= length * threads:
+            lengths.append(length)
+    return elements, random.choice(lengths)
 
 
 def _nearest(extent: int, wanted: float, limit: int) -> int:
     """The divisor up to `limit` whose ratio to `wanted` is closest to 1."""
-    divisors = _divisors(extent)
-    end = bisect.bisect_right(divisors, limit)
-    above = min(bisect.bisect_left(divisors, wanted), end - 1)
-    return divisors[above - 1] if above and divisors[above - 1] * divisors[above] > wanted**2 else divisors[above]
+    divisors, borders = _divisors(extent)
+    divisor = divisors[bisect_right(borders, wanted**2)]
+    return divisor if divisor <= limit else divisors[bisect_right(divisors, limit) - 1]
 
 
 @functools.lru_cache(4096)
-def _divisors(extent: int) -> tuple[int, ...]:
-    """No level of a tile is longer than a block has threads, so nothing large is ever factorised."""
-    return tuple(divisor for divisor in range(1, min(extent, MAX_THREADS) + 1) if not extent % divisor)
+def _divisors(extent: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The divisors, and the squares of the numbers halfway between them on a log scale.
+
+    No level of a tile is longer than a block has threads, so nothing large is ever factorised.
+    """
+    divisors = tuple(divisor for divisor in range(1, min(extent, MAX_THREADS) + 1) if not extent % divisor)
+    return divisors, tuple(low * high for low, high in pairwise(divisors))
 
 
 def _between(random: Random, low: float, high: float) -> float:
