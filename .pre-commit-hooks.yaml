@@ -4,5 +4,5 @@
   entry: cdmpp check
   language: python
   # The cases come from cdmpp.toml or pyproject.toml. A baseline, a device or a Relax model can have any name.
-  files: (?i)\.(onnx|onnxtxt|relay|json|toml)$
+  files: (?i)\.(onnx|onnxtxt|relay|py|json|toml)$
   pass_filenames: false

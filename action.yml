@@ -54,6 +54,10 @@ inputs:
   strict:
     description: true to make a fallback price an error.
     default: "false"
+  requirements:
+    description: >-
+      A pip requirements file, with what your modules import. PyTorch is installed with it, and without it if `models`
+      names a module.
   working-directory:
     description: The folder that paths count from.
     default: .
@@ -86,7 +90,10 @@ runs:
     - id: install
       shell: bash
       run: bash "$GITHUB_ACTION_PATH/.github/action/install.sh"
+      working-directory: ${{ inputs.working-directory }}
       env:
+        INPUT_MODELS: ${{ inputs.models }}
+        INPUT_REQUIREMENTS: ${{ inputs.requirements }}
         PYTHON: ${{ steps.python.outputs.python-path }}
     - id: check
       shell: bash

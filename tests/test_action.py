@@ -93,7 +93,7 @@ def test_every_input_reaches_its_option_as_the_text_that_it_is(job):
     recorder.chmod(0o755)
     job.context["steps.install.outputs.cdmpp"] = str(recorder)
     flags, lists = {"update", "accept-changes", "prune", "strict"}, {"devices", "dims", "shapes"}
-    texts = ACTION["inputs"].keys() - flags - lists - {"models", "working-directory", "python-version"}
+    texts = ACTION["inputs"].keys() - flags - lists - {"models", "requirements", "working-directory", "python-version"}
     inputs = {name: f"{ODD}{name}" for name in texts} | dict.fromkeys(flags, "true")
     inputs |= {name: f"{ODD}{name}\r\n\n  second \n" for name in [*lists, "models"]}
     assert job.check(**inputs).code == 0
@@ -187,3 +187,23 @@ def test_the_hook_checks_the_cases_of_the_project_when_a_file_that_they_rest_on_
     program, *arguments = shlex.split(HOOK["entry"])
     done = subprocess.run([CDMPP.with_name(program), *arguments, "--budget-ms=1e-6"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 1 and b"m.onnx" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("inputs", "extra", "more"),
+    [
+        ({"models": "model.onnx"}, "", []),
+        ({"models": "model.onnx\nnet.py:build"}, "[torch]", []),
+        ({"requirements": "-a b.txt"}, "[torch]", ["--requirement={}/-a b.txt"]),
+    ],
+)
+def test_pytorch_and_the_projects_requirements_are_installed_for_a_module(job, inputs, extra, more):
+    python = job.temp / "python"
+    python.write_text(
+        '#!/bin/sh\nif [ "$3" = venv ]; then mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; else printf "%s\\n" "$@" >pip; fi\n'
+    )
+    python.chmod(0o755)
+    job.context["steps.python.outputs.python-path"] = str(python)
+    assert job.step("install", inputs).code == 0
+    wanted = [f"{ROOT}{extra}", *(x.format(job.workspace.resolve()) for x in more)]
+    assert (job.workspace / "pip").read_text().splitlines()[6:] == wanted

@@ -3,10 +3,14 @@
 set -euo pipefail
 unset PYTHONHOME PYTHONPATH PIP_PREFIX PIP_TARGET PIP_USER # These are meant for the job's Python.
 
-key=$(printf '%s\n' "$GITHUB_ACTION_PATH" "$PYTHON" | cksum)
+packages=("$GITHUB_ACTION_PATH")
+if [[ $INPUT_REQUIREMENTS || $INPUT_MODELS == *.py:* || $INPUT_MODELS == *hf:* ]]; then packages[0]+="[torch]"; fi
+if [[ $INPUT_REQUIREMENTS ]]; then packages+=("--requirement=$(realpath -- "$INPUT_REQUIREMENTS")"); fi
+
+key=$(printf '%s\n' "${packages[@]}" "$PYTHON" | cksum)
 venv="$RUNNER_TEMP/cdmpp-venv-${key%% *}"
 if [[ ! -x $venv/bin/cdmpp ]]; then
     "$PYTHON" -I -m venv "$venv"
-    "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
+    "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check "${packages[@]}"
 fi
 echo "cdmpp=$venv/bin/cdmpp" >>"$GITHUB_OUTPUT"
