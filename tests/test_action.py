@@ -179,8 +179,17 @@ def test_it_installs_once_from_its_own_folder_into_its_own_environment(job, tmp_
 
 
 def test_the_hook_checks_the_cases_of_the_project_when_a_file_that_they_rest_on_changes(tmp_path):
-    names = ["m.onnx", "a/b.onnxtxt", "m.relay", "llm/config.json", "latency.json", "cdmpp.toml", "pyproject.toml"]
-    assert [name for name in [*names, "README.md", "onnx.py"] if re.search(HOOK["files"], name)] == names
+    names = [
+        "net.py",
+        "m.onnx",
+        "a/b.onnxtxt",
+        "m.relay",
+        "llm/config.json",
+        "latency.json",
+        "cdmpp.toml",
+        "pyproject.toml",
+    ]
+    assert [name for name in [*names, "README.md", "onnx.txt"] if re.search(HOOK["files"], name)] == names
     assert HOOK["pass_filenames"] is False
     products(tmp_path / "m.onnx", 1)
     (tmp_path / "pyproject.toml").write_text('[[tool.cdmpp.cases]]\nmodel = "m.onnx"\ndevice = "t4"\n')

@@ -75,14 +75,14 @@ class Advice:
 def advice_report(advice: Advice) -> Report:
     now = f"{format_time(advice.latency_ms)} at batch {advice.batch}, in {advice.dtype} under {advice.runtime}"
     unit = time_unit(*(x.latency_ms for x in advice))
-    columns = Column("Saves", numeric=True), Column("Range", numeric=True), Column(unit.name, numeric=True)
+    columns = [Column(title, numeric=True) for title in ("Saves", "Range", unit.name)]
     rows = [[f"{x.gain:.0%}", _span(x), unit.number(x.latency_ms), x.change, _layers(x)] for x in advice]
     entries = []
     for x in advice:
         lines = [x.change, f"Saves {_span(x)}. It then takes {format_time(x.latency_ms)}."]
         entries.append((f"{x.gain:4.0%}  ", [*lines, f"Layers: {_layers(x)}"] if x.layers else lines))
     caption = "The time that each change saves by itself, for an item of the batch"
-    columns += Column("Change", wraps=True), Column("Layers", wraps=True)
+    columns += [Column("Change", wraps=True), Column("Layers", wraps=True)]
     whole = {name: getattr(advice, name) for name in ("model", "device", "runtime", "dtype")}
     whole |= {"old_latency_ms": advice.latency_ms, "old_batch": advice.batch}
     return Report(

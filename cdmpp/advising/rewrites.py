@@ -73,7 +73,7 @@ def _flattened(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[str, str]]
     """Each operand and result of the products, with the tensor that still has its batch apart from its heads."""
     for product in (node for node in nodes if node.op in ops.PRODUCTS):
         sources = [graph.producer.get(name) for name in product.inputs]
-        reader, *_ = graph.consumers.get(product.output) or [None]
+        reader = next(iter(graph.consumers.get(product.output, ())), None)
         views = [x for x in (*sources, reader) if x and x in nodes and _flattens(x)]
         if len(views) == len(sources) + 1:
             yield from ((view.output, view.inputs[0]) for view in views[:-1])

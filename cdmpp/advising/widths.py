@@ -28,7 +28,7 @@ class Width(NamedTuple):
 
 def widths_of(graph: Graph) -> list[Width]:
     """Those of convolutions' and products' outputs. One that a concatenation, a split or an input fixes is left out."""
-    tied = UnionFind()
+    tied: UnionFind[Axis] = UnionFind()
     for name in graph.inputs:
         if not graph.tensors[name].constant:
             tied.union(_FIXED, *_axes(name, graph.tensors))

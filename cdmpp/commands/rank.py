@@ -31,7 +31,7 @@ _WORTH_A_BAR = 10  # models
 
 
 def _items_of(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
-    return None if text is None else [click.IntRange(1).convert(part, param, ctx) for part in text.split(",")]
+    return None if text is None else [click.INT.convert(part, param, ctx) for part in text.split(",")]
 
 
 @click.command(short_help="Rank devices for models.")

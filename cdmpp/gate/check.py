@@ -49,7 +49,11 @@ class Check:
         report = check_report(verdicts, notes)
         cases = []
         for verdict, data in zip(verdicts, report.data["cases"], strict=True):
-            lists = {"reasons": verdict.reasons, "kernels": verdict.changes, "warnings": verdict.warnings}
+            lists: dict[str, Sequence[object]] = {
+                "reasons": verdict.reasons,
+                "kernels": verdict.changes,
+                "warnings": verdict.warnings,
+            }
             values = data | {name: tuple(items) for name, items in lists.items()}
             cases.append(CheckedCase(**{x.name: values[x.name] for x in fields(CheckedCase)}))
         return cls(report.data["status"], report.data["passed"], tuple(cases), report)

@@ -103,4 +103,4 @@ def _fewer_than(counts: NDArray[np.floating], mean: float) -> NDArray[np.float64
 
 def _served(room: NDArray[np.floating], mean: float) -> NDArray[np.float64]:
     """How many of the arriving requests find room, on average."""
-    return mean * _fewer_than(room - 1, mean) + np.maximum(room, 0) * (1 - _fewer_than(room, mean))
+    return np.asarray(mean * _fewer_than(room - 1, mean) + np.maximum(room, 0) * (1 - _fewer_than(room, mean)))

@@ -26,7 +26,7 @@ class Targets:
         for name in (field.name for field in fields(self) if field.default is None):
             value = getattr(self, name)
             if value is not None and (
-                isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < math.inf
+                isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf
             ):
                 raise Error(f"--{name.replace('_', '-')} must be a number above zero, not {value!r}.")
         if self.requests_per_s and not _LEAST_REQUESTS_PER_S <= self.requests_per_s <= _MOST_REQUESTS_PER_S:
