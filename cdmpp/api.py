@@ -128,9 +128,10 @@ def diff(
     `flags` are the keywords of `estimate`, but for `database` and `explain`. `example_inputs` go to each module.
     """
     from cdmpp.comparing.diff import compare
+    from cdmpp.comparing.objects import open_each
 
     target, case = _target_and_case("diff", device, flags)
-    before, after = _opened([old, new], example_inputs)
+    before, after = open_each([old, new], example_inputs)
     return compare(before, after, target, case, strict=flags.get("strict", False)).diff
 
 
@@ -154,6 +155,7 @@ def check(
     A case that fails raises nothing: the result is then false. `tolerance` is written as in "5%". `models` and `flags`
     are as `rank` takes them, and a baseline knows a model that is no file by its key in a mapping, or else its name.
     """
+    from cdmpp.comparing.objects import name_each
     from cdmpp.gate.check import Check, Checker
     from cdmpp.gate.config import find_config
     from cdmpp.gate.limits import budget_of, tolerance_of
@@ -161,7 +163,7 @@ def check(
     _refuse_unknown("check", flags)
     several = [] if models is None else models if isinstance(models, list | tuple | set) else [models]
     pairs = list(models.items()) if isinstance(models, Mapping) else [(None, model) for model in several]
-    names, objects = _named(pairs, against, example_inputs)
+    names, objects = name_each(pairs, against, example_inputs)
     options = {name: value for name, value in flags.items() if value != DEFAULTS.get(name)}
     options["devices"] = [] if devices is None else listed(devices)
     for name, value, read in (("tolerance", tolerance, tolerance_of), ("budget_ms", budget_ms, budget_of)):
@@ -191,32 +193,3 @@ def _refuse_unknown(function: str, flags: Mapping[str, Any]) -> None:
 def _target_and_case(function: str, device: object, flags: Mapping[str, Any]) -> tuple[Target, Case]:
     _refuse_unknown(function, flags)
     return target_of(device, runtime_for(flags), flags.get("predictor")), case_of(flags)
-
-
-def _opened(models: Sequence[Any], example_inputs: Any) -> list[OpenModel]:
-    """A module may be compared with a file, which takes no example inputs. If none is a module, they are refused."""
-    modules = [model for model in models if hasattr(model, "named_parameters")]
-    return [OpenModel(x, example_inputs if not modules or any(x is y for y in modules) else None) for x in models]
-
-
-def _named(
-    pairs: Sequence[tuple[Any, Any]], against: Any, example_inputs: Any
-) -> tuple[list[str], dict[str, OpenModel]]:
-    """A name for each model and then for any old one, and under their names those that are no files."""
-    pairs = [*pairs, *([] if against is None else [("the old model", against)])]
-    objects = [model for _, model in pairs if not isinstance(model, str | os.PathLike)]
-    if example_inputs is not None and not objects:
-        raise Error("example_inputs applies only to a torch.nn.Module. Use batch, dims or shapes.")
-    names, found, opened = [], dict[str, OpenModel](), iter(_opened(objects, example_inputs))
-    for key, model in pairs:
-        if isinstance(model, str | os.PathLike):
-            names.append(os.fspath(model))
-            continue
-        own = next(opened)
-        own.label = str(key or own.label)
-        if found.setdefault(own.label, own) is not own:
-            raise Error(f"Two models are called {own.label}. Give them as a mapping from names to models.")
-        names.append(own.label)
-    if against is not None and any(model is against for _, model in pairs[:-1]) and names[-1] in found:
-        raise Error("against is the model itself. Give its old version.")
-    return names, found

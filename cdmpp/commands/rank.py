@@ -31,7 +31,10 @@ _WORTH_A_BAR = 10  # models
 
 
 def _items_of(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
-    return None if text is None else [click.INT.convert(part, param, ctx) for part in text.split(",")]
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"'{text}' is not a list of whole numbers, such as 1,20.") from None
 
 
 @click.command(short_help="Rank devices for models.")

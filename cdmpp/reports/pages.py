@@ -18,8 +18,9 @@ from cdmpp.files.text import plain
 from cdmpp.output.quantities import TimeUnit, format_number, format_runs, format_time, kernel_unit
 from cdmpp.output.render import Column, Report, Section
 from cdmpp.output.repeats import repeated_kernels, total_us, wildcard
+from cdmpp.ranking.notes import has_token_target
 from cdmpp.ranking.order import cost_of, rate_of
-from cdmpp.ranking.tables import figures, has_token_target, places
+from cdmpp.ranking.tables import figures, places
 from cdmpp.reports import breakdown, charts
 from cdmpp.result import Estimate, Kernel, Ranking, Row
 
