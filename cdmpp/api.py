@@ -164,6 +164,7 @@ def check(
     several = [] if models is None else models if isinstance(models, list | tuple | set) else [models]
     pairs = list(models.items()) if isinstance(models, Mapping) else [(None, model) for model in several]
     names, objects = name_each(pairs, against, example_inputs)
+    flags |= {name: listed(flags[name]) for name in ("batch", "dtype") if flags.get(name) is not None}
     options = {name: value for name, value in flags.items() if value != DEFAULTS.get(name)}
     options["devices"] = [] if devices is None else listed(devices)
     for name, value, read in (("tolerance", tolerance, tolerance_of), ("budget_ms", budget_ms, budget_of)):

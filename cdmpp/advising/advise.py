@@ -37,7 +37,7 @@ def _suggestion(before: Study, change: Change) -> Suggestion | None:
     low, high = trial.gain_interval
     return Suggestion(
         kind=change.kind,
-        change=change.text,
+        change=change.text if new.fits else f"{change.text} It still does not fit in memory.",
         settings=change.settings,
         widths=change.widths,
         layers=change.layers or trial.layers(_LAYERS_NAMED),

@@ -133,8 +133,10 @@ def widths(subject: Subject) -> Iterator[Change]:
             made.append(WiderLayers(tuple(name for width in group for name in width.layers), old, chosen))
     if made:
         steps = "; ".join(f"{some_of(x.layers, 3)} from {x.old:,} to {x.new:,}" for x in made)
-        layers = tuple(name for x in made for name in x.layers)
-        yield Change("width", f"Round up the outputs of {steps}.", best, widths=tuple(made), layers=layers)
+        text, layers = f"Round up the outputs of {steps}.", tuple(name for x in made for name in x.layers)
+        if any(width.is_output for width in found if width.layers in sizes):
+            text += " The model's own output grows too, so ignore its new part."
+        yield Change("width", text, best, widths=tuple(made), layers=layers)
 
 
 def _rounded(size: int) -> list[int]:
@@ -147,11 +149,13 @@ def attention(subject: Subject) -> Iterator[Change]:
     if runs_pytorch and subject.run.case.attention == "plain":
         yield from subject.setting("attention", "Call scaled_dot_product_attention", attention="fused")
     steps, rest = [], graph
-    if returned := rewrites.attention_weights(graph):
-        steps.append(f"Stop returning the attention weights ({some_of(returned, 2)}), so that attention fuses.")
+    if rewrites.attention_weights(graph):
+        steps.append("Stop returning the attention weights, so that attention fuses.")
         rest = rewrites.without_attention_weights(graph)
-    if written := list(rewrites.written_attentions(rest)) if runs_pytorch else []:
-        steps.append("Call scaled_dot_product_attention in place of its products and softmax.")
+    if written := rewrites.written_attentions(rest) if runs_pytorch else []:
+        steps.append("Call scaled_dot_product_attention, which nn.MultiheadAttention does with need_weights=False.")
+        if any(node.op in ("Add", "Where") for core in written for node in core):
+            steps.append("This passes the mask as attn_mask. If it is causal, is_causal=True saves more.")
 
     def fused(graph: Graph) -> Graph:
         graph = rewrites.without_attention_weights(graph)
@@ -169,14 +173,18 @@ def copies(subject: Subject) -> Iterator[Change]:
     copied = {id(tensor) for tensor in copied_tensors(run.request.written.model, graph)}
     narrow = {}
     for name in (*graph.inputs, *graph.outputs):
-        if id(tensor := graph.tensors[name]) in copied and tensor.dtype == "float32" and tensor.size > now.batch:
+        tensor, is_used = graph.tensors[name], name in graph.producer or bool(graph.consumers.get(name))
+        if id(tensor) in copied and is_used and tensor.dtype == "float32" and not tensor.constant:
             is_image = name in graph.inputs and len(tensor.shape) == 4 and tensor.shape[1] <= _MOST_IMAGE_CHANNELS
             narrow[name] = "uint8" if is_image else "float16"
     if narrow and not set(graph.inputs) & set(graph.outputs):
-        what = some_of([f"{name} as {dtype}" for name, dtype in narrow.items()], 4)
+        names = {name: f"output {number}" for number, name in enumerate(graph.outputs, 1)}
+        names = dict.fromkeys(names, "the output") if len(names) == 1 else names
+        what = some_of([f"{names.get(name, name)} as {dtype}" for name, dtype in narrow.items()], 4)
         text = f"Copy {what}, and convert on the device. Copies take {format_time(now.transfer_ms)}, and count here."
         change = edited(run, functools.partial(rewrites.with_narrow_ends, dtypes=narrow))
-        yield Change("copies", text, change, layers=tuple(narrow))
+        ends = (graph.consumers[x][0] if x in graph.inputs else graph.producer[x] for x in narrow)
+        yield Change("copies", text, change, layers=tuple(dict.fromkeys(node.name for node in ends)))
 
 
 KINDS = (dtypes, runtimes, batches, layouts, widths, attention, copies)

@@ -49,8 +49,10 @@ class FleetSearch:
             own = [x for x in self.tried if x.gpus == gpus]
             if not own and any(self._fewest_gpus(end) >= gpus for end in self._ends):
                 return Deployment(self.batches[0], gpus)
-            if 0 < len(own) < len(self.batches) and any(self._may_gain(max(own), end) for end in self._ends):
-                return Deployment(self.batches[len(own)], gpus)
+            if own and any(self._may_gain(max(own), end) for end in self._ends):
+                reached = self._estimates()[max(own)].batch  # A model that refuses a batch of 1 starts at its own.
+                if larger := next((batch for batch in self.batches if batch > max(reached, max(own).batch)), None):
+                    return Deployment(larger, gpus)
         return None
 
     def best(self, hold_at: str) -> tuple[Deployment, Fleet] | None:
@@ -58,6 +60,10 @@ class FleetSearch:
         fewest, fleets = self._fewest_gpus(hold_at), self._all(hold_at).items()
         cheapest = [(x, fleet) for x, fleet in fleets if x.gpus * fleet.replicas == fewest]
         return min(cheapest, key=lambda x: (x[1].replicas, x[1].service_ms + x[1].wait_ms), default=None)
+
+    def replicas_at_top(self, gpus: int) -> int | None:
+        """Of this many GPUs each. None if no number of those meets the targets at the top of the range."""
+        return min((fleet.replicas for x, fleet in self._all("top").items() if x.gpus == gpus), default=None)
 
     def nearest(self) -> Deployment:
         """What to show if nothing meets the targets. If all were refused, raise why."""

@@ -56,10 +56,12 @@ def _fleet_notes(ranking: Ranking, timed: Sequence[Row]) -> Iterator[str]:
     if not any(row.replicas for row in timed):
         return
     if ranking.hold_at == "middle":
-        yield "Brackets hold the replicas that --hold-at top needs, for a device as slow as the top of its 80% range."
+        yield "Brackets hold the replicas that are needed if the device is as slow as the top of its 80% range."
     yield "p95 counts the wait for a batch to fill, the queue and the copies, for requests that arrive at random."
     if in_tokens(timed):
         yield "First is the first token's p95. A batch runs to its end, so an engine that adds to one can do better."
+    else:
+        yield "Fill is how long a batch stays open, and Used the share of the fleet's capacity that the load takes."
 
 
 def _busy_notes(ranking: Ranking, timed: Sequence[Row]) -> Iterator[str]:
@@ -67,7 +69,8 @@ def _busy_notes(ranking: Ranking, timed: Sequence[Row]) -> Iterator[str]:
     if in_tokens(timed):
         yield "Brackets hold the 80% range. Tok/s is the output tokens of the whole batch, over the whole request."
     if has_token_target(ranking):
-        yield "A batch's prompts are read together."
+        unbounded = "" if ranking.max_ttft_ms or ranking.max_batch_under_ms else " --max-ttft-ms bounds that wait."
+        yield f"A batch's prompts are read together, before any first token.{unbounded}"
     if ranking.hold_at == "middle" and (has_token_target(ranking) or ranking.max_batch_under_ms):
         yield "Targets apply to the estimates. --hold-at top applies them to the top of each range."
     if any(map(transfer_matters, timed)):

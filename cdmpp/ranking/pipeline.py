@@ -1,13 +1,15 @@
 """Several models that a request goes through in turn, on one device. Their times and their memory add."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.loading.shared_flags import Flag
+from cdmpp.e2e.runtimes import DEFAULT_RUNTIME, find_runtime
 from cdmpp.errors import ModelError
-from cdmpp.estimating.model import OpenModel, Run, Study, Target
+from cdmpp.estimating.model import OpenModel, Run, Study, Target, target_of
 from cdmpp.output.quantities import format_bytes
 from cdmpp.result import Estimate, Notice
 
@@ -38,8 +40,8 @@ class Pipeline:
         requests, runs = case.batch or 1, []
         plain = replace(case, prompt_tokens=None, output_tokens=None, kv_dtype=None, weight_dtype=None, gpus=1)
         for model, items in self.stages:
-            own = plain if self.decodes and not model.network.decodes else case
-            runs.append(model.run_among_others(target, replace(own, batch=requests * items), strict=strict))
+            own, on = (plain, _for_any_model(target)) if self.decodes and not model.network.decodes else (case, target)
+            runs.append(model.run_among_others(on, replace(own, batch=requests * items), strict=strict))
         return PipelineRun(self.label, requests, tuple(runs))
 
 
@@ -69,7 +71,7 @@ class PipelineRun(NamedTuple):
         kernels, start_us = [], 0.0
         for number, part in enumerate(parts, 1):
             for x in part.kernels:  # Each model is a module of its own.
-                nodes = tuple(_within(part, name) for name in x.nodes)
+                nodes = tuple(_within(f"{number}. {part.model}", name) for name in x.nodes)
                 kernels.append(replace(x, name=f"{number}.{x.name}", nodes=nodes, start_us=start_us + x.start_us))
             start_us += 1e3 * part.latency_ms
         whole = replace(
@@ -103,8 +105,18 @@ class PipelineRun(NamedTuple):
         )
 
 
-def _within(part: Estimate, name: str) -> str:
-    return f"{part.model.rpartition('/')[2]}/{name.lstrip('/') if '/' in name else name.replace('.', '/')}"
+def _for_any_model(target: Target) -> Target:
+    """Beside an engine that runs only language models, the others run in a compiled one."""
+    if not target.estimator.runtime.only_decodes:
+        return target
+    if target.estimator.calibration:
+        return target_of(target.device, DEFAULT_RUNTIME)
+    return target._replace(estimator=replace(target.estimator, runtime=find_runtime(DEFAULT_RUNTIME)))
+
+
+def _within(stage: str, name: str) -> str:
+    """Slashes part a path's modules, so the stage's name can have none."""
+    return f"{re.sub('[^ ]*/', '', stage)}/{name.lstrip('/') if '/' in name else name.replace('.', '/')}"
 
 
 def _total(times_ms: Iterable[float]) -> float:

@@ -4,7 +4,6 @@ import functools
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from math import ceil
 from typing import Any, NamedTuple
 
 from cdmpp.e2e.case import Case
@@ -202,7 +201,8 @@ class Screen:
             copies = f"{format_number(estimate.transfer_ms)} ms"
             reason = f"Even batch {estimate.batch}{where} misses the target once its copies, of {copies}, are added."
         elif refusal:
-            reason = f"The largest batch is unknown, though batch {estimate.batch:,} meets the target."
+            does = "meets the target" if self.wanted.limits_ms else "fits"
+            reason = f"The largest batch is unknown, though batch {estimate.batch:,} {does}."
         else:
             return None
         return f"{reason} {refusal}" if refusal else reason
@@ -218,11 +218,10 @@ def _found(search: DeploymentSearch | FleetSearch, runs: Mapping[Deployment, Any
         return Found(runs[search.best()])
     if not (best := search.best(search.targets.hold_at)):
         return Found(runs[search.nearest()])
-    (deployment, fleet), top = best, search.best("top")
-    at_top = top and ceil(top[0].gpus * top[1].replicas / deployment.gpus)
+    deployment, fleet = best
     refused = search.refusal(deployment.gpus) if fleet.replicas > 1 else None
     refusal = refused and f"Batch {refused[0]:,} could not be estimated. {refused[1]}"
-    return Found(runs[deployment], refusal, fleet=fleet, replicas_at_top=at_top)
+    return Found(runs[deployment], refusal, fleet=fleet, replicas_at_top=search.replicas_at_top(deployment.gpus))
 
 
 def _fleet_figures(held: Estimate, fleet: Fleet, replicas_at_top: int | None) -> dict[str, float | None]:

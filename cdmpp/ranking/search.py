@@ -22,7 +22,7 @@ class Found(NamedTuple):
     refusal: str | None = None  # why the next batch could not be estimated, which leaves the largest unknown
     bound_by_memory: bool = False
     fleet: Fleet | None = None  # that carries the load, if there is one
-    replicas_at_top: int | None = None  # as `--hold-at top` gives them, counted in replicas of this size
+    replicas_at_top: int | None = None
 
 
 def search(run: Callable[[int | None], AnyRun], targets: Targets, usable_bytes: int, choices: Sequence[int]) -> Found:

@@ -71,7 +71,7 @@ def _target(ranking: Ranking) -> str:
 
 def _first(ranking: Ranking) -> str:
     if ranking.sort == "throughput" and ranking.requests_per_s:
-        return "fewest GPUs"
+        return "smallest fleet"
     if ranking.sort == "throughput" and has_token_target(ranking):
         return "most tokens a second for each GPU"
     return {"latency": "fastest", "throughput": "highest throughput", "cost": "cheapest"}[ranking.sort]

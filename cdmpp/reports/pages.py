@@ -47,6 +47,8 @@ def rank_page(ranking: Ranking, studies: Mapping[int, Study], report: Report) ->
         for x in ranking
     ]
     used = [i for i in range(len(columns)) if any(row[i] for row in rows)]
+    if len({row.model for row in ranking}) == 1:  # The title names it.
+        used.remove(1)
     table = Section("", [columns[i] for i in used], [[row[i] for i in used] for row in rows])
     groups, one_device = defaultdict(list), len({row.device for row in ranking}) == 1
     for row in (row for row in ranking if not row.reason):

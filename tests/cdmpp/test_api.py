@@ -3,6 +3,7 @@
 import json
 from xml.etree import ElementTree
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -30,7 +31,7 @@ def test_diff_is_the_command(files, cli_json):
 
 def test_check_is_the_command_and_is_false_if_it_fails(files, cli):
     old, new = files
-    failed = cdmpp.check(new, "t4", against=old, batch=[1, 4])
+    failed = cdmpp.check(new, "t4", against=old, batch=np.array([1, 4]))
     command = cli("check", new, "--device", "t4", "--against", old, "--batch", "1,4", "--format", "json")
     assert not failed and failed.status == "failed" and failed.to_dict() == json.loads(command.stdout)
     assert "past the tolerance of 5%" in failed.cases[0].reasons[0] and failed.cases[0].kernels[0].status == "added"

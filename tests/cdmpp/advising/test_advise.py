@@ -108,6 +108,12 @@ class Attention(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (3, 8, 64)).permute(2, 0, 3, 1, 4)
         if self.form == "fused":
             mixed = nn.functional.scaled_dot_product_attention(q, k, v)
+        elif self.form == "einsum":
+            weights = (torch.einsum("bhid,bhjd->bhij", q, k) / 8).softmax(-1)
+            mixed = torch.einsum("bhij,bhjd->bhid", weights, v)
+        elif self.form == "bmm":
+            weights = torch.bmm(q.flatten(0, 1) * 0.125, k.flatten(0, 1).transpose(1, 2)).softmax(-1)
+            mixed = torch.bmm(weights, v.flatten(0, 1)).view(q.shape)
         else:
             weights = (q @ k.transpose(-1, -2) * 0.125).softmax(-1)
             mixed = weights @ v
@@ -121,6 +127,8 @@ class Attention(nn.Module):
         ("written", "torch-eager", False),
         ("written", "torch-eager", True),
         ("written", "torch-compile", False),
+        ("einsum", "torch-eager", False),
+        ("bmm", "torch-eager", False),
         ("returned", "torch-eager", False),
         ("returned", "vendor", False),
     ],
@@ -130,6 +138,23 @@ def test_attention_that_does_not_fuse(form, runtime, train):
     suggestion = only(cdmpp.advise(Attention(form), "a100", **given), "attention")
     assert_gains(suggestion, *(cdmpp.estimate(Attention(x), "a100", **given) for x in (form, "fused")))
     assert "attention" not in {x.kind for x in cdmpp.advise(Attention("fused"), "a100", **given)}
+
+
+class Layer(nn.Module):
+    def __init__(self, need_weights):
+        super().__init__()
+        self.need_weights, self.attention = need_weights, nn.MultiheadAttention(512, 8, batch_first=True)
+
+    def forward(self, x):
+        y, weights = self.attention(x, x, x, need_weights=self.need_weights)
+        return (y, weights) if self.need_weights else y
+
+
+def test_the_weights_that_pytorchs_own_layer_returns_by_default():
+    given = {"example_inputs": torch.zeros(8, 1024, 512), "dtype": "fp16", "runtime": "torch-eager"}
+    suggestion = only(cdmpp.advise(Layer(True), "a100", **given), "attention")
+    assert "need_weights=False" in suggestion.change
+    assert_gains(suggestion, *(cdmpp.estimate(Layer(x), "a100", **given) for x in (True, False)))
 
 
 class Filter(nn.Module):

@@ -149,9 +149,18 @@ def test_a_language_models_load(decoder, cli_json, tmp_path):
 
 
 def test_the_models_before_a_language_model_delay_its_first_token(decoder):
-    (row,) = cdmpp.rank(["zoo:bert_base", decoder], "l4", pipeline=True, prompt_tokens=64, gpus=1)
-    embedder, alone = cdmpp.estimate("zoo:bert_base", "l4"), cdmpp.estimate(decoder, "l4", prompt_tokens=64)
+    (row,) = cdmpp.rank(["zoo:bert_base", decoder], "l4", pipeline=True, prompt_tokens=64, gpus=1, runtime="vllm")
+    embedder, alone = (
+        cdmpp.estimate("zoo:bert_base", "l4"),
+        cdmpp.estimate(decoder, "l4", prompt_tokens=64, runtime="vllm"),
+    )
     assert (row.ttft_ms, row.tpot_ms) == pytest.approx((embedder.latency_ms + alone.ttft_ms, alone.tpot_ms))
+
+
+def test_no_number_of_replicas_mends_a_token_that_is_too_slow_at_the_top(decoder):
+    alone = cdmpp.estimate(decoder, "a100")
+    (row,) = cdmpp.rank(decoder, "a100", requests_per_s=0.01, max_tpot_ms=1.01 * alone.tpot_ms)
+    assert (row.gpus, row.replicas, row.replicas_at_top) == (1, 1, None)
 
 
 def test_the_largest_batch_that_fits(cli_json):
