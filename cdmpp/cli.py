@@ -2,37 +2,27 @@
 
 import contextlib
 import errno
+import importlib
 import io
+import keyword
 import os
 import sys
-import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import click
 
 from cdmpp import __version__
-from cdmpp.commands.calibrate import calibrate
-from cdmpp.commands.check import check
-from cdmpp.commands.completion import completion
-from cdmpp.commands.devices import devices
-from cdmpp.commands.diff import diff
-from cdmpp.commands.estimate import estimate
-from cdmpp.commands.evaluate import evaluate
-from cdmpp.commands.export import export
-from cdmpp.commands.farm import farm
-from cdmpp.commands.import_ import import_
-from cdmpp.commands.measure import measure
-from cdmpp.commands.outputs import guard
-from cdmpp.commands.profile import profile
-from cdmpp.commands.rank import rank
-from cdmpp.commands.train import train
-from cdmpp.commands.tune import tune
 from cdmpp.errors import Error
 from cdmpp.files.text import plain
 from cdmpp.interrupts import INTERRUPTED
 from cdmpp.process import prepare_process
 
+# In the order of --help, the main ones first. Each is a function in the module of that name in commands/.
+COMMANDS = (
+    *("estimate", "rank", "check", "diff", "devices", "calibrate", "measure", "tune"),
+    *("profile", "farm", "import", "export", "train", "evaluate", "completion"),
+)
 BAD_INPUT, OUR_FAULT, CLOSED_PIPE = 2, 3, 141
 _WRITE_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 
@@ -62,6 +52,31 @@ def _delivering() -> Iterator[None]:
         sys.exit(CLOSED_PIPE if error.errno == errno.EPIPE else BAD_INPUT)
 
 
+class _ImportedOnUse(MutableMapping[str, click.Command]):
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._commands: dict[str, click.Command | None] = dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> click.Command:
+        if (command := self._commands[name]) is None:
+            from cdmpp.commands.outputs import guard
+
+            own = f"{name}_" if keyword.iskeyword(name) else name
+            command = self._commands[name] = guard(getattr(importlib.import_module(f"cdmpp.commands.{own}"), own))
+        return command
+
+    def __setitem__(self, name: str, command: click.Command) -> None:
+        self._commands[name] = command
+
+    def __delitem__(self, name: str) -> None:
+        del self._commands[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._commands)
+
+    def __len__(self) -> int:
+        return len(self._commands)
+
+
 class _Commands(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The entry point of a process."""
@@ -74,7 +89,6 @@ class _Commands(click.Group):
             return super().parse_args(ctx, args)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """The main ones first."""
         return list(self.commands)
 
     @_delivering()
@@ -94,16 +108,15 @@ class _Commands(click.Group):
         except Exception as error:
             if isinstance(error, OSError) and error.errno in _WRITE_FAILURES:
                 raise
+            import traceback
+
             click.echo(f"{traceback.format_exc()}\nThis is a fault in cdmpp {__version__}. Please report it.", err=True)
             ctx.exit(OUR_FAULT)
 
 
 @click.group(
     cls=_Commands,
-    commands=[
-        *map(guard, (estimate, rank, check, diff, devices, calibrate, measure, tune)),
-        *map(guard, (profile, farm, import_, export, train, evaluate, completion)),
-    ],
+    commands=_ImportedOnUse(COMMANDS),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="cdmpp")

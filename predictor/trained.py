@@ -68,7 +68,8 @@ class Predictor:
         return GPU_LIBRARY in self.runtimes and bool(self.features[GPU_LIBRARY].leaves)
 
     def predict(self, inputs: Inputs) -> Prediction:
-        return inputs.prediction(run_network(self._session, inputs.select(self.features[inputs.head])))
+        session = self._library_session if inputs.head == GPU_LIBRARY else self._session
+        return inputs.prediction(run_network(session, inputs.select(self.features[inputs.head])))
 
     @property
     def gradient_entry(self) -> Mapping[str, Any]:
@@ -94,7 +95,7 @@ class Predictor:
     def llm_kernels_weights(self) -> FormulaWeights:
         return dict(self.llm_kernels_entry["weights"])
 
-    @property
+    @functools.cached_property
     def llm_kernels_fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self.llm_kernels_weights, sort_keys=True).encode()).hexdigest()[:12]
 
@@ -111,7 +112,16 @@ class Predictor:
 
     @functools.cached_property
     def _session(self) -> Any:
+        return self._open(onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
+
+    @functools.cached_property
+    def _library_session(self) -> Any:
+        """This head is asked about few kernels, so optimising the network would take longer than it saves."""
+        return self._open(onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL)
+
+    def _open(self, level: Any) -> Any:
         options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = level
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         return onnxruntime.InferenceSession(self.network, options, providers=["CPUExecutionProvider"])
