@@ -4,9 +4,8 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-import networkx as nx
-
 from cdmpp.e2e.fusion.channel_blocks import with_reorders
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
@@ -23,14 +22,16 @@ from cdmpp.zoo.networks.repeats import Repeats
 @dataclass(frozen=True)
 class Cut:
     graph: Graph  # in the dtype that it runs in
-    tasks: "nx.DiGraph[Task]"
-    flow: "nx.DiGraph[Task]"  # the tasks, and the changes of layout between them
+    tasks: Dag[Task]
+    flow: Dag[Task]  # the tasks, and the changes of layout between them
     repeats: Repeats
     _peaks: dict[frozenset[Task], int] = field(default_factory=dict)
 
     @functools.cached_property
     def layers(self) -> dict[Task, int]:
         """How many layers each task stands for."""
+        if not self.repeats:
+            return dict.fromkeys(self.flow, 1)
         return {task: len(self.repeats.copies(layer_of(task, self.repeats))) for task in self.flow}
 
     @functools.cached_property

@@ -1,16 +1,16 @@
 """The whole way from a graph to a timeline on one device: fuse, price each kernel alone and in the model, replay."""
 
-import functools
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cdmpp.e2e.cut import Cutter
 from cdmpp.e2e.estimator import Estimator
+from cdmpp.e2e.ir.records import token
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.passes import Pass
-from cdmpp.e2e.pricing.in_model import CALL, GAP, kernels_of, table_of
+from cdmpp.e2e.pricing.in_model import CALL, GAP, Kernel, kernels_of, table_of
 from cdmpp.e2e.pricing.interval import TIME_CLASSES, is_far, time_class
 from cdmpp.e2e.pricing.price import Price, price
 from cdmpp.e2e.replay.dispatch import LINK, dispatch, unit_name
@@ -42,9 +42,14 @@ def timeline(
     pricer, constants = estimator.pricer(device), estimator.constants(device)
     prices = price(cut.flow, precision, pricer)
     kernels = kernels_of(cut.flow, prices, precision, pricer if runtime.unfuses_wide_attention else None)
-    table = table_of(kernels, runtime.terms_on(device), with_traits=bool(estimator.correction))
+    table = table_of(
+        kernels,
+        runtime.terms_on(device),
+        with_traits=bool(estimator.correction),
+        by_structure=runtime.terms_by_structure,
+    )
     times = table.times_us(constants).tolist()
-    prices = {x.task: replace(x.price, latency_us=time) for x, time in zip(kernels, times, strict=True)}
+    prices = {x.task: x.price.taking(time) for x, time in zip(kernels, times, strict=True)}
 
     gap, layers = constants[GAP], cut.layers
     waits: dict[Task, list[float]] = {}
@@ -72,7 +77,7 @@ def timeline(
 
     # Where kernels overlap, their times add up to more than the latency.
     whole = max(latency, sum(cost.latency_us * layers[task] for task, cost in prices.items()))
-    fallback, unmeasured, far = (time / whole for time in _doubtful_us(prices, layers, device, estimator))
+    fallback, unmeasured, far = (time / whole for time in _doubtful_us(kernels, times, layers, device, estimator))
     widened = (x.own for x in prices.values() if x.own and is_quantised(x.own) and not is_quantised(x.workload.dtype))
     host_wait_us = sum(map(sum, waits.values()))
     return Timeline(
@@ -107,10 +112,10 @@ def timeline(
 
 
 def _main_dtype(prices: Mapping[Task, Price], macs: Mapping[Task, int], precision: Precision) -> str:
-    work = Counter[str]()
+    work: dict[str, int] = defaultdict(int)
     for task, cost in prices.items():
         work[cost.workload.dtype] += macs[task] + 1
-    busiest = work.most_common(1)[0][0]
+    busiest = max(work, key=work.__getitem__)
     return busiest if is_quantised(busiest) else precision.products or busiest
 
 
@@ -125,23 +130,30 @@ def _shares(
 
 
 def _doubtful_us(
-    prices: Mapping[Task, Price], layers: Mapping[Task, int], device: Device, estimator: Estimator
+    kernels: Sequence[Kernel], times: Sequence[float], layers: Mapping[Task, int], device: Device, estimator: Estimator
 ) -> tuple[float, float, float]:
     """The time in fallbacks, in kernels unlike any that were timed on the device, and far from all training data."""
-    measured = estimator.measured(device)
-    is_far_here = functools.cache(functools.partial(is_far, trained=estimator.trained_on(device)))
     fallback = unmeasured = far = 0.0
-    for task, cost in prices.items():
-        time = cost.latency_us * layers[task]
-        kinds = measured if device.is_cpu else [cost.workload.shape.kind]  # A calibration takes in every kind.
-        timed = {measured_as(dtype) for kind in kinds for dtype in measured.get(kind, ())}
-        if not cost.programs:
+    key = token(device)  # A kernel's own may have another peak.
+    for kernel, once in zip(kernels, times, strict=True):
+        time, answers = once * layers[kernel.task], kernel.price.answers
+        is_unmeasured, is_far_off = answers.get(key) or answers.keep(key, _doubts(kernel, device, estimator))
+        if not kernel.price.programs:
             fallback += time
-        is_timed = measured_as(cost.workload.dtype) in timed
-        if cost.by_formula:
-            is_timed = device.name.lower() in estimator.predictor.llm_kernels_entry["devices"]
-        if task.kind == "routine" or not is_timed:
+        if is_unmeasured:
             unmeasured += time
-        if not cost.programs or task.kind == "routine" or (not cost.by_formula and is_far_here(cost.workload)):
+        if is_far_off:
             far += time
     return fallback, unmeasured, far
+
+
+def _doubts(kernel: Kernel, device: Device, estimator: Estimator) -> tuple[bool, bool]:
+    cost, measured = kernel.price, estimator.measured(device)
+    if kernel.task.kind == "routine":
+        return True, True
+    if cost.by_formula:
+        return device.name.lower() not in estimator.predictor.llm_kernels_entry["devices"], not cost.programs
+    kinds = measured if device.is_cpu else [kernel.kind]  # A calibration takes in every kind.
+    timed = {measured_as(dtype) for kind in kinds for dtype in measured.get(kind, ())}
+    is_far_off = not cost.programs or is_far(cost.workload, estimator.trained_on(device))
+    return measured_as(cost.workload.dtype) not in timed, is_far_off

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from cdmpp.e2e.case import Case, check_case
 from cdmpp.e2e.cut import Cutter
@@ -30,6 +32,7 @@ from cdmpp.zoo.networks.network import Network
 from cdmpp.zoo.networks.repeats import Repeats, all_inputs, with_ends_written
 
 _KEPT_SIZES = 16
+_KEPT_NETWORKS = 4
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,26 @@ def _without_collector() -> Iterator[None]:
 
 
 class Graphs:
-    """One network at the sizes that were last asked for. Further devices and dtypes then need no loading."""
+    """One network at the sizes that were last asked for. Further devices and dtypes then need no loading.
+
+    Only the networks that were used last keep theirs, since a ranking holds all of its models to the end.
+    """
+
+    _recent: ClassVar[dict["weakref.ref[Graphs]", None]] = {}
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Loaded, Cutter] | ModelError] = {}
 
+    def _note_use(self) -> None:
+        self._recent.pop(own := weakref.ref(self), None)
+        self._recent[own] = None
+        for old in list(self._recent)[:-_KEPT_NETWORKS]:
+            self._recent.pop(old, None)
+            if graphs := old():
+                graphs._kept = {}
+
     def at(self, network: Network, sizes: Sizes, types: NarrowTypes, *, train: bool) -> tuple[Loaded, Cutter]:
+        self._note_use()
         key = repr((sizes, types, train, list(network.repeats)))
         if (found := self._kept.pop(key, None)) is None:
             try:

@@ -26,6 +26,7 @@ def by_name() -> dict[str, Device]:
     return {name: device for device in catalogue() for name in (device.name, *device.aliases)}
 
 
+@functools.lru_cache(256)
 def shipped_device(name: str) -> Device | None:
     """As `by_name` has it, but only the specs that mention the name are parsed."""
     mentions = (_shipped(path) for path, text in _shipped_texts().items() if f'"{name}"' in text)

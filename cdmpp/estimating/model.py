@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from cdmpp.e2e.formats.names import HUB
 from cdmpp.e2e.formats.sources import open_model
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import format_shape
+from cdmpp.e2e.ir.task import Task, per_structure
 from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.shared_flags import Flag, skipping_strays
 from cdmpp.e2e.pricing.interval import Interval
@@ -196,10 +197,10 @@ class Run:
     @functools.cached_property
     def _listed(self) -> list[_Listed]:
         """Every kernel of every layer, in the order that they start."""
-        listed, seen = [], Counter[int]()
+        listed, seen = [], defaultdict[TimedKernel, int](int)
         for index, (timed, layer, copy) in enumerate(written_out(self._written, self._repeats)):
-            start_us = timed.start_us + timed.offsets_us[seen[id(timed)]]
-            seen[id(timed)] += 1
+            start_us = timed.start_us + timed.offsets_us[seen[timed]]
+            seen[timed] += 1
             listed.append(_Listed(f"{timed.task.kind}_{index}", timed, start_us, layer, copy))
         return listed
 
@@ -208,22 +209,14 @@ class Run:
         return Repeats(self.request.written.repeats)
 
     def _kernels(self) -> Iterator[Kernel]:
-        written = {id(timed): vars(_kernel(timed)) for timed in self._written}
-        for x in self._listed:
-            fields = written[id(x.timed)]
-            own: dict[str, Any] = {
-                "name": x.name,
-                "nodes": x.renamed(fields["nodes"]),
-                "start_us": round(x.start_us, 4),
-            }
-            yield Kernel(**(fields | own))
+        return map(_kernel, self._listed)
 
     def _costs(self) -> Iterator[Cost]:
-        written = {id(timed): _cost(timed) for timed in self._written}
-        listed = {(id(x.timed), x.copy): x for x in self._listed}
+        written = {timed: _cost(timed) for timed in self._written}
+        listed = {(x.timed, x.copy): x for x in self._listed}
         in_graph = sorted(self._written, key=lambda timed: (timed.phase == "decode", timed.position))
         for timed, layer, copy in written_out(in_graph, self._repeats):
-            cost, own = written[id(timed)], listed[id(timed), copy]
+            cost, own = written[timed], listed[timed, copy]
             yield cost._replace(layer=cost.layer.replace(layer, copy), kernel=own.name, nodes=own.renamed(cost.nodes))
 
     def _explained(self, wanted: str) -> Iterator[ExplainedProgram]:
@@ -243,22 +236,22 @@ def _range_ms(microseconds: float, interval: Interval) -> tuple[float, float]:
     return _ms(microseconds * low), _ms(microseconds * high)
 
 
-def _kernel(timed: TimedKernel) -> Kernel:
-    cost = timed.price
+def _kernel(listed: _Listed) -> Kernel:
+    timed, task, cost = listed.timed, listed.timed.task, listed.timed.price
     return Kernel(
-        name=timed.task.kind,
-        kind=timed.task.kind,
+        name=listed.name,
+        kind=task.kind,
         dtype=cost.workload.dtype,
-        nodes=timed.task.node_names,
-        ops=timed.task.ops,
-        start_us=round(timed.start_us, 4),
+        nodes=listed.renamed(task.node_names),
+        ops=task.ops,
+        start_us=round(listed.start_us, 4),
         latency_us=round(timed.duration_us, 4),
         bound=cost.bound,
         source=cost.source,
         phase=timed.phase,
         runs=timed.runs,
         schedule=cost.programs[0][0].origin if cost.programs else None,
-        shape=_shape_text(timed),
+        shape=_shape_text(task),
         flops=cost.flops,
         bytes=cost.bytes,
         unit=timed.unit,
@@ -272,12 +265,12 @@ def _cost(timed: TimedKernel) -> Cost:
     layer = some_of(list(dict.fromkeys(node.name for node in main)), _NODES_IN_A_LAYER)
     latency = round(price.latency_us, 4)
     return Cost(
-        layer, " ".join(task.ops), _shape_text(timed), price.workload.dtype, latency, timed.runs, None, task.node_names
+        layer, " ".join(task.ops), _shape_text(task), price.workload.dtype, latency, timed.runs, None, task.node_names
     )
 
 
-def _shape_text(timed: TimedKernel) -> str:
-    task = timed.task
+@per_structure
+def _shape_text(task: Task) -> str:
     match shape := shape_of(task):
         case ConvGradient():
             text = f"{format_shape(shape.kernel)}, gradient of {format_shape(task.tensors[task.outputs[0]].shape)}"

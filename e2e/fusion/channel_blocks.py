@@ -6,11 +6,10 @@ An operator that cannot read blocks costs a reorder before it, and the next conv
 from collections.abc import Mapping
 from dataclasses import replace
 
-import networkx as nx
-
 from cdmpp.e2e.fusion.onnxruntime import CONV_ACTIVATIONS
 from cdmpp.e2e.fusion.partition import Group, Partition
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Node, Tensor
 from cdmpp.e2e.ir.task import BlockLayout, Task
 
@@ -113,9 +112,9 @@ def writes_blocks(task: Task) -> bool:
     return task.layout in ("blocked", "to-blocks")
 
 
-def with_reorders(tasks: "nx.DiGraph[Task]", outputs: tuple[str, ...], block: int) -> "nx.DiGraph[Task]":
+def with_reorders(tasks: Dag[Task], outputs: tuple[str, ...], block: int) -> Dag[Task]:
     """Add a reorder task where layouts differ, one for each tensor. Its readers keep the original name."""
-    flow: nx.DiGraph[Task] = nx.DiGraph()
+    flow: Dag[Task] = Dag()
     writer = {name: task for task in tasks for name in task.outputs}
     reorders: dict[str, Task] = {}
 
@@ -126,15 +125,13 @@ def with_reorders(tasks: "nx.DiGraph[Task]", outputs: tuple[str, ...], block: in
         if name not in reorders:
             label = source.nodes[-1].name if source else name
             reorders[name] = _reorder(label, name, tensors[name], "to-blocks" if wants_blocks else "from-blocks")
-            flow.add_node(reorders[name])
-            flow.add_edges_from([(source, reorders[name])] if source else [])
+            flow.add(reorders[name], [source] if source else [])
         return reorders[name]
 
     for task in tasks:
         wanted = blocked_inputs(task, block)
         sources = [supplier(name, task.tensors, wants_blocks=name in wanted) for name in task.inputs]
-        flow.add_node(task)
-        flow.add_edges_from((source, task) for source in sources if source)
+        flow.add(task, filter(None, sources))
     for name in outputs:
         if name in writer:
             supplier(name, writer[name].tensors, wants_blocks=False)

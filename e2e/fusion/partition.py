@@ -7,9 +7,8 @@ import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import networkx as nx
-
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph, Node, reorders
 from cdmpp.e2e.ir.task import BlockLayout, Kind, Task
 
@@ -31,13 +30,8 @@ class Partition:
         self.block = block  # how many channels the runtime keeps together, or 0
         self.owner: dict[Node, Group] = {}
         self._outputs = set(graph.outputs)
-        depth: dict[Node, int] = {}
-        for node in graph.nodes:
-            depth[node] = 1 + max((depth[graph.producer[x]] for x in node.inputs if x in graph.producer), default=0)
-        # By depth, and then by what a node does, so that the order in the file decides as little as it can.
-        self._nodes = sorted(
-            graph.nodes, key=lambda n: (depth[n], n.op, [graph.tensors[x].shape for x in (*n.inputs, *n.outputs)])
-        )
+        self._nodes = _by_depth(graph)
+        self._operators = {node.op for node in graph.nodes}
         self._rank = {node: rank for rank, node in enumerate(self._nodes)}
         for node in self.free(ops.COLLECTIVES):  # No runtime fuses anything with these.
             self.claim("collective", [node])
@@ -47,7 +41,7 @@ class Partition:
         return self._rank[node]
 
     def size(self, node: Node) -> int:
-        return self.graph.tensors[node.output].size
+        return self.graph.tensors[node.outputs[0]].size
 
     def is_view(self, node: Node) -> bool:
         """The output is the input under other strides, so a reader needs no copy."""
@@ -61,13 +55,15 @@ class Partition:
 
     def free(self, operators: Iterable[str], *, deepest_first: bool = False) -> Iterable[Node]:
         """The nodes with these operators that are in no group when their turn comes."""
-        wanted = set(operators)
+        if not (wanted := self._operators.intersection(operators)):
+            return ()
         nodes = reversed(self._nodes) if deepest_first else self._nodes
         return (node for node in nodes if node.op in wanted and node not in self.owner)
 
     def claim(self, kind: Kind, nodes: list[Node], layout: BlockLayout = "") -> None:
-        group = Group(kind, sorted(nodes, key=self.rank), layout)
-        self.owner |= dict.fromkeys(nodes, group)
+        group = Group(kind, sorted(nodes, key=self._rank.__getitem__), layout)
+        for node in nodes:
+            self.owner[node] = group
 
     def only_reader(self, node: Node) -> Node | None:
         readers = self.graph.consumers[node.output]
@@ -79,12 +75,15 @@ class Partition:
         nodes, whole = [start], 1
         waiting: list[int] = []
         seen: set[Node] = set()
-        while nodes[-1].output not in self._outputs and len(nodes) < _MOST_GROWN:
-            for reader in self.graph.consumers[nodes[-1].output]:
-                if reader not in seen:
-                    seen.add(reader)
-                    heapq.heappush(waiting, self._rank[reader])
-            node = self._nodes[heapq.heappop(waiting)]
+        while (output := nodes[-1].outputs[0]) not in self._outputs and len(nodes) < _MOST_GROWN:
+            if len(readers := self.graph.consumers[output]) == 1 and not waiting:
+                node = readers[0]
+            else:
+                for reader in readers:
+                    if reader not in seen:
+                        seen.add(reader)
+                        heapq.heappush(waiting, self._rank[reader])
+                node = self._nodes[heapq.heappop(waiting)]
             if node in self.owner or not accept(node):
                 break
             nodes.append(node)
@@ -94,45 +93,71 @@ class Partition:
 
     def absorb(self, nodes: list[Node], accept: Accept) -> list[Node]:
         """`nodes`, and the accepted nodes before them that nothing else reads."""
-        members, pending = set(nodes), list(nodes)
+        members, pending, producer = set(nodes), list(nodes), self.graph.producer
         while pending:
             for name in pending.pop().inputs:
-                source = self.graph.producer.get(name)
-                if source is None or source in members or source in self.owner or name in self._outputs:
+                if name not in producer or (source := producer[name]) in members:
                     continue
-                if accept(source) and members.issuperset(self.graph.consumers[name]):
+                if source in self.owner or name in self._outputs:
+                    continue
+                if members.issuperset(self.graph.consumers[name]) and accept(source):
                     members.add(source)
                     pending.append(source)
         return list(members)
 
     def groups(self) -> list[Group]:
-        return list(dict.fromkeys(self.owner[node] for node in self._nodes if node in self.owner))
+        return list(filter(None, dict.fromkeys(map(self.owner.get, self._nodes))))
 
     def inputs(self, group: Group) -> tuple[str, ...]:
         written = {name for node in group.nodes for name in node.outputs}
-        return tuple(dict.fromkeys(name for node in group.nodes for name in node.inputs if name not in written))
+        return tuple({name: None for node in group.nodes for name in node.inputs if name not in written})
 
-    def task_graph(self) -> "nx.DiGraph[Task]":
+    def task_graph(self) -> Dag[Task]:
         """Tasks as nodes, in topological order, with an edge wherever one reads another's output."""
         tasks = {group: self._task(group) for group in self.groups()}
-        flow: nx.DiGraph[Task] = nx.DiGraph()
-        flow.add_nodes_from(tasks.values())
+        flow: Dag[Task] = Dag()
+        producer, owner, rank = self.graph.producer, self.owner, self._rank
         for task in tasks.values():
-            sources = (self.graph.producer[name] for name in task.inputs if name in self.graph.producer)
-            flow.add_edges_from((tasks[self.owner[source]], task) for source in sources)
-        ordered: nx.DiGraph[Task] = nx.DiGraph()
-        ordered.add_nodes_from(nx.lexicographical_topological_sort(flow, key=lambda task: self._rank[task.nodes[-1]]))
-        ordered.add_edges_from(flow.edges)
-        return ordered
+            flow.add(task)
+        for task in tasks.values():
+            flow.add(task, [tasks[owner[producer[name]]] for name in task.inputs if name in producer])
+        return flow.sorted(key=lambda task: rank[task.nodes[-1]])
 
     def _task(self, group: Group) -> Task:
-        outputs = tuple(
-            name
-            for node in group.nodes
-            for name in node.outputs
-            if name in self._outputs or any(self.owner[reader] is not group for reader in self.graph.consumers[name])
+        owner, consumers, outputs = self.owner, self.graph.consumers, []
+        for node in group.nodes:
+            for name in node.outputs:
+                if name in self._outputs:
+                    outputs.append(name)
+                    continue
+                for reader in consumers[name]:
+                    if owner[reader] is not group:
+                        outputs.append(name)
+                        break
+        return Task(
+            group.kind, tuple(group.nodes), self.inputs(group), tuple(outputs), self.graph.tensors, group.layout
         )
-        return Task(group.kind, tuple(group.nodes), self.inputs(group), outputs, self.graph.tensors, group.layout)
+
+
+def _by_depth(graph: Graph) -> list[Node]:
+    """And then by what a node does, so that the order in the file decides as little as it can."""
+    levels: list[list[Node]] = []
+    depths: dict[str, int] = {}
+    for node in graph.nodes:
+        depth = 0
+        for name in node.inputs:
+            if name in depths and depths[name] > depth:
+                depth = depths[name]
+        for name in node.outputs:
+            depths[name] = depth + 1
+        if depth < len(levels):
+            levels[depth].append(node)
+        else:
+            levels.append([node])
+    for level in levels:
+        if len(level) > 1:
+            level.sort(key=lambda n: (n.op, [graph.tensors[x].shape for x in (*n.inputs, *n.outputs)]))
+    return [node for level in levels for node in level]
 
 
 def pads_with_zeros(node: Node) -> bool:

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-import networkx as nx
-
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph, Node, Operator
 from cdmpp.e2e.ir.task import Kind, Task
 from cdmpp.e2e.passes.pytorch.calls import Call, calls_of
@@ -16,11 +15,11 @@ _MOST_FUSED = 64  # nodes in a kernel, as in Inductor's own configuration
 _Kernel = tuple[Kind, Sequence[Node]]
 
 
-def eager_tasks(graph: Graph) -> "nx.DiGraph[Task]":
+def eager_tasks(graph: Graph) -> Dag[Task]:
     return _task_graph(graph, ((call.kind, call.nodes) for call in calls_of(graph)))
 
 
-def inductor_tasks(graph: Graph) -> "nx.DiGraph[Task]":
+def inductor_tasks(graph: Graph) -> Dag[Task]:
     fuser = _Fuser(graph)
     for call in calls_of(graph):
         if not call.main.attrs.get("was_folded"):  # Inductor computes positions and masks where it reads them.
@@ -110,12 +109,11 @@ def _can_merge(source: _Group, reader: _Group) -> bool:
     return source.rows is None or reader.rows in (None, source.rows)
 
 
-def _task_graph(graph: Graph, kernels: Iterable[_Kernel]) -> "nx.DiGraph[Task]":
-    flow: nx.DiGraph[Task] = nx.DiGraph()
+def _task_graph(graph: Graph, kernels: Iterable[_Kernel]) -> Dag[Task]:
+    flow: Dag[Task] = Dag()
     writers: dict[str, Task] = {}
     for task in _tasks(graph, list(kernels)):
-        flow.add_node(task)
-        flow.add_edges_from((writers[name], task) for name in task.inputs if name in writers)
+        flow.add(task, [writers[name] for name in task.inputs if name in writers])
         writers |= dict.fromkeys(task.outputs, task)
     return flow
 

@@ -14,12 +14,16 @@ _MAX_MERGED = 4
 
 def fuse_epilogues(part: Partition) -> None:
     """A convolution or product takes the pointwise work after it. Of two that meet in a sum, the later takes it."""
+    is_padding_or_layout = _padding_or_layout(part)
+
+    def is_factor(node: Node) -> bool:
+        return node.op in ops.POINTWISE and not _activations(part, node.inputs)
+
     for anchor in part.free(ops.CONTRACTIONS, deepest_first=True):
         convolution = anchor.op in ops.CONVOLUTIONS
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
-        operands = part.absorb([anchor], _padding_or_layout(part) if convolution else _strided_operand)
-        factors = part.absorb(nodes, lambda node: node.op in ops.POINTWISE and not _activations(part, node.inputs))
-        part.claim("conv" if convolution else "matmul", list({*nodes, *operands, *factors}))
+        operands = part.absorb([anchor], is_padding_or_layout if convolution else _strided_operand)
+        part.claim("conv" if convolution else "matmul", list({*operands, *part.absorb(nodes, is_factor)}))
 
 
 def _activations(part: Partition, names: Iterable[str]) -> list[str]:
@@ -37,7 +41,8 @@ def _epilogue(part: Partition, size: int, convolution: bool) -> Accept:
 
 def _changes_layout(node: Node) -> bool:
     """A transpose between channels first and last, which is the runtime's own choice around a convolution."""
-    perm = node.attrs.get("perm", ())
+    if not (perm := node.attrs.get("perm")):
+        return False
     return perm in ((0, *range(2, len(perm)), 1), (0, len(perm) - 1, *range(1, len(perm) - 1)))
 
 

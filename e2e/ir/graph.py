@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from math import ceil, prod
 from typing import Any
 
+from cdmpp.e2e.ir.records import cached, record
+
 FLOAT_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _BITS = re.compile("[0-9]+")
 
@@ -31,7 +33,7 @@ class Tensor:
     packed: str = ""  # the narrow dtype that it is kept in, if kernels dequantise it as they read it
     packed_bits: float = 0  # of one packed element, with its share of the scales
 
-    @property
+    @cached
     def size(self) -> int:
         return prod(self.shape)
 
@@ -39,12 +41,20 @@ class Tensor:
         """The number of elements along these axes together, such as those that a reduction folds into one."""
         return prod(self.shape[axis] for axis in axes)
 
-    @property
+    @cached
     def bytes(self) -> int:
         return ceil(self.size * (self.packed_bits or bits_of(self.dtype)) / 8)
 
+    @cached
+    def form(self) -> str:
+        """Equal for equal tensors. The keys of tasks in stores hash this text, so it must never change."""
+        return (
+            f"Tensor(shape={self.shape}, dtype='{self.dtype}', constant={self.constant},"
+            f" packed='{self.packed}', packed_bits={self.packed_bits})"
+        )
 
-@dataclass(frozen=True, eq=False)
+
+@record
 class Operator:
     """One call of a framework's operator. The nodes that it became share this object."""
 
@@ -53,7 +63,7 @@ class Operator:
     within: "Operator | None" = None  # the call that launches this as a further kernel, such as a hidden copy
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Node:
     """An operator of `ops.py`. Operands that only fix a shape have become attributes, or the output's shape.
 
@@ -81,16 +91,19 @@ class Graph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
-    @functools.cached_property
+    @cached
     def producer(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
 
-    @functools.cached_property
+    @cached
     def consumers(self) -> dict[str, list[Node]]:
-        consumers = defaultdict(list)
+        consumers: dict[str, list[Node]] = defaultdict(list)
         for node in self.nodes:
-            for name in dict.fromkeys(node.inputs):
-                consumers[name].append(node)
+            for name in node.inputs:
+                if name not in consumers:
+                    consumers[name] = [node]
+                elif consumers[name][-1] is not node:
+                    consumers[name].append(node)
         return consumers
 
     @property

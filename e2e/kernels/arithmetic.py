@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node
-from cdmpp.e2e.ir.task import Task, per_task
+from cdmpp.e2e.ir.task import Task, per_structure
 from cdmpp.zoo.catalogue import Device
 
 # Instructions for each element that the predictor's time covers: about a bias, a GELU and a residual.
@@ -33,7 +33,7 @@ class Arithmetic(NamedTuple):
         return hypot(kernel_us, self.time_us(device))
 
 
-@per_task
+@per_structure
 def further_arithmetic(task: Task) -> Arithmetic:
     sizes = {node: task.tensors[node.output].size for node in task.having(ops.POINTWISE)}
     elements = max(1, sum(task.tensors[name].size for name in task.outputs), *sizes.values())

@@ -5,7 +5,7 @@ from math import prod
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import FLOAT_DTYPES, Node, Tensor, bits_of, is_narrow
-from cdmpp.e2e.ir.task import Task, per_task
+from cdmpp.e2e.ir.task import Task, per_structure
 from cdmpp.e2e.kernels.arithmetic import USUAL_INSTRUCTIONS
 from cdmpp.e2e.kernels.attention import attention_shape, attention_traffic
 from cdmpp.predictor.llm_kernels.shapes import Collective, Experts
@@ -13,6 +13,7 @@ from cdmpp.predictor.workload import Attention, Conv, MatMul, Pair, Pointwise, P
 from cdmpp.zoo.dtypes import DTYPES, width_of
 
 
+@per_structure
 def macs(task: Task) -> int:
     if task.kind == "experts":
         return shape_of(task).flops // 2
@@ -32,7 +33,7 @@ def node_macs(tensors: Mapping[str, Tensor], node: Node) -> int:
     return int(node.attrs.get("macs", 0))
 
 
-@per_task
+@per_structure
 def workload(task: Task, dtype: str) -> Workload:
     shape, extra, packing = shape_of(task), 0, 1.0
     if task.nodes[0].op == ops.STATED:
@@ -53,7 +54,7 @@ def workload(task: Task, dtype: str) -> Workload:
     return Workload(shape, dtype, _epilogue_ops(task), extra, packing)
 
 
-@per_task
+@per_structure
 def own_dtype(task: Task) -> str | None:
     """The dtype that the model gives the task's arithmetic. None: a convolution or product in no supported type."""
     if anchors := task.having(ops.CONTRACTIONS):
@@ -97,7 +98,7 @@ def _epilogue_ops(task: Task) -> int:
     return min(sum(costs) // len(task.having(ops.CONTRACTIONS)), USUAL_INSTRUCTIONS)
 
 
-@per_task
+@per_structure
 def shape_of(task: Task) -> Shape:
     if task.nodes[0].op == ops.STATED:
         stated: Shape = task.nodes[0].attrs["shape"]
@@ -125,7 +126,7 @@ def shape_of(task: Task) -> Shape:
     return _traffic_only(task)
 
 
-@per_task
+@per_structure
 def _traffic_only(task: Task) -> Pointwise:
     """A pass over the task's inputs and outputs. Tensors of other widths count as that many bytes of its own dtype."""
     width = width_of(own_dtype(task) or "fp32")

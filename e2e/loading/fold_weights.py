@@ -1,7 +1,7 @@
 """Tell weights from data, and leave out the work that an engine does on weights once, when it is built."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cdmpp.e2e.ir import ops
@@ -158,16 +158,23 @@ def _is_bias(operand: Tensor, largest: Tensor) -> bool:
 
 def fold_weights(graph: Graph, weights: Collection[str] = (), kept: Collection[Node] = ()) -> Graph:
     """The graph without the nodes that read only constants, which these inputs now are too. `kept` nodes stay."""
-    tensors = dict(graph.tensors) | {name: replace(graph.tensors[name], constant=True) for name in weights}
+    tensors = {**graph.tensors} | {name: replace(graph.tensors[name], constant=True) for name in weights}
     nodes = []
     for node in graph.nodes:
-        if node.attrs.get("varies") or node in kept or not all(tensors[name].constant for name in node.inputs):
+        if _reads_data(node, tensors) or node.attrs.get("varies") or node in kept:
             nodes.append(node)
             if kept:  # The tracer took whatever follows from such a node for a constant.
                 tensors |= {x: replace(tensors[x], constant=False) for x in node.outputs if tensors[x].size}
         else:
             tensors |= {name: _derived(node, tensors[name], [tensors[x] for x in node.inputs]) for name in node.outputs}
     return Graph(tuple(nodes), tensors, graph.inputs, graph.outputs)
+
+
+def _reads_data(node: Node, tensors: Mapping[str, Tensor]) -> bool:
+    for name in node.inputs:  # noqa: SIM110 (a generator takes three times as long)
+        if not tensors[name].constant:
+            return True
+    return False
 
 
 def _derived(node: Node, tensor: Tensor, sources: Sequence[Tensor]) -> Tensor:

@@ -55,7 +55,9 @@ def model_inputs(model: onnx.ModelProto) -> dict[str, Type]:
     check_text(graph.name, *(opset.domain for opset in model.opset_import))
     for info in (*graph.input, *graph.output, *graph.value_info):
         check_text(info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
-    stored = {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+    stored = {tensor.name for tensor in graph.initializer[:]} | {
+        tensor.values.name for tensor in graph.sparse_initializer
+    }
     inputs = {}
     for info in graph.input:
         if info.name not in stored:

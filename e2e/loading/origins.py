@@ -20,6 +20,8 @@ class Origins:
 
     def of(self, node: onnx.NodeProto, name: str, prefix: str) -> SourceNode:
         """`prefix` names the run of a function or a loop's body that the node is in."""
+        if not node.metadata_props:
+            return SourceNode(prefix + name, node.op_type, Operator())
         metadata = {entry.key: entry.value for entry in node.metadata_props if isinstance(entry.value, str)}
         if call := metadata.get(marks.OPERATOR):
             aten, layer = call.partition(" ")[0], metadata.get(marks.LAYER, "")

@@ -10,6 +10,8 @@ IDLE = "(idle weights)"  # the storage of weights that are loaded, though no ker
 
 def pack_activations(graph: Graph) -> Graph:
     """Dequantising is put off, past whatever only moves or picks values, unless the result leaves the model."""
+    if "Dequantize" not in {node.op for node in graph.nodes} and not any(x.packed for x in graph.tensors.values()):
+        return graph
     tensors, exposed = dict(graph.tensors), set(graph.outputs)
     for node in reversed(graph.nodes):
         if node.op in ops.MOVES and node.output in exposed:

@@ -9,9 +9,11 @@ import onnx
 
 from cdmpp.e2e import operators
 from cdmpp.e2e.ir import limits, ops
+from cdmpp.e2e.ir.graph import Node
+from cdmpp.e2e.loading.known_nodes import KNOWN, Rewritten, key_of, may_keep
 from cdmpp.e2e.loading.origins import Origins
 from cdmpp.e2e.loading.sizes import Binding, Sizes, resolve
-from cdmpp.e2e.loading.wiring import Body, Wiring, domain_of
+from cdmpp.e2e.loading.wiring import Body, Wiring, WrittenNode, domain_of
 from cdmpp.e2e.operators import loop_bounds
 from cdmpp.e2e.operators.data_dependent import Guesses
 from cdmpp.e2e.operators.draft import Draft
@@ -37,26 +39,34 @@ class Tracer:
     def run(self, body: Body, outer: Frame, inputs: Mapping[str, str]) -> list[str]:
         """Trace a graph or a function on these tensors, and return its outputs."""
         limits.check_nesting(outer.depth)
-        nodes, needed, stated, outputs, repeats = self._wiring.live(body)
+        _, needed, stated, outputs, repeats = self._wiring.live(body)
         frame = replace(outer, names=outer.names.new_child(), needed=needed, stated=stated, depth=outer.depth + 1)
+        own = frame.names.maps[0]
         if isinstance(body, onnx.GraphProto):
-            stored = [(t.name, t) for t in body.initializer], [(t.values.name, t) for t in body.sparse_initializer]
-            frame.names.update({k: self.draft.add_stored(k, t) for part in stored for k, t in part if k in needed})
-        frame.names.update(inputs)
+            stored = [(t.name, t) for t in body.initializer[:]], [(t.values.name, t) for t in body.sparse_initializer]
+            own.update({k: self.draft.add_stored(k, t) for part in stored for k, t in part if k in needed})
+        own.update(inputs)
         self.visits.add(1)
-        for index, proto in enumerate(nodes):
-            site = self._site(proto, frame)
-            function = self._wiring.functions.get((site.domain, site.op_type, proto.overload))
-            if function is None:
-                results = self.apply(site)
-            else:
+        functions, opset = self._wiring.functions, frame.opsets.get("", 1)
+        for index, node in enumerate(self._wiring.written(body)):
+            label = _name_of(node)
+            origin = frame.origin or self._origins.of(node.proto, label, frame.prefix)
+            operands = [own.get(name) or _look_up(frame, name) for name in node.inputs]
+            if functions and (function := functions.get(node.function)):
                 with self.visits.first_of(repeats[index]):
-                    results = self._call(site, function, frame.origin)
-            for name, result in zip_longest(proto.output[:], results):
+                    results = self._call(self._site(node, origin, operands, frame), function, frame.origin)
+            elif (key := key_of(node, opset, operands, self.draft)) is None:
+                results = self.apply(self._site(node, origin, operands, frame))
+            elif known := KNOWN.get(key):
+                own[node.outputs[0]] = self._repeat(known, origin, operands, node.outputs[0])
+                continue
+            else:
+                results = self._apply_and_keep(self._site(node, origin, operands, frame), node, key)
+            for name, result in zip_longest(node.outputs, results):
                 if name and result:
-                    frame.names[name] = result
+                    own[name] = result
                 elif name in needed and name not in frame.names:
-                    raise ModelError(f"The node {site.origin} gives no output '{name}'.")
+                    raise ModelError(f"The node {origin} gives no output '{name}'.")
         return [_look_up(frame, name) for name in outputs]
 
     def apply(self, site: Site) -> list[str]:
@@ -87,6 +97,27 @@ class Tracer:
         if not dims or "" in dims:
             flag = f"--shape {shlex.quote(f'{site.outputs[index]}:NxN')}"
         return ModelError(f"{who} {why}, and the file states none for these inputs. Give it with {flag}.")
+
+    def _apply_and_keep(self, site: Site, node: WrittenNode, key: object) -> list[str]:
+        draft, inputs = self.draft, tuple(site.inputs)
+        nodes, tensors = len(draft.nodes), len(draft.tensors)
+        results = self.apply(site)
+        if (len(draft.nodes), len(draft.tensors)) == (nodes + 1, tensors + 1) and may_keep(node):
+            made = draft.nodes[-1]
+            is_plain = made.op != ops.OPAQUE and made.inputs == inputs and [*made.outputs] == results == site.outputs
+            # A shape that ONNX cannot infer came from this file, or from the user.
+            if is_plain and not draft.tensors[made.output].constant and self._inferred(site)[0].static is not None:
+                KNOWN.keep(key, Rewritten(made.op, made.attrs, draft.tensors[made.output]))
+        return results
+
+    def _repeat(self, known: Rewritten, origin: SourceNode, inputs: list[str], output: str) -> str:
+        self.visits.add(1)
+        draft, (name, source_op, operator, layer) = self.draft, origin
+        output = draft.add_like(output, known.output)
+        made = Node(layer or name, known.op, tuple(inputs), (output,), known.attrs, source_op, operator, name)
+        draft.nodes.append(made)
+        draft.producer[output] = made
+        return output
 
     def _inferred(self, site: Site) -> list[Type]:
         names, shapes_alone = site.present, site.op_type in _SHAPED_BY_SHAPES_ALONE
@@ -177,23 +208,29 @@ class Tracer:
         )
         return self.run(function, frame, {name: site.input(i) for i, name in enumerate(function.input)})
 
-    def _site(self, proto: onnx.NodeProto, frame: Frame) -> Site:
-        # protobuf makes new objects at each access, and a slice is its quickest way to do so.
-        op_type, sources, outputs, written = proto.op_type, proto.input[:], proto.output[:], proto.attribute[:]
-        check_text(proto.name, op_type, proto.domain, *sources, *outputs, *[attribute.name for attribute in written])
-        name = proto.name or f"{op_type}:{next(filter(None, outputs), '')}"
+    def _site(self, node: WrittenNode, origin: SourceNode, inputs: list[str], frame: Frame) -> Site:
         attributes = []
-        for attribute in written:
+        for attribute in node.attributes:
             if not attribute.ref_attr_name:
                 attributes.append(attribute)
             elif attribute.ref_attr_name in frame.attributes:
                 attributes.append(onnx.AttributeProto())
                 attributes[-1].CopyFrom(frame.attributes[attribute.ref_attr_name])
                 attributes[-1].name = attribute.name
-        domain, origin = domain_of(proto.domain), frame.origin or self._origins.of(proto, name, frame.prefix)
-        inputs = [_look_up(frame, name) for name in sources]
-        operator = domain, op_type, frame.opsets.get(domain, 1)
-        return Site(self, origin, operator, inputs, outputs, attributes, frame)
+        operator = node.domain, node.op_type, frame.opsets.get(node.domain, 1)
+        return Site(self, origin, operator, inputs, node.outputs, attributes, frame)
+
+
+def _name_of(node: WrittenNode) -> str:
+    """Its own, or else that of its output. All its text is checked here."""
+    texts = [name := node.proto.name, node.op_type, node.domain, *node.inputs, *node.outputs]
+    for attribute in node.attributes:
+        texts.append(attribute.name)
+    try:
+        "".join(texts)
+    except TypeError:
+        check_text(*texts)
+    return name or f"{node.op_type}:{next(filter(None, node.outputs), '')}"
 
 
 def check_text(*names: object) -> None:

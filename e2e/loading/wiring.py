@@ -13,8 +13,28 @@ from cdmpp.errors import ModelError
 Body = onnx.GraphProto | onnx.FunctionProto
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+class WrittenNode:
+    """A node's fields, read once. protobuf makes new objects at each access, and a slice is its quickest way to."""
+
+    __slots__ = ("attributes", "domain", "inputs", "op_type", "outputs", "proto", "subgraphs")
+
+    def __init__(self, proto: onnx.NodeProto) -> None:
+        self.proto, self.domain, self.op_type = proto, domain_of(proto.domain), proto.op_type
+        self.inputs, self.outputs, self.attributes = proto.input[:], proto.output[:], proto.attribute[:]
+        self.subgraphs: tuple[onnx.GraphProto, ...] = ()
+        for attribute in self.attributes:
+            if attribute.HasField("g"):
+                self.subgraphs += (attribute.g,)
+
+    @property
+    def function(self) -> tuple[str, str, str]:
+        """The key of the function that it calls, if the model has one."""
+        return self.domain, self.op_type, self.proto.overload
+
+
+def _nodes_of(body: Body) -> list[WrittenNode]:
+    limits.check_nodes(len(body.node))
+    return list(map(WrittenNode, body.node[:]))
 
 
 def domain_of(name: str) -> str:
@@ -39,8 +59,9 @@ class Wiring:
         self.graph = model.graph
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
         self._sizes: dict[tuple[str, str, str], int] = {}
-        self._live: dict[int, tuple[Body, LiveBody]] = {}
-        limits.check_nodes(self._inlined_size(self.graph.node, 0))
+        self._live: dict[int, tuple[Body, LiveBody, list[WrittenNode]]] = {}
+        self._nodes = _nodes_of(self.graph)
+        limits.check_nodes(self._inlined_size(self._nodes, 0))
 
     def live(self, body: Body) -> LiveBody:
         if id(body) not in self._live:  # The entry keeps the body alive, and with it its id.
@@ -50,75 +71,80 @@ class Wiring:
                 typed, outputs = list(body.value_info), list(body.output)
             typed.sort(key=lambda info: info.type.tensor_type.HasField("shape"))
             stated = {info.name: info.type for info in typed}
-            nodes, needed = _live_in_order(body.node, outputs)
-            self._live[id(body)] = body, LiveBody(nodes, needed, stated, outputs, self._repeats(body, nodes))
+            nodes, needed = _live_in_order(self._nodes if body is self.graph else _nodes_of(body), outputs)
+            live = LiveBody([node.proto for node in nodes], needed, stated, outputs, self._repeats(body, nodes))
+            self._live[id(body)] = body, live, nodes
         return self._live[id(body)][1]
 
-    def _repeats(self, body: Body, nodes: Sequence[onnx.NodeProto]) -> dict[int, int]:
+    def written(self, body: Body) -> list[WrittenNode]:
+        """The live nodes, with their fields read."""
+        self.live(body)
+        return self._live[id(body)][2]
+
+    def _repeats(self, body: Body, nodes: Sequence[WrittenNode]) -> dict[int, int]:
         """Calls with other attributes or constants are not alike: those may set a trip count, or choose a branch."""
         if not self.functions:
             return {}
-        constants = {name for node in nodes if node.op_type == "Constant" for name in node.output}
+        constants = {name for node in nodes if node.op_type == "Constant" for name in node.outputs}
         if isinstance(body, onnx.GraphProto):
             constants |= {tensor.name for tensor in body.initializer}
         repeats, seen = {}, Counter[object]()
         for index, node in reversed(list(enumerate(nodes))):
-            if (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
-                attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
-                call = key, attributes, tuple(name for name in node.input if name in constants)
+            if (key := node.function) in self.functions:
+                attributes = tuple(attribute.SerializeToString() for attribute in node.attributes)
+                call = key, attributes, tuple(name for name in node.inputs if name in constants)
                 seen[call] += 1
                 repeats[index] = seen[call]
         return repeats
 
-    def _inlined_size(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+    def _inlined_size(self, nodes: Sequence[WrittenNode], depth: int) -> int:
         """Counted ahead, because functions that each call the next twice would take long to reach the limit."""
         limits.check_nesting(depth)
-        limits.check_nodes(total := len(nodes))
+        total = len(nodes)
         for node in nodes:
             if node.op_type == "Loop" and depth:
                 total += _certain_trips(node, nodes)
-            total += sum(self._inlined_size(graph.node, depth + 1) for graph in _subgraphs(node))
-            if self.functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in self.functions:
+            for graph in node.subgraphs:
+                total += self._inlined_size(_nodes_of(graph), depth + 1)
+            if self.functions and (key := node.function) in self.functions:
                 if key not in self._sizes:
-                    self._sizes[key] = self._inlined_size(self.functions[key].node, depth + 1)
+                    self._sizes[key] = self._inlined_size(_nodes_of(self.functions[key]), depth + 1)
                 total += self._sizes[key]
         return total
 
 
-def _certain_trips(loop: onnx.NodeProto, beside: Sequence[onnx.NodeProto]) -> int:
+def _certain_trips(loop: WrittenNode, beside: Sequence[WrittenNode]) -> int:
     """The loop's constant trip count if it starts and its body never ends it early, and else 0."""
 
     def constant(name: str) -> list[int]:
-        sources = (node for node in beside if node.op_type == "Constant" and name in node.output)
-        values = (x.t for node in sources for x in node.attribute if x.HasField("t") and not x.t.dims)
+        sources = (node for node in beside if node.op_type == "Constant" and name in node.outputs)
+        values = (x.t for node in sources for x in node.attributes if x.HasField("t") and not x.t.dims)
         return [int(onnx.numpy_helper.to_array(x)) for x in values if x.data_type in (x.INT64, x.BOOL)]
 
-    if len(loop.input) < 2 or len(bodies := _subgraphs(loop)) != 1 or len(bodies[0].input) < 2 or not bodies[0].output:
+    if len(loop.inputs) < 2 or len(bodies := loop.subgraphs) != 1 or len(bodies[0].input) < 2 or not bodies[0].output:
         return 0
-    if not keeps_going(bodies[0]) or (loop.input[1] and constant(loop.input[1]) != [1]):
+    if not keeps_going(bodies[0]) or (loop.inputs[1] and constant(loop.inputs[1]) != [1]):
         return 0
-    return max([0, *constant(loop.input[0])])
+    return max([0, *constant(loop.inputs[0])])
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def _reads(node: WrittenNode) -> Iterator[str]:
     """The node's inputs, and the outer tensors that its subgraphs use."""
-    yield from filter(None, node.input)
-    for graph in _subgraphs(node):
+    yield from filter(None, node.inputs)
+    for graph in node.subgraphs:
         own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         own |= {tensor.values.name for tensor in graph.sparse_initializer}
-        nodes, needed = _live_in_order(graph.node, [info.name for info in graph.output])
-        own |= {name for inner in nodes for name in inner.output}
+        nodes, needed = _live_in_order(_nodes_of(graph), [info.name for info in graph.output])
+        own |= {name for inner in nodes for name in inner.outputs}
         yield from (name for name in needed if name not in own)
 
 
-def _live_in_order(
-    nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
-) -> tuple[list[onnx.NodeProto], dict[str, None]]:
+def _live_in_order(nodes: Sequence[WrittenNode], outputs: Sequence[str]) -> tuple[list[WrittenNode], dict[str, None]]:
     """The nodes that the outputs need, and the tensors that are read.
 
     The search is depth first from the outputs, so neither names nor the file's order decide anything.
     """
-    producer = {name: i for i, node in enumerate(nodes) for name in node.output}
+    producer = {name: i for i, node in enumerate(nodes) for name in node.outputs}
     ordered, needed = [], dict[str, None]()
     finished: dict[int, bool] = {}
     stack: list[tuple[int, Iterator[str]]] = [(-1, filter(None, outputs))]
@@ -131,7 +157,8 @@ def _live_in_order(
             if source in finished:
                 raise ModelError("The model is damaged: its nodes form a cycle.")
             finished[source] = False
-            stack.append((source, _reads(nodes[source])))
+            node = nodes[source]
+            stack.append((source, _reads(node) if node.subgraphs else filter(None, node.inputs)))
             break
         else:
             stack.pop()

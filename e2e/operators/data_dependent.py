@@ -17,7 +17,7 @@ from cdmpp.errors import ModelError, some_of
 ASSUMED_LENGTH = 1000
 _MOST_LISTED = 4  # names in a warning
 _BY_BOUND = {True: "are taken at their upper bounds", False: "have no usable bound, so these are only guesses"}
-_MOST_SIZES = 16  # in a tensor that can be part of the arithmetic on a size
+MOST_SIZES = 16  # in a tensor that can be part of the arithmetic on a size
 _LONGEST_DERIVATION = 64
 _ARITHMETIC = ops.MOVES | ops.names("""
     Abs Add And Cast CastLike Ceil Clip Div Equal Flatten Floor Greater GreaterOrEqual Identity Less LessOrEqual Max
@@ -78,7 +78,7 @@ class Guesses:
         """Note arithmetic on a few numbers, so that sizes which share a source can be given one guess."""
         if site.domain or site.op_type not in _ARITHMETIC or not site.present:
             return
-        if all(site.size(name) <= _MOST_SIZES or site.value(name) is not None for name in site.present):
+        if all(site.size(name) <= MOST_SIZES or site.value(name) is not None for name in site.present):
             names = [results] if isinstance(results, str) else results
             self._derivations |= {name: (site, i) for i, name in enumerate(names)}
 

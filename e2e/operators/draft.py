@@ -1,5 +1,6 @@
 """The graph under construction: its tensors, the values of its small constants, and its nodes."""
 
+import functools
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from cdmpp.e2e.ir import limits
 from cdmpp.e2e.ir.graph import Node, Tensor, format_shape
 from cdmpp.e2e.operators.onnx_inference import Value, dtype_name
 from cdmpp.errors import ModelError
+
+_EXTERNAL = onnx.TensorProto.EXTERNAL
 
 
 class Items(NamedTuple):
@@ -42,16 +45,18 @@ class Draft:
 
     def add(self, name: str, shape: Sequence[int], dtype: str, *, constant: bool = False) -> str:
         """Add a tensor, and return its name: `name`, unless that is taken."""
-        shape, name = tuple(map(int, shape)), self._free(name)
-        if len(shape) > limits.MAX_RANK:
-            raise limits.LimitError(f"The tensor '{name}' has over {limits.MAX_RANK} dimensions, which is the limit.")
-        if min(shape, default=0) < 0:
-            raise ModelError(f"The input is too small for the model: '{name}' would be {format_shape(shape)}.")
-        if prod(filter(None, shape)) > limits.MAX_ELEMENTS:
-            raise limits.LimitError(f"The tensor '{name}' would have the impossible shape {format_shape(shape)}.")
-        self.tensors[name] = Tensor(shape, dtype, constant or 0 in shape)
-        if 0 in shape:
-            self.values[name] = np.zeros(shape, dtype)
+        name = self._free(name)
+        if (tensor := _possible(tuple(shape), dtype, constant)) is None:
+            raise _impossible(name, tuple(map(int, shape)))
+        self.tensors[name] = tensor
+        if not tensor.size:
+            self.values[name] = np.zeros(tensor.shape, dtype)
+        return name
+
+    def add_like(self, name: str, tensor: Tensor) -> str:
+        """The same for one that was added before, to any draft, and is not empty."""
+        name = self._free(name)
+        self.tensors[name] = tensor
         return name
 
     def add_value(self, name: str, value: Value) -> str:
@@ -69,12 +74,11 @@ class Draft:
     def add_stored(self, name: str, stored: onnx.TensorProto | onnx.SparseTensorProto) -> str:
         if isinstance(stored, onnx.SparseTensorProto):
             return self.add(name, stored.dims, dtype_name(stored.values.data_type), constant=True)
-        name = self.add(name, stored.dims, dtype_name(stored.data_type), constant=True)
-        tensor = self.tensors[name]
+        name = self.add(name, stored.dims[:], dtype_name(stored.data_type), constant=True)
         self.stored.add(name)
-        if stored.data_location == onnx.TensorProto.EXTERNAL:
+        if stored.data_location == _EXTERNAL:
             self.unread[name] = name
-        elif tensor.size <= limits.most_values(tensor.dtype):
+        elif self.tensors[name].size <= limits.most_values(self.tensors[name].dtype):
             try:
                 self.values[name] = numpy_helper.to_array(stored)
             except (ValueError, TypeError):  # the data was stripped
@@ -104,3 +108,20 @@ class Draft:
         while name in self.tensors or name in self.sequences:
             name = f"{name}#{len(self.tensors) + len(self.sequences)}"
         return name
+
+
+@functools.lru_cache(4096)
+def _possible(sizes: tuple[int, ...], dtype: str, constant: bool) -> Tensor | None:
+    """Equal tensors are one object, which works out its size and its form once."""
+    shape = tuple(map(int, sizes))
+    if len(shape) > limits.MAX_RANK or min(shape, default=0) < 0 or prod(filter(None, shape)) > limits.MAX_ELEMENTS:
+        return None
+    return Tensor(shape, dtype, constant or 0 in shape)
+
+
+def _impossible(name: str, shape: tuple[int, ...]) -> ModelError:
+    if len(shape) > limits.MAX_RANK:
+        return limits.LimitError(f"The tensor '{name}' has over {limits.MAX_RANK} dimensions, which is the limit.")
+    if min(shape, default=0) < 0:
+        return ModelError(f"The input is too small for the model: '{name}' would be {format_shape(shape)}.")
+    return limits.LimitError(f"The tensor '{name}' would have the impossible shape {format_shape(shape)}.")

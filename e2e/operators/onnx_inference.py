@@ -20,7 +20,9 @@ from cdmpp.errors import ModelError
 Value = NDArray[Any]
 
 OPSET = 23  # of the operators that rules write
-DTYPE_NAMES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()}
+DTYPE_NAMES: dict[int, str] = {
+    code: helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()
+}
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 _REMEMBERED_OPERAND = 64  # elements
 _REMEMBERED_ATTRIBUTES = 1024  # bytes
@@ -41,7 +43,7 @@ class Type(NamedTuple):
 def dtype_name(code: int) -> str:
     if code not in DTYPE_NAMES:
         raise ModelError(f"The model has a tensor of the unknown element type {code}.")
-    return str(DTYPE_NAMES[code])
+    return DTYPE_NAMES[code]
 
 
 def read_type(info: onnx.TypeProto, *, negative_is_open: bool = True) -> Type:

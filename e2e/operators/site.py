@@ -13,6 +13,7 @@ from onnx import helper
 
 from cdmpp.e2e.ir.graph import Node, Operator, format_shape
 from cdmpp.e2e.ir.limits import NodeCount
+from cdmpp.e2e.ir.records import cached
 from cdmpp.e2e.operators.draft import Draft
 from cdmpp.e2e.operators.onnx_inference import DTYPE_CODES, OPSET, Oracle, Signature, Type, Value
 from cdmpp.errors import ModelError
@@ -155,13 +156,13 @@ class Site:
             raise UnsupportedError
         return value.reshape(-1).tolist()
 
-    @functools.cached_property
+    @cached
     def signature(self) -> Signature:
         attributes = tuple(attribute.SerializeToString() for attribute in self.attributes.values())
         present = tuple(map(bool, self.inputs)), tuple(map(bool, self.outputs))
         return Signature(self.domain, self.op_type, self.opset, attributes, *present)
 
-    @functools.cached_property
+    @cached
     def types(self) -> list[Type]:
         """Of the outputs, as far as ONNX's inference or the file gives them."""
         return self.tracer.output_types(self)

@@ -6,7 +6,7 @@ can be negative takes a share of the time alone. So the order of two of the pred
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import Node, reorders
-from cdmpp.e2e.ir.task import Task, per_task
+from cdmpp.e2e.ir.task import Task, per_structure
 from cdmpp.e2e.pricing.in_model import Kernel, Term
 from cdmpp.predictor.workload import Attention, Conv
 from cdmpp.zoo.dtypes import width_of
@@ -27,12 +27,12 @@ def _copying_concatenations(task: Task) -> list[Node]:
     return [node for node in task.nodes if node.op == "Concat" and computed.isdisjoint(node.inputs)]
 
 
-@per_task
+@per_structure
 def joined_parts(task: Task) -> int:
     return sum(len(node.inputs) for node in _copying_concatenations(task))
 
 
-@per_task
+@per_structure
 def _rearrangements(task: Task) -> int:
     """Its transposes, pads and resizes, and its concatenations of slices, which is how a shift is exported."""
     slices = {node.output for node in task.nodes if node.op == "Slice"}
@@ -72,7 +72,7 @@ def _group_launches_us(kernel: Kernel) -> float:
     return (min(shape.groups, _MOST_GROUP_LAUNCHES) - 1) * (kernel.price.roof.launch + kernel.device.launch_gap_us)
 
 
-@per_task
+@per_structure
 def _has_batch_norm(task: Task) -> bool:
     return any(node.op == "BatchNormalization" for node in task.nodes)
 

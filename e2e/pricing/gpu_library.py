@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 
+from cdmpp.e2e.ir.records import Memo
 from cdmpp.e2e.pricing.padding import engine_options
 from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
 from cdmpp.e2e.programs.ast_cache import compact_asts
@@ -16,14 +17,25 @@ from cdmpp.predictor.roofline import rooflines
 from cdmpp.predictor.workload import ConvGradient, Shape, Workload, canonical, reference_tiling
 from cdmpp.zoo.catalogue import Device
 
+# ONNX Runtime rounds a batch's leftover rows differently. With none, a time is the same in any company.
+_ROWS_AT_ONCE = 4
+_SCORED = Memo[tuple[object, Workload], Scored](8192)
+
 
 class GpuLibraryPricer(Pricer):
     """Each kernel runs in the form that the model gives it."""
 
     head = GPU_LIBRARY
+    by_structure = True
 
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
-        workloads = list(dict.fromkeys(work for _, work in parts))
+        setting = self.setting(device)
+        scored = {work: known for _, work in parts if (known := _SCORED.get((setting, work)))}
+        if new := list(dict.fromkeys(work for _, work in parts if work not in scored)):
+            scored |= {work: _SCORED.keep((setting, work), own) for work, own in self._scored(new, device).items()}
+        return [[scored[work]] for _, work in parts]
+
+    def _scored(self, workloads: Sequence[Workload], device: Device) -> dict[Workload, Scored]:
         featurise = compact_asts if self.predictor.reads_reference_programs else None
         queries = reference_queries([(canonical(work), device) for work in workloads], featurise)
         quickest = dict(zip(workloads, self._quickest(queries), strict=True))
@@ -34,18 +46,20 @@ class GpuLibraryPricer(Pricer):
             roofs = rooflines(list(map(canonical, gradients)), device)
             for work, factor, roof in zip(gradients, factors, roofs, strict=True):
                 times[work] = max(times[work] * factor, roof.floor)
-        scored = {
-            work: [Scored(_reference(query.workload.shape), "reference", times[work], form=quickest[work][1].workload)]
+        return {
+            work: Scored(_reference(query.workload.shape), "reference", times[work], form=quickest[work][1].workload)
             for work, query in zip(workloads, queries, strict=True)
         }
-        return [scored[work] for _, work in parts]
 
     def _quickest(self, queries: Sequence[Query]) -> list[tuple[float, Query]]:
         """The time of each, and the form in which it runs."""
         return list(zip(self._times_us(queries), queries, strict=True))
 
     def _times_us(self, queries: Sequence[Query]) -> list[float]:
-        return list(self.predictor.predict(library_inputs(queries)).latency_us.tolist()) if queries else []
+        if not queries:
+            return []
+        filled = [*queries, *[queries[-1]] * (-len(queries) % _ROWS_AT_ONCE)]
+        return list(self.predictor.predict(library_inputs(filled)).latency_us[: len(queries)].tolist())
 
 
 class PaddingPricer(GpuLibraryPricer):

@@ -11,13 +11,13 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cdmpp.e2e.ir.graph import Operator
+from cdmpp.e2e.ir.records import record, token
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision
 from cdmpp.e2e.pricing.price import Price
@@ -54,7 +54,7 @@ class Step(NamedTuple):
 _ONE_TOKEN = Step()
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     """A task and its price alone, as the formula sees them."""
 
@@ -166,11 +166,26 @@ def _weighted(columns: Mapping[str, Vector], constants: Constants) -> Vector | f
     return sum((values * constants[name] for name, values in columns.items() if name in constants), 0.0)
 
 
-def table_of(kernels: Sequence[Kernel], terms: Mapping[str, Term], *, with_traits: bool) -> KernelTable:
-    """The kernels are those of one run of a model."""
+def _rows_by_structure(kernels: Sequence[Kernel], terms: Mapping[str, Term]) -> list[list[float]]:
+    rows, own_terms = [], token(*terms.values())
+    for x in kernels:
+        key = own_terms, x.unfused_us, x.halved_peak, x.copies, x.step, x.is_first
+        rows.append(x.price.answers.get(key) or x.price.answers.keep(key, [term.of(x) for term in terms.values()]))
+    return rows
+
+
+def table_of(
+    kernels: Sequence[Kernel], terms: Mapping[str, Term], *, with_traits: bool, by_structure: bool = False
+) -> KernelTable:
+    """The kernels are those of one run of a model. With `by_structure`, no term reads more of a task than that."""
     alone = np.array([kernel.alone_us for kernel in kernels])
     floor = np.array([kernel.price.roof.floor if terms else 0 for kernel in kernels])
-    columns = {name: np.array([term.of(kernel) for kernel in kernels], float) for name, term in terms.items()}
+    rows = (
+        _rows_by_structure(kernels, terms)
+        if by_structure
+        else [[x.of(kernel) for x in terms.values()] for kernel in kernels]
+    )
+    columns = dict(zip(terms, np.array(rows, float).reshape(len(kernels), len(terms)).T.copy(), strict=True))
     host_terms = {name: columns.pop(name) for name, term in terms.items() if term.on_host}
     stated = (
         [(x.device.host_us_per_operator or 0) if x.operator.name and not x.operator.within else 0 for x in kernels]
@@ -197,17 +212,17 @@ def kernels_of(
     """`tasks` are in order, with the views. `unfusing` prices attention as three kernels too."""
     device, halved = precision.priced_device, precision.fp32_sums
     unfused: dict[Task, float] = defaultdict(lambda: -device.launch_gap_us)
-    if unfusing:
-        parts = [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]
+    if unfusing and (parts := [(task, part) for task, cost in prices.items() for part in _unfused(cost.workload)]):
         for (task, _), (scored,) in zip(parts, unfusing.score(parts, device), strict=True):
             unfused[task] += scored.latency_us + device.launch_gap_us
     kernels, copies, step = list[Kernel](), 0, _step_of(prices)
     for task in tasks:
-        copies += sum(len(node.inputs) for node in task.nodes if node.op == "Concat")
+        for node in task.nodes:
+            if node.op == "Concat":
+                copies += len(node.inputs)
         if cost := prices.get(task):
-            kernels.append(
-                Kernel(task, cost, device, max(0, unfused[task] - cost.latency_us), halved, copies, step, not kernels)
-            )
+            longer_us = max(0, unfused[task] - cost.latency_us) if task in unfused else 0
+            kernels.append(Kernel(task, cost, device, longer_us, halved, copies, step, not kernels))
             copies = 0
     return kernels
 

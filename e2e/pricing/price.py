@@ -1,11 +1,12 @@
 """Give each task a time."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 from cdmpp.e2e.ir import ops
 from cdmpp.e2e.ir.graph import bits_of
+from cdmpp.e2e.ir.records import Memo, cached, record
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.kernels.arithmetic import further_arithmetic
@@ -15,9 +16,10 @@ from cdmpp.e2e.pricing.llm_kernels import FORMULA_KINDS, formula_times_us
 from cdmpp.e2e.pricing.pricer import Pricer, Scored
 from cdmpp.predictor.roofline import Roofline, rooflines
 from cdmpp.predictor.workload import Workload, canonical
+from cdmpp.zoo.catalogue import Device
 
 
-@dataclass(frozen=True)
+@record
 class Price:
     workload: Workload  # the main one, in canonical form
     programs: tuple[tuple[Scored, int], ...]  # each with how often it runs; a fallback has none
@@ -33,28 +35,65 @@ class Price:
     def source(self) -> Literal["predictor", "fallback"]:
         return "predictor" if self.programs else "fallback"
 
+    @cached
+    def answers(self) -> Memo[object, Any]:
+        """For what follows from it. Only tasks of one structure, on one device and under one pricer, share a price."""
+        return Memo(16)
+
+    def taking(self, latency_us: float) -> "Price":
+        return Price(
+            self.workload,
+            self.programs,
+            latency_us,
+            self.roof,
+            self.bound,
+            self.own,
+            self.flops,
+            self.bytes,
+            self.by_formula,
+        )
+
+
+_PRICES = Memo[object, Price](4096)
+
 
 def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[Task, Price]:
     """Views are left out. Equal workloads share one prediction."""
-    device = precision.priced_device
+    dtype_of = functools.cache(precision.dtype_of)
     series: dict[Task, Launches] = {}
-    dtypes, lowered = {}, set()
+    dtypes = {}
     for task in tasks:
         if task.kind == "view":
             continue
-        own = dtypes[task] = describe.own_dtype(task)
-        dtype = precision.dtype_of("matmul" if task.kind == "experts" else task.kind, own) if own else "fp32"
+        own = describe.own_dtype(task)
+        dtype = dtypes[task] = dtype_of("matmul" if task.kind == "experts" else task.kind, own) if own else "fp32"
         series[task] = launches(task, dtype) if task.kind == "routine" else ((describe.workload(task, dtype), 1),)
-        if task.kind not in ("opaque", *FORMULA_KINDS):
-            lowered.add(task)
+    device = precision.priced_device
+    by_formula = formula_times_us({task: parts[0][0] for task, parts in series.items()}, precision, pricer)
+    if not pricer.by_structure:
+        return _priced(series, by_formula, device, pricer)
 
+    # Whether a formula applies depends on the whole graph, so its time is part of the key.
+    setting = pricer.setting(device)
+    keys = {task: (setting, task.structure, dtype, by_formula.get(task)) for task, dtype in dtypes.items()}
+    known = {key: found for key in keys.values() if (found := _PRICES.get(key))}
+    if new := {key: task for task, key in keys.items() if key not in known}:
+        prices = _priced({task: series[task] for task in new.values()}, by_formula, device, pricer)
+        known |= {key: _PRICES.keep(key, prices[task]) for key, task in new.items()}
+    return {task: known[key] for task, key in keys.items()}
+
+
+def _priced(
+    series: Mapping[Task, Launches], by_formula: Mapping[Task, float], device: Device, pricer: Pricer
+) -> dict[Task, Price]:
+    lowered = {task for task in series if task.kind not in ("opaque", *FORMULA_KINDS)}
     if not pricer.splits_routines:
         series = {task: ((parts[0][0], 1),) if task in lowered else parts for task, parts in series.items()}
     wanted = [(task, work) for task, parts in series.items() if task in lowered for work, _ in parts]
     scored = dict(zip(wanted, pricer.score(wanted, device), strict=True))
     mains = {task: parts[0][0] for task, parts in series.items()}
-    by_formula = formula_times_us(mains, precision, pricer)
-    for task, time in by_formula.items():
+    for task in by_formula.keys() & series.keys():
+        time = by_formula[task]
         (program,) = scored.get((task, mains[task]), [Scored(None, "library", time)])
         scored[task, mains[task]] = [program._replace(latency_us=time)]
     every = list({work for parts in series.values() for work, _ in parts})
@@ -65,7 +104,8 @@ def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[T
         programs = tuple((program, count) for work, count in parts for program in scored.get((task, work), ()))
         times = [(p.latency_us, count) for p, count in programs] or [(roofs[work].base, n) for work, n in parts]
         latency = sum((time + device.launch_gap_us) * count for time, count in times) - device.launch_gap_us
-        if dtypes[task] is None:  # A product in a type such as float64 was scored in fp32, and is no quicker than that.
+        own = describe.own_dtype(task)
+        if own is None:  # A product in a type such as float64 was scored in fp32, and is no quicker than that.
             operand = task.tensors[task.having(ops.CONTRACTIONS)[0].inputs[0]]
             programs, latency = (), latency * max(1, bits_of(operand.dtype) / 32)
         main = mains[task]
@@ -76,6 +116,6 @@ def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[T
             bound = "compute" if arithmetic.time_us(device) > latency else bound
             latency = arithmetic.added_to(latency, device)
         prices[task] = Price(
-            canonical(main), programs, latency, roofs[main], bound, dtypes[task], flops, moved, task in by_formula
+            canonical(main), programs, latency, roofs[main], bound, own, flops, moved, task in by_formula
         )
     return prices

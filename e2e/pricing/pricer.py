@@ -1,10 +1,12 @@
 """What gives a kernel its time alone. A runtime names one pricer for GPUs and one for CPUs."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+from cdmpp.e2e.ir.records import token
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.programs.program import Program
 from cdmpp.e2e.schedules.metaschedule.database import Database
@@ -33,6 +35,11 @@ class Pricer(ABC):
 
     head: ClassVar[str]  # of the predictor's network
     splits_routines: ClassVar[bool] = True  # into a library's kernels. Otherwise a routine is one program.
+    by_structure: ClassVar[bool] = False  # A task's structure alone decides its price, so other models can share it.
+
+    def setting(self, device: Device) -> object:
+        """A key for all that a price rests on beside its task. Equal devices can differ in their optional figures."""
+        return token(type(self), weakref.ref(self.predictor), device, *device.values("optional").values())
 
     @abstractmethod
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-import networkx as nx
-
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.price import Price
-from cdmpp.e2e.replay.queues import STREAM, Job, Span, replay
+from cdmpp.e2e.replay.queues import STREAM, Job, Span, replay, replay_in_turn
 from cdmpp.predictor.workload import MATRIX_KINDS, Tiling, reference_tiling
 from cdmpp.zoo.catalogue import Device
 
@@ -25,11 +24,11 @@ def unit_name(task: Task, cost: Price, device: Device, span: Span) -> str:
 
 
 def dispatch(
-    flow: "nx.DiGraph[Task]", prices: Mapping[Task, Price], device: Device, streams: int, gap: float
+    flow: Dag[Task], prices: Mapping[Task, Price], device: Device, streams: int, gap: float
 ) -> dict[Task, Span]:
     """The quickest replay on up to `streams` streams. An engine would leave a stream unused that did harm."""
     if streams == 1 and not device.engines:
-        return replay(flow, {task: Job(cost.latency_us) for task, cost in prices.items()}, gap)
+        return replay_in_turn(flow, {task: cost.latency_us for task, cost in prices.items()}, gap)
     jobs = {task: _job(task, cost, device) for task, cost in prices.items()}
     replays = []
     for count in range(1, min(streams, MOST_STREAMS) + 1):

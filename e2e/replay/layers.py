@@ -10,6 +10,8 @@ from cdmpp.zoo.networks.repeats import Repeats
 
 
 def layer_of(task: Task, repeats: Repeats) -> str:
+    if not repeats.has_layers:
+        return ""
     return next(filter(None, (repeats.layer_of(node.name) for node in task.nodes)), "")
 
 

@@ -1,13 +1,12 @@
 """Peak device memory: the weights, and the most activations that are alive at once."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from math import inf
 
-import networkx as nx
-
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.loading.packed_tensors import IDLE
@@ -20,7 +19,7 @@ _LEAST_CACHE_RANK = 3
 
 def peak_memory(
     graph: Graph,
-    tasks: "nx.DiGraph[Task]",
+    tasks: Dag[Task],
     eight_bit: Collection[Task] = (),
     repeats: Repeats = _NO_REPEATS,
     *,
@@ -34,10 +33,8 @@ def peak_memory(
     levels = list(tasks)
     if in_order:
         return _peak(graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(levels)}], eight_bit, repeats)
-    backwards: nx.DiGraph[Task] = nx.DiGraph()
-    backwards.add_nodes_from(reversed(levels))
-    backwards.add_edges_from((reader, source) for source in reversed(levels) for reader in tasks.successors(source))
-    orders = levels, nx.dfs_postorder_nodes(backwards)
+    branches = tasks.depth_first()
+    orders = [levels] if branches == levels else [levels, branches]
     return _peak(
         graph, levels, [{task: Span(i, i + 1) for i, task in enumerate(x)} for x in orders], eight_bit, repeats
     )
@@ -45,7 +42,7 @@ def peak_memory(
 
 def overlapped_memory(
     graph: Graph,
-    tasks: "nx.DiGraph[Task]",
+    tasks: Dag[Task],
     spans: Mapping[Task, Span],
     eight_bit: Collection[Task] = (),
     repeats: Repeats = _NO_REPEATS,
@@ -65,11 +62,13 @@ def _peak(
     narrow = {name for task in eight_bit for name in task.outputs}
     narrow |= {node.inputs[1] for task in eight_bit for node in task.having(ops.CONTRACTIONS)}
 
+    with_workspace = [task for task in tasks if "workspace" in task.nodes[0].attrs]
+
     def size(name: str) -> int:
         return min(tensors[name].size, tensors[name].bytes) if name in narrow else tensors[name].bytes
 
     def activations(spans: Mapping[Task, Span], copied: Collection[Task]) -> int:
-        change = Counter[float]()
+        change: dict[float, int] = defaultdict(int)
         lifetimes = _lifetimes(graph, tasks, spans, copied)
         if repeats:
             lifetimes |= _read_by_later_layers(graph, spans, lifetimes, repeats)
@@ -78,21 +77,26 @@ def _peak(
         for name, (first, last) in lifetimes.items():
             change[first] += (count := size(name))
             change[last] -= count
-        for task in (task for task in tasks if "workspace" in task.nodes[0].attrs):
+        for task in with_workspace:
             change[spans[task].start] += (count := task.nodes[0].attrs["workspace"])
             change[spans[task].end] -= count
-        return max(accumulate(change[time] for time in sorted(change)))
+        return max(accumulate(map(change.__getitem__, sorted(change))))
 
     # Kernels may read one weight in several forms, as with a tied embedding table. The widest serves them all.
-    weights = Counter[str]()
-    for name in {name for task in tasks for name in task.inputs if tensors[name].constant}:
-        stored = tensors[name].storage or name
-        weights[stored] = max(weights[stored], size(name) * repeats.count(stored))
-    weights[IDLE] = sum(tensor.bytes for tensor in tensors.values() if tensor.storage == IDLE)
+    weights: dict[str, int] = {}
+    for task in tasks:
+        for name in task.inputs:
+            if (tensor := tensors[name]).constant:
+                stored, count = tensor.storage or name, size(name) if narrow else tensor.bytes
+                if repeats.has_layers:
+                    count *= repeats.count(stored)
+                if count > weights.get(stored, 0):
+                    weights[stored] = count
+    weights[IDLE] = sum([tensor.bytes for tensor in tensors.values() if tensor.storage == IDLE])
     # An output that is a small part of a tensor, as a windowed cache is of a long prompt, need not keep it all alive.
     crops = _cropped_outputs(graph, tasks)
     choices = [set(), crops] if crops else [crops]
-    return weights.total() + min(activations(spans, copied) for spans in plans for copied in choices)
+    return sum(weights.values()) + min(activations(spans, copied) for spans in plans for copied in choices)
 
 
 def _cache_count(graph: Graph, name: str, repeats: Repeats) -> int:
@@ -140,10 +144,15 @@ def _lifetimes(
             continue
         # A view or an update in place owns no memory, but keeps its sources alive for as long as it is read.
         borrows = task.kind == "view" or task.nodes[-1].attrs.get("in_place")
-        needed_until = max(last.get(name, 0) for name in task.outputs) if borrows else spans[task].end
+        if borrows:
+            needed_until = max(last.get(name, 0) for name in task.outputs)
+        else:
+            start, needed_until, _ = spans[task]
+            for name in task.outputs:
+                first[name] = 0 if name in outputs else start
+                if last.setdefault(name, needed_until) < needed_until:
+                    last[name] = needed_until
         for name in task.inputs:
-            last[name] = max(last.get(name, 0), needed_until)
-        if not borrows:
-            first |= {name: 0 if name in outputs else spans[task].start for name in task.outputs}
-            last |= {name: max(last.get(name, 0), spans[task].end) for name in task.outputs}
+            if last.setdefault(name, needed_until) < needed_until:
+                last[name] = needed_until
     return {name: (start, last[name]) for name, start in first.items()}

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
-import networkx as nx
+from cdmpp.e2e.ir.dag import Dag
 
 T = TypeVar("T", bound=Hashable)
 
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 def replay(
-    graph: "nx.DiGraph[T]", jobs: Mapping[T, Job], gap: float = 0.0, units: Mapping[str, int] | None = None
+    graph: Dag[T], jobs: Mapping[T, Job], gap: float = 0.0, units: Mapping[str, int] | None = None
 ) -> dict[T, Span]:
     """When each job runs, in the order of their starts. A task that is no job needs no unit and leaves no gap.
 
@@ -37,7 +37,8 @@ def replay(
     together, and ask for more compute or bandwidth than there is, all slow down by that excess. A job's unit and its
     readers wait out the gap after it.
     """
-    order, waiting = {task: i for i, task in enumerate(graph)}, dict(graph.in_degree)
+    order = {task: i for i, task in enumerate(graph)}
+    waiting = {task: len(graph.predecessors(task)) for task in graph}
     free = {engine: list(range(count)) for engine, count in (units or {STREAM: 1}).items()}
     queues: dict[str, list[tuple[float, int, T]]] = defaultdict(list)
     left: dict[T, float] = {}  # of each running job's duration
@@ -80,6 +81,31 @@ def replay(
             release_readers(task)
 
 
+def replay_in_turn(graph: Dag[T], durations: Mapping[T, float], gap: float = 0.0) -> dict[T, Span]:
+    """What `replay` gives on a single unit, where no jobs overlap."""
+    order = {task: i for i, task in enumerate(graph)}
+    waiting = {task: len(graph.predecessors(task)) for task in graph}
+    queue = [(0.0, order[task], task) for task in graph if not waiting[task] and task in durations]
+    done = [task for task in graph if not waiting[task] and task not in durations]
+    spans: dict[T, Span] = {}
+    now = 0.0
+    while True:
+        while done:
+            for reader in graph.successors(done.pop()):
+                waiting[reader] -= 1
+                if waiting[reader]:
+                    continue
+                if reader in durations:
+                    heapq.heappush(queue, (now, order[reader], reader))
+                else:
+                    done.append(reader)
+        if not queue:
+            return spans
+        done.append(task := heapq.heappop(queue)[2])
+        spans[task] = Span(now, end := now + durations[task])
+        now = end + gap if gap > 0 else end
+
+
 def _slowdowns(tasks: Collection[T], jobs: Mapping[T, Job]) -> dict[T, float]:
     if len(tasks) < 2:
         return dict.fromkeys(tasks, 1.0)
@@ -90,14 +116,17 @@ def _slowdowns(tasks: Collection[T], jobs: Mapping[T, Job]) -> dict[T, float]:
     return {task: max(1.0, compute[job.engine], bandwidth) for task, job in running.items()}
 
 
-def critical_path(graph: "nx.DiGraph[T]", spans: Mapping[T, Span], gap: float = 0.0) -> tuple[list[T], float]:
+def critical_path(graph: Dag[T], spans: Mapping[T, Span], gap: float = 0.0) -> tuple[list[T], float]:
     """The longest chain of jobs that each need the one before, and its length. `graph` is in topological order."""
     length: dict[T, float] = {}
     before: dict[T, T | None] = {}
     for task in graph:
-        source = before[task] = max(graph.predecessors(task), key=length.__getitem__, default=None)
-        own = spans[task].end - spans[task].start + gap if task in spans else 0.0
-        length[task] = own + (0.0 if source is None else length[source])
+        source, longest = None, 0.0
+        for other in graph.predecessors(task):
+            if source is None or length[other] > longest:
+                source, longest = other, length[other]
+        own = span.end - span.start + gap if (span := spans.get(task)) else 0.0
+        before[task], length[task] = source, own + longest
     last = max(length, key=length.__getitem__)
     chain = [last]
     while (source := before[chain[-1]]) is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from cdmpp.e2e.ir.graph import Operator
+from cdmpp.e2e.ir.records import record
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.pricing.in_model import Kernel
 from cdmpp.e2e.pricing.interval import Interval, sumprod
@@ -14,7 +15,7 @@ from cdmpp.e2e.replay.layers import layer_of
 from cdmpp.zoo.networks.repeats import Repeats
 
 
-@dataclass(frozen=True)
+@record
 class TimedKernel:
     task: Task
     price: Price  # in the model

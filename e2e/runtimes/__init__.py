@@ -1,5 +1,6 @@
 """The runtimes. Each is one file here, named after it, that defines `RUNTIME`. Nothing else lists them."""
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Mapping
@@ -16,8 +17,13 @@ _PREFERRED = (DEFAULT_RUNTIME, "onnxruntime", "tvm")
 
 
 def runtime_names() -> list[str]:
-    found = {module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__)} - {"runtime"}
-    return [*_PREFERRED, *sorted(found.difference(_PREFERRED))]
+    return list(_names_in(*__path__))
+
+
+@functools.cache
+def _names_in(*folders: str) -> tuple[str, ...]:
+    found = {module.name.replace("_", "-") for module in pkgutil.iter_modules(folders)} - {"runtime"}
+    return *_PREFERRED, *sorted(found.difference(_PREFERRED))
 
 
 def runtime_for(arguments: Mapping[str, Any]) -> str | None:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
-import networkx as nx
-
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion.partition import Partition
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision, choose_precision
@@ -41,6 +40,7 @@ class Runtime:
     uses_tf32: ClassVar[bool] = True  # for fp32 products, unless --dtype says otherwise
     takes_database: ClassVar[bool] = False
     terms: ClassVar[Mapping[str, Term]] = {}  # of `pricing/in_model.py`'s formula, fitted on whole models
+    terms_by_structure: ClassVar[bool] = False  # They read no more of a task than that, so their values are kept.
     habits: ClassVar[Mapping[str, Term]] = {}  # further terms that a fit gives each source, and does not ship
     fit_name: ClassVar[str] = ""  # of the runtime whose fit on whole models it shares, if any
     constant_pull: ClassVar[float] = 0.0007  # in a fit, the weight of each constant's squared move against the error
@@ -92,7 +92,7 @@ class Runtime:
         """How many channels it keeps together in memory, or 0."""
         return 0
 
-    def fuse(self, graph: Graph, block: int = 0) -> "nx.DiGraph[Task]":
+    def fuse(self, graph: Graph, block: int = 0) -> Dag[Task]:
         partition = Partition(graph, block)
         for rule in self.rules:
             rule(partition)

@@ -1,9 +1,8 @@
 """`torch.compile` in Inductor's default mode: libraries for convolutions and products, and fusion for the rest."""
 
-import networkx as nx
-
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion.pytorch import inductor_tasks
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.passes import Pass
@@ -21,7 +20,7 @@ class TorchCompile(TorchEager):
         """Inductor chooses the layout itself."""
         return PlaceCopies(channels_last=case.layout == "nhwc", converts_convolutions=True)
 
-    def fuse(self, graph: Graph, block: int = 0) -> "nx.DiGraph[Task]":
+    def fuse(self, graph: Graph, block: int = 0) -> Dag[Task]:
         return inductor_tasks(graph)
 
     def unvalidated(self, estimated: Estimated, general: list[str]) -> list[str]:

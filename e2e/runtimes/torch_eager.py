@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import networkx as nx
-
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.fusion.pytorch import eager_tasks
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
 from cdmpp.e2e.kernels.precision import Precision, choose_precision
@@ -68,7 +67,7 @@ class TorchEager(Runtime):
     def copies(self, case: Case) -> Pass:
         return PlaceCopies(channels_last=case.layout == "nhwc")
 
-    def fuse(self, graph: Graph, block: int = 0) -> "nx.DiGraph[Task]":
+    def fuse(self, graph: Graph, block: int = 0) -> Dag[Task]:
         return eager_tasks(graph)
 
     def assumptions(self, estimated: Estimated) -> Iterator[str]:

@@ -35,6 +35,7 @@ class Vendor(Runtime):
     )
     gpu_pricer = PaddingPricer
     terms = TERMS
+    terms_by_structure = True
     habits: ClassVar[Mapping[str, Term]] = HABITS
     unfuses_wide_attention = True
 

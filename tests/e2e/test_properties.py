@@ -129,7 +129,7 @@ def test_fusion_keeps_every_live_node_in_one_task_of_an_acyclic_graph(seed):
     for node in reversed(proto.graph.node):
         live |= {node.name, *node.input} if node.output[0] in live else set()
     tasks = find_runtime("vendor").fuse(graph)
-    assert nx.is_directed_acyclic_graph(tasks)
+    assert nx.is_directed_acyclic_graph(nx.DiGraph({task: list(tasks.successors(task)) for task in tasks}))
     assert Counter(node for task in tasks for node in task.nodes) == Counter(graph.nodes)
     owners = Counter(name for task in tasks for name in task.node_names)
     computing = {node.name for node in proto.graph.node if node.op_type != "Transpose"}  # two may cancel

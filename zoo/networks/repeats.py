@@ -17,6 +17,7 @@ class Repeats:
 
     def __init__(self, repeats: Mapping[str, Sequence[str]] | None = None) -> None:
         self._repeats = repeats or {}
+        self.has_layers = bool(self._repeats)
         patterns = {"[0-9]+".join(map(re.escape, _NUMBER.split(prefix))) for prefix in self._repeats}
         self._prefix = re.compile("|".join(sorted(patterns)))
 
@@ -33,10 +34,12 @@ class Repeats:
 
     def count(self, name: str) -> int:
         """How many times the whole model has this node or weight."""
-        return len(self.copies(self.layer_of(name)))
+        return len(self.copies(self.layer_of(name))) if self.has_layers else 1
 
     def order(self, layers: Sequence[str]) -> list[tuple[int, str]]:
         """Write out a sequence whose items are in these layers: each item's index, with the layer of that copy."""
+        if not any(layers):
+            return list(enumerate(layers))
         members = defaultdict(list)
         for index, layer in enumerate(layers):
             if layer:

@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import networkx as nx
-
 from cdmpp.e2e.ir import ops
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph, Node, Operator, Tensor
 from cdmpp.e2e.kernels.attention_scores import attention_operands
 from cdmpp.e2e.passes.pytorch.calls import ATTENTION, COPY, VIEW, Call
@@ -174,14 +173,13 @@ class _Finder:
 
     def graph_in_calls(self) -> Graph:
         members: dict[Operator, list[Node]] = {}
-        order: nx.DiGraph[Operator] = nx.DiGraph()
+        order: Dag[Operator] = Dag()
         for node in self.graph.nodes:
             members.setdefault(operator := self.owner[node], []).append(node)
-            order.add_node(operator)
             sources = (self.owner[self.graph.producer[x]] for x in node.inputs if x in self.graph.producer)
-            order.add_edges_from((source, operator) for source in sources if source is not operator)
+            order.add(operator, [source for source in sources if source is not operator])
         tensors = dict(self.tensors)
-        operators = nx.lexicographical_topological_sort(order, key=lambda x: self._place[members[x][-1]])
+        operators = order.sorted(key=lambda x: self._place[members[x][-1]])
         layers = {operator: Call(tuple(own)).main.name for operator, own in members.items()}
         nodes = tuple(_as_run(node, layers[x], x, tensors) for x in operators for node in members[x])
         return Graph(nodes, tensors, self.graph.inputs, self.graph.outputs)

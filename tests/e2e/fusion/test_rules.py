@@ -45,7 +45,7 @@ def test_exported_models(name, expected):
 def test_every_node_is_in_one_task_of_an_acyclic_graph(network):
     graph = graph_of(network().model, defaults=network().default_dims)
     tasks = find_runtime("vendor").fuse(graph)
-    assert nx.is_directed_acyclic_graph(tasks)
+    assert nx.is_directed_acyclic_graph(nx.DiGraph({task: list(tasks.successors(task)) for task in tasks}))
     assert Counter(node for task in tasks for node in task.nodes) == Counter(graph.nodes)
 
 

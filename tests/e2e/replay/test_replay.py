@@ -1,15 +1,26 @@
 import random
-from itertools import combinations
+from itertools import combinations, pairwise
 
-import networkx as nx
 import pytest
 
+from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.replay.memory import peak_memory
-from cdmpp.e2e.replay.queues import Job, critical_path, replay
+from cdmpp.e2e.replay.queues import Job, critical_path, replay, replay_in_turn
 from cdmpp.e2e.runtimes import find_runtime
 from helpers import graph_of, model
 
-DIAMOND = nx.DiGraph([("a", "b"), ("a", "c"), ("b", "d"), ("c", "d")])
+
+def dag(edges, items=()):
+    graph = Dag()
+    for item in items:
+        graph.add(item)
+    for source, reader in edges:
+        graph.add(source)
+        graph.add(reader, [source])
+    return graph
+
+
+DIAMOND = dag([("a", "b"), ("a", "c"), ("b", "d"), ("c", "d")])
 TIMES = {"a": 1.0, "b": 2.0, "c": 4.0, "d": 8.0}
 
 
@@ -52,32 +63,40 @@ def test_engines_share_bandwidth_but_not_compute(bandwidth, end):
 
 
 def test_a_chain_cannot_dodge_its_gaps_on_another_stream():
-    chain = nx.path_graph("abcd", nx.DiGraph)
+    chain = dag(pairwise("abcd"))
     spans = replay(chain, jobs(compute=0.1), gap=0.5, units={"stream": 4})
     assert spans == replay(chain, jobs(), gap=0.5)
     assert critical_path(chain, spans, 0.5) == (list("abcd"), 16.5)
 
 
 def test_the_task_that_was_ready_first_runs_first():
-    graph = nx.DiGraph([("a", "b")])
-    graph.add_node("c")
+    graph = dag([("a", "b")])
+    graph.add("c")
     assert list(replay(graph, jobs())) == ["a", "c", "b"]
 
 
 def test_a_view_takes_no_time_and_leaves_no_gap():
-    assert times(replay(nx.DiGraph([("a", "view"), ("view", "b")]), jobs(), gap=0.5))["b"] == (1.5, 3.5)
+    assert times(replay(dag([("a", "view"), ("view", "b")]), jobs(), gap=0.5))["b"] == (1.5, 3.5)
+
+
+@pytest.mark.parametrize("gap", [0.0, 0.25, -0.25])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_replay_in_turn_is_that_on_one_unit(seed, gap):
+    draw = random.Random(seed)
+    graph = dag([(a, b) for b in range(30) for a in range(b) if draw.random() < 0.1], range(30))
+    durations = {task: draw.uniform(1, 9) for task in graph if draw.random() < 0.7}
+    general = replay(graph, {task: Job(time) for task, time in durations.items()}, gap)
+    assert list(replay_in_turn(graph, durations, gap).items()) == list(general.items())
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_replay_keeps_to_its_dependencies_and_resources(seed):
     draw = random.Random(seed)
-    graph = nx.DiGraph()
-    graph.add_nodes_from(range(30))
-    graph.add_edges_from((a, b) for b in range(30) for a in range(b) if draw.random() < 0.1)
+    graph = dag(edges := [(a, b) for b in range(30) for a in range(b) if draw.random() < 0.1], range(30))
     work = {task: Job(draw.uniform(1, 9), "stream", draw.random(), draw.random()) for task in graph}
     spans = replay(graph, work, 0.25, {"stream": 3})
     latency = max(span.end for span in spans.values())
-    assert all(spans[b].start >= spans[a].end + 0.25 for a, b in graph.edges)
+    assert all(spans[b].start >= spans[a].end + 0.25 for a, b in edges)
     assert all(x.end <= y.start or y.end <= x.start for x, y in combinations(spans.values(), 2) if x.unit == y.unit)
     for resource in ("compute", "bandwidth"):
         assert latency >= sum(job.duration * getattr(job, resource) for job in work.values())
