@@ -7,25 +7,25 @@ writes 540 MB to the temporary folder, and prints the tables of docs/speed.md. T
 """
 
 import argparse
+import itertools
+import multiprocessing
 import os
 import random
+import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
-from unittest import mock
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx
 
 import cdmpp
-from cdmpp.e2e.programs import ast_cache
-from cdmpp.e2e.programs.program import ast_of
 from cdmpp.zoo.catalogue import CURRENT, catalogue
 from cdmpp.zoo.networks import cnns
 from cdmpp.zoo.networks.network import find_network
@@ -33,12 +33,21 @@ from cdmpp.zoo.networks.network import find_network
 MODELS = {"resnet50": "ResNet-50", "bert_base": "BERT-base"}
 DIMS = {"batch": 1, "seq": 128}
 DEVICE = "a100"
-VARIANTS = 60
-TOOL, SEEN, EMPTY = "`onnx-tool`", "`estimate`, tasks seen before", "`estimate`, empty cache"
+RESNET_50 = (3, 4, 6, 3)
+VARIANTS, LONG_SEARCH = 120, 1200
+TOOL, SEEN, EMPTY = "`onnx-tool`", "`estimate`", "`estimate`, empty cache"
 RANK, RANK_ALL = f"`rank`, the {len(CURRENT)} current devices", f"`rank --device all`, {len(catalogue())} devices"
 # Each takes at most this many times as long as another.
-LIMITS = {SEEN: (1.5, TOOL), EMPTY: (5, TOOL), RANK: (2, SEEN), RANK_ALL: (2, SEEN)}
-LEAST_VARIANTS, LEAST_TASKS = 20, 100  # a second
+LIMITS = {SEEN: (1, TOOL), EMPTY: (1, TOOL), RANK: (2, SEEN), RANK_ALL: (2, SEEN)}
+# The widths of each search, and the variants a second that it should reach.
+SEARCHES: dict[str, tuple[Sequence[int], int | None]] = {
+    "other depths": ([64], 200),
+    "other depths, and 8 widths": ([32, 40, 48, 56, 64, 72, 80, 96], 200),
+    "each with its own width, so new tasks": (range(65, 65 + VARIANTS), None),
+}
+MOST_MEGABYTES, MOST_GROWTH = 150, 1.1
+
+T = TypeVar("T")
 
 
 class Usage(NamedTuple):
@@ -50,7 +59,7 @@ class Verdict(NamedTuple):
     what: str
     target: str
     figures: Sequence[str]
-    met: bool
+    met: bool | None  # None without a target
 
 
 def write_model(name: str, graphs: Path, path: Path) -> None:
@@ -74,6 +83,10 @@ def write_model(name: str, graphs: Path, path: Path) -> None:
     onnx.save(model, path)
 
 
+def megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
 def run(arguments: Sequence[str], home: Path, *, cpu_time: bool) -> Usage:
     """Both tools run from bytecode, as they do when pip has installed them."""
     env = {**os.environ, "CDMPP_HOME": str(home), "PYTHONPYCACHEPREFIX": str(home.with_name("bytecode"))}
@@ -84,7 +97,7 @@ def run(arguments: Sequence[str], home: Path, *, cpu_time: bool) -> Usage:
     seconds = usage.ru_utime + usage.ru_stime if cpu_time else time.perf_counter() - start
     if status:
         raise SystemExit(f"This failed: python -m {' '.join(arguments)}")
-    return Usage(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    return Usage(seconds, megabytes(usage))
 
 
 def whole_processes(path: Path, repeats: int, *, cpu_time: bool) -> dict[str, Usage]:
@@ -105,50 +118,79 @@ def whole_processes(path: Path, repeats: int, *, cpu_time: bool) -> dict[str, Us
     return {name: Usage(*map(median, zip(*found[1:], strict=True))) for name, found in usages.items()}
 
 
-def variants() -> list[onnx.ModelProto]:
-    """ResNets with the 16 blocks of ResNet-50, shared out among the stages in different ways."""
-    rng, depths = random.Random(0), dict[tuple[int, ...], None]()
-    while len(depths) < VARIANTS:
-        first = rng.choices(range(2, 8), k=3)
-        if sum(first) <= 14:
-            depths[*first, 16 - sum(first)] = None
-    return [cnns.resnet(stages, bottleneck=True) for stages in depths]
+def variants(widths: Sequence[int]) -> list[onnx.ModelProto]:
+    """ResNets with the 16 blocks of ResNet-50, each shared out among the stages in its own way. Widths take turns."""
+    firsts = (first for first in itertools.product(range(2, 8), repeat=3) if sum(first) <= 14)
+    depths = [stages for first in firsts if (stages := (*first, 16 - sum(first))) != RESNET_50]
+    chosen = random.Random(0).sample(depths, VARIANTS)
+    return [cnns.resnet(stages, True, width) for stages, width in zip(chosen, itertools.cycle(widths))]
 
 
-def in_one_process(home: Path, *, cpu_time: bool) -> tuple[float, float]:
-    """Variants a second whose tasks are cached, and new tasks a second. Both count all that `estimate` does."""
-    os.environ["CDMPP_HOME"] = str(home)
-    clock, models = time.process_time if cpu_time else time.perf_counter, variants()
-    cdmpp.estimate(cnns.resnet((3, 4, 6, 3), bottleneck=True), DEVICE)
-    with mock.patch.object(ast_cache, "ast_of", wraps=ast_of) as featurised:
-        start = clock()
+def search_rate(widths: Sequence[int], ranks: bool, cpu_time: bool) -> float:
+    """Variants a second, in a process that has estimated only ResNet-50 itself. Each is seen once."""
+    clock, models = time.process_time if cpu_time else time.perf_counter, variants(widths)
+    cdmpp.rank(cnns.resnet(RESNET_50, bottleneck=True), DEVICE)
+    estimate, start = cdmpp.estimate, clock()
+    if ranks:
+        if any(row.reason for row in cdmpp.rank(models, DEVICE).rows):
+            raise SystemExit("A variant was not estimated.")
+    else:
         for model in models:
-            cdmpp.estimate(model, DEVICE)
-        middle = clock()
-        if featurised.called:
-            raise SystemExit("A variant has a task that ResNet-50 lacks.")
-        for batch, model in enumerate(models, 2):
-            cdmpp.estimate(model, DEVICE, batch=batch)
-        return len(models) / (middle - start), featurised.call_count / (clock() - middle)
+            estimate(model, DEVICE)
+    return len(models) / (clock() - start)
 
 
-def verdicts(usages: Sequence[Mapping[str, Usage]], rates: tuple[float, float]) -> Iterator[Verdict]:
+def search_peaks() -> list[float]:
+    """The peak megabytes halfway and at the end. Every task is new, so the first half fills the caches."""
+    peaks = []
+    for half in range(2):
+        for width in range(half * LONG_SEARCH // 2, (half + 1) * LONG_SEARCH // 2):
+            cdmpp.estimate(cnns.resnet((2, 2, 2, 2), True, 8 + width), DEVICE)
+        peaks.append(megabytes(resource.getrusage(resource.RUSAGE_SELF)))
+    return peaks
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def process_verdicts(usages: Sequence[Mapping[str, Usage]]) -> Iterator[Verdict]:
     for name, (limit, other) in LIMITS.items():
         ratios = [usage[name].seconds / usage[other].seconds for usage in usages]
         target = f"At most {limit:g} times {'one estimate' if other == SEEN else other}"
         yield Verdict(name, target, [f"{ratio:.2f}" for ratio in ratios], max(ratios) <= limit)
-    bert = usages[-1]
-    ratio = max(bert[SEEN].megabytes, bert[EMPTY].megabytes) / bert[TOOL].megabytes
-    yield Verdict("Peak memory of `estimate`", f"Under 1 times {TOOL}", ["", f"{ratio:.2f}"], ratio < 1)
-    names = "Variants a second, tasks seen before", "New tasks a second, on one core"
-    for name, least, rate in zip(names, (LEAST_VARIANTS, LEAST_TASKS), rates, strict=True):
-        yield Verdict(name, f"At least {least}", [f"{rate:.0f}", ""], rate >= least)
+    peaks = [max(usage[SEEN].megabytes, usage[EMPTY].megabytes) for usage in usages]
+    figures = [f"{peak:.0f}" for peak in peaks]
+    yield Verdict("Peak memory of `estimate`", f"Under {MOST_MEGABYTES} MB", figures, max(peaks) < MOST_MEGABYTES)
+
+
+def search_verdicts(repeats: int, *, cpu_time: bool) -> Iterator[Verdict]:
+    for name, (widths, least) in SEARCHES.items():
+        turns = [[in_new_process(search_rate, widths, x, cpu_time) for x in (False, True)] for _ in range(repeats)]
+        rates = list(map(median, zip(*turns, strict=True)))
+        figures, target = [f"{rate:.0f}" for rate in rates], f"At least {least}" if least else "None"
+        yield Verdict(f"Variants a second: {name}", target, figures, min(rates) >= least if least else None)
+    halfway, end = in_new_process(search_peaks)
+    yield Verdict(
+        f"Peak memory after {LONG_SEARCH:,} variants with new tasks",
+        f"At most {MOST_GROWTH:g} times that halfway",
+        [f"{end / halfway:.2f} ({end:.0f} MB)", ""],
+        end <= MOST_GROWTH * halfway,
+    )
+
+
+def print_verdicts(titles: Iterable[str], verdicts: Iterable[Verdict]) -> None:
+    print(f"| Measure | Target | {' | '.join(titles)} | Met |\n|---|---|--:|--:|---|")
+    for what, target, figures, met in verdicts:
+        print(f"| {what} | {target} | {' | '.join(figures)} | {'' if met is None else 'yes' if met else 'no'} |")
+    print()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("graphs", nargs="?", type=Path, default=Path(__file__).parents[2] / "shared/data/models/graphs")
-    parser.add_argument("--repeats", type=int, default=9, help="runs of each command, of which the median counts")
+    parser.add_argument("--repeats", type=int, default=9, help="runs of a command, and three times those of a search")
     parser.add_argument("--cpu-time", action="store_true", help="in place of the wall clock, on a busy machine")
     options = parser.parse_args()
     usages = []
@@ -156,22 +198,21 @@ def main() -> int:
         for name in MODELS:
             path = Path(folder, f"{name}.onnx")
             # A child's peak starts at its parent's size, so this process never holds the weights.
-            with ProcessPoolExecutor(1) as pool:
-                pool.submit(write_model, name, options.graphs, path).result()
+            in_new_process(write_model, name, options.graphs, path)
             usages.append(whole_processes(path, max(options.repeats, 1), cpu_time=options.cpu_time))
-        results = list(verdicts(usages, in_one_process(Path(folder, "home"), cpu_time=options.cpu_time)))
+        os.environ |= {"CDMPP_HOME": str(Path(folder, "home")), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        searches = list(search_verdicts(max(options.repeats // 3, 1), cpu_time=options.cpu_time))
 
-    print(f"| Measure | Target | {' | '.join(MODELS.values())} | Met |\n|---|---|--:|--:|---|")
-    for what, target, figures, met in results:
-        print(f"| {what} | {target} | {' | '.join(figures)} | {'yes' if met else 'no'} |")
+    print_verdicts(MODELS.values(), processes := list(process_verdicts(usages)))
+    print_verdicts(["`estimate` in a loop", "One `rank`"], searches)
     columns = (f"{title}, {unit}" for title in MODELS.values() for unit in ("s", "MB"))
-    print(f"\n| Command | {' | '.join(columns)} |\n|---|--:|--:|--:|--:|")
+    print(f"| Command | {' | '.join(columns)} |\n|---|--:|--:|--:|--:|")
     for name in usages[0]:
         print(f"| {name} | {' | '.join(f'{x[name].seconds:.2f} | {x[name].megabytes:.0f}' for x in usages)} |")
     real = all((options.graphs / f"{name}.onnx").is_file() for name in MODELS)
     clock = "CPU time" if options.cpu_time else "wall-clock time"
     print(f"\nThese are medians of {clock}, on {'exports from PyTorch' if real else 'the networks of the zoo'}.")
-    return int(not all(verdict.met for verdict in results))
+    return int(any(verdict.met is False for verdict in (*processes, *searches)))
 
 
 if __name__ == "__main__":

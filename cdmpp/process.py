@@ -8,7 +8,7 @@ import sys
 
 # Starting and stopping are most of what these take.
 _BRIEF_COMMANDS = ("estimate", "rank", "check", "diff")
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 300_000
 
 
 def prepare_process(command: str) -> None:

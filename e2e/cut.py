@@ -4,7 +4,6 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from cdmpp.e2e.fusion.channel_blocks import with_reorders
 from cdmpp.e2e.ir.dag import Dag
 from cdmpp.e2e.ir.graph import Graph
 from cdmpp.e2e.ir.task import Task
@@ -12,7 +11,6 @@ from cdmpp.e2e.kernels import describe
 from cdmpp.e2e.passes import Pass
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.copy_outputs import copy_outputs
-from cdmpp.e2e.passes.shard import shard
 from cdmpp.e2e.replay.layers import borders, layer_of
 from cdmpp.e2e.replay.memory import peak_memory
 from cdmpp.e2e.runtimes.runtime import Runtime
@@ -53,6 +51,8 @@ class Cutter:
     def sharded(self, gpus: int) -> "Cutter":
         """For the graph of one of this many GPUs."""
         if gpus > 1 and gpus not in self._shards:
+            from cdmpp.e2e.passes.shard import shard
+
             self._shards[gpus] = Cutter(shard(self.graph, gpus), self._repeats)
         return self._shards.get(gpus, self)
 
@@ -66,6 +66,10 @@ class Cutter:
             if all(task.kind == "view" for task in tasks):
                 graph = copy_outputs(graph)
                 tasks = runtime.fuse(graph, block)
-            flow = with_reorders(tasks, graph.outputs, block) if block else tasks
+            flow = tasks
+            if block:
+                from cdmpp.e2e.fusion.channel_blocks import with_reorders
+
+                flow = with_reorders(tasks, graph.outputs, block)
             self._cuts[key] = Cut(graph, tasks, flow, self._repeats)
         return self._cuts[key]

@@ -64,7 +64,8 @@ def timeline(
         starts = repeated_starts(spans, cut.repeats, gap)
     latency = max(span.end + (starts[task][-1] - span.start) for task, span in spans.items()) + constants.get(CALL, 0)
     # On the critical path, a kernel of a repeated layer is as long as all of its copies.
-    all_copies = {x: Span(start, end + (end - start + gap) * (layers[x] - 1)) for x, (start, end, _) in spans.items()}
+    repeated = ((x, span.start, span.end) for x, span in spans.items() if layers[x] > 1)
+    all_copies = spans | {x: Span(start, end + (end - start + gap) * (layers[x] - 1)) for x, start, end in repeated}
     path, path_us = critical_path(cut.flow, all_copies, gap)
     critical, position = set(path), {task: i for i, task in enumerate(prices)}
     units = {task: unit_name(task, prices[task], device, span) for task, span in spans.items()}
@@ -93,7 +94,7 @@ def timeline(
                 position[x],
                 x.operator.phase,
                 layers=layers[x],
-                offsets_us=tuple([own - starts[x][0] for own in starts[x]]),
+                offsets_us=tuple([own - starts[x][0] for own in starts[x]]) if len(starts[x]) > 1 else (0.0,),
             )
             for x, (start, end, _) in spans.items()
         ),

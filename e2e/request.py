@@ -19,8 +19,6 @@ from cdmpp.e2e.loading.network import load_network
 from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.narrow_types import NarrowTypes, narrow_types
-from cdmpp.e2e.passes.pytorch.folded_calls import IssueFoldedCalls
-from cdmpp.e2e.passes.training.backward import TrainingStep
 from cdmpp.e2e.pipeline import timeline
 from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan, training_plan
 from cdmpp.e2e.pricing.interval import Interval
@@ -63,7 +61,7 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
+def without_collector() -> Iterator[None]:
     """Nearly all that a phase allocates stays alive, and searching it for cycles would grow faster than the model."""
     enabled = gc.isenabled()
     gc.disable()
@@ -205,12 +203,18 @@ class Request:
             whole = replace(whole, peak_memory_bytes=_peak_in_pieces(outcomes[0], outcomes[-1], generation, piece))
         return Outcome(loaded, whole, generation)
 
-    @_without_collector()
+    @without_collector()
     def _time(self, phase: Phase) -> Outcome:
         loaded, cutter = self.graphs.at(self.written, phase.sizes, self.types, train=phase.trains)
-        training = TrainingStep(self.case.optimizer, loaded.frozen) if phase.trains else None
+        training = None
+        if phase.trains:
+            from cdmpp.e2e.passes.training.backward import TrainingStep
+
+            training = TrainingStep(self.case.optimizer, loaded.frozen)
         passes = self.estimator.runtime.passes(self.case, training)
         if loaded.folded_calls and self.estimator.runtime.is_pytorch:
+            from cdmpp.e2e.passes.pytorch.folded_calls import IssueFoldedCalls
+
             passes = IssueFoldedCalls(loaded.folded_calls), *passes
         timed = timeline(cutter, self.precision, self.estimator, self.case.streams, passes, self.case.gpus)
         return Outcome(loaded, timed, shard=cutter.sharded(self.case.gpus).graph)

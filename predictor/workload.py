@@ -206,6 +206,8 @@ class Conv(Window):
             channels, pixels = up(self.channels), self.input_elements // self.channels + self.pixels
             padded = replace(self, channels=channels, groups=channels, filters=written * channels)
             return padded, _moved(up, (self.channels, pixels))
+        if (groups * up(read), groups * up(written)) == (self.channels, self.filters):
+            return self, 0
         padded = replace(self, channels=groups * up(read), filters=groups * up(written))
         return padded, _moved(up, (read, self.input_elements // read), (written, groups * self.pixels))
 
@@ -264,8 +266,10 @@ class MatMul(Shape):
         return super().form(width)._replace(log_batch=_bounded_log(self.batch, 1, 4))
 
     def padded(self, up: RoundUp) -> tuple[Shape, int]:
-        rows = self.batch * self.m
-        return replace(self, n=up(self.n), k=up(self.k)), _moved(up, (self.k, rows), (self.n, rows))
+        rows, n, k = self.batch * self.m, up(self.n), up(self.k)
+        if (n, k) == (self.n, self.k):
+            return self, 0
+        return replace(self, n=n, k=k), _moved(up, (self.k, rows), (self.n, rows))
 
     def plain(self) -> Shape:
         return replace(self, residuals=0)

@@ -23,7 +23,6 @@ from cdmpp.e2e.transfer import transfer_us
 from cdmpp.errors import DeviceError, Error, ModelError, some_of
 from cdmpp.estimating import notices
 from cdmpp.estimating.costs import Cost
-from cdmpp.estimating.explanation import explained
 from cdmpp.predictor.workload import Conv, ConvGradient, Pool
 from cdmpp.result import FORMAT_VERSION, Estimate, ExplainedProgram, Kernel
 from cdmpp.zoo.catalogue import Device
@@ -220,6 +219,8 @@ class Run:
             yield cost._replace(layer=cost.layer.replace(layer, copy), kernel=own.name, nodes=own.renamed(cost.nodes))
 
     def _explained(self, wanted: str) -> Iterator[ExplainedProgram]:
+        from cdmpp.estimating.explanation import explained
+
         holders = [x for x in self._listed if wanted in x.renamed(x.timed.task.node_names)]
         if holders and all(x.name != wanted for x in self._listed):
             written = wanted.replace(holders[0].copy, holders[0].layer, 1)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from cdmpp.e2e.fusion.partition import Accept, Group, Partition, pads_with_zeros, within_rows
 from cdmpp.e2e.ir import ops
@@ -14,7 +15,7 @@ _MAX_MERGED = 4
 
 def fuse_epilogues(part: Partition) -> None:
     """A convolution or product takes the pointwise work after it. Of two that meet in a sum, the later takes it."""
-    is_padding_or_layout = _padding_or_layout(part)
+    is_padding_or_layout = partial(_is_padding_or_layout, part)
 
     def is_factor(node: Node) -> bool:
         return node.op in ops.POINTWISE and not _activations(part, node.inputs)
@@ -46,14 +47,11 @@ def _changes_layout(node: Node) -> bool:
     return perm in ((0, *range(2, len(perm)), 1), (0, len(perm) - 1, *range(1, len(perm) - 1)))
 
 
-def _padding_or_layout(part: Partition) -> Accept:
-    def accept(node: Node) -> bool:
-        if node.op == "Dequantize":  # which may stand between such a node and its reader
-            source = part.graph.producer.get(node.inputs[0])
-            return source is not None and source.op != node.op and accept(source)
-        return pads_with_zeros(node) or _changes_layout(node)
-
-    return accept
+def _is_padding_or_layout(part: Partition, node: Node) -> bool:
+    if node.op == "Dequantize":  # which may stand between such a node and its reader
+        source = part.graph.producer.get(node.inputs[0])
+        return source is not None and source.op != node.op and _is_padding_or_layout(part, source)
+    return pads_with_zeros(node) or _changes_layout(node)
 
 
 def _strided_operand(node: Node) -> bool:
@@ -99,7 +97,7 @@ def fuse_row_reductions(part: Partition) -> None:
 def fuse_pools(part: Partition) -> None:
     for anchor in part.free(ops.POOLS):
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution=True))
-        part.claim("pool", list({*nodes, *part.absorb([anchor], _padding_or_layout(part))}))
+        part.claim("pool", list({*nodes, *part.absorb([anchor], partial(_is_padding_or_layout, part))}))
 
 
 def concatenate_in_place(part: Partition) -> None:

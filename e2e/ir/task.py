@@ -29,11 +29,11 @@ class Task:
     tensors: Mapping[str, Tensor]
     layout: BlockLayout = ""
 
-    @cached
+    @property
     def ops(self) -> tuple[str, ...]:
         return tuple({(x.source_name or x.name, x.source_op): x.source_op for x in self.nodes}.values())
 
-    @cached
+    @property
     def node_names(self) -> tuple[str, ...]:
         return tuple({node.name: None for node in self.nodes})
 

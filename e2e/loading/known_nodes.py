@@ -8,7 +8,6 @@ from cdmpp.e2e.ir.graph import Tensor
 from cdmpp.e2e.ir.records import Memo
 from cdmpp.e2e.loading.wiring import WrittenNode
 from cdmpp.e2e.operators.data_dependent import MOST_SIZES
-from cdmpp.e2e.operators.draft import Draft
 
 # Neither ONNX's inference nor the rule of such an operator reads an operand's values, or the nodes around it.
 _BY_TYPES_ALONE = ops.POINTWISE | ops.CONTRACTIONS | ops.NORMALISATIONS | ops.POOLS
@@ -28,18 +27,17 @@ class Rewritten(NamedTuple):
 KNOWN = Memo[object, Rewritten](8192)
 
 
-def key_of(node: WrittenNode, opset: int, inputs: Sequence[str], draft: Draft) -> object | None:
+def key_of(node: WrittenNode, opset: int, inputs: Sequence[str], tensors: Mapping[str, Tensor]) -> object | None:
     """All that decides what the node becomes. None if it may be folded, or be part of the arithmetic on a size."""
     if node.op_type not in _BY_TYPES_ALONE or node.domain or len(node.outputs) != 1:
         return None
     key: list[object] = [node.op_type, opset]
     reads_data = False
     for name in inputs:
-        if (tensor := draft.tensors.get(name)) is None:
+        if (tensor := tensors.get(name)) is None:
             return None
         key.append(tensor.form)
-        if not tensor.constant and tensor.size > MOST_SIZES:
-            reads_data = True
+        reads_data = reads_data or (not tensor.constant and tensor.size > MOST_SIZES)
     for attribute in node.attributes:
         key.append(attribute.SerializeToString())
     return tuple(key) if reads_data else None

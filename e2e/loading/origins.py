@@ -5,6 +5,7 @@ import re
 import onnx
 
 from cdmpp.e2e.ir.graph import Operator
+from cdmpp.e2e.loading.wiring import WrittenNode
 from cdmpp.e2e.operators import pytorch as marks
 from cdmpp.e2e.operators.site import SourceNode
 
@@ -18,10 +19,10 @@ class Origins:
     def __init__(self) -> None:
         self._operators: dict[tuple[str, str], Operator] = {}
 
-    def of(self, node: onnx.NodeProto, name: str, prefix: str) -> SourceNode:
+    def of(self, written: WrittenNode, name: str, prefix: str) -> SourceNode:
         """`prefix` names the run of a function or a loop's body that the node is in."""
-        if not node.metadata_props:
-            return SourceNode(prefix + name, node.op_type, Operator())
+        if not (node := written.proto).metadata_props:
+            return SourceNode(prefix + name, written.op_type, Operator())
         metadata = {entry.key: entry.value for entry in node.metadata_props if isinstance(entry.value, str)}
         if call := metadata.get(marks.OPERATOR):
             aten, layer = call.partition(" ")[0], metadata.get(marks.LAYER, "")

@@ -50,12 +50,12 @@ class Tracer:
         functions, opset = self._wiring.functions, frame.opsets.get("", 1)
         for index, node in enumerate(self._wiring.written(body)):
             label = _name_of(node)
-            origin = frame.origin or self._origins.of(node.proto, label, frame.prefix)
+            origin = frame.origin or self._origins.of(node, label, frame.prefix)
             operands = [own.get(name) or _look_up(frame, name) for name in node.inputs]
             if functions and (function := functions.get(node.function)):
                 with self.visits.first_of(repeats[index]):
                     results = self._call(self._site(node, origin, operands, frame), function, frame.origin)
-            elif (key := key_of(node, opset, operands, self.draft)) is None:
+            elif (key := key_of(node, opset, operands, self.draft.tensors)) is None:
                 results = self.apply(self._site(node, origin, operands, frame))
             elif known := KNOWN.get(key):
                 own[node.outputs[0]] = self._repeat(known, origin, operands, node.outputs[0])

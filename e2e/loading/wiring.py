@@ -19,7 +19,7 @@ class WrittenNode:
     __slots__ = ("attributes", "domain", "inputs", "op_type", "outputs", "proto", "subgraphs")
 
     def __init__(self, proto: onnx.NodeProto) -> None:
-        self.proto, self.domain, self.op_type = proto, domain_of(proto.domain), proto.op_type
+        self.proto, self.domain, self.op_type = proto, proto.domain and domain_of(proto.domain), proto.op_type
         self.inputs, self.outputs, self.attributes = proto.input[:], proto.output[:], proto.attribute[:]
         self.subgraphs: tuple[onnx.GraphProto, ...] = ()
         for attribute in self.attributes:

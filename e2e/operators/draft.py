@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from cdmpp.e2e.ir import limits
 from cdmpp.e2e.ir.graph import Node, Tensor, format_shape
-from cdmpp.e2e.operators.onnx_inference import Value, dtype_name
+from cdmpp.e2e.operators.onnx_inference import DTYPE_NAMES, Value, dtype_name
 from cdmpp.errors import ModelError
 
 _EXTERNAL = onnx.TensorProto.EXTERNAL
@@ -54,8 +54,9 @@ class Draft:
         return name
 
     def add_like(self, name: str, tensor: Tensor) -> str:
-        """The same for one that was added before, to any draft, and is not empty."""
-        name = self._free(name)
+        """The same for a tensor that is known to be possible, and is not empty."""
+        if name in self.tensors or name in self.sequences:
+            name = self._free(name)
         self.tensors[name] = tensor
         return name
 
@@ -74,11 +75,15 @@ class Draft:
     def add_stored(self, name: str, stored: onnx.TensorProto | onnx.SparseTensorProto) -> str:
         if isinstance(stored, onnx.SparseTensorProto):
             return self.add(name, stored.dims, dtype_name(stored.values.data_type), constant=True)
-        name = self.add(name, stored.dims[:], dtype_name(stored.data_type), constant=True)
+        dims, dtype = tuple(stored.dims[:]), DTYPE_NAMES.get(code := stored.data_type) or dtype_name(code)
+        if (tensor := _possible(dims, dtype, True)) and tensor.size:
+            name = self.add_like(name, tensor)
+        else:
+            tensor = self.tensors[name := self.add(name, dims, dtype, constant=True)]
         self.stored.add(name)
         if stored.data_location == _EXTERNAL:
             self.unread[name] = name
-        elif self.tensors[name].size <= limits.most_values(self.tensors[name].dtype):
+        elif tensor.size <= limits.most_values(dtype):
             try:
                 self.values[name] = numpy_helper.to_array(stored)
             except (ValueError, TypeError):  # the data was stripped

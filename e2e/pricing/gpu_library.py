@@ -7,7 +7,6 @@ from operator import itemgetter
 from cdmpp.e2e.ir.records import Memo
 from cdmpp.e2e.pricing.padding import engine_options
 from cdmpp.e2e.pricing.pricer import Part, Pricer, Scored
-from cdmpp.e2e.programs.ast_cache import compact_asts
 from cdmpp.e2e.programs.program import Program, Reference
 from cdmpp.predictor.ast.compact import CompactAst
 from cdmpp.predictor.gradients import gradient_factors
@@ -36,7 +35,11 @@ class GpuLibraryPricer(Pricer):
         return [[scored[work]] for _, work in parts]
 
     def _scored(self, workloads: Sequence[Workload], device: Device) -> dict[Workload, Scored]:
-        featurise = compact_asts if self.predictor.reads_reference_programs else None
+        featurise = None
+        if self.predictor.reads_reference_programs:
+            from cdmpp.e2e.programs.ast_cache import compact_asts
+
+            featurise = compact_asts
         queries = reference_queries([(canonical(work), device) for work in workloads], featurise)
         quickest = dict(zip(workloads, self._quickest(queries), strict=True))
         times = {work: time for work, (time, _) in quickest.items()}
