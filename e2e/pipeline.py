@@ -135,10 +135,11 @@ def _doubtful_us(
 ) -> tuple[float, float, float]:
     """The time in fallbacks, in kernels unlike any that were timed on the device, and far from all training data."""
     fallback = unmeasured = far = 0.0
+    measured = estimator.measured(device)
     key = token(device)  # A kernel's own may have another peak.
     for kernel, once in zip(kernels, times, strict=True):
         time, answers = once * layers[kernel.task], kernel.price.answers
-        is_unmeasured, is_far_off = answers.get(key) or answers.keep(key, _doubts(kernel, device, estimator))
+        is_unmeasured, is_far_off = answers.get(key) or answers.keep(key, _doubts(kernel, device, estimator, measured))
         if not kernel.price.programs:
             fallback += time
         if is_unmeasured:
@@ -148,8 +149,10 @@ def _doubtful_us(
     return fallback, unmeasured, far
 
 
-def _doubts(kernel: Kernel, device: Device, estimator: Estimator) -> tuple[bool, bool]:
-    cost, measured = kernel.price, estimator.measured(device)
+def _doubts(
+    kernel: Kernel, device: Device, estimator: Estimator, measured: Mapping[str, Mapping[str, int]]
+) -> tuple[bool, bool]:
+    cost = kernel.price
     if kernel.task.kind == "routine":
         return True, True
     if cost.by_formula:

@@ -152,9 +152,12 @@ def _tables(task: Mapping[str, NDArray[Any]], device: Mapping[str, float]) -> tu
 
 def _by_device(devices: Sequence[Device]) -> Iterator[tuple[Device, list[int]]]:
     """Each device's rows, a chunk at a time."""
-    rows_of = defaultdict(list)
+    rows_of: dict[Device, list[int]] = defaultdict(list)
+    rows: list[int] = []
     for row, device in enumerate(devices):
-        rows_of[device].append(row)
+        if not row or device is not devices[row - 1]:  # A device is slow to hash.
+            rows = rows_of[device]
+        rows.append(row)
     for device, rows in rows_of.items():
         yield from ((device, rows[start : start + _CHUNK]) for start in range(0, len(rows), _CHUNK))
 
@@ -165,6 +168,8 @@ def _in_order(parts: Sequence[Sequence[NDArray[Any]]], order: list[int]) -> list
 
 
 def _padded(asts: Sequence[CompactAst]) -> tuple[Floats, Floats]:
+    if all(ast is NO_PROGRAM for ast in asts):
+        return np.zeros((len(asts), 1, COLUMNS), np.float32), np.ones((len(asts), 1), np.float32)
     most = max(len(ast.positions) for ast in asts)
     leaves, positions = np.zeros((len(asts), most, COLUMNS), np.float32), np.zeros((len(asts), most), np.float32)
     for i, ast in enumerate(asts):

@@ -36,7 +36,7 @@ class Type(NamedTuple):
 
     @property
     def static(self) -> tuple[int, ...] | None:
-        sizes = tuple(size for size in self.shape or () if isinstance(size, int))
+        sizes = tuple([size for size in self.shape or () if isinstance(size, int)])
         return sizes if self.dtype and sizes == self.shape else None
 
 
@@ -140,6 +140,7 @@ def _evaluator(sig: Signature) -> Any:
     return ReferenceEvaluator(helper.make_graph([node], "fold", inputs, outputs), opsets={sig.domain: opset})
 
 
+@functools.lru_cache(256)
 def _type_proto(tensor: Tensor) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(DTYPE_CODES[tensor.dtype], tensor.shape)
 

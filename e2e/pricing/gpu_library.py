@@ -29,30 +29,34 @@ class GpuLibraryPricer(Pricer):
 
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
         setting = self.setting(device)
-        scored = {work: known for _, work in parts if (known := _SCORED.get((setting, work)))}
-        if new := list(dict.fromkeys(work for _, work in parts if work not in scored)):
-            scored |= {work: _SCORED.keep((setting, work), own) for work, own in self._scored(new, device).items()}
-        return [[scored[work]] for _, work in parts]
+        found = [_SCORED.get((setting, work)) for _, work in parts]
+        if new := list(dict.fromkeys(work for (_, work), known in zip(parts, found, strict=True) if not known)):
+            scored = {
+                work: _SCORED.keep((setting, work), own)
+                for work, own in zip(new, self._scored(new, device), strict=True)
+            }
+            found = [known or scored[work] for (_, work), known in zip(parts, found, strict=True)]
+        return [[own] for own in found if own]
 
-    def _scored(self, workloads: Sequence[Workload], device: Device) -> dict[Workload, Scored]:
+    def _scored(self, workloads: Sequence[Workload], device: Device) -> list[Scored]:
         featurise = None
         if self.predictor.reads_reference_programs:
             from cdmpp.e2e.programs.ast_cache import compact_asts
 
             featurise = compact_asts
         queries = reference_queries([(canonical(work), device) for work in workloads], featurise)
-        quickest = dict(zip(workloads, self._quickest(queries), strict=True))
-        times = {work: time for work, (time, _) in quickest.items()}
-        if gradients := [work for work in workloads if isinstance(work.shape, ConvGradient)]:
+        quickest = self._quickest(queries)
+        times = [time for time, _ in quickest]
+        if gradients := {i: work for i, work in enumerate(workloads) if isinstance(work.shape, ConvGradient)}:
             # The canonical form of a gradient is its forward convolution, so that is what has been priced so far.
-            factors = gradient_factors(self.predictor.gradient_entry["weights"], gradients, device).tolist()
-            roofs = rooflines(list(map(canonical, gradients)), device)
-            for work, factor, roof in zip(gradients, factors, roofs, strict=True):
-                times[work] = max(times[work] * factor, roof.floor)
-        return {
-            work: Scored(_reference(query.workload.shape), "reference", times[work], form=quickest[work][1].workload)
-            for work, query in zip(workloads, queries, strict=True)
-        }
+            factors = gradient_factors(self.predictor.gradient_entry["weights"], [*gradients.values()], device).tolist()
+            roofs = rooflines(list(map(canonical, gradients.values())), device)
+            for i, factor, roof in zip(gradients, factors, roofs, strict=True):
+                times[i] = max(times[i] * factor, roof.floor)
+        return [
+            Scored(_reference(query.workload.shape), "reference", time, form=form.workload)
+            for query, time, (_, form) in zip(queries, times, quickest, strict=True)
+        ]
 
     def _quickest(self, queries: Sequence[Query]) -> list[tuple[float, Query]]:
         """The time of each, and the form in which it runs."""
@@ -71,7 +75,7 @@ class PaddingPricer(GpuLibraryPricer):
     def _quickest(self, queries: Sequence[Query]) -> list[tuple[float, Query]]:
         options = [engine_options(query.workload) for query in queries]
         # The reference program matters so little that all forms share the first's.
-        asked = [query._replace(workload=x.workload) for query, own in zip(queries, options, strict=True) for x in own]
+        asked = [Query(x.workload, *query[1:]) for query, own in zip(queries, options, strict=True) for x in own]
         forms = zip(self._times_us(asked), asked, strict=True)
         return [
             min(

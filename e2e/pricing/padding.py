@@ -37,12 +37,17 @@ def _paddings(workload: Workload) -> tuple[Padded, ...]:
     shape, width = workload.shape, width_of(workload.dtype)
     options = {shape: 0}
     for multiple in (int(size // width) for size in _ALIGNMENTS):
-        for rounding in (_aligned, _aligned_if_long):
-            options.setdefault(*shape.padded(functools.partial(rounding, multiple)))
+        aligned, copied = shape.padded(functools.partial(_aligned, multiple))
+        if aligned is shape:  # The other roundings then change nothing either.
+            continue
+        options.setdefault(aligned, copied)
+        options.setdefault(*shape.padded(functools.partial(_aligned_if_long, multiple)))
         # A kernel is no slower than a larger one that is as badly aligned. That evens out the predictor's dips among
         # the odd sizes, which few measurements have.
         options.setdefault(shape.padded(functools.partial(_nearly_aligned, multiple))[0], 0)
-    return tuple(Padded(replace(workload, shape=padded), int(copied * width)) for padded, copied in options.items())
+    del options[shape]
+    others = (Padded(replace(workload, shape=padded), int(copied * width)) for padded, copied in options.items())
+    return Padded(workload, 0), *others
 
 
 def _aligned(multiple: int, size: int) -> int:
