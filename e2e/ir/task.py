@@ -87,6 +87,10 @@ class Structure:
     def __init__(self) -> None:
         self.answers: dict[object, Any] = {}
 
+    def __reduce__(self) -> tuple[type["Structure"], tuple[()]]:
+        """A task goes to a worker process without the answers."""
+        return Structure, ()
+
 
 _STRUCTURES = Memo[object, Structure](4096)
 

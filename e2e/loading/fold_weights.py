@@ -28,7 +28,7 @@ def weight_inputs(graph: Graph, candidates: Sequence[str]) -> list[str]:
     parameters = _named_as_parameters(candidates)
     named = parameters.intersection(_read_as_weights(graph, candidates, arithmetic=True, broadcasts=False))
     plain = _read_as_weights(graph, candidates, arithmetic=False, broadcasts=False)
-    if len({*plain, *named}) <= _layers_with_stored_weights(graph):
+    if not (plain or named) or len({*plain, *named}) <= _layers_with_stored_weights(graph):
         return []
     found = _read_as_weights(graph, candidates, arithmetic=True, broadcasts=True)
     prepared = _reading_only(graph, found)

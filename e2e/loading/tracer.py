@@ -43,8 +43,12 @@ class Tracer:
         frame = replace(outer, names=outer.names.new_child(), needed=needed, stated=stated, depth=outer.depth + 1)
         own = frame.names.maps[0]
         if isinstance(body, onnx.GraphProto):
-            stored = [(t.name, t) for t in body.initializer[:]], [(t.values.name, t) for t in body.sparse_initializer]
-            own.update({k: self.draft.add_stored(k, t) for part in stored for k, t in part if k in needed})
+            for tensor in body.initializer[:]:
+                if (name := tensor.name) in needed:
+                    own[name] = self.draft.add_stored(name, tensor)
+            for sparse in body.sparse_initializer:
+                if (name := sparse.values.name) in needed:
+                    own[name] = self.draft.add_stored(name, sparse)
         own.update(inputs)
         self.visits.add(1)
         functions, opset = self._wiring.functions, frame.opsets.get("", 1)

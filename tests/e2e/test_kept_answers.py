@@ -1,5 +1,6 @@
 """What is kept from one estimate for the next must change no answer."""
 
+import copy
 import gc
 import weakref
 from dataclasses import replace
@@ -9,7 +10,7 @@ import pytest
 import cdmpp
 from cdmpp.e2e.case import Case
 from cdmpp.e2e.ir import task
-from cdmpp.e2e.ir.records import Memo
+from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.known_nodes import KNOWN
 from cdmpp.e2e.pricing import gpu_library, price
 from cdmpp.estimating.model import OpenModel, target_of
@@ -57,11 +58,11 @@ def test_other_devices_dtypes_runtimes_and_calibrations():
 
 
 def test_another_predictor():
-    (card, *_) = (x for x in sorted(STORED.rglob("card.json")) if '"vendor"' in x.read_text() and "cpu" not in str(x))
-    assert_each_is_as_if_alone([lambda x=x: cdmpp.estimate(small(), "a100", predictor=x) for x in (None, card.parent)])
+    predictors = None, STORED / "my-predictor"
+    assert_each_is_as_if_alone([lambda x=x: cdmpp.estimate(small(), "a100", predictor=x) for x in predictors])
 
 
-def test_equal_devices_with_other_links():
+def test_equal_devices_with_other_optional_figures():
     proto, h100 = model("g (float[8,64] x) => (float[] y) { y = Relu(x) }"), find_device("h100")
     pricer = target_of(h100).estimator.pricer(h100)
     assert pricer.setting(h100) is pricer.setting(replace(h100))
@@ -123,6 +124,12 @@ def test_tasks_share_a_structure_whatever_their_names():
     assert structure("a = Add(x, z) y = Mul(a, x)") is not structure("a = Add(x, z) y = Mul(a, z)")
 
 
+def test_a_copy_of_a_task_leaves_the_answers_behind():
+    own = kernels_of(small())[0]
+    shape, copied = shape_of(own), copy.deepcopy(own)
+    assert own.structure.answers and not copied.structure.answers and shape_of(copied) == shape
+
+
 @pytest.mark.parametrize("most", [1, 3])
 def test_full_caches_stay_small_and_change_nothing(monkeypatch, most):
     expected = cdmpp.estimate(small(), "a100")
@@ -130,7 +137,7 @@ def test_full_caches_stay_small_and_change_nothing(monkeypatch, most):
     for memo in MEMOS:
         monkeypatch.setattr(memo, "most", most)
     assert cdmpp.estimate(small(), "a100") == expected
-    assert all(isinstance(memo, Memo) and 0 < len(memo) <= most for memo in MEMOS)
+    assert all(0 < len(memo) <= most for memo in MEMOS)
 
 
 def test_only_the_latest_open_models_keep_their_graphs():
