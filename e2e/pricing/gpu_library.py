@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from operator import itemgetter
 
 from cdmpp.e2e.ir.records import Memo
@@ -16,9 +17,8 @@ from cdmpp.predictor.roofline import rooflines
 from cdmpp.predictor.workload import ConvGradient, Shape, Workload, canonical, reference_tiling
 from cdmpp.zoo.catalogue import Device
 
-# ONNX Runtime rounds a batch's leftover rows differently. With none, a time is the same in any company.
-_ROWS_AT_ONCE = 4
-_SCORED = Memo[tuple[object, Workload], Scored](8192)
+_ALIGNED_ROWS = 4
+_SCORED = Memo[object, tuple[Scored, int]](8192)  # each with the number of its rows
 
 
 class GpuLibraryPricer(Pricer):
@@ -28,15 +28,14 @@ class GpuLibraryPricer(Pricer):
     by_structure = True
 
     def score(self, parts: Sequence[Part], device: Device) -> list[list[Scored]]:
-        setting = self.setting(device)
-        found = [_SCORED.get((setting, work)) for _, work in parts]
-        if new := list(dict.fromkeys(work for (_, work), known in zip(parts, found, strict=True) if not known)):
-            scored = {
-                work: _SCORED.keep((setting, work), own)
-                for work, own in zip(new, self._scored(new, device), strict=True)
-            }
-            found = [known or scored[work] for (_, work), known in zip(parts, found, strict=True)]
-        return [[own] for own in found if own]
+        numbers: dict[Workload, int] = {}
+        places = [numbers.setdefault(work, len(numbers)) for _, work in parts]
+        workloads, setting = list(numbers), self.setting(device)
+        if (scored := _kept(setting, workloads)) is None:
+            scored = self._scored(workloads, device)
+            if not self.predictor.reads_reference_programs:  # Those are padded to the longest in their batch.
+                _keep(setting, workloads, scored, [self._rows(canonical(work)) for work in workloads])
+        return [[scored[place]] for place in places]
 
     def _scored(self, workloads: Sequence[Workload], device: Device) -> list[Scored]:
         featurise = None
@@ -62,15 +61,19 @@ class GpuLibraryPricer(Pricer):
         """The time of each, and the form in which it runs."""
         return list(zip(self._times_us(queries), queries, strict=True))
 
+    def _rows(self, workload: Workload) -> int:
+        """How many forms of it `_quickest` asks about."""
+        return 1
+
     def _times_us(self, queries: Sequence[Query]) -> list[float]:
-        if not queries:
-            return []
-        filled = [*queries, *[queries[-1]] * (-len(queries) % _ROWS_AT_ONCE)]
-        return list(self.predictor.predict(library_inputs(filled)).latency_us[: len(queries)].tolist())
+        return list(self.predictor.predict(library_inputs(queries)).latency_us.tolist()) if queries else []
 
 
 class PaddingPricer(GpuLibraryPricer):
     """Each kernel runs in its quickest form, such as with its channels padded."""
+
+    def _rows(self, workload: Workload) -> int:
+        return len(engine_options(workload))
 
     def _quickest(self, queries: Sequence[Query]) -> list[tuple[float, Query]]:
         options = [engine_options(query.workload) for query in queries]
@@ -84,6 +87,27 @@ class PaddingPricer(GpuLibraryPricer):
             )
             for own in options
         ]
+
+
+def _key(setting: object, workload: Workload, row: int, is_last: bool) -> object:
+    """The last bit of ONNX Runtime's answer depends on a row's alignment, and on whether it ends its batch."""
+    return setting, workload, row and 1 + row % _ALIGNED_ROWS, is_last
+
+
+def _kept(setting: object, workloads: Sequence[Workload]) -> list[Scored] | None:
+    """None unless all are known."""
+    scored, row = [], 0
+    for work in workloads:
+        if (found := _SCORED.get(_key(setting, work, row, work is workloads[-1]))) is None:
+            return None
+        scored.append(found[0])
+        row += found[1]
+    return scored
+
+
+def _keep(setting: object, workloads: Sequence[Workload], scored: Sequence[Scored], rows: Sequence[int]) -> None:
+    for work, own, count, row in zip(workloads, scored, rows, accumulate(rows, initial=0), strict=False):
+        _SCORED.keep(_key(setting, work, row, work is workloads[-1]), (own, count))
 
 
 def reference_queries(

@@ -1,7 +1,7 @@
 """Give each task a time."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 from cdmpp.e2e.ir import ops
@@ -18,11 +18,15 @@ from cdmpp.predictor.roofline import Roofline, rooflines
 from cdmpp.predictor.workload import Workload, canonical
 from cdmpp.zoo.catalogue import Device
 
+Programs = tuple[tuple[Scored, int], ...]  # each with how often it runs
+
+_WITHOUT_PROGRAMS = ("opaque", *FORMULA_KINDS)
+
 
 @record
 class Price:
     workload: Workload  # the main one, in canonical form
-    programs: tuple[tuple[Scored, int], ...]  # each with how often it runs; a fallback has none
+    programs: Programs  # A fallback has none.
     latency_us: float  # with the gaps between the launches
     roof: Roofline  # of the main workload
     bound: str
@@ -69,46 +73,50 @@ def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[T
         dtype = dtypes[task] = dtype_of("matmul" if task.kind == "experts" else task.kind, own) if own else "fp32"
         series[task] = launches(task, dtype) if task.kind == "routine" else ((describe.workload(task, dtype), 1),)
     device = precision.priced_device
+    lowered = [task for task in series if task.kind not in _WITHOUT_PROGRAMS]
+    if not pricer.splits_routines:
+        series |= {task: ((series[task][0][0], 1),) for task in lowered}
+    scores = iter(pricer.score([(task, work) for task in lowered for work, _ in series[task]], device))
+    programs = {task: tuple([(x, count) for _, count in series[task] for x in next(scores)]) for task in lowered}
     by_formula = formula_times_us({task: parts[0][0] for task, parts in series.items()}, precision, pricer)
+    for task, time in by_formula.items():
+        ((program, count),) = programs.get(task, [(Scored(None, "library", time), 1)])
+        programs[task] = ((program._replace(latency_us=time), count),)
     if not pricer.by_structure:
-        return _priced(series, by_formula, device, pricer)
+        return _priced(series, programs, by_formula, device)
 
-    # Whether a formula applies depends on the whole graph, so its time is part of the key.
-    setting = pricer.setting(device)
-    keys = {task: (setting, task.structure, dtype, by_formula.get(task)) for task, dtype in dtypes.items()}
-    known = {key: found for key in keys.values() if (found := _PRICES.get(key))}
-    if new := {key: task for task, key in keys.items() if key not in known}:
-        prices = _priced({task: series[task] for task in new.values()}, by_formula, device, pricer)
-        known |= {key: _PRICES.keep(key, prices[task]) for key, task in new.items()}
-    return {task: known[key] for task, key in keys.items()}
+    setting, prices, new = pricer.setting(device), {}, {}
+    keys = {
+        task: (setting, task.structure, dtype, task in by_formula, *[x.latency_us for x, _ in programs.get(task, ())])
+        for task, dtype in dtypes.items()
+    }
+    for task, key in keys.items():
+        if known := _PRICES.get(key):
+            prices[key] = known
+        else:
+            new[key] = task
+    if new:
+        made = _priced({task: series[task] for task in new.values()}, programs, by_formula, device)
+        prices |= {key: _PRICES.keep(key, made[task]) for key, task in new.items()}
+    return {task: prices[key] for task, key in keys.items()}
 
 
 def _priced(
-    series: Mapping[Task, Launches], by_formula: Mapping[Task, float], device: Device, pricer: Pricer
+    series: Mapping[Task, Launches], scored: Mapping[Task, Programs], by_formula: Collection[Task], device: Device
 ) -> dict[Task, Price]:
-    lowered = {task for task in series if task.kind not in ("opaque", *FORMULA_KINDS)}
-    if not pricer.splits_routines:
-        series = {task: ((parts[0][0], 1),) if task in lowered else parts for task, parts in series.items()}
-    wanted = [(task, work) for task, parts in series.items() if task in lowered for work, _ in parts]
-    scored = dict(zip(wanted, pricer.score(wanted, device), strict=True))
-    mains = {task: parts[0][0] for task, parts in series.items()}
-    for task in by_formula.keys() & series.keys():
-        time = by_formula[task]
-        (program,) = scored.get((task, mains[task]), [Scored(None, "library", time)])
-        scored[task, mains[task]] = [program._replace(latency_us=time)]
     every = list({work for parts in series.values() for work, _ in parts})
     roofs = dict(zip(every, rooflines(list(map(canonical, every)), device), strict=True))
 
     prices = {}
     for task, parts in series.items():
-        programs = tuple((program, count) for work, count in parts for program in scored.get((task, work), ()))
+        programs = scored.get(task, ())
         times = [(p.latency_us, count) for p, count in programs] or [(roofs[work].base, n) for work, n in parts]
         latency = sum((time + device.launch_gap_us) * count for time, count in times) - device.launch_gap_us
         own = describe.own_dtype(task)
         if own is None:  # A product in a type such as float64 was scored in fp32, and is no quicker than that.
             operand = task.tensors[task.having(ops.CONTRACTIONS)[0].inputs[0]]
             programs, latency = (), latency * max(1, bits_of(operand.dtype) / 32)
-        main = mains[task]
+        main = parts[0][0]
         flops, moved = sum(work.shape.flops * n for work, n in parts), sum(work.bytes * n for work, n in parts)
         bound = "link" if task.kind == "collective" else roofs[main].bound(times[0][0])
         if not device.is_cpu and task.kind not in FORMULA_KINDS:  # Otherwise the time covers every operator.

@@ -35,7 +35,9 @@ class Pricer(ABC):
 
     head: ClassVar[str]  # of the predictor's network
     splits_routines: ClassVar[bool] = True  # into a library's kernels. Otherwise a routine is one program.
-    by_structure: ClassVar[bool] = False  # A task's structure alone decides its price, so other models can share it.
+    by_structure: ClassVar[bool] = (
+        False  # A task's structure decides its programs, so other models can share its price.
+    )
 
     def setting(self, device: Device) -> object:
         """A key for all that a price rests on beside its task. Equal devices can differ in their optional figures."""

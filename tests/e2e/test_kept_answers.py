@@ -14,6 +14,8 @@ from cdmpp.e2e.kernels.describe import shape_of
 from cdmpp.e2e.loading.known_nodes import KNOWN
 from cdmpp.e2e.pricing import gpu_library, price
 from cdmpp.estimating.model import OpenModel, target_of
+from cdmpp.predictor.trained import shipped_predictor
+from cdmpp.predictor.workload import MatMul, Workload
 from cdmpp.zoo.lookup import find_device
 from cdmpp.zoo.networks.cnns import resnet
 from helpers import ROOT, graph_of, kernels_of, model
@@ -74,6 +76,14 @@ def test_equal_devices_with_other_optional_figures():
 def test_variants_that_share_layers():
     protos = [small(width, depths) for width in (5, 10, 20) for depths in ((1,), (2, 1), (1, 2, 1))]
     assert_each_is_as_if_alone([lambda x=x: cdmpp.estimate(x, "a100") for x in protos])
+
+
+@pytest.mark.parametrize("pricer", [gpu_library.GpuLibraryPricer, gpu_library.PaddingPricer])
+def test_a_kept_time_is_right_to_the_last_bit_wherever_its_kernel_stands(pricer):
+    device, predictor = find_device("rtx-4090"), shipped_predictor()
+    parts = [(None, Workload(MatMul(1, 17 * i + 3, 58 + i, 128 + 7 * i), "fp16")) for i in range(60)]
+    batches = [parts[start:stop] for start in range(5) for stop in range(60, start, -1)]
+    assert_each_is_as_if_alone([lambda x=x: pricer(predictor).score(x, device) for x in batches])
 
 
 def test_nodes_that_differ_in_one_thing():

@@ -58,8 +58,7 @@ def test_a_model_is_repriced_as_another_network_would_price_it(store_of, runtime
     constants, ratios = sample.given | shipped_predictor().card["whole_models"][runtime]["constants"], 1.3
     times_us = GpuLibraryPricer._times_us
     monkeypatch.setattr(GpuLibraryPricer, "_times_us", lambda *args: [ratios * x for x in times_us(*args)])
-    for kept in ("gpu_library._SCORED", "price._PRICES"):
-        monkeypatch.setattr(f"cdmpp.e2e.pricing.{kept}", Memo(1000))
+    monkeypatch.setattr("cdmpp.e2e.pricing.gpu_library._SCORED", Memo(1000))
     expected = samples_in(path)[0].model.total_us(constants)
     repriced = sample.dependence.repriced(sample.model, np.full(len(sample.dependence.queries), ratios))
     gain = (ratios - 1) * sample.dependence.slopes_us(sample.model, constants).sum()
