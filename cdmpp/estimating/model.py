@@ -208,7 +208,12 @@ class Run:
         return Repeats(self.request.written.repeats)
 
     def _kernels(self) -> Iterator[Kernel]:
-        return map(_kernel, self._listed)
+        firsts: dict[TimedKernel, Kernel] = {}
+        for x in self._listed:
+            if first := firsts.get(x.timed):
+                yield _copied(first, x)
+            else:
+                yield firsts.setdefault(x.timed, _kernel(x))
 
     def _costs(self) -> Iterator[Cost]:
         written = {timed: _cost(timed) for timed in self._written}
@@ -258,6 +263,16 @@ def _kernel(listed: _Listed) -> Kernel:
         unit=timed.unit,
         critical=timed.critical,
     )
+
+
+def _copied(first: Kernel, listed: _Listed) -> Kernel:
+    """The kernel of a repeated layer's first copy, in a further one."""
+    own: dict[str, Any] = {
+        "name": listed.name,
+        "nodes": listed.renamed(listed.timed.task.node_names),
+        "start_us": round(listed.start_us, 4),
+    }
+    return Kernel(**(vars(first) | own))
 
 
 def _cost(timed: TimedKernel) -> Cost:

@@ -33,7 +33,7 @@ class Task:
     def ops(self) -> tuple[str, ...]:
         return tuple({(x.source_name or x.name, x.source_op): x.source_op for x in self.nodes}.values())
 
-    @property
+    @cached
     def node_names(self) -> tuple[str, ...]:
         return tuple({node.name: None for node in self.nodes})
 
