@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cdmpp.e2e.case import DEFAULTS, Case, case_of, listed
+from cdmpp.e2e.request import without_collector
 from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.errors import Error
 from cdmpp.estimating.model import OpenModel, Target, target_of
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from cdmpp.gate.check import Check
 
 
+@without_collector()
 def estimate(
     model: Any,
     device: str | os.PathLike[str] | Device,

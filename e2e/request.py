@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from cdmpp.e2e.case import Case, check_case
 from cdmpp.e2e.cut import Cutter
@@ -17,8 +19,6 @@ from cdmpp.e2e.loading.network import load_network
 from cdmpp.e2e.loading.sizes import OpenSizeError, Sizes, bind
 from cdmpp.e2e.passes.convert import converted
 from cdmpp.e2e.passes.narrow_types import NarrowTypes, narrow_types
-from cdmpp.e2e.passes.pytorch.folded_calls import IssueFoldedCalls
-from cdmpp.e2e.passes.training.backward import TrainingStep
 from cdmpp.e2e.pipeline import timeline
 from cdmpp.e2e.plan import Phase, Plan, decoding_plan, inference_plan, training_plan
 from cdmpp.e2e.pricing.interval import Interval
@@ -30,6 +30,7 @@ from cdmpp.zoo.networks.network import Network
 from cdmpp.zoo.networks.repeats import Repeats, all_inputs, with_ends_written
 
 _KEPT_SIZES = 16
+_KEPT_NETWORKS = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
+def without_collector() -> Iterator[None]:
     """Nearly all that a phase allocates stays alive, and searching it for cycles would grow faster than the model."""
     enabled = gc.isenabled()
     gc.disable()
@@ -72,12 +73,26 @@ def _without_collector() -> Iterator[None]:
 
 
 class Graphs:
-    """One network at the sizes that were last asked for. Further devices and dtypes then need no loading."""
+    """One network at the sizes that were last asked for. Further devices and dtypes then need no loading.
+
+    Only the networks that were used last keep theirs, since a ranking holds all of its models to the end.
+    """
+
+    _recent: ClassVar[dict["weakref.ref[Graphs]", None]] = {}
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Loaded, Cutter] | ModelError] = {}
 
+    def _note_use(self) -> None:
+        self._recent.pop(own := weakref.ref(self), None)
+        self._recent[own] = None
+        for old in list(self._recent)[:-_KEPT_NETWORKS]:
+            self._recent.pop(old, None)
+            if graphs := old():
+                graphs._kept = {}
+
     def at(self, network: Network, sizes: Sizes, types: NarrowTypes, *, train: bool) -> tuple[Loaded, Cutter]:
+        self._note_use()
         key = repr((sizes, types, train, list(network.repeats)))
         if (found := self._kept.pop(key, None)) is None:
             try:
@@ -188,12 +203,18 @@ class Request:
             whole = replace(whole, peak_memory_bytes=_peak_in_pieces(outcomes[0], outcomes[-1], generation, piece))
         return Outcome(loaded, whole, generation)
 
-    @_without_collector()
+    @without_collector()
     def _time(self, phase: Phase) -> Outcome:
         loaded, cutter = self.graphs.at(self.written, phase.sizes, self.types, train=phase.trains)
-        training = TrainingStep(self.case.optimizer, loaded.frozen) if phase.trains else None
+        training = None
+        if phase.trains:
+            from cdmpp.e2e.passes.training.backward import TrainingStep
+
+            training = TrainingStep(self.case.optimizer, loaded.frozen)
         passes = self.estimator.runtime.passes(self.case, training)
         if loaded.folded_calls and self.estimator.runtime.is_pytorch:
+            from cdmpp.e2e.passes.pytorch.folded_calls import IssueFoldedCalls
+
             passes = IssueFoldedCalls(loaded.folded_calls), *passes
         timed = timeline(cutter, self.precision, self.estimator, self.case.streams, passes, self.case.gpus)
         return Outcome(loaded, timed, shard=cutter.sharded(self.case.gpus).graph)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from cdmpp.e2e.fusion.partition import Accept, Group, Partition, pads_with_zeros, within_rows
 from cdmpp.e2e.ir import ops
@@ -14,12 +15,16 @@ _MAX_MERGED = 4
 
 def fuse_epilogues(part: Partition) -> None:
     """A convolution or product takes the pointwise work after it. Of two that meet in a sum, the later takes it."""
+    is_padding_or_layout = partial(_is_padding_or_layout, part)
+
+    def is_factor(node: Node) -> bool:
+        return node.op in ops.POINTWISE and not _activations(part, node.inputs)
+
     for anchor in part.free(ops.CONTRACTIONS, deepest_first=True):
         convolution = anchor.op in ops.CONVOLUTIONS
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution))
-        operands = part.absorb([anchor], _padding_or_layout(part) if convolution else _strided_operand)
-        factors = part.absorb(nodes, lambda node: node.op in ops.POINTWISE and not _activations(part, node.inputs))
-        part.claim("conv" if convolution else "matmul", list({*nodes, *operands, *factors}))
+        operands = part.absorb([anchor], is_padding_or_layout if convolution else _strided_operand)
+        part.claim("conv" if convolution else "matmul", list({*operands, *part.absorb(nodes, is_factor)}))
 
 
 def _activations(part: Partition, names: Iterable[str]) -> list[str]:
@@ -37,18 +42,16 @@ def _epilogue(part: Partition, size: int, convolution: bool) -> Accept:
 
 def _changes_layout(node: Node) -> bool:
     """A transpose between channels first and last, which is the runtime's own choice around a convolution."""
-    perm = node.attrs.get("perm", ())
+    if not (perm := node.attrs.get("perm")):
+        return False
     return perm in ((0, *range(2, len(perm)), 1), (0, len(perm) - 1, *range(1, len(perm) - 1)))
 
 
-def _padding_or_layout(part: Partition) -> Accept:
-    def accept(node: Node) -> bool:
-        if node.op == "Dequantize":  # which may stand between such a node and its reader
-            source = part.graph.producer.get(node.inputs[0])
-            return source is not None and source.op != node.op and accept(source)
-        return pads_with_zeros(node) or _changes_layout(node)
-
-    return accept
+def _is_padding_or_layout(part: Partition, node: Node) -> bool:
+    if node.op == "Dequantize":  # which may stand between such a node and its reader
+        source = part.graph.producer.get(node.inputs[0])
+        return source is not None and source.op != node.op and _is_padding_or_layout(part, source)
+    return pads_with_zeros(node) or _changes_layout(node)
 
 
 def _strided_operand(node: Node) -> bool:
@@ -94,7 +97,7 @@ def fuse_row_reductions(part: Partition) -> None:
 def fuse_pools(part: Partition) -> None:
     for anchor in part.free(ops.POOLS):
         nodes = part.grow(anchor, _epilogue(part, part.size(anchor), convolution=True))
-        part.claim("pool", list({*nodes, *part.absorb([anchor], _padding_or_layout(part))}))
+        part.claim("pool", list({*nodes, *part.absorb([anchor], partial(_is_padding_or_layout, part))}))
 
 
 def concatenate_in_place(part: Partition) -> None:
