@@ -48,9 +48,9 @@ SEARCHES: dict[str, tuple[Sequence[int], int | None]] = {
     "each with its own width, so new tasks": (range(65, 65 + VARIANTS), None),
 }
 MOST_MEGABYTES, MOST_GROWTH = 150, 1.1
+MOST_UNDER_TVM = 2.85  # times as long as `onnx-tool`
 
 T = TypeVar("T")
-MOST_UNDER_TVM = 2.85
 
 
 class Usage(NamedTuple):

@@ -37,7 +37,10 @@ def training_plan(network: Network, sizes: Sizes, tokens: Tokens) -> Plan:
         raise ModelError(
             "--train cannot apply to a decoder that is built for serving. Give it as hf:ORG/NAME or FILE.py:NAME."
         )
-    note = "A step is the forward pass, a loss that reads each output once, the backward pass and the optimiser."
+    note = (
+        "A step is the forward pass, a loss that reads each output once, the backward pass and the optimiser, which is"
+        " Adam by default."
+    )
     return Plan((Phase(None, sizes, trains=True),), (note,))
 
 
