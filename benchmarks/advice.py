@@ -17,6 +17,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
+import onnx
 from support.cpu_networks import path_of
 from support.printing import print_table, verdict
 
@@ -32,13 +34,16 @@ def cdmpp(*arguments: str) -> Any:
 def write_network(path: Path, widths: Mapping[str, int]) -> str:
     """Four strided convolutions of these widths."""
     sizes = [3, *widths.values()]
-    weights = ", ".join(f"float[{b},{a},3,3] w{i} = {{0}}" for i, (a, b) in enumerate(pairwise(sizes)))
     nodes = "".join(
         f'["{name}"] c{i} = Conv<strides = [2,2], pads = [1,1,1,1]>(x{i}, w{i})  x{i + 1} = Relu(c{i})\n'
         for i, name in enumerate(widths)
     )
-    head = f"g (float[1,3,224,224] x0) => (float[1,{sizes[-1]},1,1] y) <{weights}>"
-    path.write_text(f'<ir_version: 10, opset_import: ["" : 21]>\n{head} {{\n{nodes} y = GlobalAveragePool(x4) }}')
+    head = f'<ir_version: 10, opset_import: ["" : 21]> g (float[1,3,224,224] x0) => (float[1,{sizes[-1]},1,1] y)'
+    model = onnx.parser.parse_model(f"{head} {{ {nodes} y = GlobalAveragePool(x4) }}")
+    for i, (inputs, outputs) in enumerate(pairwise(sizes)):
+        weight = np.random.default_rng(i).random((outputs, inputs, 3, 3), np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{i}"))
+    onnx.save(model, path)
     return str(path)
 
 
@@ -53,13 +58,13 @@ def main() -> int:
     parser.add_argument("--passes", type=int, default=3)
     args, rows, inside = parser.parse_args(), [], {}
     with tempfile.TemporaryDirectory() as scratch:
-        cases = {name: [path_of(name), *flags] for name, flags in NETWORKS.items()}
-        cases["odd widths"] = [write_network(Path(scratch, "odd.onnxtxt"), WIDTHS)]
+        cases = {"odd widths": [write_network(Path(scratch, "odd.onnx"), WIDTHS)]}
+        cases |= {name: [path_of(name), *flags] for name, flags in NETWORKS.items()}
         for name, before in cases.items():
             top = cdmpp("advise", *before, "--device", args.device)["suggestions"][0]
             after = [*before, *(f"--{flag}={value}" for flag, value in top["settings"].items())]
             if wider := {x["layers"][0]: x["new"] for x in top["widths"]}:
-                after = [write_network(Path(scratch, "even.onnxtxt"), WIDTHS | wider)]
+                after = [write_network(Path(scratch, "even.onnx"), WIDTHS | wider)]
             gains = [1 - item_ms(after, args.device) / item_ms(before, args.device) for _ in range(args.passes)]
             low, high = top["gain_interval"]
             inside[f"{name} within its range"] = low <= median(gains) <= high

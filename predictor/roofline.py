@@ -89,7 +89,7 @@ class Work(NamedTuple):
         return cls(*np.array(rows, float).reshape(-1, len(cls._fields)).T)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(2048)
 def _sizes(workload: Workload) -> tuple[float, ...]:
     shape, nest = workload.shape, workload.shape.nest
     vector_ops = workload.epilogue_ops * nest.batch * nest.m * nest.n + shape.vector_ops

@@ -447,7 +447,7 @@ class Workload:
         return ceil((self.shape.traffic + self.extra_traffic) * width_of(self.dtype))
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(2048)
 def canonical(workload: Workload) -> Workload:
     """The form that the predictor sees, for measured rows and models alike.
 

@@ -92,7 +92,7 @@ class Structure:
         return Structure, ()
 
 
-_STRUCTURES = Memo[object, Structure](4096)
+_STRUCTURES = Memo[object, Structure](2048)
 
 
 def per_structure(function: Callable[[Task, *Arguments], Answer]) -> Callable[[Task, *Arguments], Answer]:

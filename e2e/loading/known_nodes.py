@@ -24,7 +24,7 @@ class Rewritten(NamedTuple):
     output: Tensor
 
 
-KNOWN = Memo[object, Rewritten](8192)
+KNOWN = Memo[object, Rewritten](4096)
 
 
 def key_of(node: WrittenNode, opset: int, inputs: Sequence[str], tensors: Mapping[str, Tensor]) -> object | None:

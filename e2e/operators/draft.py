@@ -115,7 +115,7 @@ class Draft:
         return name
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(2048)
 def _possible(sizes: tuple[int, ...], dtype: str, constant: bool) -> Tensor | None:
     """Equal tensors are one object, which works out its size and its form once."""
     shape = tuple(map(int, sizes))

@@ -18,7 +18,7 @@ from cdmpp.predictor.workload import ConvGradient, Shape, Workload, canonical, r
 from cdmpp.zoo.catalogue import Device
 
 _ALIGNED_ROWS = 4
-_SCORED = Memo[object, tuple[Scored, int]](8192)  # each with the number of its rows
+_SCORED = Memo[object, tuple[Scored, int]](4096)  # each with the number of its rows
 
 
 class GpuLibraryPricer(Pricer):
@@ -122,6 +122,6 @@ def reference_queries(
     return [Query(workload, asts[programs[workload.shape]], device) for workload, device in cases]
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(2048)
 def _reference(shape: Shape) -> Reference:
     return Reference(shape, reference_tiling(shape))

@@ -24,7 +24,7 @@ class Padded(NamedTuple):
         return kernel_us + min(copy_us, _MOST_FOR_COPY * kernel_us)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(2048)
 def engine_options(workload: Workload) -> tuple[Padded, ...]:
     """An engine that may use tf32 tries fp32 too, which some cards run as quickly."""
     if DTYPES[workload.dtype].storage == "float32" and workload.dtype != "fp32":

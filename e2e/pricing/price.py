@@ -58,7 +58,7 @@ class Price:
         )
 
 
-_PRICES = Memo[object, Price](4096)
+_PRICES = Memo[object, Price](2048)
 
 
 def price(tasks: Iterable[Task], precision: Precision, pricer: Pricer) -> dict[Task, Price]:

@@ -98,7 +98,7 @@ def target_features(device: Device) -> dict[str, float]:
     return {target: float(device.target == target) for target in TARGETS}
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(2048)
 def _shape_features(workload: Workload) -> tuple[float, ...]:
     shape, width = workload.shape, width_of(workload.dtype)
     misaligned = (float(length * width % size > 0) for length in shape.runs for size in _LOAD_BYTES)
