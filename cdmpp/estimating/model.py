@@ -267,12 +267,10 @@ def _kernel(listed: _Listed) -> Kernel:
 
 def _copied(first: Kernel, listed: _Listed) -> Kernel:
     """The kernel of a repeated layer's first copy, in a further one."""
-    own: dict[str, Any] = {
-        "name": listed.name,
-        "nodes": listed.renamed(listed.timed.task.node_names),
-        "start_us": round(listed.start_us, 4),
-    }
-    return Kernel(**(vars(first) | own))
+    kernel = object.__new__(Kernel)  # A frozen class sets its fields one by one, which is slow for thousands.
+    nodes = listed.renamed(listed.timed.task.node_names)
+    vars(kernel).update(vars(first), name=listed.name, nodes=nodes, start_us=round(listed.start_us, 4))
+    return kernel
 
 
 def _cost(timed: TimedKernel) -> Cost:
