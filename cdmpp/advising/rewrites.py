@@ -67,7 +67,7 @@ def _leading_to(graph: Graph, name: str) -> Iterator[Node]:
 
 def _following(graph: Graph, node: Node) -> Iterator[Node]:
     """The views and copies that merge the heads."""
-    while len(readers := graph.consumers.get(node.output, ())) == 1 and readers[0].op in ("Reshape", "Transpose"):
+    while len(readers := graph.consumers.get(node.output, [])) == 1 and readers[0].op in ("Reshape", "Transpose"):
         yield (node := readers[0])
 
 
