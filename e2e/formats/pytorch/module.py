@@ -69,7 +69,8 @@ def _traced(module: torch.nn.Module, examples: Examples, shapes: Shapes, train: 
     except Exception as error:  # The module's own code runs, and may raise anything.
         kind = LimitError if isinstance(error, LimitError) else ModelError
         where = f" at {path}" if (path := recorder.path[-1].removesuffix(".")) else ""
-        raise kind(f"{type(module).__name__} cannot run on these inputs{where}: {reason_of(error)}.") from error
+        problem = f"{type(module).__name__} cannot run on these inputs{where}: {reason_of(error)}."
+        raise kind(problem + _resized(examples, shapes)) from error
     return Network(model, assumptions=tuple(recorder.assumptions))
 
 
@@ -82,8 +83,19 @@ def _exported(module: torch.nn.Module, examples: Examples, shapes: Shapes, train
         with _restored(module):
             model = exported(module.eval(), args, keywords)
     except Exception as error:
-        raise ModelError(f"PyTorch cannot export {name} with these inputs: {reason_of(error)}.") from error
+        problem = f"PyTorch cannot export {name} with these inputs: {reason_of(error)}."
+        raise ModelError(problem + _resized(examples, shapes)) from error
     return Network(model, assumptions=("The module cannot be traced on the meta device, so it was exported.",))
+
+
+def _resized(examples: Examples, shapes: Shapes) -> str:
+    """For an error, since the module may have its example's sizes written into its code."""
+    changes = [
+        f"'{name}' from {list(tensor.shape)} to {list(shapes[name])}"
+        for name, tensor in examples.tensors.items()
+        if list(tensor.shape) != list(shapes[name])
+    ]
+    return f" It ran on its example inputs, which were then resized: {', '.join(changes)}." if changes else ""
 
 
 @contextlib.contextmanager

@@ -276,3 +276,15 @@ def test_a_module_is_traced_where_onnxscript_is_missing(monkeypatch):
 def test_bad_modules(given, inputs, message):
     with pytest.raises(cdmpp.Error, match=message):
         cdmpp.estimate(given(), "t4", example_inputs=inputs)
+
+
+def test_a_module_with_a_fixed_batch_is_told_which_input_was_resized():
+    class OneAtATime(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.view(1, -1))
+
+    with pytest.raises(cdmpp.Error, match=r"example inputs, which were then resized: 'x' from \[1, 8\] to \[20, 8\]"):
+        cdmpp.estimate(OneAtATime(8, 4), "t4", example_inputs=torch.zeros(1, 8), batch=20)
+    with pytest.raises(cdmpp.Error) as refusal:
+        cdmpp.estimate(OneAtATime(8, 4), "t4", example_inputs=torch.zeros(1, 9))
+    assert "resized" not in str(refusal.value)
