@@ -14,8 +14,6 @@ from cdmpp.commands.common import (
     without_torch,
 )
 from cdmpp.commands.completion import complete_model
-from cdmpp.e2e.case import case_of
-from cdmpp.e2e.runtimes import runtime_for
 from cdmpp.output.render import show
 
 
@@ -32,15 +30,11 @@ def advise(model: str, format_name: str, **options: Any) -> None:
     Each is made and estimated by itself: another dtype, runtime, batch or layout, widths that are rounded up, fused
     attention, and smaller copies. The model's quality is not checked.
     """
+    from cdmpp import api
     from cdmpp.advising.advice import advice_report
-    from cdmpp.advising.advise import advise as advice_on
-    from cdmpp.estimating.model import OpenModel, target_of
 
     with without_torch():
-        target = target_of(options["device"], runtime_for(options), options["predictor"])
-        advice = advice_on(
-            OpenModel(model), target, case_of(options), strict=options["strict"], predictor=options["predictor"]
-        )
+        advice = api.advise(model, **options)
     show(advice_report(advice), format_name)
     for notice in advice.warnings:
         warn(notice.message)
